@@ -1,0 +1,1 @@
+"""What every task shares: artifacts, settings, the rank layout, errors and progress."""

@@ -1,0 +1,34 @@
+"""The errors a user can act on. They are printed without a traceback; anything else is our bug."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PrepError(Exception):
+    """Names the cause and the way out."""
+
+
+class SettingsError(PrepError):
+    """A key or value that cannot work."""
+
+
+class InputError(PrepError):
+    """An input that is not what it should be."""
+
+
+class InputUnavailable(InputError):
+    """An input that is gone or out of reach. An intact artifact made from it can still be reused."""
+
+
+class ConflictError(PrepError):
+    """Going on would destroy something, or collide with another run."""
+
+
+class OutputError(PrepError):
+    """The output cannot be written, or would be wrong."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest known word, or nothing."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
+    return f" Did you mean {close[0]}?" if close else ""

@@ -1,0 +1,41 @@
+"""What a job read, and how to tell that it is still the same."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prep.core.errors import InputUnavailable
+from prep.core.secrets import redact
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    path: str
+    """An absolute path, a URL, or a hub id."""
+    role: str = "data"
+    """`data`, `tokenizer`, `model`, or `artifact` when `path` is another artifact's manifest."""
+    bytes: int | None = None
+    mtime_ns: int | None = None
+    """Set for local files alone."""
+    version: str | None = None
+    """A hub commit, an ETag or a hash of the content."""
+
+    @classmethod
+    def of_file(cls, path: str | Path, role: str = "data") -> "Input":
+        try:
+            status = os.stat(path)
+        except OSError as error:
+            raise InputUnavailable(f"Cannot read {path}: {error.strerror}.") from None
+        return cls(os.path.abspath(path), role, status.st_size, status.st_mtime_ns)
+
+    def changed(self) -> bool:
+        """Whether a local file is no longer the one that was planned with."""
+        try:
+            return self.mtime_ns is not None and Input.of_file(self.path, self.role) != self
+        except InputUnavailable:
+            return True
+
+    def to_json(self) -> dict[str, Any]:
+        entry = {name: getattr(self, name) for name in self.__slots__} | {"path": redact(self.path)}
+        return {name: value for name, value in entry.items() if value is not None}

@@ -1,0 +1,151 @@
+"""The manifest, `<name>.prep.json`: what an artifact holds and how it was made."""
+
+import builtins
+import json
+import os
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from prep.core.disk import sha256_of
+from prep.core.errors import InputError
+from prep.core.inputs import Input
+from prep.core.names import stays_inside
+
+SCHEMA = 1
+SUFFIX = ".prep.json"
+INLINE_LIMIT = 10_000
+"""Longer lists of files and inputs move to a JSON Lines file beside the manifest."""
+
+
+class DamagedManifest(InputError):
+    """A manifest that does not parse, or says something impossible."""
+
+
+@dataclass(frozen=True, slots=True)
+class FileEntry:
+    path: str
+    """Relative to the manifest, with forward slashes."""
+    bytes: int
+    sha256: str
+    mtime_ns: int = 0
+    info: dict[str, Any] | None = None
+    """What the task knows of this one file."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name in self.__slots__ if (value := getattr(self, name)) is not None}
+
+    def checked(self, folder: Path) -> "FileEntry | None":
+        """This entry with the file's present time if the file is intact. Hashes only if the time moved."""
+        try:
+            status = os.stat(os.path.join(folder, self.path))
+            if status.st_size != self.bytes:
+                return None
+            if status.st_mtime_ns == self.mtime_ns:
+                return self
+            intact = sha256_of(folder / self.path) == self.sha256
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+        return replace(self, mtime_ns=status.st_mtime_ns) if intact else None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    path: Path
+    """Where the manifest lies. It is not stored, so the folder can be moved."""
+    task: str
+    settings: dict[str, Any]
+    """Every key of the task, resolved."""
+    fingerprint: str
+    inputs: list[Input] = field(repr=False)
+    files: list[FileEntry] = field(repr=False)
+    stats: dict[str, Any] = field(repr=False)
+    identity: dict[str, Any] = field(default_factory=dict)
+    """The dotted keys that shape the bytes, less those at their defaults."""
+    selection: dict[str, Any] = field(default_factory=dict)
+    """Likewise, the keys that only choose how much is made."""
+    created: str = ""
+    cwd: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    """Of prep and of the libraries that shape the bytes."""
+
+    @property
+    def name(self) -> str:
+        return self.path.name.removesuffix(SUFFIX)
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
+
+    @property
+    def bytes(self) -> int:
+        return sum(entry.bytes for entry in self.files)
+
+    def own_names(self) -> list[str]:
+        """The manifest's file names in its folder, the manifest itself last."""
+        long = [self._list_name(key) for key in _LISTS if len(getattr(self, key)) > INLINE_LIMIT]
+        return [*long, self.path.name]
+
+    def _list_name(self, key: str) -> str:
+        return f"{self.name}.prep.{key}.jsonl"
+
+    def serialise(self) -> dict[str, builtins.bytes]:
+        """The content of each of `own_names`."""
+        body: dict[str, Any] = {"schema": SCHEMA} | {name: getattr(self, name) for name in _STORED}
+        contents = {}
+        for key in _LISTS:
+            body[key] = [entry.to_json() for entry in body[key]]
+            if len(body[key]) > INLINE_LIMIT:
+                contents[self._list_name(key)] = "".join(json.dumps(e) + "\n" for e in body[key]).encode()
+                body[key] = {"path": self._list_name(key), "count": len(body[key])}
+        return contents | {self.path.name: (json.dumps(body, indent=1, allow_nan=False) + "\n").encode()}
+
+    @classmethod
+    def read(cls, path: Path) -> "Manifest":
+        try:
+            body = json.loads(path.read_bytes())
+            if body["schema"] > SCHEMA:
+                raise InputError(f"{path} has schema {body['schema']}, from a newer prep. Upgrade to read it.")
+            for key, entry_type in _LISTS.items():
+                body[key] = [entry_type(**entry) for entry in _entries(path.parent, body[key])]
+            manifest = cls(path, **{name: body[name] for name in _STORED if name in body})
+            manifest._validate()
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise DamagedManifest(f"The manifest {path} is damaged ({error!r}).") from None
+        return manifest
+
+    def _validate(self) -> None:
+        tables = self.settings, self.stats, self.identity, self.selection, self.versions
+        texts = self.task, self.fingerprint, self.created, self.cwd, *(entry.path for entry in self.inputs)
+        if not all(isinstance(t, dict) for t in tables) or not all(isinstance(t, str) for t in texts):
+            raise TypeError("a field has the wrong type")
+        for entry in self.files:
+            if not (stays_inside(entry.path) and isinstance(entry.bytes, int)):
+                raise ValueError(f"bad entry for {entry.path}")
+
+
+_STORED = [f.name for f in fields(Manifest) if f.name != "path"]
+_LISTS: dict[str, type[Input | FileEntry]] = {"inputs": Input, "files": FileEntry}
+
+
+def _entries(folder: Path, stored: Any) -> list[Any]:
+    if isinstance(stored, list):
+        return stored
+    if not stays_inside(stored["path"]) or not (folder / stored["path"]).is_file():
+        raise ValueError(f"its list {stored['path']} is missing")
+    with open(folder / stored["path"], "rb") as lines:
+        entries = [json.loads(line) for line in lines]
+    if len(entries) != stored["count"]:
+        raise ValueError(f"{stored['path']} has {len(entries)} entries, not {stored['count']}")
+    return entries
+
+
+def manifests_in(folder: Path) -> list[Manifest]:
+    """The readable manifests that lie directly in a folder."""
+    found = []
+    for path in sorted(folder.glob(f"*{SUFFIX}")):
+        try:
+            found.append(Manifest.read(path))
+        except (DamagedManifest, FileNotFoundError):
+            continue
+    return found

@@ -1,0 +1,33 @@
+"""Keeps tokens and passwords out of everything that prep prints or stores."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+MASK = "***"
+_SECRET_KEY = re.compile(r"(?i)(^|[._-])(token|password|passwd|secret|api_?key|credentials?)$")
+_USER = re.compile(r"(?<=://)[^/\s]+@")
+# Any part of a query may be a signature, and signatures change between runs of one request.
+_QUERY = re.compile(r"(?i)(\bhttps?://[^\s?'\"]+\?)[^\s'\",\]]*[^\s'\",\]:.;)]")
+_PARAMETER = re.compile(r"(?i)((?:[?&;]|\b\w+\.)(?:token|password|passwd|pwd|secret|api_?key)=)[^\s&;'\"]+")
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}\b")
+
+
+def redact(text: str) -> str:
+    if "://" in text:
+        text = _QUERY.sub(rf"\1{MASK}", _USER.sub(f"{MASK}@", text))
+    if "=" in text:
+        text = _PARAMETER.sub(rf"\1{MASK}", text)
+    return _HUB_TOKEN.sub(MASK, text) if "hf_" in text else text
+
+
+def redact_all(value: Any) -> Any:
+    """A copy of nested settings, with lists for tuples and without secrets."""
+    if isinstance(value, Mapping):
+        return {
+            k: MASK if isinstance(v, str) and _SECRET_KEY.search(k) else redact_all(v)
+            for k, v in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [redact_all(v) for v in value]
+    return redact(value) if isinstance(value, str) else value

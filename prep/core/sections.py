@@ -1,0 +1,45 @@
+"""What a task shows in its report, as plain data. Every string here is text, never markup."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+Cell = str | int | float | None
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Bars:
+    """A histogram or bar chart with one bar a label, from a handful of bars to a few thousand."""
+
+    title: str
+    labels: Sequence[str]
+    values: Sequence[float]
+    x_label: str = ""
+    y_label: str = ""
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Passage:
+    caption: str
+    spans: Sequence[tuple[str, bool]]
+    """Runs of text, each with whether it is highlighted."""
+
+
+@dataclass(frozen=True)
+class Passages:
+    title: str
+    passages: Sequence[Passage]
+    note: str = ""
+
+
+Section = Table | Bars | Passages
+Figures = dict[str, str]
+"""The main figures of an artifact, by label, formatted for people."""

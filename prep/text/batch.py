@@ -1,0 +1,64 @@
+"""What readers hand to their consumers.
+
+A file is a run of pieces, which any thread or rank can read on its own. A piece is a run of chunks:
+advancing to the next chunk does what must be serial (I/O, decompression), and calling it does the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    column: str | None = None
+    """None takes `text`, or else the only string column."""
+    document: Literal["file", "line", "paragraph"] = "file"
+    """What one document of a plain text file is."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A bad row. It is data, not an exception, since it may lie past the cut or be skipped."""
+
+    row: int
+    """Its index in the batch, where the text is null."""
+    cause: str
+    line: int | None = None
+    """In a format with lines, how many lines of the batch precede it."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    texts: pa.LargeStringArray
+    """One entry a row, valid UTF-8 or null."""
+    source_bytes: int
+    """How much of the stored file this batch stands for."""
+    faults: tuple[Fault, ...] = ()
+    lines: int = 0
+    """The lines that it spans, blank ones and headers included."""
+
+
+@dataclass(frozen=True)
+class LongText:
+    """One row that is too long to hold: a large plain text file."""
+
+    blocks: Callable[[], Iterator[bytes]]
+    """Valid UTF-8, cut between characters. Raises InputError at a fault."""
+    source_bytes: int
+
+
+Chunk = Callable[[], Batch | LongText]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Row groups, a byte range or a whole compressed file. Its bounds depend on the file alone."""
+
+    chunks: Callable[[], Iterator[Chunk]]
+    source_bytes: int

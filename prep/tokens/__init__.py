@@ -1,0 +1,1 @@
+"""Encoders, the train/val cut and the token formats."""
