@@ -1,0 +1,76 @@
+"""The geometry of a bar chart. The template draws it as SVG."""
+
+import math
+from dataclasses import dataclass
+
+from prep.core.names import printable
+from prep.core.secrets import redact
+from prep.core.sections import Bars
+from prep.core.units import show_count
+
+WIDTH, HEIGHT = 880, 280
+LEFT, RIGHT, TOP, BOTTOM = 76, 852, 12, 230
+_CHARACTER_WIDTH = 7
+_LONGEST_LABEL = 22
+
+
+@dataclass(frozen=True)
+class Bar:
+    x: float
+    y: float
+    width: float
+    height: float
+    label: str
+    value: float
+
+
+@dataclass(frozen=True)
+class Chart:
+    bars: list[Bar]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    zero: float
+
+
+def lay_out(section: Bars) -> Chart:
+    pairs = list(zip(section.labels, section.values, strict=False))
+    finite = [value for _, value in pairs if math.isfinite(value)]
+    ticks = _round_ticks(min([0, *finite]), max([0, *finite]), all(v == int(v) for v in finite))
+
+    def y_of(value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 2)
+
+    slot = (RIGHT - LEFT) / max(len(pairs), 1)
+    width = min(slot * 0.8, 72) if slot > 4 else slot
+    bars = []
+    for index, (label, value) in enumerate(pairs):
+        if math.isfinite(value) and value:
+            # A rare value stays visible beside a common one.
+            height = max(round(abs(y_of(value) - y_of(0)), 2), 1)
+            top = round(y_of(0) - height if value > 0 else y_of(0), 2)
+            left = round(LEFT + slot * (index + 0.5) - width / 2, 2)
+            bars.append(Bar(left, top, round(width, 2), height, label, value))
+
+    labels = [_short(printable(redact(str(label)))) for label, _ in pairs]
+    every = math.ceil((max(map(len, labels), default=0) * _CHARACTER_WIDTH + 12) / slot)
+    x_ticks = [(round(LEFT + slot * (i + 0.5), 2), labels[i]) for i in range(0, len(labels), every)]
+    return Chart(bars, x_ticks, [(y_of(tick), _tick_label(tick)) for tick in ticks], y_of(0))
+
+
+def _round_ticks(low: float, high: float, whole: bool) -> list[float]:
+    """Multiples of 1, 2 or 5 times a power of ten that span the range."""
+    if high - low < 1e-300:
+        return [0, 1]
+    rough = (high - low) / 5
+    power = 10.0 ** math.floor(math.log10(rough))
+    step = max(next(power * m for m in (1, 2, 5, 10, 20) if power * m >= rough), whole)
+    return [step * n for n in range(math.floor(low / step), math.ceil(high / step) + 1)]
+
+
+def _tick_label(value: float) -> str:
+    return ("-" if value < 0 else "") + show_count(abs(value))
+
+
+def _short(label: str) -> str:
+    half = _LONGEST_LABEL // 2
+    return label if len(label) <= _LONGEST_LABEL else f"{label[: half - 1]}…{label[-half:]}"

@@ -1,0 +1,185 @@
+"""What a job puts on record, as plain data that MLflow accepts and that holds no secret."""
+
+import hashlib
+import json
+import math
+import numbers
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypedDict, TypeVar
+
+from prep.core.inputs import Input
+from prep.core.manifest import SUFFIX, Manifest
+from prep.core.secrets import redact, redact_all
+
+KEY_LIMIT = 250
+VALUE_LIMIT = 6000
+DATASET_LIMIT = 20
+"""More inputs of one role are recorded as one dataset."""
+METRIC_LIMIT = 1000
+
+T = TypeVar("T")
+
+
+class Dataset(TypedDict):
+    role: str
+    name: str
+    digest: str
+    source_type: str
+    source: str
+    profile: str
+
+
+class Opening(TypedDict):
+    """What is known when a job starts."""
+
+    uri: str
+    experiment: str
+    name: str
+    time_ms: int
+    params: dict[str, str]
+    tags: dict[str, str]
+    files: dict[str, str]
+
+
+class Outcome(TypedDict):
+    """What is known when it ends."""
+
+    status: str
+    time_ms: int
+    metrics: dict[str, float]
+    tags: dict[str, str]
+    datasets: list[Dataset]
+    files: dict[str, str]
+
+
+def clean(text: str) -> str:
+    """Without secrets, and without the lone surrogates and NULs that databases refuse."""
+    return redact(text).encode(errors="backslashreplace").decode().replace("\0", r"\x00")
+
+
+def cut(text: str, limit: int = VALUE_LIMIT) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
+def plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings as JSON's types, without secrets."""
+    return dict(redact_all(json.loads(json.dumps(settings, default=str))))
+
+
+def leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and value:
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def keyed(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+    """Mends the keys, since one bad key loses a whole batch. Keys that differed still differ."""
+    mended: dict[str, T] = {}
+    for key, value in dict(pairs).items():
+        safe = re.sub(r"[^\w.:/ -]", "_", redact(key))
+        # MLflow also refuses a key that would not be its own normal form as a relative path.
+        if posixpath.normpath(safe) != safe or safe == "." or safe.startswith(("/", "..")):
+            safe = re.sub(r"[./]", "_", safe) or "_"
+        while len(safe) > KEY_LIMIT or safe in mended:
+            safe = f"{safe[: KEY_LIMIT - 9]}-{_digest(safe + key)[:8]}"
+        mended[safe] = value
+    return mended
+
+
+def texts(pairs: Iterable[tuple[str, object]]) -> dict[str, str]:
+    """Params or tags."""
+    return keyed((key, cut(clean(as_text(value)))) for key, value in pairs)
+
+
+def named(manifests: Sequence[Manifest]) -> dict[str, Manifest]:
+    """By artifact name, numbered where two folders hold the same name."""
+    by_name: dict[str, Manifest] = {}
+    for number, manifest in enumerate(manifests, 1):
+        by_name[f"{manifest.name}-{number}" if manifest.name in by_name else manifest.name] = manifest
+    return by_name
+
+
+def metrics_of(manifests: Sequence[Manifest], own: Mapping[str, float]) -> dict[str, float]:
+    pairs: list[tuple[str, Any]] = []
+    for name, manifest in named(manifests).items():
+        pairs += leaves(manifest.stats, f"{name}." if len(manifests) > 1 else "")
+    # MLflow would store an infinity as 1.8e308, and None raises.
+    finite = [(key, float(value)) for key, value in pairs if _is_finite(value)][:METRIC_LIMIT]
+    return keyed(finite + [(key, float(value)) for key, value in own.items() if _is_finite(value)])
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def tags_of(manifests: Sequence[Manifest]) -> dict[str, str]:
+    tags = {}
+    for name, manifest in named(manifests).items():
+        tags[f"prep.artifact.{name}.path"] = str(manifest.path.absolute())
+        tags[f"prep.artifact.{name}.fingerprint"] = manifest.fingerprint
+        tags |= {f"prep.version.{library}": version for library, version in manifest.versions.items()}
+    return tags
+
+
+def inputs_of(manifests: Sequence[Manifest]) -> list[Input]:
+    return list(dict.fromkeys(entry for manifest in manifests for entry in manifest.inputs))
+
+
+def datasets_of(manifests: Sequence[Manifest]) -> list[Dataset]:
+    by_role = defaultdict(list)
+    for entry in inputs_of(manifests):
+        by_role[entry.role].append(entry)
+    datasets = []
+    for role, inputs in by_role.items():
+        groups = [inputs] if len(inputs) > DATASET_LIMIT else [[entry] for entry in inputs]
+        datasets += [_dataset(role, group) for group in groups]
+    return datasets
+
+
+def _dataset(role: str, inputs: Sequence[Input]) -> Dataset:
+    path = clean(inputs[0].path)
+    name = posixpath.basename(path) if posixpath.isabs(path) else path
+    profile: dict[str, object] = {"files": len(inputs), "bytes": sum(entry.bytes or 0 for entry in inputs)}
+    if len(inputs) > 1:
+        # Redacted first: a common prefix could end inside a password.
+        path = posixpath.commonprefix([clean(entry.path) for entry in inputs]).rpartition("/")[0]
+        name = f"{posixpath.basename(path) or role} ({len(inputs):,} files)"
+    elif inputs[0].version:
+        profile["version"] = clean(inputs[0].version)
+    is_web = path.startswith(("http://", "https://"))
+    return Dataset(
+        role=role,
+        name=cut(name or role, 500),
+        digest=_digest(repr([(redact(i.path), i.bytes, i.mtime_ns, i.version) for i in inputs])),
+        source_type="http" if is_web else "local",
+        source=json.dumps({"url" if is_web else "uri": cut(path, 4000)}),
+        profile=json.dumps(profile),
+    )
+
+
+def manifest_files(manifests: Sequence[Manifest]) -> dict[str, str]:
+    """Each manifest without the long lists that lie beside it."""
+    files = {}
+    for name, manifest in named(manifests).items():
+        secret_free = replace(
+            manifest,
+            settings=plain(manifest.settings),
+            identity=plain(manifest.identity),
+            selection=plain(manifest.selection),
+        )
+        files[clean(name) + SUFFIX] = secret_free.serialise()[manifest.path.name].decode()
+    return files
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]

@@ -1,0 +1,149 @@
+"""A job's MLflow run. Nothing here raises: a tracking failure never costs the work."""
+
+import logging
+import sys
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Literal
+
+from prep.core.manifest import Manifest
+from prep.core.names import printable
+from prep.core.secrets import redact
+from prep.tracking import entries
+from prep.tracking.channel import Channel, Reply, TrackingError, shared_channel
+from prep.tracking.entries import Opening, Outcome
+from prep.tracking.report import Report, render
+from prep.tracking.store import Store, how_to_open
+
+__all__ = ["Run", "Status", "Store", "start_run"]
+
+Status = Literal["FINISHED", "FAILED", "KILLED"]
+LOG_LIMIT = 5_000_000
+"""Of a longer log, the end is kept."""
+
+_logger = logging.getLogger(__name__)
+
+
+class Run:
+    """Made by `start_run`."""
+
+    def __init__(self) -> None:
+        self._key = uuid.uuid4().hex
+        self._opening: Opening | None = None
+        self._started: tuple[Channel, Future[Reply]] | None = None
+        self._failure: Exception | None = None
+        self._finished = False
+        self._line: str | None = None
+
+    def _start(self, opening: Opening) -> None:
+        self._opening = opening
+        channel = shared_channel()
+        self._started = channel, channel.send({"key": self._key, "opening": opening})
+
+    def run_id(self) -> str | None:
+        """Waits until the store has made the run. None if it could not."""
+        if self._started is None:
+            return None
+        channel, answer = self._started
+        try:
+            return channel.wait(answer)["run_id"]
+        except TrackingError:
+            return None
+
+    def finish(
+        self,
+        status: Status,
+        *,
+        manifests: Sequence[Manifest] = (),
+        metrics: Mapping[str, float] = {},
+        report: Report | None = None,
+        log: str = "",
+        reused: bool = False,
+        error: str | None = None,
+    ) -> str | None:
+        """Ends the run and says how to open it, or warns and returns None. Only the first call counts."""
+        if self._finished:
+            return self._line
+        self._finished = True
+        outcome = Outcome(status=status, time_ms=_now(), metrics={}, tags={}, datasets=[], files={})
+        try:
+            own_tags = {"prep.reused": "true" if reused else None, "prep.error": error}
+            tags = entries.tags_of(manifests) | {key: value for key, value in own_tags.items() if value}
+            outcome["tags"] = entries.texts(tags.items())
+            outcome["metrics"] = entries.metrics_of(manifests, metrics)
+            outcome["datasets"] = entries.datasets_of(manifests)
+            if log:
+                outcome["files"]["prep.log"] = entries.clean(log)[-LOG_LIMIT:]
+            outcome["files"] |= entries.manifest_files(manifests)
+            if report is not None:
+                outcome["files"]["report.html"] = render(report)
+        except Exception as failure:  # The status and what was gathered still go on record.
+            self._failure = failure
+        try:
+            line = self._deliver(outcome)
+            self._line = None if self._failure else line
+        except Exception as failure:
+            self._failure = self._failure or failure
+        if self._failure:
+            self._warn(self._failure)
+        return self._line
+
+    def _deliver(self, outcome: Outcome) -> str | None:
+        if self._opening is None:
+            return None
+        # The request is whole, so that a new sidecar can stand in for one that died.
+        channel = shared_channel()
+        known = self.run_id() if self._started and self._started[0].dead else None
+        request = {"key": self._key, "opening": self._opening, "outcome": outcome, "run_id": known}
+        reply = channel.wait(channel.send(request))
+        return how_to_open(self._opening["uri"], reply["experiment_id"], reply["run_id"])
+
+    def _warn(self, failure: Exception) -> None:
+        where = f" at {self._opening['uri']}" if self._opening else ""
+        cause = str(failure) if isinstance(failure, TrackingError) else repr(failure)
+        _logger.warning(
+            "The MLflow record%s is missing or incomplete: %s. The job's files are not affected. "
+            "Check tracking.uri, or set tracking=none.",
+            printable(redact(where)),
+            entries.cut(printable(" ".join(redact(cause).split())), 400).rstrip("."),
+        )
+
+
+def start_run(
+    store: Store,
+    *,
+    name: str,
+    task: str,
+    settings: dict[str, Any],
+    parent: str | None = None,
+    tags: Mapping[str, str] = {},
+) -> Run:
+    """Returns at once: the run is made while the job works. A failure is told by `Run.finish`."""
+    run = Run()
+    try:
+        import yaml
+
+        config = entries.plain(settings)
+        own_tags = {"prep.task": task, "mlflow.source.name": "prep", "prep.python": sys.version.split()[0]}
+        if parent:
+            own_tags["mlflow.parentRunId"] = parent
+        run._start(
+            Opening(
+                uri=store.resolved_uri(),
+                experiment=store.experiment,
+                name=entries.cut(entries.clean(name), entries.KEY_LIMIT),
+                time_ms=_now(),
+                params=entries.texts(entries.leaves(config)),
+                tags=entries.texts((entries.plain(dict(tags)) | own_tags).items()),
+                files={"config.yaml": yaml.safe_dump(config, sort_keys=False, allow_unicode=True)},
+            )
+        )
+    except Exception as failure:
+        run._failure = failure
+    return run
+
+
+def _now() -> int:
+    return time.time_ns() // 1_000_000

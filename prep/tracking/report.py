@@ -1,0 +1,99 @@
+"""One self-contained HTML page about a job: no scripts, no network, and all text stays text."""
+
+import functools
+import math
+import numbers
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import TYPE_CHECKING, Any
+
+from prep.core.manifest import Manifest
+from prep.core.names import printable
+from prep.core.secrets import redact
+from prep.core.sections import Figures, Section, Table
+from prep.core.units import show_size
+from prep.tracking import charts, entries
+
+if TYPE_CHECKING:
+    import jinja2
+
+LIST_LIMIT = 50
+"""Files and inputs shown. The manifest has them all."""
+ROW_LIMIT = 1000
+VALUE_LIMIT = 500
+
+# Controls but for tab and newline, marks that reorder text, and lone surrogates.
+_UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]")
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    figures: Figures
+    sections: Sequence[Section]
+    manifests: Sequence[Manifest]
+
+
+def render(report: Report) -> str:
+    manifests = report.manifests
+    return _template().render(
+        report=report,
+        artifacts=entries.named(manifests),
+        settings=_settings(manifests),
+        inputs=entries.inputs_of(manifests),
+        versions={name: version for manifest in manifests for name, version in manifest.versions.items()},
+    )
+
+
+def _settings(manifests: Sequence[Manifest]) -> dict[str, list[str]]:
+    """Each key with its values, of which there are several where the artifacts differ."""
+    values: dict[str, list[str]] = {}
+    for manifest in manifests:
+        for key, value in entries.leaves(entries.plain(manifest.settings)):
+            text = entries.cut(entries.as_text(value), VALUE_LIMIT)
+            if text not in values.setdefault(key, []):
+                values[key].append(text)
+    return values
+
+
+def _shown(value: Any) -> Any:
+    """Sees every value that the template prints, before it is escaped."""
+    if not isinstance(value, str) or hasattr(value, "__html__"):
+        return value
+    return _UNSEEN.sub(lambda match: printable(match[0]), redact(value))
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return "–"
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return printable(redact(str(value)))
+    number: Any = value
+    if isinstance(value, numbers.Integral) or (math.isfinite(number) and 1000 <= abs(number) < 1e15):
+        return f"{round(number):,}"
+    return f"{number:.4g}"
+
+
+def _numeric_columns(table: Table) -> set[int]:
+    cells = [(column, cell) for row in table.rows[:ROW_LIMIT] for column, cell in enumerate(row)]
+    return {column for column, cell in cells if isinstance(cell, numbers.Real)}
+
+
+@functools.cache
+def _template() -> "jinja2.Template":
+    import jinja2
+
+    environment = jinja2.Environment(
+        autoescape=True,
+        finalize=_shown,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"cell": _cell, "size": show_size, "numeric_columns": _numeric_columns}
+    environment.globals |= {"charts": charts, "LIST_LIMIT": LIST_LIMIT, "ROW_LIMIT": ROW_LIMIT}
+    return environment.from_string(
+        resources.files("prep.tracking").joinpath("report.html.j2").read_text("utf-8")
+    )

@@ -1,0 +1,60 @@
+"""Where runs are recorded, and how a person opens them."""
+
+import os
+import shlex
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote, unquote, urlsplit, urlunsplit
+
+from prep.core.secrets import redact
+
+_SQLITE = "sqlite:///"
+_DEFAULT = f"{_SQLITE}outputs/mlflow.db"
+
+
+@dataclass(frozen=True, repr=False)
+class Store:
+    uri: str | None
+    """None means `MLFLOW_TRACKING_URI`, else SQLite at `outputs/mlflow.db`."""
+    experiment: str
+
+    def __repr__(self) -> str:
+        return f"Store({self.uri and redact(self.uri)!r}, {self.experiment!r})"
+
+    def resolved_uri(self) -> str:
+        """A URI that means the same in any process and folder."""
+        uri = self.uri or os.environ.get("MLFLOW_TRACKING_URI") or _DEFAULT
+        path = sqlite_path(uri)
+        return uri if path is None else sqlite_uri(path) + "".join(uri.partition("?")[1:])
+
+
+def sqlite_path(uri: str) -> Path | None:
+    """The database file, if this is a SQLite URI."""
+    if not uri.startswith(_SQLITE):
+        return None
+    path = unquote(uri.removeprefix(_SQLITE).partition("?")[0])
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def sqlite_uri(path: Path) -> str:
+    # Unquoted, a `?` or `%20` in the path opens another database.
+    return _SQLITE + quote(path.as_posix(), safe="/:")
+
+
+def how_to_open(uri: str, experiment_id: str, run_id: str) -> str:
+    """The run's URL on a server; for a database, the command that serves it."""
+    if uri.startswith(("http://", "https://")):
+        parts = urlsplit(uri)
+        server = urlunsplit((parts.scheme, parts.netloc.rpartition("@")[2], parts.path.rstrip("/"), "", ""))
+        return f"{server}/#/experiments/{experiment_id}/runs/{run_id}"
+    if uri.startswith("databricks"):
+        return f"run {run_id} at {redact(uri)}"
+    return shlex.join([_mlflow_command(), "ui", "--backend-store-uri", redact(uri)])
+
+
+def _mlflow_command() -> str:
+    # A virtual environment that was never activated is not on PATH.
+    ours = shutil.which("mlflow", path=os.path.dirname(sys.executable))
+    return "mlflow" if ours in (None, shutil.which("mlflow")) else str(ours)
