@@ -1,0 +1,50 @@
+"""Which column holds the text. The same rule serves every format."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from prep.core.errors import nearest
+from prep.core.names import printable, some
+from prep.text.faults import Spoiled
+
+STRING, NULL, RECORDS = "string", "null", "list of records"
+
+
+class Column(NamedTuple):
+    name: str
+    kind: str
+    """STRING, NULL, RECORDS or the format's own word for the type."""
+
+
+def loosely(name: str) -> str:
+    return name.strip(" \t\xa0\ufeff").casefold()
+
+
+def choose(columns: Sequence[Column], wanted: str | None) -> int:
+    """The index of the wanted column; by default `text`, or else the only string column."""
+    name = wanted or "text"
+    strings = [i for i, column in enumerate(columns) if column.kind == STRING]
+    candidates = (
+        f"set dataset.column to one of its string columns: {some((columns[i].name for i in strings), 20)}"
+        if strings
+        else f"it has no string column among {some((f'{c.name} ({c.kind})' for c in columns), 20) or 'none'}"
+    )
+    found = [i for i, column in enumerate(columns) if column.name == name]
+    found = found or [i for i, column in enumerate(columns) if loosely(column.name) == loosely(name)]
+    if len(found) > 1:
+        raise Spoiled(f"several columns are named like '{printable(name)}'; rename one, or {candidates}")
+    if found:
+        column = columns[found[0]]
+        if column.kind not in (STRING, NULL):
+            raise Spoiled(
+                f"column '{printable(column.name)}' is {printable(column.kind)}, not text; {candidates}"
+            )
+        return found[0]
+    # Beside a chat or a wrapped list of rows, a lone string is an id or a version.
+    nested = [column.name for column in columns if column.kind == RECORDS]
+    if wanted is None and len(strings) == 1 and not nested:
+        return strings[0]
+    hint = printable(nearest(name, [columns[i].name for i in strings]))
+    if nested:
+        hint += f" The records nested in {some(nested)} are not read: save them as rows of their own."
+    raise Spoiled(f"there is no column '{printable(name)}'; {candidates}{'.' + hint if hint else ''}")

@@ -1,0 +1,97 @@
+"""CSV and TSV. Arrow parses the frames that it cannot misread, and Python the others."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as pv
+
+from prep.text import framing, spans
+from prep.text.batch import Batch, Chunk, Piece, ReadOptions
+from prep.text.columns import choose
+from prep.text.csv_dialect import Header, find_header
+from prep.text.faults import Spoiled, guarded
+from prep.text.spans import BadRow
+from prep.text.streams import HEAD, Meter, Stream, unix_lines
+
+
+def csv_pieces(stream: Stream, options: ReadOptions, separator: str) -> list[Piece]:
+    def chunks() -> Iterator[Chunk]:
+        header = find_header(*_head(stream), separator, options.column)
+        if header is None:
+            return
+        column, skip, meter = choose(header.columns, options.column), header.rows, Meter()
+        for frame in framing.frames(unix_lines(stream.text(meter)), header.dialect.last_row):
+            yield partial(_decode, header, column, skip, frame, meter.take())
+            if skip:
+                skip = max(0, skip - len(header.dialect.breaks(frame)[0]))
+
+    return [guarded(chunks, stream.file.size)]
+
+
+def _head(stream: Stream) -> tuple[bytes, bool]:
+    """The start of the text, and whether that is all of it."""
+    head = b""
+    try:
+        for block in unix_lines(stream.text(Meter(), HEAD)):
+            head += block
+            if len(head) >= 4 * HEAD:
+                return head, False
+    except Spoiled:
+        if b"\n" not in head.lstrip():
+            raise
+        return head, False
+    return head, True
+
+
+def _decode(header: Header, column: int, skip: int, data: bytes, source_bytes: int) -> Batch:
+    breaks, tidy = header.dialect.breaks(data)
+    offsets, newlines = spans.bounds(data, breaks)[skip:], spans.positions(data, b"\n")
+    if len(offsets) < 2:
+        return Batch(pa.array([], pa.large_string()), source_bytes, (), len(newlines))
+    rows = spans.strings(data, offsets)
+    # Spreadsheets write a blank line as bare separators.
+    at = spans.filled(pc.ascii_trim(rows, spans.SPACE + header.dialect.separator))
+    rows = rows if len(at) == len(rows) else rows.take(at)
+    if tidy and len(rows) and b"\r" not in data and (texts := _by_arrow(header, column, rows)) is not None:
+        return Batch(texts, source_bytes, (), len(newlines))
+    lines = np.searchsorted(newlines, offsets[at])
+    texts, faults = spans.row_by_row(rows, partial(_text, header, column), lines)
+    return Batch(texts, source_bytes, faults, len(newlines))
+
+
+def _text(header: Header, column: int, row: bytes) -> str:
+    fields, width = header.dialect.fields(row.decode()), len(header.columns)
+    named = max((i + 1 for i, c in enumerate(header.columns) if c.name.strip()), default=0)
+    if len(fields) < max(named, column + 1) or any(map(str.strip, fields[width:])):
+        raise BadRow(
+            f"it has {len(fields)} fields where the header has {width}; "
+            f"put quotes around a text that holds {header.dialect.separator!r} or a line break"
+        )
+    return fields[column]
+
+
+def _by_arrow(header: Header, column: int, rows: pa.LargeStringArray) -> pa.LargeStringArray | None:
+    _, offsets, data = rows.buffers()
+    start, end = np.frombuffer(offsets, np.int64, len(rows) + 1)[[0, -1]].tolist()
+    data = data.slice(start, end - start)
+    if not spans.is_utf8(rows) or data[:3].to_pybytes() == b"\xef\xbb\xbf":  # Arrow would drop it
+        return None
+    names, dialect = [str(i) for i in range(len(header.columns))], header.dialect
+    with suppress(pa.ArrowException):
+        table = pv.read_csv(
+            pa.BufferReader(data),
+            pv.ReadOptions(use_threads=False, block_size=min(len(data) + 1, 2**31 - 1), column_names=names),
+            pv.ParseOptions(dialect.separator, '"' if dialect.quoting else False, newlines_in_values=True),
+            pv.ConvertOptions(
+                check_utf8=False,
+                column_types={names[column]: pa.large_string()},
+                include_columns=[names[column]],
+            ),
+        )
+        if len(table) == len(rows):
+            return table.column(0).combine_chunks()
+    return None

@@ -1,0 +1,185 @@
+"""From the paths that a user typed to an ordered list of files. Opens nothing but state and manifests."""
+
+import fnmatch
+import glob
+import json
+import logging
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from prep.core.errors import InputError, InputUnavailable, nearest
+from prep.core.inputs import Input
+from prep.core.manifest import SUFFIX, manifests_in
+from prep.core.names import natural_key, printable, some, stays_inside
+from prep.text.source import FORMATS, SourceFile, extensions
+
+log = logging.getLogger(__name__)
+
+_NOT_DATA = re.compile(
+    r"""
+      (readme|licen[cs]e|copying) ([._-](?:[a-z]{2}|mit|apache|data|code))? (\.(md|txt|rst|markdown|html))?
+    | notice | (md5|sha\d+)sums(\.txt)? | thumbs\.db | desktop\.ini | __macosx | __pycache__ | ~\$.*
+    | _success | _temporary | _metadata | _common_metadata | _(started|committed)_.*
+    | dataset_infos?\.json | dataset_dict\.json
+    | .*\.(crc|md5|sha1|sha256|lock|done) | .*\.prep\.json | .*\.prep\..*\.jsonl
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def find_files(paths: Sequence[str], exclude: Path | None = None) -> list[SourceFile]:
+    """The data files of each path in turn. `exclude` is a folder that is not entered from above."""
+    search = _Search(exclude)
+    found: list[SourceFile] = []
+    for path in paths:
+        before, unknown = len(found), len(search.unknown)
+        found.extend(search.expand(path))
+        if len(found) == before:
+            others = search.unknown[unknown:]
+            hint = f" Of unknown type: {some(others)}. Name them, or match them with a glob such as '*.ext'."
+            raise InputUnavailable(f"No data files in {printable(path)}.{hint if others else ''}")
+    if search.unknown:
+        log.warning(
+            "Not reading %s file(s) of unknown type: %s. To read them, name them in dataset.path.",
+            f"{len(search.unknown):,}",
+            some(search.unknown),
+        )
+    return found
+
+
+class _Search:
+    def __init__(self, exclude: Path | None) -> None:
+        self.unknown: list[str] = []
+        self._excluded = {_identity(exclude)} if exclude and os.path.isdir(exclude) else set()
+        self._seen: set[tuple[int, int]] = set()
+        self._written: set[str] = set()
+
+    def expand(self, path: str) -> Iterator[SourceFile]:
+        self._seen = set()
+        if os.path.isdir(path):
+            yield from self._folder(path)
+        elif os.path.lexists(path):
+            yield _file(path)
+        elif glob.has_magic(path):
+            yield from self._glob(path)
+        else:
+            folder, name = os.path.split(path)
+            hint = (
+                nearest(name, os.listdir(folder))
+                if os.path.isdir(folder) and os.access(folder, os.R_OK)
+                else ""
+            )
+            raise InputUnavailable(f"{printable(path)} does not exist.{printable(hint)}")
+
+    def _folder(self, folder: str) -> Iterator[SourceFile]:
+        if (identity := _identity(folder)) in self._seen:
+            return
+        self._seen.add(identity)
+        entries = self._entries(folder)
+        saved = _saved_files(folder) if any(e.name == "state.json" for e in entries) else None
+        if saved is not None:
+            yield from map(_file, saved)
+        elif os.path.exists(os.path.join(folder, "dataset_dict.json")):
+            splits = [e for e in entries if e.is_dir()]
+            if len(splits) > 1:
+                raise InputError(
+                    f"{printable(folder)} holds several splits ({some(e.name for e in splits)}). "
+                    f"Add one to dataset.path, as in {printable(os.path.join(folder, 'SPLIT'))}."
+                )
+            for split in splits:
+                yield from self._folder(split.path)
+        else:
+            for entry in entries:
+                yield from self._entry(entry, sniff=False)
+
+    def _entry(self, entry: os.DirEntry[str], sniff: bool) -> Iterator[SourceFile]:
+        if entry.is_dir():
+            yield from self._folder(entry.path)
+        elif sniff or extensions(entry.name)[0] in FORMATS:
+            yield _file(entry.path)
+        else:
+            self.unknown.append(entry.path)
+
+    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
+        """What may be data in one folder, in natural order."""
+        try:
+            with os.scandir(folder) as listing:
+                entries = [entry for entry in listing if not entry.name.startswith(".")]
+            if any(entry.name.endswith(SUFFIX) for entry in entries):
+                ours = [os.path.join(folder, f.path) for m in manifests_in(Path(folder)) for f in m.files]
+                self._written.update(map(os.path.normpath, ours))
+            entries = [
+                entry
+                for entry in entries
+                if not _NOT_DATA.fullmatch(entry.name)
+                and not (self._written and os.path.normpath(entry.path) in self._written)
+                and not (self._excluded and entry.is_dir() and _identity(entry.path) in self._excluded)
+            ]
+        except OSError as error:
+            raise InputUnavailable(f"Cannot read {printable(folder)}: {error.strerror}.") from None
+        return sorted(entries, key=lambda entry: natural_key(entry.name))
+
+    def _glob(self, pattern: str) -> Iterator[SourceFile]:
+        # Not `glob.glob`, which loops on links and would read a folder's name `run[1]` as a pattern.
+        root, parts = "", list(Path(pattern).parts)
+        while len(parts) > 1 and os.path.isdir(os.path.join(root, parts[0])):
+            root = os.path.join(root, parts.pop(0))
+        # `*.log` asks for files of that type; `*` does not.
+        sniff = parts[-1].strip("*.") != ""
+        matches = {entry.path: entry for entry in self._match(root or ".", parts, frozenset())}
+        given: set[str] = set()
+        for path in sorted(matches, key=lambda path: [natural_key(part) for part in path.split(os.sep)]):
+            for file in self._entry(matches[path], sniff):
+                if file.path not in given:
+                    given.add(file.path)
+                    yield file
+        self.unknown = list(dict.fromkeys(self.unknown))
+
+    def _match(
+        self, folder: str, parts: list[str], above: frozenset[tuple[int, int]]
+    ) -> Iterator[os.DirEntry[str]]:
+        part, rest = parts[0], parts[1:]
+        deep = part == "**" and bool(rest)
+        if deep:
+            if (identity := _identity(folder)) in above:
+                return
+            above |= {identity}
+            yield from self._match(folder, rest, above)
+        for entry in self._entries(folder):
+            if entry.name == part or fnmatch.fnmatch(entry.name, part):
+                if not rest:
+                    yield entry
+                elif entry.is_dir():
+                    yield from self._match(entry.path, parts if deep else rest, above)
+
+
+def _identity(folder: str | Path) -> tuple[int, int]:
+    status = os.stat(folder)
+    return status.st_dev, status.st_ino
+
+
+def _file(path: str) -> SourceFile:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise InputUnavailable(f"Cannot read {printable(path)}: {error.strerror}.") from None
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(f"{printable(path)} is a pipe or a device. Save its data to a file first.")
+    return SourceFile(Input(os.path.abspath(path), "data", status.st_size, status.st_mtime_ns))
+
+
+def _saved_files(folder: str) -> list[str] | None:
+    """The shards of a `save_to_disk` folder, or None if its state.json is some other file."""
+    path = os.path.join(folder, "state.json")
+    try:
+        with _file(path).open() as handle:
+            names = [entry["filename"] for entry in json.loads(handle.read(1 << 26))["_data_files"]]
+        if all(map(stays_inside, names)):
+            return [os.path.join(folder, name) for name in names]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        if not os.path.exists(os.path.join(folder, "dataset_info.json")):
+            return None
+    raise InputError(f"{printable(path)} is damaged. Save the dataset again, or name its .arrow files.")

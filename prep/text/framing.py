@@ -1,0 +1,98 @@
+"""Cuts text into frames of whole rows. Knows nothing of what a row holds."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+from prep.text.batch import Batch, Chunk, Piece
+from prep.text.faults import Spoiled, guarded
+from prep.text.streams import HEAD, Meter, Stream
+
+CHUNK = 4 << 20
+ROW_LIMIT = 1 << 30
+
+Decode = Callable[[bytes, int], Batch]
+"""Takes a frame and the stored bytes that it stands for."""
+Boundary = Callable[[bytes], int]
+"""Where the last whole row ends, in data that starts with a row; 0 if there is none."""
+
+_TOO_LONG = "a row is longer than 1 GiB; split it, or look for a missing line break or closing quote"
+
+
+def last_line(data: bytes) -> int:
+    return data.rfind(b"\n") + 1
+
+
+def frames(blocks: Iterable[bytes], boundary: Boundary, size: int | None = None) -> Iterator[bytes]:
+    """Frames of about `size` bytes. If the blocks are spoiled, the whole rows before that still come."""
+    size = size or CHUNK
+    held: list[bytes] = []
+    length, wanted = 0, size
+    try:
+        for block in blocks:
+            held.append(block)
+            length += len(block)
+            if length < wanted:
+                continue
+            held = [data := b"".join(held)]
+            if end := boundary(data):
+                held, length = [data[end:]], length - end
+                yield data[:end]
+            elif length > ROW_LIMIT:
+                held = []
+                raise Spoiled(_TOO_LONG)
+            # Doubling keeps the search through a long row linear.
+            wanted = min(max(size, 2 * length), ROW_LIMIT + 1)
+    except Spoiled:
+        if end := boundary(data := b"".join(held)):
+            yield data[:end]
+        raise
+    if length:
+        yield b"".join(held)
+
+
+def serial_piece(stream: Stream, cut: Callable[[Iterator[bytes]], Iterable[bytes]], decode: Decode) -> Piece:
+    """The whole file as one piece. `cut` makes frames of its text."""
+
+    def chunks() -> Iterator[Chunk]:
+        meter = Meter()
+        for frame in cut(stream.text(meter)):
+            yield partial(decode, frame, meter.take())
+        if meter.count:
+            yield partial(decode, b"", meter.take())
+
+    return guarded(chunks, stream.file.size)
+
+
+def line_pieces(stream: Stream, decode: Decode) -> list[Piece]:
+    """Pieces of a file with a row a line: byte ranges where it can be read from anywhere."""
+    if not stream.seekable:
+        return [serial_piece(stream, partial(frames, boundary=last_line), decode)]
+
+    def piece(start: int, end: int) -> Piece:
+        return guarded(lambda: [lambda: decode(_lines_from(stream, start, end), end - start)], end - start)
+
+    size = stream.file.size
+    return [piece(start, min(start + CHUNK, size)) for start in range(0, size, CHUNK)]
+
+
+def _lines_from(stream: Stream, start: int, end: int) -> bytes:
+    """The lines that start in a range. The read overshoots, so that one request is nearly always enough."""
+    opening = start <= stream.start
+    if end <= stream.start:
+        return b""
+    offset = stream.start if opening else start - 1
+    data = stream.file.read(offset, end - offset + HEAD)
+    last = end - 1 - offset
+    first = 0 if opening else data.find(b"\n", 0, last) + 1
+    if not (opening or first):
+        return b""
+    if stop := data.find(b"\n", last) + 1:
+        return data[first:stop]
+    parts, position = [data[first:]], offset + len(data)
+    while not stop and (data := stream.file.read(position, CHUNK)):
+        stop = data.find(b"\n") + 1
+        parts.append(data[: stop or None])
+        position += len(parts[-1])
+        if position - end > ROW_LIMIT:
+            raise Spoiled(_TOO_LONG, "this part of the file")
+    return b"".join(parts)

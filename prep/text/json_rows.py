@@ -1,0 +1,163 @@
+"""JSON Lines and JSON arrays. Arrow parses the frames that it cannot misread, and Python the others."""
+
+import codecs
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json as pj
+
+from prep.core.names import printable, some
+from prep.text import framing, spans
+from prep.text.batch import Batch, Piece, ReadOptions
+from prep.text.columns import NULL, RECORDS, STRING, Column, choose, loosely
+from prep.text.faults import Spoiled
+from prep.text.json_arrays import as_lines
+from prep.text.spans import BadRow
+from prep.text.streams import HEAD, Meter, Stream
+
+_SAMPLE = 100
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_KINDS = {
+    str: STRING,
+    type(None): NULL,
+    float: "a number",
+    bool: "a boolean",
+    list: "a list",
+    dict: "an object",
+}
+_parse = json.JSONDecoder(parse_int=float).decode  # int() refuses very long numbers
+
+
+def json_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
+    layout = json_layout(stream.head)
+
+    def cut(blocks: Iterable[bytes], size: int | None = None) -> Iterator[bytes]:
+        lines = blocks if layout == "lines" else as_lines(blocks, array=layout == "array")
+        return framing.frames(lines, framing.last_line, size)
+
+    key = _key(_sample(cut(stream.text(Meter(), HEAD), HEAD)), options.column)
+    if layout == "lines":
+        return framing.line_pieces(stream, partial(_decode, key, True))
+    return [framing.serial_piece(stream, cut, partial(_decode, key, False))]
+
+
+def json_layout(head: bytes) -> str:
+    """`lines`, `array` or `objects` (indented, one after another), whatever the file is called."""
+    first, *rest = [line for line in head.lstrip().split(b"\n", 20) if line.strip()][:3] or [b""]
+    if first.startswith(b"["):
+        return "lines" if rest and is_json(first) else "array"
+    indented = rest and first.startswith(b"{") and not is_json(first) and rest[0].lstrip().startswith(b'"')
+    return "objects" if indented else "lines"
+
+
+def is_json(line: bytes) -> bool:
+    try:
+        _record(line)
+    except (BadRow, UnicodeDecodeError):
+        return False
+    return True
+
+
+def _record(line: bytes) -> Any:
+    try:
+        return _parse(line.removeprefix(codecs.BOM_UTF8).decode())  # `cat` leaves marks inside a file
+    except json.JSONDecodeError as error:
+        raise BadRow(
+            f"it is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1}); "
+            "repair or remove it"
+        ) from None
+    except RecursionError:
+        raise BadRow("its JSON is nested too deeply; flatten or remove it") from None
+
+
+def _sample(frames: Iterator[bytes]) -> list[Any]:
+    """The first records that parse. Faults are reported later, in their place."""
+    records: list[Any] = []
+    with suppress(Spoiled):
+        for frame in itertools.islice(frames, 16):
+            for line in frame.split(b"\n"):
+                with suppress(BadRow, UnicodeDecodeError):
+                    records.append(_record(line))
+                if len(records) == _SAMPLE:
+                    return records
+    return records
+
+
+def _kind(value: Any) -> str:
+    return (
+        RECORDS if isinstance(value, list) and value and isinstance(value[0], dict) else _KINDS[type(value)]
+    )
+
+
+def _key(records: list[Any], wanted: str | None) -> str | None:
+    """The key of the text, or None where the rows are bare strings."""
+    objects = [record for record in records if isinstance(record, dict)]
+    if not objects:
+        return None if wanted is None and any(isinstance(r, str) for r in records) else wanted or "text"
+    kinds: dict[str, str] = {}
+    for record in objects:
+        for name, value in record.items():
+            if kinds.get(name, NULL) == NULL or isinstance(value, str):
+                kinds[name] = _kind(value)
+    columns = [Column(name, kind) for name, kind in kinds.items()]
+    return columns[choose(columns, wanted)].name
+
+
+def _text(key: str | None, line: bytes) -> str | None:
+    value = _record(line)
+    if key is not None:
+        if not isinstance(value, dict):
+            raise BadRow(f"it is {_KINDS[type(value)]}, not a JSON object; write one object a row")
+        names = [key] if key in value else [name for name in value if loosely(name) == loosely(key)]
+        if len(names) != 1:
+            keys = some(value, 20) or "none"
+            raise BadRow(f"it has no key '{printable(key)}' (it has {keys}); add it, or set dataset.column")
+        value = value[names[0]]
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise BadRow(f"its text is {_KINDS[type(value)]}, not a string; quote it, or set dataset.column")
+    return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+
+
+def _decode(key: str | None, numbered: bool, data: bytes, source_bytes: int) -> Batch:
+    lines = pc.ascii_trim(spans.strings(data, spans.bounds(data, spans.positions(data, b"\n"))), spans.SPACE)
+    at = spans.filled(lines)
+    rows = lines if len(at) == len(lines) else lines.take(at)
+    count = len(lines) if numbered else 0
+    if key is not None and len(rows) and (texts := _by_arrow(key, data, rows)) is not None:
+        return Batch(texts, source_bytes, (), count)
+    texts, faults = spans.row_by_row(rows, partial(_text, key), at if numbered else None)
+    return Batch(texts, source_bytes, faults, count)
+
+
+def _by_arrow(key: str, data: bytes, rows: pa.LargeStringArray) -> pa.LargeStringArray | None:
+    # Arrow ignores line breaks. With braces at both ends of every line and equal counts, a row is a line.
+    if not pc.all(pc.and_(pc.starts_with(rows, "{"), pc.ends_with(rows, "}"))).as_py():
+        return None
+    if not spans.is_utf8(rows):
+        return None
+    try:
+        table = pj.read_json(
+            pa.BufferReader(data),
+            pj.ReadOptions(use_threads=False, block_size=min(len(data) + 1, 2**31 - 1)),
+            pj.ParseOptions(pa.schema([(key, pa.large_string())]), unexpected_field_behavior="ignore"),
+        )
+    except (pa.ArrowException, UnicodeEncodeError):
+        return None
+    column = table.column(0)
+    texts = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if len(texts) != len(rows) or not spans.is_utf8(texts):  # a lone low surrogate is let through
+        return None
+    if texts.null_count:  # null and missing look alike
+        nulls, faults = spans.row_by_row(rows.filter(texts.is_null()), partial(_text, key), None)
+        if faults or nulls.null_count < len(nulls):
+            return None
+    return texts

@@ -1,0 +1,74 @@
+"""From a file to its pieces: finds out what the file really is, and hands it to that format's reader."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from prep.text.batch import Piece, ReadOptions
+from prep.text.columns import loosely
+from prep.text.csv_rows import csv_pieces
+from prep.text.faults import Spoiled, one_fault
+from prep.text.json_rows import json_pieces
+from prep.text.plain import plain_pieces
+from prep.text.source import FORMATS, SourceFile, extensions
+from prep.text.streams import Stream
+from prep.text.tables import arrow_pieces, parquet_pieces
+
+_READERS: dict[str, Callable[[Stream, ReadOptions], Sequence[Piece]]] = {
+    "parquet": parquet_pieces,
+    "arrow": arrow_pieces,
+    "json": json_pieces,
+    "csv": partial(csv_pieces, separator=","),
+    "tsv": partial(csv_pieces, separator="\t"),
+    "text": plain_pieces,
+}
+_NOT_DATA = {
+    rb"version https://git-lfs\.github\.com/spec/": "it is a Git LFS pointer, not the data; run `git lfs pull`",
+    rb"PK\x03\x04": "it is a zip archive or a spreadsheet; unpack it, or export it as CSV",
+    rb"(?s).{257}ustar(?:\x0000|  \0)": "it is a tar archive; unpack it and name the folder",
+    rb"%PDF-\d": "it is a PDF; extract its text first",
+}
+_HTML = re.compile(rb"\s*<(?:!doctype html|html|head|\?xml)", re.IGNORECASE)
+_JSON = re.compile(rb'\s*(?:\[\s*)?\{\s*"|\s*\[\s*"')
+
+
+def pieces(file: SourceFile, options: ReadOptions) -> Sequence[Piece]:
+    """Reads only the head or the footer. A file that cannot be read at all is one row with a fault."""
+    try:
+        stream = Stream.of(file)
+        return _READERS[_format(stream, options)](stream, options)
+    except Spoiled as error:
+        chunk = partial(one_fault, str(error), file.size)
+        return [Piece(lambda: iter([chunk]), file.size)]
+
+
+def _format(stream: Stream, options: ReadOptions) -> str:
+    extension, compression = extensions(os.path.basename(stream.file.path))
+    named = FORMATS.get(extension)
+    for pattern, cause in _NOT_DATA.items():
+        if re.match(pattern, stream.magic):
+            raise Spoiled(cause)
+    if re.match(rb"PAR1[\x15\x00]", stream.magic):
+        return "parquet"
+    if stream.magic.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
+        return "arrow"
+    unpacked = compression and not stream.compression
+    if _HTML.match(stream.head) and (unpacked or named not in (None, "text")):
+        raise Spoiled("it is an HTML or XML page, as a failed download leaves; download it again")
+    if stream.file.size < 2 and (unpacked or named in ("parquet", "arrow")):
+        raise Spoiled("the file is empty; download or write it again, or remove it")
+    return named or _sniff(stream.head, options)
+
+
+def _sniff(head: bytes, options: ReadOptions) -> str:
+    if _JSON.match(head):
+        return "json"
+    if b"\0" in head:
+        raise Spoiled(
+            "it is binary data of an unknown format; convert it to parquet, JSON Lines, CSV or text"
+        )
+    cells = re.split("[,;\t|]", head.partition(b"\n")[0].decode(errors="replace"))
+    names = [loosely(cell.strip('"\r')) for cell in cells]
+    is_header = len(names) > 1 and all(len(name.split()) <= 3 for name in names)
+    return "csv" if options.column or (is_header and "text" in names) else "text"

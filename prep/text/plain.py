@@ -1,0 +1,90 @@
+"""Plain text: a document a file, a line or a paragraph."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from prep.core.errors import InputError
+from prep.core.names import printable
+from prep.text import framing, spans
+from prep.text.batch import Batch, Fault, LongText, Piece, ReadOptions
+from prep.text.faults import NOT_UTF8, Spoiled, guarded
+from prep.text.streams import Meter, Stream, unix_lines
+
+LONG_TEXT = 16 << 20
+
+_TO_LAST_BLANK_LINE = re.compile(rb".*\n[ \t\r]*\n", re.DOTALL)
+
+
+def plain_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
+    if options.document == "line":
+        return framing.line_pieces(stream, partial(_decode, paragraphs=False))
+    if options.document == "paragraph":
+        cut = partial(framing.frames, boundary=_last_paragraph)
+        return [framing.serial_piece(stream, cut, partial(_decode, paragraphs=True))]
+    # The chunk reads for itself, so that the heads of many small files are not kept.
+    stream = replace(stream, magic=b"", head=b"")
+    return [guarded(lambda: [partial(_whole, stream)], stream.file.size)]
+
+
+def _last_paragraph(data: bytes) -> int:
+    return match.end() if (match := _TO_LAST_BLANK_LINE.match(data)) else 0
+
+
+def _decode(data: bytes, source_bytes: int, paragraphs: bool) -> Batch:
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n")
+    offsets = spans.bounds(data, spans.positions(data, b"\n"))
+    first = last = spans.filled(pc.ascii_trim(spans.strings(data, offsets), spans.SPACE))
+    if paragraphs and len(first):
+        gaps = np.diff(first) > 1
+        first, last = first[np.append(True, gaps)], last[np.append(gaps, True)]
+    ends = offsets[last + 1]
+    ends -= np.frombuffer(data, np.uint8)[ends - 1] == ord("\n")
+    edges = np.append(np.stack([offsets[first], ends], axis=1).ravel(), len(data))
+    texts = spans.strings(data, edges).take(np.arange(len(first)) * 2)
+    return spans.checked(texts, source_bytes, first, len(offsets) - 1)
+
+
+def _whole(stream: Stream) -> Batch | LongText:
+    held, length = [], 0
+    for block in unix_lines(stream.text(Meter())):
+        held.append(block)
+        length += len(block)
+        if length > LONG_TEXT:
+            return LongText(partial(_long_blocks, stream), stream.file.size)
+    data = b"".join(held)
+    texts = spans.strings(data, np.array([0, length]))
+    if spans.is_utf8(texts):
+        return Batch(texts, stream.file.size)
+    text = data.decode(errors="surrogateescape")
+    bad = re.search("[\udc80-\udcff]", text)
+    assert bad
+    fault = Fault(0, NOT_UTF8, text.count("\n", 0, bad.start()))
+    return Batch(pa.nulls(1, pa.large_string()), stream.file.size, (fault,), data.count(b"\n"))
+
+
+def _long_blocks(stream: Stream) -> Iterator[bytes]:
+    rest, line = b"", 1
+    try:
+        for block in unix_lines(stream.text(Meter())):
+            block = rest + block
+            try:
+                _, end = codecs.utf_8_decode(block, "strict", False)
+            except UnicodeDecodeError as error:
+                line += block.count(b"\n", 0, error.start)
+                raise Spoiled(NOT_UTF8) from None
+            block, rest = block[:end], block[end:]
+            line += block.count(b"\n")
+            if block:
+                yield block
+        if rest:
+            raise Spoiled(NOT_UTF8)
+    except Spoiled as error:
+        raise InputError(f"{printable(stream.file.path)}, line {line:,}: {error}.") from None

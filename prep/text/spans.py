@@ -1,0 +1,72 @@
+"""Rows as spans of a frame, handled by numpy and Arrow so that the GIL stays free."""
+
+from collections.abc import Callable
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from prep.text.batch import Batch, Fault
+from prep.text.faults import NOT_UTF8
+
+Indices = npt.NDArray[np.int64]
+SPACE = " \t\r\n"
+
+
+class BadRow(Exception):
+    """The message is the cause."""
+
+
+def positions(data: bytes, byte: bytes) -> Indices:
+    return np.flatnonzero(np.frombuffer(data, np.uint8) == ord(byte)).astype(np.int64, copy=False)
+
+
+def bounds(data: bytes, breaks: Indices) -> Indices:
+    """The offsets of the rows that end at these line breaks, and of any rest."""
+    offsets = np.concatenate([np.zeros(1, np.int64), breaks + 1])
+    return offsets if offsets[-1] == len(data) else np.append(offsets, len(data))
+
+
+def strings(data: bytes, offsets: Indices) -> pa.LargeStringArray:
+    """A view of the bytes between offsets. Its UTF-8 is not checked."""
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(offsets, np.int64)), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
+
+
+def filled(trimmed: pa.LargeStringArray) -> Indices:
+    """The indices of the strings that are not empty."""
+    return np.flatnonzero(pc.binary_length(trimmed).to_numpy()).astype(np.int64, copy=False)
+
+
+def is_utf8(texts: pa.LargeStringArray) -> bool:
+    try:
+        texts.validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def row_by_row(
+    rows: pa.LargeStringArray, read: Callable[[bytes], str | None], lines: Indices | None
+) -> tuple[pa.LargeStringArray, tuple[Fault, ...]]:
+    """The slow path, which defines what a format means. `lines` holds the line of each row."""
+    texts, faults = [], []
+    for index, row in enumerate(rows.view(pa.large_binary()).to_pylist()):
+        try:
+            texts.append(read(row))
+        except (BadRow, UnicodeDecodeError) as error:
+            cause = str(error) if isinstance(error, BadRow) else NOT_UTF8
+            texts.append(None)
+            faults.append(Fault(index, cause, None if lines is None else int(lines[index])))
+    return pa.array(texts, pa.large_string()), tuple(faults)
+
+
+def checked(
+    texts: pa.LargeStringArray, source_bytes: int, at: Indices | None = None, lines: int = 0
+) -> Batch:
+    """A batch in which texts that are not UTF-8 have become faults."""
+    if is_utf8(texts):
+        return Batch(texts, source_bytes, (), lines)
+    texts, faults = row_by_row(texts, lambda row: row if row is None else row.decode(), at)
+    return Batch(texts, source_bytes, faults, lines)

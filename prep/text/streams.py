@@ -1,0 +1,187 @@
+"""Stored bytes to blocks of UTF-8: decompression, byte-order marks, UTF-16 and UTF-32."""
+
+import bz2
+import codecs
+import lzma
+import re
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from backports import zstd
+from isal import igzip_lib
+
+from prep.text.faults import Spoiled
+from prep.text.source import SourceFile
+
+HEAD = 1 << 16
+BLOCK = 1 << 20
+
+_MAGIC = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<xz>\xfd7zXZ\0)|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
+)
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "gzip": partial(igzip_lib.IgzipDecompressor, flag=igzip_lib.DECOMP_GZIP),
+    "xz": lzma.LZMADecompressor,
+    "bzip2": bz2.BZ2Decompressor,
+    # Large dumps are made with `zstd --long=31`, which the default window refuses.
+    "zstd": partial(zstd.ZstdDecompressor, options={zstd.DecompressionParameter.window_log_max: 31}),
+}
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+
+
+@dataclass
+class Meter:
+    """Counts the stored bytes that a pass has read."""
+
+    count: int = 0
+
+    def take(self) -> int:
+        count, self.count = self.count, 0
+        return count
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A file, and what its first bytes say of how it is stored."""
+
+    file: SourceFile
+    compression: str | None
+    encoding: str = "utf-8"
+    start: int = 0
+    """The length of the byte-order mark."""
+    bare_cr: bool = False
+    """Whether lines end in CR alone."""
+    magic: bytes = b""
+    """The first bytes after decompression."""
+    head: bytes = b""
+    """The same as UTF-8."""
+
+    @classmethod
+    def of(cls, file: SourceFile) -> "Stream":
+        magic = file.read(0, HEAD)
+        compression = match.lastgroup if (match := _MAGIC.match(magic)) else None
+        if compression:
+            magic = _first(cls(file, compression).stored(Meter(), HEAD))
+        mark = next((mark for mark in _MARKS if magic.startswith(mark)), b"")
+        encoding = _MARKS.get(mark) or _unmarked_encoding(magic[:4096])
+        head = magic[len(mark) :]
+        if encoding != "utf-8":
+            head = head.decode(encoding, "ignore").encode()
+        bare_cr = b"\n" not in head and b"\r" in head[:-1]
+        head = head.replace(b"\r", b"\n") if bare_cr else head
+        return cls(file, compression, encoding, len(mark), bare_cr, magic, head)
+
+    @property
+    def seekable(self) -> bool:
+        """Whether a range of the stored bytes is a range of the text."""
+        return not self.compression and self.encoding == "utf-8" and not self.bare_cr
+
+    def stored(self, meter: Meter, size: int = BLOCK) -> Generator[bytes, None, None]:
+        """The file's content, decompressed."""
+        with self.file.open() as handle:
+
+            def read() -> bytes:
+                data = handle.read(size)
+                meter.count += len(data)
+                return data
+
+            yield from _inflate(read, self.compression, size) if self.compression else iter(read, b"")
+
+    def text(self, meter: Meter, size: int = BLOCK) -> Iterator[bytes]:
+        """The content as UTF-8, not yet validated."""
+        blocks = _skip(self.stored(meter, size), self.start)
+        if self.encoding != "utf-8":
+            blocks = _transcode(blocks, self.encoding)
+        return (block.replace(b"\r", b"\n") for block in unix_lines(blocks)) if self.bare_cr else blocks
+
+
+def unix_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """CRLF becomes LF, also where a block ends between the two."""
+    held = b""
+    for block in blocks:
+        block, held = held + block, b""
+        if b"\r" in block:
+            if block.endswith(b"\r"):
+                block, held = block[:-1], b"\r"
+            block = block.replace(b"\r\n", b"\n")
+        yield block
+    yield held
+
+
+def _first(blocks: Generator[bytes, None, None]) -> bytes:
+    head = b""
+    with closing(blocks):
+        try:
+            while len(head) < HEAD and (block := next(blocks, None)) is not None:
+                head += block
+        except Spoiled:
+            if not head:  # otherwise it is reported in its place, after the good rows
+                raise
+    return head[:HEAD]
+
+
+def _inflate(read: Callable[[], bytes], compression: str, size: int) -> Iterator[bytes]:
+    # By hand, since file objects drop the good bytes before a cut, and some ignore a damaged later member.
+    data = read()
+    while data:
+        member = _DECOMPRESSORS[compression]()
+        while not member.eof:
+            starved = member.needs_input and not (data := data or read())
+            try:
+                block = member.decompress(data, size)
+            except (OSError, EOFError, lzma.LZMAError, zstd.ZstdError, igzip_lib.IsalError) as error:
+                raise Spoiled(
+                    f"the {compression} data is damaged ({error}), perhaps before this row too; "
+                    "download or write the file again"
+                ) from None
+            data = b""
+            if block:
+                yield block
+            elif starved and not member.eof:
+                raise Spoiled(f"the {compression} data is cut off; download or write the file again")
+        data = member.unused_data.lstrip(b"\0")
+        while len(data) < 1024 and (more := read()):  # the next header in one piece, less any padding
+            data = (data + more).lstrip(b"\0")
+
+
+def _unmarked_encoding(head: bytes) -> str:
+    """Without a mark, wide encodings show by where the zero bytes fall."""
+    if b"\0" not in head:
+        return "utf-8"
+    zeros = [head[i::4].count(0) / max(1, len(head[i::4])) for i in range(4)]
+    if zeros[3] == 1 and zeros[2] > 0.5 > zeros[0]:
+        return "utf-32-le"
+    if zeros[0] == 1 and zeros[1] > 0.5 > zeros[3]:
+        return "utf-32-be"
+    even, odd = (zeros[0] + zeros[2]) / 2, (zeros[1] + zeros[3]) / 2
+    if head.count(0) >= 3 and max(even, odd) > 0.1 + 8 * min(even, odd):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"
+
+
+def _skip(blocks: Iterable[bytes], count: int) -> Iterator[bytes]:
+    for block in blocks:
+        yield block[count:]
+        count = max(0, count - len(block))
+
+
+def _transcode(blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+    # A lone surrogate passes through as invalid UTF-8, and so spoils only its own row.
+    decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
+    try:
+        for block in blocks:
+            yield decoder.decode(block).encode(errors="surrogatepass")
+        yield decoder.decode(b"", final=True).encode(errors="surrogatepass")
+    except UnicodeDecodeError as error:
+        yield error.object[: error.start].decode(encoding, "surrogatepass").encode(errors="surrogatepass")
+        raise Spoiled(f"it is not valid {encoding.upper()} ({error.reason}); save it as UTF-8") from None

@@ -1,0 +1,211 @@
+"""Parquet and Arrow files."""
+
+import errno
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from prep.core.names import printable
+from prep.text import framing
+from prep.text.batch import Batch, Chunk, Piece, ReadOptions
+from prep.text.columns import NULL, RECORDS, STRING, Column, choose
+from prep.text.faults import Spoiled, guarded
+from prep.text.spans import checked
+from prep.text.streams import BLOCK, Meter, Stream
+
+# Parquet states the encoded size of a column, which says little when it repeats: rows are bounded too.
+_ROWS = 4096
+
+
+def parquet_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
+    if stream.compression:
+        return [guarded(partial(_compressed_parquet, stream, options), stream.file.size)]
+    with stream.file.open() as handle, _damage("parquet"):
+        parquet = pq.ParquetFile(handle)
+        metadata = parquet.metadata
+        if not metadata.num_rows:
+            return []
+        name = _column(parquet.schema_arrow, options)
+        runs = _runs(metadata, name, stream.file.size)
+
+    def batches(groups: list[int], rows: int) -> Iterator[pa.Array]:
+        with stream.file.open() as handle, _damage("parquet", "the rest of this row group"):
+            yield from _row_groups(handle, metadata, name, groups, rows)
+
+    def chunks(groups: list[int], rows: int, size: int, stored: int) -> Iterator[Chunk]:
+        if size <= 4 * framing.CHUNK and rows <= 4 * _ROWS:
+            yield lambda: _batch(pa.chunked_array(list(batches(groups, rows))), stored)
+        else:
+            yield from _shares(batches(groups, _batch_rows(rows, size)), rows, stored)
+
+    return [guarded(partial(chunks, *run), run[-1]) for run in runs]
+
+
+def arrow_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
+    def chunks() -> Iterator[Chunk]:
+        with _unpacked(stream) as handle, _damage("Arrow"):
+            length, done = handle.seek(0, 2), 0
+            handle.seek(0)
+            reading = pa.ipc.IpcReadOptions(use_threads=False)
+            if stream.magic.startswith(b"ARROW1"):
+                reader = pa.ipc.open_file(handle, options=reading)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = reader = pa.ipc.open_stream(handle, options=reading)
+            name = _column(reader.schema, options)
+            for run in _regrouped(batch.column(name) for batch in batches):
+                position = max(done, stream.file.size * handle.tell() // length)
+                yield partial(_batch, run, position - done)
+                done = position
+
+    return [guarded(chunks, stream.file.size)]
+
+
+def _column(schema: pa.Schema, options: ReadOptions) -> str:
+    columns = [Column(field.name, _kind(field.type)) for field in schema]
+    return columns[choose(columns, options.column)].name
+
+
+def _kind(kind: pa.DataType) -> str:
+    if pa.types.is_dictionary(kind):
+        kind = kind.value_type
+    if kind in (pa.string(), pa.large_string(), pa.string_view()):
+        return STRING
+    if (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and pa.types.is_struct(kind.value_type):
+        return RECORDS
+    return NULL if pa.types.is_null(kind) else str(kind)
+
+
+def _batch(column: Any, source_bytes: int) -> Batch:
+    with _damage("Arrow", "this batch of rows"):
+        parts = [_plain(part) for part in getattr(column, "chunks", [column])]
+        return checked(parts[0] if len(parts) == 1 else pa.concat_arrays(parts), source_bytes)
+
+
+def _plain(column: pa.Array) -> pa.LargeStringArray:
+    if pa.types.is_dictionary(column.type):
+        return _plain(column.dictionary).take(column.indices)
+    return pc.cast(column, pa.large_string())
+
+
+def _regrouped(columns: Iterator[pa.Array]) -> Iterator[pa.ChunkedArray]:
+    """Joins small record batches and slices large ones."""
+    held, size = [], 0
+    try:
+        for column in columns:
+            _check_offsets(column)
+            step = _batch_rows(len(column), column.nbytes)
+            for start in range(0, len(column), step):
+                held.append(column.slice(start, step))
+                size += column.nbytes * len(held[-1]) // len(column)
+                if size >= framing.CHUNK // 2 or len(held[-1]) == _ROWS or len(held) == _ROWS:
+                    yield pa.chunked_array(held)
+                    held, size = [], 0
+    except (pa.ArrowException, OSError):
+        if held:
+            yield pa.chunked_array(held)
+        raise
+    if held:
+        yield pa.chunked_array(held)
+
+
+def _check_offsets(column: pa.Array) -> None:
+    """The IPC reader trusts offsets. Viewed as binary, bad UTF-8 is left to spoil only its row."""
+    column.validate()
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary
+    binary = {
+        pa.string(): pa.binary(),
+        pa.large_string(): pa.large_binary(),
+        pa.string_view(): pa.binary_view(),
+    }
+    if column.type in binary:
+        column.view(binary[column.type]).validate(full=True)
+
+
+def _batch_rows(rows: int, size: int) -> int:
+    return max(1, min(_ROWS, rows * framing.CHUNK // max(1, size)))
+
+
+def _runs(metadata: pq.FileMetaData, name: str, file_size: int) -> list[tuple[list[int], int, int, int]]:
+    """Row groups, tiny ones joined: their indices, rows, bytes of text and share of the file."""
+    leaf = [metadata.schema.column(i).path for i in range(metadata.num_columns)].index(name)
+    runs, groups = [], []
+    rows = size = rows_before = 0
+    for index in range(metadata.num_row_groups):
+        group = metadata.row_group(index)
+        if group.num_rows:
+            groups.append(index)
+            rows += group.num_rows
+            size += group.column(leaf).total_uncompressed_size
+        if rows and (size >= framing.CHUNK // 4 or rows >= _ROWS or index == metadata.num_row_groups - 1):
+            runs.append((groups, rows, size, _share(file_size, rows_before, rows, metadata.num_rows)))
+            groups, rows, size, rows_before = [], 0, 0, rows_before + rows
+    return runs
+
+
+def _share(total: int, before: int, rows: int, all_rows: int) -> int:
+    return total * (before + rows) // all_rows - total * before // all_rows
+
+
+def _shares(columns: Iterator[pa.Array], rows: int, stored: int) -> Iterator[Chunk]:
+    before = 0
+    for column in columns:
+        yield partial(_batch, column, _share(stored, before, len(column), rows))
+        before += len(column)
+
+
+def _row_groups(
+    handle: IO[bytes], metadata: pq.FileMetaData, name: str, groups: list[int], rows: int
+) -> Iterator[pa.Array]:
+    parquet = pq.ParquetFile(
+        handle, metadata=metadata, buffer_size=BLOCK, pre_buffer=False, page_checksum_verification=True
+    )
+    missing = sum(metadata.row_group(index).num_rows for index in groups)
+    # A group at a time: a batch cannot span the dictionaries of two.
+    for index in groups:
+        for batch in parquet.iter_batches(rows, [index], [name], use_threads=False):
+            missing -= len(batch)
+            yield batch.column(name)
+    if missing:
+        raise pa.ArrowInvalid("a row group has not the rows that the footer states")
+
+
+def _compressed_parquet(stream: Stream, options: ReadOptions) -> Iterator[Chunk]:
+    with _unpacked(stream) as handle, _damage("parquet"):
+        parquet = pq.ParquetFile(handle)
+        if parquet.metadata.num_rows:
+            name = _column(parquet.schema_arrow, options)
+            for groups, rows, size, stored in _runs(parquet.metadata, name, stream.file.size):
+                columns = _row_groups(handle, parquet.metadata, name, groups, _batch_rows(rows, size))
+                yield from _shares(columns, rows, stored)
+
+
+@contextmanager
+def _unpacked(stream: Stream) -> Iterator[IO[bytes]]:
+    """A seekable handle. A footer comes last, so a compressed table is unpacked to a nameless file."""
+    with tempfile.TemporaryFile() if stream.compression else stream.file.open() as handle:
+        if stream.compression:
+            handle.writelines(stream.stored(Meter()))
+            handle.seek(0)
+        yield handle
+
+
+@contextmanager
+def _damage(kind: str, lost: str = "the rest of the file") -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        # Arrow raises OSError for bad data too, but without a number, or EINVAL from a wild seek.
+        if getattr(error, "errno", None) not in (None, errno.EINVAL) or isinstance(error, MemoryError):
+            raise
+        detail = printable(str(error).strip()[:200])
+        raise Spoiled(
+            f"the {kind} data is damaged or cut off ({detail}); download or write the file again", lost
+        ) from None
