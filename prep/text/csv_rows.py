@@ -85,7 +85,11 @@ def _by_arrow(header: Header, column: int, rows: pa.LargeStringArray) -> pa.Larg
         table = pv.read_csv(
             pa.BufferReader(data),
             pv.ReadOptions(use_threads=False, block_size=min(len(data) + 1, 2**31 - 1), column_names=names),
-            pv.ParseOptions(dialect.separator, '"' if dialect.quoting else False, newlines_in_values=True),
+            pv.ParseOptions(
+                delimiter=dialect.separator,
+                quote_char='"' if dialect.quoting else False,
+                newlines_in_values=True,
+            ),
             pv.ConvertOptions(
                 check_utf8=False,
                 column_types={names[column]: pa.large_string()},

@@ -24,7 +24,7 @@ _READERS: dict[str, Callable[[Stream, ReadOptions], Sequence[Piece]]] = {
     "text": plain_pieces,
 }
 _NOT_DATA = {
-    rb"version https://git-lfs\.github\.com/spec/": "it is a Git LFS pointer, not the data; run `git lfs pull`",
+    rb"version https://git-lfs\.github\.com/spec/": "it is only a Git LFS pointer; run `git lfs pull`",
     rb"PK\x03\x04": "it is a zip archive or a spreadsheet; unpack it, or export it as CSV",
     rb"(?s).{257}ustar(?:\x0000|  \0)": "it is a tar archive; unpack it and name the folder",
     rb"%PDF-\d": "it is a PDF; extract its text first",

@@ -30,6 +30,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     # Large dumps are made with `zstd --long=31`, which the default window refuses.
     "zstd": partial(zstd.ZstdDecompressor, options={zstd.DecompressionParameter.window_log_max: 31}),
 }
+_DAMAGE: tuple[Any, ...] = (OSError, EOFError, lzma.LZMAError, zstd.ZstdError, igzip_lib.IsalError)
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -139,7 +140,7 @@ def _inflate(read: Callable[[], bytes], compression: str, size: int) -> Iterator
             starved = member.needs_input and not (data := data or read())
             try:
                 block = member.decompress(data, size)
-            except (OSError, EOFError, lzma.LZMAError, zstd.ZstdError, igzip_lib.IsalError) as error:
+            except _DAMAGE as error:
                 raise Spoiled(
                     f"the {compression} data is damaged ({error}), perhaps before this row too; "
                     "download or write the file again"
