@@ -18,12 +18,13 @@ from prep.tracking.owner import died_here
 from prep.tracking.store import sqlite_path, sqlite_uri
 
 LOCK_SECONDS = 120
+ARTIFACTS = "mlartifacts"
 
 
 class Mirror:
     def __init__(self, uri: str) -> None:
         path = sqlite_path(uri)
-        self._artifacts = path and path.with_name("mlartifacts")
+        self._artifacts = path and path.with_name(ARTIFACTS)
         self._client = _open_sqlite(uri, path) if path else MlflowClient(uri)
         self._described: set[str] = set()
         self._swept: set[str] = set()
@@ -113,7 +114,8 @@ def _open_sqlite(uri: str, path: Path) -> MlflowClient:
             # Made aside, because MLflow cannot open a store whose creation was cut short.
             partial = path.with_name(f".{uuid.uuid4().hex}.partial")
             try:
-                SqlAlchemyStore(sqlite_uri(partial), path.with_name("mlartifacts").as_uri()).engine.dispose()
+                artifacts = path.with_name(ARTIFACTS).as_uri()
+                SqlAlchemyStore(sqlite_uri(partial), artifacts).engine.dispose()  # type: ignore[no-untyped-call]
                 os.replace(partial, path)
             finally:
                 partial.unlink(missing_ok=True)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from prep.tracking.channel import LONGEST_SECONDS
-from prep.tracking.entries import Opening
+from prep.tracking.entries import Opening, Outcome
 from prep.tracking.owner import owner_tags
 from prep.tracking.store import sqlite_path
 
@@ -36,8 +36,21 @@ class Sidecar:
         self._mirrors: dict[str, Mirror] = {}
         self._shunned: dict[str, tuple[float, Exception]] = {}
         self._open: dict[str, tuple[Opening, dict[str, str]]] = {}
+        self._outcomes: dict[str, Outcome] = {}
+        """Of the open runs that have ended, but whose end the store has not taken."""
 
     def handle(self, request: Request) -> dict[str, str]:
+        began = time.monotonic()
+        try:
+            return self._attempt(request)
+        except Exception:
+            # An end can safely be sent twice, which rides out a server's hiccup.
+            if request["key"] not in self._outcomes or time.monotonic() - began > _SLOW_FAILURE_SECONDS:
+                raise
+        time.sleep(_PULSE_SECONDS)
+        return self._attempt(request)
+
+    def _attempt(self, request: Request) -> dict[str, str]:
         uri = request["opening"]["uri"]
         until, failure = self._shunned.get(uri, (0.0, None))
         if failure and time.monotonic() < until and request["key"] not in self._open:
@@ -57,28 +70,33 @@ class Sidecar:
             self._open[key] = opening, mirror.find(known) if known else mirror.create(opening, self._owner)
         ids = self._open[key][1]
         if "outcome" in request:
-            del self._open[key]
+            self._outcomes[key] = request["outcome"]
             mirror.finish(ids["run_id"], opening, request["outcome"])
+            del self._open[key], self._outcomes[key]
         return ids
 
     def tidy(self, request: Request) -> None:
         """What can follow the reply to a start."""
-        if request["key"] in self._open:
+        if "outcome" not in request and request["key"] in self._open:
             opening, ids = self._open[request["key"]]
             mirror = self._mirrors[opening["uri"]]
             mirror.describe(ids["run_id"], opening)
             mirror.bury_dead(ids["experiment_id"])
 
-    def kill_open_runs(self) -> None:
-        for opening, ids in self._open.values():
+    def end_open_runs(self) -> None:
+        for key, (opening, ids) in self._open.items():
+            mirror = self._mirrors[opening["uri"]]
             with contextlib.suppress(Exception):
-                self._mirrors[opening["uri"]].kill(ids["run_id"])
+                if key in self._outcomes:
+                    mirror.finish(ids["run_id"], opening, self._outcomes[key])
+                else:
+                    mirror.kill(ids["run_id"])
 
     def _mirror(self, uri: str) -> "Mirror":
         path = sqlite_path(uri)
         if uri not in self._mirrors or (path and not path.exists()):
             self.starting = True
-            gc.disable()  # Collections during MLflow's import find nothing, and cost a fifth of its time.
+            gc.disable()  # Collections during MLflow's import only cost time.
             try:
                 from prep.tracking.mirror import Mirror
 
@@ -148,5 +166,5 @@ def main(job_pid: int) -> None:
         tell({"number": request["number"], **reply})
         with contextlib.suppress(Exception):  # The finish tries again, and reports.
             sidecar.tidy(request)
-    sidecar.kill_open_runs()
+    sidecar.end_open_runs()
     os._exit(0)
