@@ -8,12 +8,14 @@ from prep.core.names import printable, some
 from prep.text.faults import Spoiled
 
 STRING, NULL, RECORDS = "string", "null", "list of records"
+NUMERALS = "numbers"
+"""Untyped cells such as `007`: never chosen unasked, but text when asked for."""
 
 
 class Column(NamedTuple):
     name: str
     kind: str
-    """STRING, NULL, RECORDS or the format's own word for the type."""
+    """One of the kinds above, or the format's own word for the type."""
 
 
 def loosely(name: str) -> str:
@@ -35,7 +37,7 @@ def choose(columns: Sequence[Column], wanted: str | None) -> int:
         raise Spoiled(f"several columns are named like '{printable(name)}'; rename one, or {candidates}")
     if found:
         column = columns[found[0]]
-        if column.kind not in (STRING, NULL):
+        if column.kind not in (STRING, NULL, NUMERALS):
             raise Spoiled(
                 f"column '{printable(column.name)}' is {printable(column.kind)}, not text; {candidates}"
             )

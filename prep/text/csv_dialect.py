@@ -9,7 +9,7 @@ import numpy as np
 
 from prep.core.names import some
 from prep.text import spans
-from prep.text.columns import NULL, STRING, Column, loosely
+from prep.text.columns import NUMERALS, STRING, Column, loosely
 from prep.text.faults import Spoiled
 from prep.text.spans import BadRow, Indices
 
@@ -155,6 +155,5 @@ def _header(dialect: Dialect, rows: list[list[str]], index: int) -> Header:
     for i, name in enumerate(rows[index]):
         values = [row[i] for row in rows[index + 1 :] if i < len(row) and row[i].strip()]
         numeric = all(map(_NUMBER.fullmatch, values))
-        # NULL: a column of numbers is never chosen unasked, but `007` is text when it is asked for.
-        columns.append(Column(name, NULL if numeric and (values or not name.strip()) else STRING))
+        columns.append(Column(name, NUMERALS if numeric and (values or not name.strip()) else STRING))
     return Header(dialect, columns, index + 1)

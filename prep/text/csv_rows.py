@@ -1,7 +1,9 @@
 """CSV and TSV. Arrow parses the frames that it cannot misread, and Python the others."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -19,6 +21,10 @@ from prep.text.streams import HEAD, Meter, Stream, unix_lines
 
 
 def csv_pieces(stream: Stream, options: ReadOptions, separator: str) -> list[Piece]:
+    # The header tells how rows end: a file with CR alone may still have LF inside its quotes.
+    if re.match(rb"[^\r\n]*\r+[^\r\n]", stream.head):
+        stream = replace(stream, bare_cr=True)
+
     def chunks() -> Iterator[Chunk]:
         header = find_header(*_head(stream), separator, options.column)
         if header is None:

@@ -1,0 +1,49 @@
+"""Reads a file as a consumer does, as awkwardly as the contract allows."""
+
+from dataclasses import dataclass, field
+
+from prep.text.batch import LongText, ReadOptions
+from prep.text.files import find_files
+from prep.text.pieces import pieces
+
+
+@dataclass
+class Read:
+    texts: list = field(default_factory=list)
+    faults: list = field(default_factory=list)
+    """(row, line from 1 or None, cause)"""
+    chunks: int = 0
+    source_bytes: int = 0
+
+
+def read(path, content=None, **options):
+    if content is not None:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    (file,) = find_files([str(path)])
+    chunks = [chunk for piece in pieces(file, ReadOptions(**options)) for chunk in piece.chunks()]
+    result, lines = Read(chunks=len(chunks)), 0
+    for batch in reversed([chunk() for chunk in reversed(chunks)]):
+        result.source_bytes += batch.source_bytes
+        if isinstance(batch, LongText):
+            result.texts.append(batch)
+            continue
+        batch.texts.validate(full=True)
+        assert str(batch.texts.type) == "large_string"
+        for fault in batch.faults:
+            assert not batch.texts[fault.row].is_valid
+            line = None if fault.line is None else lines + fault.line + 1
+            result.faults.append((len(result.texts) + fault.row, line, fault.cause))
+        result.texts += batch.texts.to_pylist()
+        lines += batch.lines
+    return result
+
+
+def clean(path, content=None, **options):
+    result = read(path, content, **options)
+    assert result.faults == []
+    return result.texts
+
+
+def cause(path, content=None, **options):
+    ((_, _, why),) = read(path, content, **options).faults
+    return why
