@@ -29,10 +29,10 @@ def parquet_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
     with stream.file.open() as handle, _damage("parquet"):
         parquet = pq.ParquetFile(handle)
         metadata = parquet.metadata
-        if not metadata.num_rows:
+        if not _row_count(metadata):
             return []
         name = _column(parquet.schema_arrow, options)
-        runs = _runs(metadata, name, stream.file.size)
+        runs = _runs(metadata, stream.file.size)
 
     def batches(groups: list[int], rows: int) -> Iterator[pa.Array]:
         with stream.file.open() as handle, _damage("parquet", "the rest of this row group"):
@@ -57,7 +57,9 @@ def arrow_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
                 reader = pa.ipc.open_file(handle, options=reading)
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
-                batches = reader = pa.ipc.open_stream(handle, options=reading)
+                # Bounded by the file, or a damaged length would be allocated before it is read.
+                bounded = pa.PythonFile(handle, "r").get_stream(0, length)
+                batches = reader = pa.ipc.open_stream(bounded, options=reading)
             name = _column(reader.schema, options)
             for run in _regrouped(batch.column(name) for batch in batches):
                 position = max(done, stream.file.size * handle.tell() // length)
@@ -133,9 +135,15 @@ def _batch_rows(rows: int, size: int) -> int:
     return max(1, min(_ROWS, rows * framing.CHUNK // max(1, size)))
 
 
-def _runs(metadata: pq.FileMetaData, name: str, file_size: int) -> list[tuple[list[int], int, int, int]]:
-    """Row groups, tiny ones joined: their indices, rows, bytes of text and share of the file."""
-    leaf = [metadata.schema.column(i).path for i in range(metadata.num_columns)].index(name)
+def _row_count(metadata: pq.FileMetaData) -> int:
+    counts = [int(metadata.row_group(index).num_rows) for index in range(metadata.num_row_groups)]
+    if sum(counts) != metadata.num_rows or min(counts, default=0) < 0:
+        raise pa.ArrowInvalid("the row counts of the footer disagree")
+    return sum(counts)
+
+
+def _runs(metadata: pq.FileMetaData, file_size: int) -> list[tuple[list[int], int, int, int]]:
+    """Row groups, tiny ones joined: their indices, rows, unpacked bytes and share of the file."""
     runs, groups = [], []
     rows = size = rows_before = 0
     for index in range(metadata.num_row_groups):
@@ -143,7 +151,8 @@ def _runs(metadata: pq.FileMetaData, name: str, file_size: int) -> list[tuple[li
         if group.num_rows:
             groups.append(index)
             rows += group.num_rows
-            size += group.column(leaf).total_uncompressed_size
+            # Of all columns: on a damaged footer, pyarrow's `group.column(i)` aborts the process.
+            size += group.total_byte_size
         if rows and (size >= framing.CHUNK // 4 or rows >= _ROWS or index == metadata.num_row_groups - 1):
             runs.append((groups, rows, size, _share(file_size, rows_before, rows, metadata.num_rows)))
             groups, rows, size, rows_before = [], 0, 0, rows_before + rows
@@ -180,9 +189,9 @@ def _row_groups(
 def _compressed_parquet(stream: Stream, options: ReadOptions) -> Iterator[Chunk]:
     with _unpacked(stream) as handle, _damage("parquet"):
         parquet = pq.ParquetFile(handle)
-        if parquet.metadata.num_rows:
+        if _row_count(parquet.metadata):
             name = _column(parquet.schema_arrow, options)
-            for groups, rows, size, stored in _runs(parquet.metadata, name, stream.file.size):
+            for groups, rows, size, stored in _runs(parquet.metadata, stream.file.size):
                 columns = _row_groups(handle, parquet.metadata, name, groups, _batch_rows(rows, size))
                 yield from _shares(columns, rows, stored)
 

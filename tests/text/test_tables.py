@@ -68,3 +68,18 @@ def test_a_huge_group_comes_in_several_chunks(path):
 def test_tiny_row_groups_are_joined(tmp_path):
     result = read(path := write(tmp_path / "a.parquet", TEXTS * 10, rows=1))
     assert (result.chunks, result.source_bytes) == (1, path.stat().st_size)
+
+
+def test_a_damaged_footer_gives_the_rows_or_a_fault_and_never_aborts(tmp_path):
+    pq.write_table(pa.table({"text": ["a", "b"]}), path := tmp_path / "a.parquet", store_schema=False)
+    data = path.read_bytes()
+    for at in range(len(data) - 8 - int.from_bytes(data[-8:-4], "little"), len(data)):
+        result = read(path, data[:at] + b"\0" + data[at + 1 :])
+        assert result.faults or result.texts == ["a", "b"]
+
+
+def test_a_declared_length_beyond_the_file_is_not_allocated(tmp_path):
+    data = write(path := tmp_path / "a.arrow", TEXTS, rows=5).read_bytes()
+    *_, message = pa.ipc.MessageReader.open_stream(data)
+    length = message.body.size.to_bytes(8, "little")
+    assert "damaged" in cause(path, data.replace(length, (1 << 60).to_bytes(8, "little")))
