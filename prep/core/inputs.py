@@ -1,11 +1,13 @@
 """What a job read, and how to tell that it is still the same."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prep.core.errors import InputUnavailable
+from prep.core.errors import InputError, InputUnavailable
+from prep.core.names import some
 from prep.core.secrets import redact
 
 
@@ -14,7 +16,7 @@ class Input:
     path: str
     """An absolute path, a URL, or a hub id."""
     role: str = "data"
-    """`data`, `tokenizer`, `model`, or `artifact` when `path` is another artifact's manifest."""
+    """`data`, `tokenizer`, `model`, `hub` for a repository, or `artifact` for another manifest."""
     bytes: int | None = None
     mtime_ns: int | None = None
     """Set for local files alone."""
@@ -39,3 +41,11 @@ class Input:
     def to_json(self) -> dict[str, Any]:
         entry = {name: getattr(self, name) for name in self.__slots__} | {"path": redact(self.path)}
         return {name: value for name, value in entry.items() if value is not None}
+
+
+def check_unchanged(inputs: Iterable[Input]) -> None:
+    if changed := [entry.path for entry in inputs if entry.changed()]:
+        raise InputError(
+            f"An input changed or vanished while it was being read: {some(changed)}.\n"
+            "Run again when it has settled."
+        )

@@ -35,15 +35,16 @@ class FileEntry:
     def to_json(self) -> dict[str, Any]:
         return {name: value for name in self.__slots__ if (value := getattr(self, name)) is not None}
 
-    def checked(self, folder: Path) -> "FileEntry | None":
+    def checked(self, folder: Path, name: str | None = None) -> "FileEntry | None":
         """This entry with the file's present time if the file is intact. Hashes only if the time moved."""
+        path = os.path.join(folder, name or self.path)
         try:
-            status = os.stat(os.path.join(folder, self.path))
+            status = os.stat(path)
             if status.st_size != self.bytes:
                 return None
             if status.st_mtime_ns == self.mtime_ns:
                 return self
-            intact = sha256_of(folder / self.path) == self.sha256
+            intact = sha256_of(Path(path)) == self.sha256
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
         return replace(self, mtime_ns=status.st_mtime_ns) if intact else None
@@ -105,7 +106,9 @@ class Manifest:
         try:
             body = json.loads(path.read_bytes())
             if body["schema"] > SCHEMA:
-                raise InputError(f"{path} has schema {body['schema']}, from a newer prep. Upgrade to read it.")
+                raise InputError(
+                    f"{path} has schema {body['schema']}, from a newer prep. Upgrade to read it."
+                )
             for key, entry_type in _LISTS.items():
                 body[key] = [entry_type(**entry) for entry in _entries(path.parent, body[key])]
             manifest = cls(path, **{name: body[name] for name in _STORED if name in body})

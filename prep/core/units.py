@@ -5,7 +5,9 @@ from decimal import Decimal
 
 from prep.core.errors import SettingsError
 
-_QUANTITY = re.compile(r"([0-9][0-9_]{0,40}(?:\.[0-9]{0,40})?|\.[0-9]{1,40})([eE][+-]?[0-9]{1,2})? ?([A-Za-z]*)")
+_QUANTITY = re.compile(
+    r"([0-9][0-9_]{0,40}(?:\.[0-9]{0,40})?|\.[0-9]{1,40})([eE][+-]?[0-9]{1,2})? ?([A-Za-z]*)"
+)
 _COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _SIZE_UNITS = (
     {"b": 1}

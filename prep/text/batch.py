@@ -20,6 +20,8 @@ class ReadOptions:
     """None takes `text`, or else the only string column."""
     document: Literal["file", "line", "paragraph"] = "file"
     """What one document of a plain text file is."""
+    on_choice: Callable[[str], None] = lambda name: None
+    """Hears which column a file offers when none is asked for, and may raise to refuse it."""
 
 
 @dataclass(frozen=True)

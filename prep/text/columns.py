@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from prep.core.errors import nearest
 from prep.core.names import printable, some
+from prep.text.batch import ReadOptions
 from prep.text.faults import Spoiled
 
 STRING, NULL, RECORDS = "string", "null", "list of records"
@@ -22,8 +23,15 @@ def loosely(name: str) -> str:
     return name.strip(" \t\xa0\ufeff").casefold()
 
 
-def choose(columns: Sequence[Column], wanted: str | None) -> int:
+def choose(columns: Sequence[Column], options: ReadOptions) -> int:
     """The index of the wanted column; by default `text`, or else the only string column."""
+    index = _find(columns, options.column)
+    if options.column is None:
+        options.on_choice(columns[index].name)
+    return index
+
+
+def _find(columns: Sequence[Column], wanted: str | None) -> int:
     name = wanted or "text"
     strings = [i for i, column in enumerate(columns) if column.kind == STRING]
     candidates = (

@@ -29,7 +29,7 @@ def csv_pieces(stream: Stream, options: ReadOptions, separator: str) -> list[Pie
         header = find_header(*_head(stream), separator, options.column)
         if header is None:
             return
-        column, skip, meter = choose(header.columns, options.column), header.rows, Meter()
+        column, skip, meter = choose(header.columns, options), header.rows, Meter()
         for frame in framing.frames(unix_lines(stream.text(meter)), header.dialect.last_row):
             yield partial(_decode, header, column, skip, frame, meter.take())
             if skip:

@@ -42,7 +42,7 @@ def json_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
         lines = blocks if layout == "lines" else as_lines(blocks, array=layout == "array")
         return framing.frames(lines, framing.last_line, size)
 
-    key = _key(_sample(cut(stream.text(Meter(), HEAD), HEAD)), options.column)
+    key = _key(_sample(cut(stream.text(Meter(), HEAD), HEAD)), options)
     if layout == "lines":
         return framing.line_pieces(stream, partial(_decode, key, True))
     return [framing.serial_piece(stream, cut, partial(_decode, key, False))]
@@ -96,8 +96,9 @@ def _kind(value: Any) -> str:
     )
 
 
-def _key(records: list[Any], wanted: str | None) -> str | None:
+def _key(records: list[Any], options: ReadOptions) -> str | None:
     """The key of the text, or None where the rows are bare strings."""
+    wanted = options.column
     objects = [record for record in records if isinstance(record, dict)]
     if not objects:
         return None if wanted is None and any(isinstance(r, str) for r in records) else wanted or "text"
@@ -107,7 +108,7 @@ def _key(records: list[Any], wanted: str | None) -> str | None:
             if kinds.get(name, NULL) == NULL or isinstance(value, str):
                 kinds[name] = _kind(value)
     columns = [Column(name, kind) for name, kind in kinds.items()]
-    return columns[choose(columns, wanted)].name
+    return columns[choose(columns, options)].name
 
 
 def _text(key: str | None, line: bytes) -> str | None:

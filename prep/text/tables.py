@@ -71,7 +71,7 @@ def arrow_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
 
 def _column(schema: pa.Schema, options: ReadOptions) -> str:
     columns = [Column(field.name, _kind(field.type)) for field in schema]
-    return columns[choose(columns, options.column)].name
+    return columns[choose(columns, options)].name
 
 
 def _kind(kind: pa.DataType) -> str:

@@ -1,0 +1,3 @@
+# One process does the whole job.
+rank: 0
+world_size: 1

@@ -1,0 +1,2 @@
+# Record nothing in MLflow. The manifest is written all the same.
+enabled: false

@@ -1,0 +1,66 @@
+"""The command line: argv, then Hydra, then the runner. Help is answered before Hydra is imported."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from prep import console
+from prep.config.help import general_help, task_help
+from prep.config.overrides import rewrite
+from prep.config.presets import Presets
+from prep.core.errors import PrepError, SettingsError
+from prep.core.signals import Terminated
+from prep.request import find_task
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(sys.argv[1:] if argv is None else argv)
+    except PrepError as error:
+        console.complain(f"error: {error}")
+        return 2 if isinstance(error, SettingsError) else 1
+    except KeyboardInterrupt as stop:
+        console.complain("Stopped. The same command goes on from here.")
+        return 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SettingsError(f"{message}.\nKeys are written key=value, without dashes. See prep --help.")
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("-m", "--multirun", action="store_true")
+    parser.add_argument("-cd", "--config-dir", type=lambda path: Path(path).expanduser().absolute())
+    parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"])
+    parser.add_argument("--resolve", action="store_true")
+    return parser.parse_intermixed_args(argv)
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    arguments = _parse(argv)
+    presets = Presets(arguments.config_dir)
+    if arguments.help or not (arguments.overrides or arguments.cfg):
+        named = [
+            each.partition("=")[2] for each in arguments.overrides if each.lstrip("+").startswith("task=")
+        ]
+        print(task_help(find_task(named[-1]), presets) if named else general_help())
+        return 0
+    overrides = rewrite(arguments.overrides, presets, arguments.multirun)
+
+    from prep.config import compose, launch
+    from prep.runner import run_job
+
+    if arguments.multirun and not arguments.cfg:
+        return launch.sweep(overrides, presets)
+    if arguments.cfg:
+        print(compose.as_yaml(overrides, presets, arguments.cfg, arguments.resolve), end="")
+    else:
+        run_job(compose.compose_request(overrides, presets))
+    return 0

@@ -1,0 +1,103 @@
+"""Composes the configuration with Hydra, and turns its errors into ours."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from prep.config.overrides import quoted
+from prep.config.presets import CONF, PACKAGE, Presets
+from prep.core.errors import SettingsError
+from prep.core.secrets import redact_all
+from prep.core.settings import as_plain, keys_of
+from prep.request import Common, Request, check_keys, parse_request
+from prep.tasks import TASKS
+
+
+def register() -> None:
+    """Shows Hydra each task's keys and defaults, which its settings dataclass holds."""
+    kinds = {"common": Common} | {name: task.settings for name, task in TASKS.items()}
+    for name, kind in kinds.items():
+        node = OmegaConf.create()
+        for dotted, key in keys_of(kind):
+            OmegaConf.update(node, dotted, as_plain(key.default) if key.default != () else None)
+        ConfigStore.instance().store(group="prep_keys", name=name, node=node, package="_global_")
+    OmegaConf.register_new_resolver("prep_data", lambda name: str(PACKAGE / "data" / name), replace=True)
+
+
+def compose(overrides: Sequence[str], presets: Presets) -> DictConfig:
+    search = [f"hydra.searchpath=[{quoted(f'file://{presets.config_dir}')}]"] if presets.config_dir else []
+    with explained(), _own_hydra():
+        config = hydra.compose("config", [*search, *overrides], return_hydra_config=True)
+        if config.task in TASKS and config.hydra.runtime.choices.task is None:
+            # An experiment may name its task as a plain key.
+            config = hydra.compose(
+                "config", [*search, f"task={config.task}", *overrides], return_hydra_config=True
+            )
+    return config
+
+
+def resolve(config: DictConfig, presets: Presets) -> dict[str, Any]:
+    """Plain values, once every key is known to be one."""
+    own = OmegaConf.masked_copy(config, [str(name) for name in config if name != "hydra"])
+    with explained():
+        unresolved: Any = OmegaConf.to_container(own)
+        check_keys(unresolved, sorted(presets.groups()))
+        values: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
+    return dict(values)
+
+
+def compose_request(overrides: Sequence[str], presets: Presets) -> Request:
+    return parse_request(resolve(compose(overrides, presets), presets))
+
+
+def as_yaml(overrides: Sequence[str], presets: Presets, part: str, resolved: bool) -> str:
+    """The configuration as `--cfg` shows it: the job's keys, Hydra's, or all."""
+    config = compose(overrides, presets)
+    values: Any = OmegaConf.to_container(config)
+    own = {"hydra": values.pop("hydra")}
+    if resolved:
+        values = resolve(config, presets)
+    elif values["task"]:
+        check_keys(values, sorted(presets.groups()))
+    shown = {"job": values, "hydra": own, "all": own | values}[part]
+    return yaml.safe_dump(redact_all(shown), sort_keys=False, allow_unicode=True)
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+        raise SettingsError(_explain(error)) from None
+
+
+def _explain(error: BaseException) -> str:
+    message = re.split(r"\n\s*(?:Config search path|full_key|See https)", str(error))[0].strip()
+    if group := re.match(r"Could not override '([\w/]+)'. No match", message):
+        return f"{group[1]} is not a group of this task, or no task is named. See prep task=NAME --help."
+    if variable := re.search(r"Environment variable '(\w+)' not found", message):
+        return f"{getattr(error, 'full_key', 'A key')} is read from ${variable[1]}, which is not set."
+    if isinstance(error, OmegaConfBaseException) and error.full_key:
+        return f"{error.full_key}: {message}"
+    return f"{message}: {_explain(error.__cause__)}" if error.__cause__ else message
+
+
+@contextlib.contextmanager
+def _own_hydra() -> Iterator[None]:
+    """The caller may be a Hydra app itself."""
+    register()
+    theirs, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+    try:
+        with hydra.initialize_config_dir(str(CONF), job_name="prep", version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = theirs

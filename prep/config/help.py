@@ -1,0 +1,69 @@
+"""Help, written from the settings themselves."""
+
+import shutil
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from prep.config.presets import COMMON_GROUPS, Presets, task_groups
+from prep.console import aligned
+from prep.core.names import natural_key
+from prep.core.settings import keys_of
+from prep.request import Common
+from prep.tasks import TASKS
+from prep.tasks.task import Task
+
+_USAGE = """\
+prep prepares what an ML experiment reads.
+
+Usage: prep task=NAME key=value ...
+
+Tasks:
+{tasks}
+
+Flags:
+{flags}
+
+Try it: prep experiment=quickstart"""
+_FLAGS = {
+    "task=NAME --help": "The keys of a task, with an example.",
+    "-m": "Sweep over the values between commas: -m tokens=10M,100M.",
+    "--config-dir DIR": "Add your own presets.",
+    "--cfg job": "Print the composed configuration, and run nothing.",
+}
+
+
+def general_help() -> str:
+    return _USAGE.format(
+        tasks=aligned({name: task.about for name, task in TASKS.items()}), flags=aligned(_FLAGS)
+    )
+
+
+def task_help(task: Task[Any], presets: Presets) -> str:
+    groups = [*task_groups(task.name), *COMMON_GROUPS]
+    choices = [(group, ", ".join(sorted(presets.options(group), key=natural_key))) for group in groups]
+    tables = {
+        "Keys": list(described(task.settings)),
+        "Keys of every task": list(described(Common)),
+        "Groups, whose presets set several keys": choices,
+    }
+    width = max(len(name) for rows in tables.values() for name, _ in rows) + 4
+    columns = max(shutil.get_terminal_size((110, 0)).columns, width + 40)
+    lines = [f"{task.name}: {task.about}", "", f"Example: prep task={task.name} {task.example}"]
+    for title, rows in tables.items():
+        lines += ["", f"{title}:"]
+        for name, text in rows:
+            lines += textwrap.wrap(
+                text, columns, initial_indent=f"  {name}".ljust(width), subsequent_indent=" " * width
+            )
+    return "\n".join(lines)
+
+
+def described(settings_type: Any) -> Iterator[tuple[str, str]]:
+    """Each key as `name=default`, with its help."""
+    for name, key in keys_of(settings_type):
+        default = (
+            f"[{','.join(map(str, key.default))}]" if isinstance(key.default, tuple) else str(key.default)
+        )
+        shown = default.lower() if isinstance(key.default, bool) else default
+        yield name if key.default in (None, ()) else f"{name}={shown}", key.help

@@ -1,0 +1,68 @@
+"""What a job says: its log on stderr and for the record, and its summary on stdout."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from prep.core.names import printable
+from prep.core.secrets import redact
+
+_KEPT_LINES = 20_000
+
+
+def safe(message: str) -> str:
+    """Without secrets, and without anything that a terminal would obey."""
+    return "\n".join(map(printable, redact(message).split("\n")))
+
+
+def say(message: str) -> None:
+    print(safe(message), flush=True)
+
+
+def complain(message: str) -> None:
+    print(safe(message), file=sys.stderr, flush=True)
+
+
+def short_path(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def aligned(rows: Mapping[str, str]) -> str:
+    width = max(map(len, rows), default=0)
+    return "\n".join(f"  {label:<{width}}  {value}" for label, value in rows.items())
+
+
+class JobLog(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.INFO)
+        self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.note(self.format(record))
+        with contextlib.suppress(OSError):  # a closed pipe must not cost the work
+            complain(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+    def note(self, line: str) -> None:
+        """For the record alone."""
+        self._lines.append(safe(line))
+
+    def text(self) -> str:
+        return "".join(f"{line}\n" for line in self._lines)
+
+
+@contextlib.contextmanager
+def job_log() -> Iterator[JobLog]:
+    logger, handler = logging.getLogger("prep"), JobLog()
+    before = logger.level, logger.propagate, logger.handlers
+    logger.setLevel(logging.INFO)
+    logger.propagate, logger.handlers = False, [handler]
+    try:
+        yield handler
+    finally:
+        logger.setLevel(before[0])
+        logger.propagate, logger.handlers = before[1:]

@@ -1,0 +1,219 @@
+"""Carries a plan out under the artifact rules: reuse, refuse, resume, build, commit."""
+
+import contextlib
+import datetime
+import logging
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from prep.core.claim import Claim, gate, has_progress, published_by, unusable_work
+from prep.core.commit import commit, commit_pending
+from prep.core.disk import sha256_of, write_atomic, write_synced
+from prep.core.errors import OutputError, PrepError
+from prep.core.inputs import check_unchanged
+from prep.core.manifest import FileEntry, Manifest, manifests_in
+from prep.core.names import printable, some
+from prep.core.plan import Job, Outcome, Plan, Target, same
+from prep.core.settings import Role, as_plain, chosen
+from prep.core.stage import Stage, stage_folder
+from prep.core.survey import answering, in_the_way, intact, survey
+from prep.core.units import show_size
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Produced:
+    built: list[Manifest] = field(default_factory=list)
+    reused: list[Manifest] = field(default_factory=list)
+    missing_ranks: list[int] = field(default_factory=list)
+    """Not empty when this rank is done and the artifact waits for others."""
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        return sorted(self.built + self.reused, key=lambda manifest: manifest.name)
+
+
+def produce(job: Job, plan: Plan) -> Produced:
+    found = {target.name: _reusable(job, target) for target in plan.targets}
+    with contextlib.ExitStack() as stack:
+        claims = [_enter(stack, job, target) for target in plan.targets if not found[target.name]]
+        work = []
+        for claim in claims:
+            # A commit may have ended while we waited, or been completed at our admission.
+            found[claim.target.name] = _reusable(job, claim.target, claim)
+            if not found[claim.target.name]:
+                work.append((claim, stack.enter_context(contextlib.closing(_open_stage(claim)))))
+        reused = [manifest for manifest in found.values() if manifest]
+        if not work:
+            return Produced(reused=reused)
+        stages = [stage for _, stage in work]
+        _check_space(job, stages)
+        if plan.share and job.layout.world_size > 1:
+            plan.share(stages, job.layout)
+        with gate(job.out):
+            missing = {rank for claim, _ in work for rank in claim.sign_off()}
+        if missing:
+            return Produced(reused=reused, missing_ranks=sorted(missing))
+        if job.layout.world_size > 1:
+            for stage in stages:
+                stage.refresh()
+        outcomes = plan.finish(stages)
+        for stage in stages:
+            check_unchanged(stage.target.inputs)
+        versions = _versions(plan.libraries)
+        built = [_publish(*pair, outcome, versions) for pair, outcome in zip(work, outcomes, strict=True)]
+        return Produced(built, reused)
+
+
+def reuse_unplanned(job: Job, settings: Sequence[Any]) -> list[Manifest] | None:
+    """The intact artifacts that these settings made, for when their inputs cannot be looked at."""
+    candidates = [old for old in manifests_in(job.out) if old.task == job.task]
+    found = []
+    for each in settings:
+        asked = [chosen(each, Role.IDENTITY), chosen(each, Role.SELECTION)]
+        old = next((m for m in candidates if same(asked, [m.identity, m.selection], m.cwd)), None)
+        if old is None or (old := intact(old)) is None:
+            return None
+        found.append(old)
+    return found
+
+
+def rehearse(job: Job, plan: Plan) -> Iterator[str]:
+    """What `produce` would do, line by line, or the error that it would stop with."""
+    for target in plan.targets:
+        for entry in target.inputs[:10]:
+            size = "" if entry.bytes is None else f" ({show_size(entry.bytes)})"
+            yield f"read   {printable(entry.path)}{size}"
+        if len(target.inputs) > 10:
+            total = show_size(sum(entry.bytes or 0 for entry in target.inputs))
+            yield f"read   {len(target.inputs) - 10:,} more files ({total} in all)"
+        stage = stage_folder(job.out, target.name)
+        if (old := answering(job, target)) and intact(old):
+            yield f"skip   {some(entry.path for entry in old.files)} ({show_size(old.bytes)}): up to date"
+        elif commit_pending(stage):
+            yield f"finish the interrupted commit of {target.name}"
+        else:
+            if removals := survey(job, target, published_by(stage)).removals():
+                yield f"remove {some(removals)}"
+            if not unusable_work(job, target) and has_progress(stage):
+                yield f"resume the unfinished work in {stage}"
+            size = "" if target.size is None else f" ({show_size(target.size)})"
+            yield f"write  {some([*target.files, *target.patterns], 20)}{size} in {job.out}"
+    yield from plan.describe()
+
+
+def _enter(stack: contextlib.ExitStack, job: Job, target: Target) -> Claim:
+    def leave() -> None:
+        with contextlib.suppress(OSError), gate(job.out):
+            claim.leave()
+
+    if job.out.exists() and not job.out.is_dir():
+        raise OutputError(f"out={job.out} is a file. It must name a folder.")
+    claim = Claim(job, target)
+    stack.callback(leave)
+    with gate(job.out):
+        claim.admit()
+    return claim
+
+
+def _reusable(job: Job, target: Target, claim: Claim | None = None) -> Manifest | None:
+    stage = stage_folder(job.out, target.name)
+    if commit_pending(stage) or (old := answering(job, target)) is None or (now := intact(old)) is None:
+        return None
+    if claim:
+        _tidy(claim, old, now)
+    elif now is not old or stage.exists():
+        with contextlib.suppress(OSError, PrepError), contextlib.ExitStack() as stack:
+            _tidy(_enter(stack, job, target), old, now)  # a courtesy: reuse needs no write access
+    return now
+
+
+def _tidy(claim: Claim, old: Manifest, now: Manifest) -> None:
+    """Notes the new times of files that were only touched, and clears what a crash left after a commit."""
+    with gate(claim.job.out):
+        if now is not old and Manifest.read(old.path) == old:
+            for name, content in now.serialise().items():
+                write_atomic(now.folder / name, content)
+        if claim.is_spent():
+            claim.clear()
+
+
+def _open_stage(claim: Claim) -> Stage:
+    job, target = claim.job, claim.target
+    with gate(job.out):
+        found = survey(job, target, published_by(claim.folder) if target.additive else ())
+        claim.settle()
+        if target.additive and (removals := found.removals()):
+            # New files appear one by one, and must never stand beside those of another request.
+            commit(job.out, claim.folder, removals, [])
+    stage = Stage(job, target, found.previous)
+    if found.manifest_damaged:
+        log.warning("The manifest %s is damaged; rebuilding.", target.manifest_path(job.out))
+    previous = found.previous.files if found.previous else []
+    if damaged := [entry.path for entry in previous if not stage.finished(entry.path)]:
+        log.warning("Rebuilding what is damaged or missing in %s: %s.", job.out, some(damaged))
+    return stage
+
+
+def _check_space(job: Job, stages: Sequence[Stage]) -> None:
+    needed = sum(max(0, stage.target.size - stage.bytes_held()) for stage in stages if stage.target.size)
+    # Other ranks are filling the same disk, so each one answers for its share.
+    needed //= job.layout.world_size
+    if needed > (free := shutil.disk_usage(job.out).free):
+        raise OutputError(
+            f"Not enough disk space: {job.out} has {show_size(free)} free, and this job needs "
+            f"{show_size(needed)} more. Make room, or choose another out."
+        )
+
+
+def _publish(claim: Claim, stage: Stage, outcome: Outcome, versions: dict[str, str]) -> Manifest:
+    job, target = stage.job, stage.target
+    manifest = Manifest(
+        path=target.manifest_path(job.out),
+        task=job.task,
+        settings=as_plain(target.settings),
+        fingerprint=target.fingerprint(job.task),
+        inputs=[replace(entry, path=entry.to_json()["path"]) for entry in target.inputs],
+        files=list(outcome.files),
+        stats=outcome.stats,
+        identity=target.identity,
+        selection=target.selection,
+        created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        cwd=os.getcwd(),
+        versions=versions,
+    )
+    in_place = set(stage.published())
+    rename = [(stage.path_of(e.path).name, e) for e in outcome.files if e.path not in in_place]
+    for number, (name, content) in enumerate(manifest.serialise().items()):
+        work = stage.folder / f"manifest-{number}@{stage.process}"
+        write_synced(work, content)
+        rename.append((work.name, FileEntry(name, len(content), sha256_of(work), work.stat().st_mtime_ns)))
+    new = {entry.path: entry for entry in outcome.files}
+    with gate(job.out):
+        found = survey(job, target, in_place, new)
+        if not job.force and (
+            others := [n for n in found.strangers if n not in new or new[n].checked(job.out) is None]
+        ):
+            raise in_the_way(job.out, others)
+        mended = [found.previous] if found.previous else []
+        old = replace(found, superseded=mended + found.superseded).removals()
+        kept = in_place.intersection(new)
+        commit(job.out, stage.folder, [name for name in old if name not in kept], rename)
+        claim.clear()
+    if answering(job, target) is None:
+        raise OutputError(f"Work files in {stage.folder} changed during the run. Run the same command again.")
+    return manifest
+
+
+def _versions(libraries: Sequence[str]) -> dict[str, str]:
+    from importlib import metadata
+
+    versions = {}
+    for name in ("prep", *libraries):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions

@@ -1,0 +1,157 @@
+"""A process's claim on one artifact's stage: admission, signing off and leaving (rule 6)."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from prep.core import locks
+from prep.core.commit import commit, commit_pending, complete_commit
+from prep.core.disk import write_atomic
+from prep.core.errors import ConflictError
+from prep.core.journal import read_journals
+from prep.core.names import some
+from prep.core.plan import Job, Target, digest, setting_differences
+from prep.core.stage import WORK, stage_folder
+
+log = logging.getLogger(__name__)
+
+REQUEST = "request.json"
+_FINISHING = "finishing"
+
+
+@contextlib.contextmanager
+def gate(out: Path) -> Iterator[None]:
+    """Held briefly, to admit, to sign off and to commit, so that each sees a settled folder."""
+    try:
+        with locks.waiting_for(out / WORK / f"gate{locks.SUFFIX}"):
+            yield
+    finally:
+        with contextlib.suppress(OSError):
+            (out / WORK).rmdir()
+
+
+class Claim:
+    """Every method is called inside the gate."""
+
+    def __init__(self, job: Job, target: Target) -> None:
+        self.job, self.target = job, target
+        self.folder = stage_folder(job.out, target.name)
+        self._team = f"{target.fingerprint(job.task)[:16]}-of-{job.layout.world_size}"
+        self._rank = self._lock(self._name(job.layout.rank))
+        self._finishing = self._lock(_FINISHING)
+
+    def admit(self) -> None:
+        """Joins the other ranks of this job, if any run, and completes an interrupted commit."""
+        held = locks.held_locks(self.folder)
+        if any(not name.startswith(f"{self._team}-") for name in held) or not self._rank.acquire():
+            raise ConflictError(
+                f"Another prep job is already running on {self.target.name} in {self.job.out}.\n"
+                "Wait for it to end, or choose another out."
+            )
+        if commit_pending(self.folder):
+            log.info("Completing an interrupted commit in %s.", self.job.out)
+            complete_commit(self.job.out, self.folder)
+
+    def settle(self) -> None:
+        """Makes the stage this request's. Work that cannot serve it is dropped."""
+        if unusable := unusable_work(self.job, self.target):
+            log.info("Starting afresh, without the unfinished work in %s: %s.", self.job.out, unusable)
+            if self.target.additive:
+                commit(self.job.out, self.folder, published_by(self.folder), [])
+            self.clear()
+        request = {
+            "task": self.job.task,
+            "identity": self.target.identity,
+            "inputs": self.target.inputs_digest,
+            "pins": {entry.path: entry.version for entry in self.target.inputs if entry.role == "hub"},
+            "cwd": os.getcwd(),
+            "asked": self._asked(),
+        }
+        if stored_request(self.folder) != request:
+            write_atomic(self.folder / REQUEST, json.dumps(request).encode())
+
+    def sign_off(self) -> list[int]:
+        """Returns the ranks that are still missing. With none, this process is the one that finishes."""
+        layout = self.job.layout
+        (self.folder / f"{self._name(layout.rank)}.done").touch()
+        self._rank.release()
+        done = {path.stem for path in self.folder.glob("*.done")} - set(locks.held_locks(self.folder))
+        missing = [rank for rank in range(layout.world_size) if self._name(rank) not in done]
+        if not missing and not self._finishing.acquire():
+            raise ConflictError(
+                f"Another prep job is already finishing {self.target.name} in {self.job.out}."
+            )
+        return missing
+
+    def is_spent(self) -> bool:
+        """Whether the stage holds only what this very request left behind, and no other work."""
+        request = stored_request(self.folder)
+        return request is None or request.get("asked") == self._asked()
+
+    def _asked(self) -> str:
+        return digest([self.target.fingerprint(self.job.task), self.target.selection])
+
+    def clear(self) -> None:
+        # The request goes last, since it says whose the rest is.
+        for path in sorted(self.folder.iterdir(), key=lambda path: path.name == REQUEST):
+            if path.suffix != locks.SUFFIX:
+                path.unlink(missing_ok=True)
+
+    def leave(self) -> None:
+        """Gives up the locks, and the stage too if nobody has any progress in it."""
+        self._rank.release()
+        self._finishing.release()
+        with contextlib.suppress(OSError):
+            alone = self.job.layout.world_size == 1 or not any(self.folder.glob("*.done"))
+            kept = has_progress(self.folder) or commit_pending(self.folder)
+            if alone and not kept and not locks.held_locks(self.folder):
+                self.clear()
+            self.folder.rmdir()
+
+    def _name(self, rank: int) -> str:
+        return f"{self._team}-rank-{rank}"
+
+    def _lock(self, name: str) -> locks.Lock:
+        return locks.Lock(self.folder / f"{name}{locks.SUFFIX}")
+
+
+def has_progress(stage: Path) -> bool:
+    return any(stage.glob("journal@*"))
+
+
+def published_by(stage: Path) -> list[str]:
+    """The final names that unfinished work has put in place."""
+    return [r["entry"]["path"] for r in read_journals(stage) if r["kind"] == "file" and r["work"] is None]
+
+
+def stored_request(stage: Path) -> dict[str, Any] | None:
+    try:
+        request: dict[str, Any] = json.loads((stage / REQUEST).read_bytes())
+        shapes = {"task": str, "identity": dict, "inputs": str, "pins": dict, "cwd": str}
+        return request if all(isinstance(request[name], kind) for name, kind in shapes.items()) else None
+    except (OSError, ValueError, TypeError, KeyError):
+        return None
+
+
+def unusable_work(job: Job, target: Target) -> str | None:
+    """Why the unfinished work in the stage cannot serve this request. Raises if it is worth keeping."""
+    stage = stage_folder(job.out, target.name)
+    request = stored_request(stage)
+    if request is None:
+        return "its record is damaged" if has_progress(stage) or (stage / REQUEST).exists() else None
+    why = setting_differences(target.identity, request["identity"], request["cwd"])
+    if request["task"] != job.task:
+        why = [f"it belongs to task={request['task']}"]
+    stale = request["inputs"] != target.inputs_digest and not target.tracks_inputs
+    if not why and stale and target.additive:
+        why = ["an input changed"]
+    if why and has_progress(stage) and not job.force:
+        raise ConflictError(
+            f"{job.out} holds unfinished work of another request: {some(why)}.\n"
+            "Run that request again to finish it, choose another out, or discard it with force=true."
+        )
+    return some(why) or ("an input changed" if stale else None)

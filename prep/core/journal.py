@@ -1,0 +1,32 @@
+"""Append-only records of finished work, one file a process. A torn or damaged line is only lost work."""
+
+import json
+import os
+import threading
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+Record = dict[str, Any]
+
+
+class Journal:
+    def __init__(self, folder: Path, process: str) -> None:
+        self._path = folder / f"journal@{process}"
+        self._lock = threading.Lock()
+
+    def append(self, record: Record) -> None:
+        body = json.dumps(record, separators=(",", ":")).encode()
+        with self._lock, open(self._path, "ab") as file:
+            file.write(b"%08x %s\n" % (zlib.crc32(body), body))
+
+
+def read_journals(folder: Path) -> Iterator[Record]:
+    """Every process's records, the oldest journal first."""
+    for path in sorted(folder.glob("journal@*"), key=os.path.basename):
+        with open(path, "rb") as file:
+            for line in file:
+                checksum, _, body = line.rstrip(b"\n").partition(b" ")
+                if body and checksum == b"%08x" % zlib.crc32(body):
+                    yield json.loads(body)

@@ -1,0 +1,25 @@
+"""Where this process stands among the ranks of a job, and how many cores it has."""
+
+import os
+from dataclasses import dataclass
+
+from prep.core.errors import SettingsError
+from prep.core.settings import Role, key, positive
+from prep.core.units import parse_count
+
+
+@dataclass(frozen=True)
+class Layout:
+    rank: int = key(0, parse_count, "This process's number, from 0.", Role.FREE)
+    world_size: int = key(1, positive, "How many ranks share the job.", Role.FREE)
+
+    def __post_init__(self) -> None:
+        if self.rank >= self.world_size:
+            raise SettingsError(
+                f"layout.rank={self.rank} is outside the world: "
+                f"layout.world_size={self.world_size} has ranks 0 to {self.world_size - 1}."
+            )
+
+
+def available_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

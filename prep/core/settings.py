@@ -1,0 +1,187 @@
+"""Typed settings: frozen dataclasses whose fields carry their help, their parser and their role."""
+
+import enum
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, TypeVar
+
+from prep.core.errors import SettingsError, nearest
+from prep.core.names import printable
+from prep.core.secrets import redact_all
+from prep.core.units import parse_count
+
+T = TypeVar("T")
+Parser = Callable[[Any], Any]
+
+
+class Role(enum.Enum):
+    IDENTITY = "shapes the bytes of every unit"
+    SELECTION = "chooses which units are made"
+    FREE = "changes no byte"
+
+
+@dataclass(frozen=True)
+class Key:
+    help: str
+    parse: Parser
+    role: Role
+    default: Any
+
+
+def key(default: T, parse: Parser, help: str, role: Role = Role.IDENTITY) -> T:
+    """A settings field. A released default never changes: fingerprints leave defaults out."""
+    return field(default=default, metadata={"key": Key(help, parse, role, default)})
+
+
+def group(settings_type: type[T]) -> T:
+    """A field for keys that sit under one name, as in `dataset.path`."""
+    return field(default_factory=settings_type, metadata={"group": settings_type})
+
+
+def keys_of(settings_type: Any, prefix: str = "") -> Iterator[tuple[str, Key]]:
+    for each in fields(settings_type):
+        if "group" in each.metadata:
+            yield from keys_of(each.metadata["group"], f"{prefix}{each.name}.")
+        else:
+            yield prefix + each.name, each.metadata["key"]
+
+
+def parse_settings(settings_type: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
+    """Checks and converts nested raw values. A null stands for the default."""
+    known = {each.name: each.metadata for each in fields(settings_type)}  # type: ignore[arg-type]
+    parsed = {}
+    for name, value in values.items():
+        if name not in known:
+            raise SettingsError(f"Unknown key {prefix}{name}.{nearest(str(name), known)}")
+        if value is None:
+            continue
+        if "group" in known[name]:
+            if not isinstance(value, Mapping):
+                raise SettingsError(f"{prefix}{name} holds keys, so it cannot be {value!r}.")
+            parsed[name] = parse_settings(known[name]["group"], value, f"{prefix}{name}.")
+            continue
+        try:
+            parsed[name] = known[name]["key"].parse(value)
+        except SettingsError as error:
+            raise SettingsError(f"{prefix}{name}={printable(str(value))}: {error}") from None
+    return settings_type(**parsed)
+
+
+def as_plain(value: Any) -> Any:
+    """Settings as JSON data, without secrets."""
+    if is_dataclass(value):
+        return redact_all({each.name: as_plain(getattr(value, each.name)) for each in fields(value)})
+    return [as_plain(item) for item in value] if isinstance(value, tuple) else redact_all(value)
+
+
+def chosen(settings: Any, role: Role) -> dict[str, Any]:
+    """The dotted keys of one role that are not at their defaults."""
+    found = {}
+    for name, spec in keys_of(settings):
+        value = settings
+        for part in name.split("."):
+            value = getattr(value, part)
+        if spec.role is role and value != spec.default:
+            found[name] = as_plain(value)
+    return found
+
+
+def text(value: Any) -> str:
+    if isinstance(value, Mapping | list | tuple):
+        raise SettingsError("expected one value")
+    if value == "":
+        raise SettingsError("the value is empty")
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def flag(value: Any) -> bool:
+    words = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+    if str(value).lower() not in words:
+        raise SettingsError("expected true or false")
+    return words[str(value).lower()]
+
+
+def positive(value: Any) -> int:
+    if (count := parse_count(value)) == 0:
+        raise SettingsError("must be at least 1")
+    return count
+
+
+def number(value: Any) -> float:
+    try:
+        result = float(text(value))
+    except ValueError:
+        result = math.nan
+    if not 0 <= result < math.inf:
+        raise SettingsError("expected a number that is not negative")
+    return result
+
+
+def location(value: Any) -> str:
+    """A URL as it is, or a path made absolute from where the user stands."""
+    name = text(value)
+    if "\0" in name:
+        raise SettingsError("a path cannot hold a NUL")
+    return name if "://" in name else os.path.abspath(os.path.expanduser(name))
+
+
+def one_of(*words: str) -> Parser:
+    def parse(value: Any) -> str:
+        if (word := text(value)) not in words:
+            raise SettingsError(f"expected one of {', '.join(words)}.{nearest(word, words)}")
+        return word
+
+    return parse
+
+
+def or_all(parse: Parser) -> Parser:
+    return lambda value: None if value == "all" else parse(value)
+
+
+def list_of(parse: Parser) -> Parser:
+    """Takes a list, a single value, `a,b` or `[a,b]`."""
+
+    def parse_list(value: Any) -> tuple[Any, ...]:
+        if isinstance(value, str) and not os.path.lexists(value):
+            value = list_items(value) or split_commas(value)
+        return tuple(map(parse, value if isinstance(value, list | tuple) else [value]))
+
+    return parse_list
+
+
+def list_items(value: str) -> list[str] | None:
+    """The items of `[a,b]`, or None for any other text, such as the glob `[ab]*[cd]`."""
+    if not (value.startswith("[") and value.endswith("]")):
+        return None
+    if any(depth < 1 for _, depth in _depths(value[:-1])):
+        return None
+    return split_commas(value[1:-1])
+
+
+def split_commas(value: str) -> list[str]:
+    """Splits at commas outside brackets and quotes, and takes the quotes off."""
+    cuts = [-1, *(at for at, depth in _depths(value) if depth == 0 and value[at] == ","), len(value)]
+    items = [value[start + 1 : end].strip() for start, end in itertools.pairwise(cuts)]
+    return [unquoted(item) for item in items if item]
+
+
+def unquoted(value: str) -> str:
+    quoted = len(value) > 1 and value[0] in "'\"" and value.find(value[0], 1) == len(value) - 1
+    return value[1:-1] if quoted else value
+
+
+def _depths(value: str) -> Iterator[tuple[int, int]]:
+    """Each position outside quotes, with the depth of brackets after it."""
+    depth, quote, previous = 0, "", ","
+    for at, char in enumerate(value):
+        if quote:
+            quote = "" if char == quote else quote
+        elif char in "'\"" and previous in ",[({:":
+            quote = char
+        else:
+            depth += (char in "[({") - (char in "])}")
+            yield at, depth
+        previous = previous if char == " " else char

@@ -1,0 +1,170 @@
+"""The stage, `out/.prep/<artifact>/`: where files are made, and what earlier attempts left there."""
+
+import contextlib
+import hashlib
+import os
+import time
+import uuid
+import weakref
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from prep.core.disk import sha256_of
+from prep.core.errors import OutputError
+from prep.core.journal import Journal, Record, read_journals
+from prep.core.manifest import FileEntry, Manifest
+from prep.core.names import printable, stays_inside
+from prep.core.plan import Job, Target
+from prep.core.workfile import Prefix, WorkFile
+
+WORK = ".prep"
+
+
+def stage_folder(out: Path, name: str) -> Path:
+    return out / WORK / name
+
+
+class Stage:
+    """A task's only way to write. Threads may share it."""
+
+    def __init__(self, job: Job, target: Target, previous: Manifest | None = None) -> None:
+        self.job, self.target = job, target
+        self.previous = previous
+        """The finished artifact of this same request, if it is being mended or extended."""
+        self.folder = stage_folder(job.out, target.name)
+        self.process = f"{time.time_ns():x}-{uuid.uuid4().hex[:8]}"
+        self._journal = Journal(self.folder, self.process)
+        self._open: weakref.WeakSet[WorkFile] = weakref.WeakSet()
+        self._checked: set[str] = set()
+        # A file's work name, or None once it lies under its final name.
+        self._files: dict[str, tuple[FileEntry, str | None]] = {}
+        self._records: dict[str, list[Record]] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Takes in what other processes have recorded."""
+        found: dict[str, tuple[FileEntry, str | None]] = {
+            entry.path: (entry, None) for entry in (self.previous.files if self.previous else ())
+        }
+        self._records = defaultdict(list)
+        for record in read_journals(self.folder):
+            if record["kind"] == "file":
+                found[record["entry"]["path"]] = FileEntry(**record["entry"]), record["work"]
+            else:
+                self._records[record["kind"]].append(record)
+        self._files = found | {name: self._files[name] for name in self._checked if name in self._files}
+
+    def record(self, kind: str, **content: Any) -> None:
+        self._journal.append({"kind": kind, **content})
+
+    def records(self, kind: str) -> list[Record]:
+        """What was on record at the last refresh."""
+        return self._records.get(kind, [])
+
+    def create(self, name: str) -> WorkFile:
+        return self._opened(name, None)
+
+    def keep(self, file: WorkFile, info: dict[str, Any] | None = None) -> FileEntry:
+        """Syncs a complete file and puts it on record. An additive artifact publishes it at once."""
+        entry = file.seal(info)
+        # The record comes first: a published file without one would count as a stranger's.
+        self._note(entry, None if self.target.additive else file.path.name)
+        if self.target.additive:
+            final = self.job.out / entry.path
+            final.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(file.path, final)
+        return entry
+
+    def adopt(self, name: str, info: dict[str, Any] | None = None) -> FileEntry:
+        """Takes a file that already lies under its final name, untouched, once the task has checked it."""
+        path = self.job.out / name
+        status = path.stat()
+        entry = FileEntry(name, status.st_size, sha256_of(path), status.st_mtime_ns, info)
+        self._note(entry, None)
+        return entry
+
+    def finished(self, name: str) -> FileEntry | None:
+        """The file of that name, if some attempt made it and it is still intact. Costs one `stat`."""
+        if name not in self._files:
+            return None
+        entry, work = self._files[name]
+        if name in self._checked:
+            return entry
+        intact = entry.checked(self.folder, work) if work else entry.checked(self.job.out)
+        if intact is None:
+            return None
+        self._files[name] = intact, work
+        self._checked.add(name)
+        return intact
+
+    def recorded(self) -> list[str]:
+        """The names of all files on record, intact or not."""
+        return list(self._files)
+
+    def published(self) -> list[str]:
+        """Those of them that are, or were, under their final names."""
+        return [name for name, (_, work) in self._files.items() if work is None]
+
+    def bytes_held(self) -> int:
+        """How much of the artifact is on the disk already, staged or in place."""
+        placed = sum(entry.bytes for entry, work in self._files.values() if work is None)
+        with contextlib.suppress(FileNotFoundError):  # another rank may be renaming its files
+            placed += sum(path.stat().st_size for path in self.folder.glob("*@*"))
+        return placed
+
+    def path_of(self, name: str) -> Path:
+        """Where a finished file can be read."""
+        work = self._files[name][1]
+        return self.folder / work if work else self.job.out / name
+
+    def discard(self, name: str) -> None:
+        """Deletes a finished work file that has served its purpose."""
+        _, work = self._files.pop(name)
+        self._checked.discard(name)
+        if work:
+            (self.folder / work).unlink(missing_ok=True)
+
+    def find_prefix(self, name: str, size: int, sha256: str) -> Prefix | None:
+        """An attempt's work file that still begins with the given bytes."""
+        for path in self.folder.glob(f"{_work_stem(name)}@*"):
+            if path.stat().st_size >= size and (prefix := Prefix(path, size)).hash.hexdigest() == sha256:
+                return prefix
+        return None
+
+    def take_over(self, name: str, prefix: Prefix) -> WorkFile:
+        """Goes on writing after the prefix. The rename keeps its last writer from ever publishing it."""
+        os.replace(prefix.path, self._work_path(name))
+        return self._opened(name, prefix)
+
+    def sweep(self) -> None:
+        """Deletes the half-written files of earlier attempts. Only for the finishing step."""
+        needed = {work for _, work in self._files.values()}
+        for path in self.folder.glob("*@*"):
+            if not (path.name in needed or path.name.startswith("journal@") or self.process in path.name):
+                path.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        for file in list(self._open):
+            file.close()
+
+    def _opened(self, name: str, prefix: Prefix | None) -> WorkFile:
+        if not stays_inside(name):
+            raise OutputError(f"Refusing to write {printable(name)}: it would lie outside {self.job.out}.")
+        self._checked.discard(name)
+        self._files.pop(name, None)
+        file = WorkFile(name, self._work_path(name), prefix)
+        self._open.add(file)
+        return file
+
+    def _work_path(self, name: str) -> Path:
+        return self.folder / f"{_work_stem(name)}@{self.process}"
+
+    def _note(self, entry: FileEntry, work: str | None) -> None:
+        self.record("file", entry=entry.to_json(), work=work)
+        self._files[entry.path] = entry, work
+        self._checked.add(entry.path)
+
+
+def _work_stem(name: str) -> str:
+    return hashlib.sha256(os.fsencode(name)).hexdigest()[:20]

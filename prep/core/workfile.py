@@ -1,0 +1,67 @@
+"""A file being written under its work name, hashed as it grows."""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+from prep.core.manifest import FileEntry
+
+_BLOCK = 1 << 20
+_WRITEBACK = 16 << 20
+
+
+class WorkFile:
+    def __init__(self, name: str, path: Path, kept: "Prefix | None" = None) -> None:
+        self.name = name
+        self.path = path
+        self._file = open(path, "r+b" if kept else "w+b", buffering=0)  # noqa: SIM115
+        self.size, self._hash = (kept.size, kept.hash) if kept else (0, hashlib.sha256())
+        self._flushed = self.size
+        if kept:
+            self._file.truncate(self.size)
+            self._file.seek(self.size)
+
+    def write(self, data: Any) -> None:
+        """Appends bytes or a contiguous array."""
+        view = memoryview(data)
+        if not view.nbytes:
+            return
+        view = view.cast("B")
+        for start in range(0, len(view), _BLOCK):
+            # Block by block, so that the copy finds in the cache what the hash just read.
+            block = view[start : start + _BLOCK]
+            self._hash.update(block)
+            while block:
+                block = block[self._file.write(block) :]
+        self.size += len(view)
+        if self.size - self._flushed >= _WRITEBACK and hasattr(os, "posix_fadvise"):
+            # This starts the write-back without waiting for it, which leaves little for the last fsync.
+            with contextlib.suppress(OSError):
+                span = self._flushed, self.size - self._flushed
+                os.posix_fadvise(self._file.fileno(), *span, os.POSIX_FADV_DONTNEED)
+            self._flushed = self.size
+
+    def sha256(self) -> str:
+        return self._hash.hexdigest()
+
+    def seal(self, info: dict[str, Any] | None = None) -> FileEntry:
+        with self._file:
+            os.fsync(self._file.fileno())
+        # The time is read after the close, when a network file system has settled it.
+        return FileEntry(self.name, self.size, self.sha256(), os.stat(self.path).st_mtime_ns, info)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Prefix:
+    """The first `size` bytes of a file, hashed again. A file that is too short gives another hash."""
+
+    def __init__(self, path: Path, size: int) -> None:
+        self.path, self.size, self.hash = path, size, hashlib.sha256()
+        with open(path, "rb", buffering=0) as file:
+            while size and (block := file.read(min(size, _BLOCK))):
+                self.hash.update(block)
+                size -= len(block)

@@ -1,0 +1,109 @@
+"""A composed configuration, checked and typed: which task, with which settings, run how."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from prep.core.errors import SettingsError, nearest
+from prep.core.layout import Layout, available_cpus
+from prep.core.names import slug
+from prep.core.plan import Job, digest, portable
+from prep.core.settings import (
+    Role,
+    as_plain,
+    chosen,
+    flag,
+    group,
+    key,
+    keys_of,
+    location,
+    parse_settings,
+    positive,
+    text,
+)
+from prep.tasks import TASKS
+from prep.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Tracking:
+    enabled: bool = key(True, flag, "Whether jobs are recorded in MLflow; `tracking=none` turns it off.")
+    uri: str | None = key(None, text, "The store. By default MLFLOW_TRACKING_URI, else outputs/mlflow.db.")
+    experiment: str = key("prep", text, "The MLflow experiment.")
+
+
+@dataclass(frozen=True)
+class Common:
+    """The keys of every task."""
+
+    out: str | None = key(None, location, "The folder written to. By default outputs/<task>/<name>-<hash>.")
+    force: bool = key(False, flag, "Replace another request's artifact, or files that prep did not write.")
+    dry_run: bool = key(False, flag, "Print what would be read, written and skipped, and do none of it.")
+    workers: int | None = key(None, positive, "Threads. By default, the CPUs that this process may use.")
+    layout: Layout = group(Layout)
+    tracking: Tracking = group(Tracking)
+
+
+@dataclass(frozen=True)
+class Request:
+    task: Task[Any]
+    settings: Any
+    common: Common
+    job: Job
+
+    @property
+    def label(self) -> str:
+        return slug(self.task.label(self.settings)) or self.task.name
+
+    def resolved(self) -> dict[str, Any]:
+        """Every key as the job sees it, without secrets."""
+        used = {"out": str(self.job.out), "workers": self.job.workers}
+        return {"task": self.task.name, **as_plain(self.settings), **as_plain(self.common), **used}
+
+
+def find_task(name: object) -> Task[Any]:
+    if name is None:
+        raise SettingsError(f"Say which task to run: task={'|'.join(TASKS)}.")
+    if not isinstance(name, str) or name not in TASKS:
+        raise SettingsError(f"Unknown task {name}.{nearest(str(name), TASKS)} The tasks: {', '.join(TASKS)}.")
+    return TASKS[name]
+
+
+def check_keys(values: Mapping[str, Any], groups: list[str]) -> Task[Any]:
+    """The task, if it knows every key."""
+    task = find_task(values.get("task"))
+    known = {"task", *(name for kind in (Common, task.settings) for name, _ in keys_of(kind))}
+    for name in _unknown(values, known):
+        within = sorted(other for other in known if other.endswith(f".{name}"))
+        hint = f" Did you mean {within[0]}?" if within else nearest(name, [*known, *groups])
+        raise SettingsError(f"task={task.name} has no key {name}.{hint}\nSee prep task={task.name} --help.")
+    return task
+
+
+def parse_request(values: Mapping[str, Any]) -> Request:
+    task = check_keys(values, [])
+    shared = {each.name for each in fields(Common)}
+    common = parse_settings(Common, {name: value for name, value in values.items() if name in shared})
+    settings = parse_settings(task.settings, {n: v for n, v in values.items() if n not in {*shared, "task"}})
+    if common.out and "://" in common.out:
+        raise SettingsError("out must be a folder on a file system, not a URL.")
+    out = Path(common.out) if common.out else _default_out(task, settings)
+    job = Job(task.name, out, common.workers or available_cpus(), common.force, common.layout)
+    return Request(task, settings, common, job)
+
+
+def _default_out(task: Task[Any], settings: Any) -> Path:
+    mark = digest(portable([chosen(settings, Role.IDENTITY), chosen(settings, Role.SELECTION)]))[:8]
+    return Path.cwd() / "outputs" / task.name / f"{slug(task.label(settings)) or task.name}-{mark}"
+
+
+def _unknown(values: Mapping[str, Any], known: set[str], prefix: str = "") -> Iterator[str]:
+    for name, value in values.items():
+        dotted = f"{prefix}{name}"
+        if dotted in known:
+            continue
+        if isinstance(value, Mapping) and value:
+            yield from _unknown(value, known, f"{dotted}.")
+        elif not any(other.startswith(f"{dotted}.") for other in known):
+            yield dotted

@@ -1,0 +1,8 @@
+"""The registry. A task is one module here, one file in `conf/task/`, and one line below."""
+
+from typing import Any
+
+from prep.tasks import tokenize
+from prep.tasks.task import Task
+
+TASKS: dict[str, Task[Any]] = {task.name: task for task in (tokenize.TASK,)}

@@ -1,0 +1,71 @@
+"""A run of source rows on its way to the cut: their ids, and where each came from."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from prep.core.errors import InputError
+from prep.text.batch import Batch, Fault, LongText
+from prep.text.corpus import Rows
+from prep.tokens.documents import Array, Documents
+from prep.tokens.encoder import Encoder, text_sizes
+
+
+@dataclass(frozen=True)
+class Span:
+    """The rows of a block that come from one file."""
+
+    file: int
+    rows: int
+    lines: int
+    source_bytes: int
+    faults: tuple[Fault, ...] = ()
+
+
+@dataclass(frozen=True)
+class Block:
+    spans: list[Span]
+    sizes: Array
+    """The bytes of each row's text; 0 for a null, empty or bad one."""
+    documents: Documents
+
+
+def encode_rows(encoder: Encoder, rows: Rows, wanted: Callable[[int], Array] | None = None) -> Block:
+    """Encodes batches. `wanted` gives, for their number of rows, those that are worth encoding."""
+    batches = [(file, batch) for file, batch in rows if isinstance(batch, Batch)]
+    spans = [Span(file, len(b.texts), b.lines, b.source_bytes, b.faults) for file, b in batches]
+    texts = batches[0][1].texts if len(rows) == 1 else pa.concat_arrays([b.texts for _, b in batches])
+    if wanted is None:
+        return Block(spans, text_sizes(texts), encoder.encode(texts))
+    chosen = wanted(len(texts))
+    documents = encoder.encode(texts.take(chosen))
+    lengths = np.zeros(len(texts), np.int64)
+    lengths[chosen] = documents.lengths
+    return Block(spans, text_sizes(texts), Documents(documents.ids, lengths))
+
+
+def encode_long_row(
+    encoder: Encoder, file: int, text: LongText, scratch: Path, wanted: bool, on_read: Callable[[int], None]
+) -> Block:
+    span, size = Span(file, 1, 0, text.source_bytes), 0
+    documents = Documents(np.empty(0, encoder.dtype), np.zeros(1, np.int64))
+
+    def counted() -> Iterator[bytes]:
+        nonlocal size
+        for block in text.blocks():
+            size += len(block)
+            on_read(len(block))
+            yield block
+
+    try:
+        if wanted:
+            documents = encoder.encode_long(counted(), scratch)
+        else:
+            sum(1 for _ in counted())  # a dropped row is still checked, like any other
+    except InputError as error:
+        span, size = dataclasses.replace(span, faults=(Fault(0, str(error)),)), 0
+    return Block([span], np.array([size], np.int64), documents)

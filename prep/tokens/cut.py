@@ -1,0 +1,84 @@
+"""The train/val cut. Val never depends on `tokens`, and a smaller train is a prefix of a larger one."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from prep.tokens.documents import Array
+
+SPLITS = ("val", "train")
+
+
+@dataclass(frozen=True)
+class Budget:
+    tokens: int | None
+    """None takes all."""
+    val_tokens: int
+    val_every: int
+
+
+@dataclass
+class Tally:
+    """What one split holds."""
+
+    documents: int = 0
+    tokens: int = 0
+    text_bytes: int = 0
+    lengths: list[int] = field(default_factory=list)
+    """Entry i counts the documents of 2**i to 2**(i+1) - 1 tokens."""
+
+    def add(self, lengths: Array, text_bytes: int) -> None:
+        self.documents += len(lengths)
+        self.tokens += int(lengths.sum())
+        self.text_bytes += text_bytes
+        counts = np.bincount(np.frexp(lengths)[1] - 1, minlength=len(self.lengths))
+        counts[: len(self.lengths)] += np.array(self.lengths, np.int64)
+        self.lengths = counts.tolist()
+
+
+@dataclass
+class Cut:
+    budget: Budget
+    rows: int = 0
+    val: Tally = field(default_factory=Tally)
+    train: Tally = field(default_factory=Tally)
+
+    @property
+    def train_full(self) -> bool:
+        return self.budget.tokens is not None and self.train.tokens >= self.budget.tokens
+
+    @property
+    def full(self) -> bool:
+        return self.train_full and self.val.tokens >= self.budget.val_tokens
+
+    def val_candidates(self, count: int) -> Array:
+        """Among the next `count` rows, those whose number lets them go to val."""
+        every = self.budget.val_every
+        return np.arange(min(-self.rows % every, count), count, min(every, count + 1))
+
+    def choose(self, lengths: Array) -> tuple[Array, Array, int]:
+        """For the next rows: those for val, those for train, and how many are read before both are full."""
+        val, val_full = _fitting(
+            self.val_candidates(len(lengths)), lengths, self.budget.val_tokens - self.val.tokens
+        )
+        rest = np.ones(len(lengths), bool)
+        rest[val] = False
+        room = None if self.budget.tokens is None else self.budget.tokens - self.train.tokens
+        train, train_full = _fitting(np.flatnonzero(rest), lengths, room)
+        read = int(max(val.max(initial=-1), train.max(initial=-1))) + 1
+        return val, train, read if val_full and train_full else len(lengths)
+
+
+def _fitting(rows: Array, lengths: Array, room: int | None) -> tuple[Array, bool]:
+    """The rows that begin while there is room, and whether they fill it."""
+    rows = rows[lengths[rows] > 0]
+    if room is None:
+        return rows, False
+    sizes = lengths[rows]
+    return rows[np.cumsum(sizes) - sizes < room], bool(sizes.sum() >= room)
+
+
+def cut_lone_document(length: int, budget: Budget) -> dict[str, slice]:
+    """Its last tenth, up to `val_tokens`, is val, and `tokens` caps the rest."""
+    start = length - min(length // 10, budget.val_tokens)
+    return {"val": slice(start, length), "train": slice(0, min(start, budget.tokens or start))}

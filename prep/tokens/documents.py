@@ -1,0 +1,84 @@
+"""Encoded documents: their ids end to end, in memory or in a file, and their lengths."""
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prep.core.errors import InputError
+
+Array = NDArray[Any]
+_BLOCK = 1 << 21
+
+
+@dataclass(frozen=True)
+class FileIds:
+    """A run of ids in an open file. Unlike a memory map, reading it does not grow the process."""
+
+    file: IO[bytes]
+    dtype: np.dtype[Any]
+    offset: int
+    size: int
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, span: slice) -> "FileIds":
+        start, stop, _ = span.indices(self.size)
+        return replace(self, offset=self.offset + start * self.dtype.itemsize, size=max(0, stop - start))
+
+    def read(self) -> Array:
+        with self.lock:
+            self.file.seek(self.offset)
+            data = self.file.read(self.size * self.dtype.itemsize)
+        if len(data) != self.size * self.dtype.itemsize:
+            raise InputError(f"{self.file.name} was cut short while it was being read.")
+        return np.frombuffer(data, self.dtype)
+
+
+Ids = Array | FileIds
+
+
+def blocks(ids: Ids) -> Iterator[Array]:
+    """The ids as arrays of bounded size."""
+    for start in range(0, len(ids), _BLOCK):
+        block = ids[start : start + _BLOCK]
+        yield block.read() if isinstance(block, FileIds) else block
+
+
+@dataclass(frozen=True)
+class Documents:
+    ids: Ids
+    """Each document's ids and then its EOT."""
+    lengths: Array
+    """int64, EOT included. A row that writes nothing has length 0."""
+
+    def take(self, rows: Array) -> "Documents":
+        """The given rows, which ascend. Neighbours are copied as one run, and a single run not at all."""
+        lengths = self.lengths[rows]
+        if not len(rows):
+            return Documents(self.ids[:0], lengths)
+        ends = np.cumsum(self.lengths)[rows]
+        starts = ends - lengths
+        gaps = np.flatnonzero(starts[1:] != ends[:-1])
+        spans = zip(starts[np.r_[0, gaps + 1]].tolist(), ends[np.r_[gaps, -1]].tolist(), strict=True)
+        runs = [self.ids[start:end] for start, end in spans]
+        if len(runs) == 1:
+            return Documents(runs[0], lengths)
+        return Documents(np.concatenate([block for run in runs for block in blocks(run)]), lengths)
+
+
+def joined(parts: list[Array]) -> tuple[Array, Array]:
+    """Arrays end to end, and the offset of each with the total last."""
+    return np.concatenate(parts), np.cumsum([0, *map(len, parts)], dtype=np.int64)
+
+
+def buffers_of(texts: Any) -> tuple[Array, Array]:
+    """The offsets, from 0, and the bytes of an Arrow large_string array. The bytes are not copied."""
+    _, offsets, data = texts.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, texts.offset * 8)
+    return bounds - bounds[0], np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]

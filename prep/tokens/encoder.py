@@ -1,0 +1,96 @@
+"""Texts to documents: the tokenizer's ids and one EOT each, by the fastest engine that gives them."""
+
+import importlib.util
+import logging
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from prep.core.threads import ordered_map
+from prep.tokens.documents import Array, Documents, FileIds, buffers_of, joined
+from prep.tokens.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_SEAM_WINDOW = 4096
+
+
+class Encoder:
+    """Threads may share it."""
+
+    def __init__(self, tokenizer: Tokenizer, workers: int = 1, fast: bool = True) -> None:
+        self.tokenizer, self.workers = tokenizer, workers
+        self.eot = tokenizer.eos
+        self.dtype: np.dtype[Any] = np.dtype("<u2" if tokenizer.size <= 1 << 16 else "<u4")
+        self.engine = tokenizer.library
+        self._encode = self._reference
+        if not (fast and tokenizer.new_fast):
+            return
+        if importlib.util.find_spec("gigatoken") is None:
+            log.warning("gigatoken is not installed, so %s encodes: the same ids, slower.", self.engine)
+            return
+        from prep.tokens.fast import FastPath
+
+        if (path := FastPath(tokenizer, workers)).agrees():
+            self.engine, self._encode = "gigatoken", path.encode
+        else:
+            log.warning("gigatoken differs from %s on this tokenizer, so it is not used.", self.engine)
+
+    def encode(self, texts: pa.LargeStringArray) -> Documents:
+        """One entry a row. Null and empty texts get length 0."""
+        sizes = text_sizes(texts)
+        if not sizes.any():
+            return Documents(np.empty(0, self.dtype), sizes)
+        ids, bounds = self._encode(texts.fill_null("") if texts.null_count else texts)
+        present = sizes > 0
+        return Documents(
+            np.insert(ids.astype(self.dtype), bounds[1:][present], self.eot), np.diff(bounds) + present
+        )
+
+    def encode_long(self, text: Iterable[bytes], scratch: Path) -> Documents:
+        """One document of any size, encoded in fragments on all cores and kept in a temporary file."""
+
+        def encode(fragment: str) -> Array:
+            return self._encode(pa.array([fragment], pa.large_string()))[0].astype(self.dtype)
+
+        file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+        try:
+            with closing(ordered_map(encode, _fragments(text, self.tokenizer.seam), self.workers)) as parts:
+                for ids in parts:
+                    file.write(ids.data)
+            file.write(np.array([self.eot], self.dtype).data)
+        except BaseException:
+            file.close()
+            raise
+        size = file.tell() // self.dtype.itemsize
+        return Documents(FileIds(file, self.dtype, 0, size), np.array([size], np.int64))
+
+    def _reference(self, texts: pa.LargeStringArray) -> tuple[Array, Array]:
+        return joined(self.tokenizer.encode(texts.to_pylist()))
+
+
+def text_sizes(texts: pa.LargeStringArray) -> Array:
+    """The bytes of each text, 0 for a null."""
+    if not len(texts):
+        return np.zeros(0, np.int64)
+    sizes = np.diff(buffers_of(texts)[0])
+    return sizes * texts.is_valid().to_numpy(zero_copy_only=False) if texts.null_count else sizes
+
+
+def _fragments(blocks: Iterable[bytes], seam: re.Pattern[str] | None) -> Iterator[str]:
+    held: list[str] = []
+    for block in blocks:
+        text = block.decode()
+        found = seam and (seam.search(text, max(0, len(text) - _SEAM_WINDOW)) or seam.search(text))
+        if found:
+            yield "".join([*held, text[: found.start()]])
+            held = [text[found.start() :]]
+        else:
+            held.append(text)
+    yield "".join(held)

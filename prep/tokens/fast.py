@@ -1,0 +1,155 @@
+"""The fast path: gigatoken over Arrow's own buffers, held to the reference tokenizer."""
+
+import contextlib
+import itertools
+import mmap
+import queue
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import awkward as ak
+import numpy as np
+import pyarrow as pa
+
+from prep.core.errors import OutputError
+from prep.tokens.documents import Array, buffers_of, joined
+from prep.tokens.tokenizer import Tokenizer
+
+_UNTRIED, _EQUAL, _DIFFERENT = range(3)
+_FIRST_WIDE = 0x800
+"""The first code point of three bytes. Those below it are all tried at the start."""
+_CACHE_BYTES = 96 << 20
+_CHECK_EVERY = 16
+_CHECK_BYTES = 64 << 10
+
+
+class FastPath:
+    """The libraries' Unicode tables differ, and move with their versions. So each code point is tried on
+    both when it is first seen, and a document that holds one on which they disagree goes to the reference.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, workers: int) -> None:
+        self._tokenizer = tokenizer
+        self._engines = _Engines(tokenizer, workers)
+        self._verdicts = np.zeros(0x110000, np.uint8)
+        self._calls = itertools.count()
+
+    def agrees(self) -> bool:
+        narrow = np.arange(_FIRST_WIDE)
+        self._try(narrow)
+        return bool(np.all(self._verdicts[narrow] == _EQUAL))
+
+    def encode(self, texts: pa.LargeStringArray) -> tuple[Array, Array]:
+        """All ids end to end, and each text's offset in them. `texts` holds no nulls."""
+        offsets, data = buffers_of(texts)
+        ids, bounds = self._encode(offsets, data)
+        doubtful = self._doubtful(offsets, data)
+        if len(doubtful):
+            parts = np.split(ids, bounds[1:-1])
+            redone = self._tokenizer.encode(texts.take(doubtful).to_pylist())
+            for row, right in zip(doubtful, redone, strict=True):
+                parts[row] = right
+            ids, bounds = joined(parts)
+        if (call := next(self._calls)) % _CHECK_EVERY == 0:
+            self._check(texts, np.diff(offsets), ids, bounds, first=call == 0)
+        return ids, bounds
+
+    def _encode(self, offsets: Array, data: Array) -> tuple[Array, Array]:
+        # ak.from_arrow would give an option type, which gigatoken refuses.
+        chars = ak.contents.NumpyArray(data, parameters={"__array__": "char"})
+        strings = ak.contents.ListOffsetArray(
+            ak.index.Index64(offsets), chars, parameters={"__array__": "string"}
+        )
+        with self._engines.borrow(len(data)) as engine:
+            layout = engine.encode_batch(ak.Array(strings), parallel=False).layout
+        return layout.content.data, layout.offsets.data
+
+    def _doubtful(self, offsets: Array, data: Array) -> Array:
+        at = np.flatnonzero(data >= 0xE0)
+        if not len(at):
+            return at
+        lead = data[at].astype(np.uint32)
+        points = (lead & 0x0F) << 12 | (data[at + 1] & 0x3F).astype(np.uint32) << 6 | data[at + 2] & 0x3F
+        four = np.flatnonzero(lead >= 0xF0)
+        points[four] = points[four] << 6 | data[at[four] + 3] & 0x3F
+        unsure = np.flatnonzero(self._verdicts[points] != _EQUAL)
+        at, points = at[unsure], points[unsure]
+        self._try(np.unique(points[self._verdicts[points] == _UNTRIED]))
+        return np.unique(np.searchsorted(offsets, at[self._verdicts[points] == _DIFFERENT], "right") - 1)
+
+    def _try(self, points: Array) -> None:
+        if not len(points):
+            return
+        probes = [f"a{c}1 {c}{c} .{c}'s" for c in map(chr, points.tolist())]
+        ids, bounds = self._encode(*buffers_of(pa.array(probes, pa.large_string())))
+        fast = ids.tobytes()
+        spans = itertools.pairwise((bounds * ids.itemsize).tolist())
+        right = self._tokenizer.encode(probes)
+        equal = [fast[start:end] == each.tobytes() for (start, end), each in zip(spans, right, strict=True)]
+        self._verdicts[points] = np.where(equal, _EQUAL, _DIFFERENT)
+
+    def _check(
+        self, texts: pa.LargeStringArray, sizes: Array, ids: Array, bounds: Array, first: bool
+    ) -> None:
+        rows = np.flatnonzero((sizes > 0) & (sizes <= _CHECK_BYTES))
+        rows = rows[np.cumsum(sizes[rows]) <= _CHECK_BYTES] if first else rows[:1]
+        sample = texts.take(rows).to_pylist()
+        fast = [ids[bounds[row] : bounds[row + 1]] for row in rows]
+        if first and not sample:
+            sample = [texts[int(sizes.argmax())].as_py()[:_CHECK_BYTES]]
+            fast = [self._encode(*buffers_of(pa.array(sample, pa.large_string())))[0]]
+        for text, ours, right in zip(sample, fast, self._tokenizer.encode(sample), strict=True):
+            if not np.array_equal(ours, right):
+                raise FastPathDiffers(
+                    f"gigatoken and {self._tokenizer.library} give different ids for the document "
+                    f"that begins {text[:60]!r}.\nRun again with engine=reference, and please report it."
+                )
+
+
+class FastPathDiffers(OutputError):
+    """What the fast path has written so far cannot be trusted."""
+
+
+class _Engines:
+    """One tokenizer for each call under way, since calls on one of them run in turn.
+
+    gigatoken's word cache has no bound, so all are replaced when the process has grown by too much.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, workers: int) -> None:
+        assert tokenizer.new_fast
+        self._new = tokenizer.new_fast
+        self._idle: queue.LifoQueue[tuple[int, Any]] = queue.LifoQueue()
+        for _ in range(workers):
+            self._idle.put((-1, None))
+        self._allowance = _CACHE_BYTES * (workers + 1)
+        self._generation = self._read = 0
+        self._floor: int | None = None
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def borrow(self, size: int) -> Iterator[Any]:
+        generation, engine = self._idle.get()
+        try:
+            if generation != (current := self._generation):
+                generation, engine = -1, None  # freed before its successor is made
+                generation, engine = current, self._new()
+            yield engine
+        finally:
+            self._idle.put((generation, engine))
+        with self._lock:
+            self._read += size
+            # Where memory cannot be read, the text stands in for it.
+            level = _resident_bytes() or self._read
+            self._floor = min(level, self._floor or level)
+            if level - self._floor > self._allowance:
+                self._generation, self._floor = self._generation + 1, None
+
+
+def _resident_bytes() -> int | None:
+    try:
+        with open("/proc/self/statm", "rb") as status:
+            return int(status.read().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return None

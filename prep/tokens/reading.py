@@ -1,0 +1,59 @@
+"""The account of the rows read: which wrote nothing and why, and where in its file a bad one lies."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from prep.core.errors import InputError
+from prep.core.names import printable
+from prep.core.secrets import redact
+from prep.text.source import SourceFile
+from prep.tokens.block import Block
+
+log = logging.getLogger(__name__)
+
+LISTED_BAD_ROWS = 100
+_LOGGED_BAD_ROWS = 10
+
+
+@dataclass
+class Reading:
+    file: int = 0
+    file_rows: int = 0
+    file_lines: int = 0
+    source_bytes: int = 0
+    empty: int = 0
+    bad: int = 0
+    bad_rows: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, block: Block, read: int, files: Sequence[SourceFile], skip_bad: bool) -> None:
+        """Counts a block's first `read` rows. Where it raises, it has counted nothing."""
+        file, rows, lines = self.file, self.file_rows, self.file_lines
+        start, found = 0, []
+        for span in block.spans:
+            if span.file != file:
+                file, rows, lines = span.file, 0, 0
+            for fault in span.faults:
+                if start + fault.row < read:
+                    line = None if fault.line is None else lines + fault.line + 1
+                    path = redact(files[file].path)
+                    found.append({"file": path, "row": rows + fault.row, "line": line, "cause": fault.cause})
+            start, rows, lines = start + span.rows, rows + span.rows, lines + span.lines
+        if found and not skip_bad:
+            raise InputError(
+                f"{describe_bad_row(found[0])}\nThe work so far is kept. "
+                "Mend the file, or pass on_error=skip to count and list bad rows instead."
+            )
+        for bad_row in found[: max(0, _LOGGED_BAD_ROWS - self.bad)]:
+            log.warning("Skipping %s", describe_bad_row(bad_row))
+        self.file, self.file_rows, self.file_lines = file, rows, lines
+        self.source_bytes += sum(span.source_bytes for span in block.spans)
+        self.empty += int((block.sizes[:read] == 0).sum()) - len(found)
+        self.bad += len(found)
+        self.bad_rows += found[: LISTED_BAD_ROWS - len(self.bad_rows)]
+
+
+def describe_bad_row(bad_row: dict[str, Any]) -> str:
+    line = "" if bad_row["line"] is None else f" (line {bad_row['line']})"
+    return f"{printable(bad_row['file'])}, row {bad_row['row']}{line}: {bad_row['cause']}"

@@ -1,0 +1,60 @@
+"""Reads finished token files back, for the figures that are too dear to count on the way."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from prep.core.manifest import FileEntry
+from prep.tokens.documents import Array
+from prep.tokens.tokenizer import Tokenizer
+
+_WINDOWS, _WINDOW = 128, 1 << 14
+_FIRST_DOCUMENTS, _SHOWN_TOKENS, _HEAD = 3, 200, 1 << 18
+
+
+class SplitFiles:
+    """One split's ids, across its shards."""
+
+    def __init__(
+        self, files: Sequence[FileEntry], split: str, dtype: Any, path_of: Callable[[str], Path]
+    ) -> None:
+        self.dtype = np.dtype(dtype)
+        held = [(entry.path, entry.info) for entry in files if entry.info and entry.info["split"] == split]
+        self._shards = [(path_of(name), info["offset"]) for name, info in held]
+        self._starts = list(itertools.accumulate((info["tokens"] for _, info in held), initial=0))
+        self.tokens: int = self._starts[-1]
+
+    def read(self, start: int, stop: int) -> Array:
+        parts, stop = [np.empty(0, self.dtype)], min(stop, self.tokens)
+        while start < stop:
+            shard = bisect.bisect_right(self._starts, start) - 1
+            path, offset = self._shards[shard]
+            count = min(stop, self._starts[shard + 1]) - start
+            offset += (start - self._starts[shard]) * self.dtype.itemsize
+            parts.append(np.fromfile(path, self.dtype, count, offset=offset))
+            start += count
+        return parts[1] if len(parts) == 2 else np.concatenate(parts)
+
+
+def commonest_tokens(files: SplitFiles, tokenizer: Tokenizer, count: int = 20) -> dict[str, Any]:
+    """Counted on evenly spaced windows, since counting every token costs as much as encoding it."""
+    step = max(_WINDOW, -(-files.tokens // _WINDOWS))
+    ids = np.concatenate([files.read(at, at + _WINDOW) for at in range(0, files.tokens, step)])
+    counts = np.bincount(ids)
+    top = [token for token in np.argsort(-counts, kind="stable")[:count].tolist() if counts[token]]
+    listed = [{"id": token, "text": tokenizer.decode([token]), "count": int(counts[token])} for token in top]
+    return {"counted": len(ids), "tokens": listed}
+
+
+def first_documents(files: SplitFiles, tokenizer: Tokenizer, eot: int) -> list[dict[str, Any]]:
+    head = files.read(0, _HEAD)
+    bounds = [-1, *np.flatnonzero(head == eot)[: _FIRST_DOCUMENTS + 1].tolist(), len(head)]
+    documents = [head[start + 1 : end] for start, end in itertools.pairwise(bounds) if end > start + 1]
+    return [
+        {"text": tokenizer.decode(ids[:_SHOWN_TOKENS].tolist()), "whole": len(ids) <= _SHOWN_TOKENS}
+        for ids in documents[:_FIRST_DOCUMENTS]
+    ]

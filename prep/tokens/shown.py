@@ -1,0 +1,56 @@
+"""A token artifact as people see it: the summary's figures and the report's sections."""
+
+import itertools
+from typing import Any
+
+from prep.core.manifest import Manifest
+from prep.core.sections import Bars, Figures, Passage, Passages, Section, Table
+
+
+def figures(manifest: Manifest) -> Figures:
+    stats = manifest.stats
+    found = {split: _held(stats[split]) for split in ("train", "val")}
+    found["rows"] = ", ".join(f"{count:,} {what}" for what, count in stats["rows"].items() if count)
+    found["bytes a token"] = f"{stats['bytes_per_token']:.2f}"
+    found["engine"] = stats["engine"]
+    return found
+
+
+def sections(manifest: Manifest) -> list[Section]:
+    stats = manifest.stats
+    found: list[Section] = [_lengths(stats), _commonest(stats["commonest"])]
+    passages = [
+        Passage(
+            f"{split}, document {number}", [(document["text"] + ("" if document["whole"] else " …"), False)]
+        )
+        for split in ("train", "val")
+        for number, document in enumerate(stats["first_documents"][split])
+    ]
+    found.append(Passages("First documents", passages, "Decoded from the written files."))
+    if bad_rows := stats["bad_rows"]:
+        columns = ["file", "row", "line", "cause"]
+        note = f"The first {len(bad_rows):,} of {stats['rows']['bad']:,}. Rows count from 0 in their file."
+        found.append(Table("Bad rows", columns, [[row[name] for name in columns] for row in bad_rows], note))
+    return found
+
+
+def _held(split: dict[str, Any]) -> str:
+    return f"{split['tokens']:,} tokens in {split['documents']:,} document{'s' * (split['documents'] != 1)}"
+
+
+def _lengths(stats: dict[str, Any]) -> Bars:
+    counts = [
+        a + b
+        for a, b in itertools.zip_longest(stats["train"]["lengths"], stats["val"]["lengths"], fillvalue=0)
+    ]
+    first = next(power for power, count in enumerate(counts) if count)
+    labels = [f"{2**power:,}–{2 ** (power + 1) - 1:,}" for power in range(first, len(counts))]
+    return Bars("Document lengths", labels, counts[first:], "tokens, with the EOT", "documents")
+
+
+def _commonest(commonest: dict[str, Any]) -> Table:
+    rows = [
+        [repr(t["text"]), t["id"], f"{t['count'] / commonest['counted']:.2%}"] for t in commonest["tokens"]
+    ]
+    note = f"Counted on {commonest['counted']:,} tokens spread evenly over train."
+    return Table("Commonest tokens", ["token", "id", "share"], rows, note)
