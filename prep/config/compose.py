@@ -18,7 +18,7 @@ from prep.config.presets import CONF, PACKAGE, Presets
 from prep.core.errors import SettingsError
 from prep.core.secrets import redact_all
 from prep.core.settings import as_plain, keys_of
-from prep.request import Common, Request, check_keys, parse_request
+from prep.request import Common, Request, check_keys, find_task, parse_request
 from prep.tasks import TASKS
 
 
@@ -36,13 +36,17 @@ def register() -> None:
 def compose(overrides: Sequence[str], presets: Presets) -> DictConfig:
     search = [f"hydra.searchpath=[{quoted(f'file://{presets.config_dir}')}]"] if presets.config_dir else []
     with explained(), _own_hydra():
-        config = hydra.compose("config", [*search, *overrides], return_hydra_config=True)
-        if config.task in TASKS and config.hydra.runtime.choices.task is None:
-            # An experiment may name its task as a plain key.
-            config = hydra.compose(
-                "config", [*search, f"task={config.task}", *overrides], return_hydra_config=True
-            )
-    return config
+        return hydra.compose("config", [*search, *overrides], return_hydra_config=True)
+
+
+def with_task(overrides: Sequence[str], presets: Presets) -> list[str]:
+    """A user's experiment may name its task as a plain key. Its groups exist only once it is picked."""
+    experiment = [each for each in overrides if each.startswith("experiment=") and "," not in each]
+    if presets.config_dir and experiment and not any(each.startswith("task=") for each in overrides):
+        config = compose(experiment, presets)
+        if config.task and config.hydra.runtime.choices.task is None:
+            return [f"task={find_task(config.task).name}", *overrides]
+    return list(overrides)
 
 
 def resolve(config: DictConfig, presets: Presets) -> dict[str, Any]:
@@ -56,12 +60,12 @@ def resolve(config: DictConfig, presets: Presets) -> dict[str, Any]:
 
 
 def compose_request(overrides: Sequence[str], presets: Presets) -> Request:
-    return parse_request(resolve(compose(overrides, presets), presets))
+    return parse_request(resolve(compose(with_task(overrides, presets), presets), presets))
 
 
 def as_yaml(overrides: Sequence[str], presets: Presets, part: str, resolved: bool) -> str:
     """The configuration as `--cfg` shows it: the job's keys, Hydra's, or all."""
-    config = compose(overrides, presets)
+    config = compose(with_task(overrides, presets), presets)
     values: Any = OmegaConf.to_container(config)
     own = {"hydra": values.pop("hydra")}
     if resolved:

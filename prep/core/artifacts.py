@@ -126,7 +126,7 @@ def _reusable(job: Job, target: Target, claim: Claim | None = None) -> Manifest 
         return None
     if claim:
         _tidy(claim, old, now)
-    elif now is not old or stage.exists():
+    elif now is not old or stage.parent.exists():
         with contextlib.suppress(OSError, PrepError), contextlib.ExitStack() as stack:
             _tidy(_enter(stack, job, target), old, now)  # a courtesy: reuse needs no write access
     return now

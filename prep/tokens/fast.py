@@ -101,14 +101,10 @@ class FastPath:
             fast = [self._encode(*buffers_of(pa.array(sample, pa.large_string())))[0]]
         for text, ours, right in zip(sample, fast, self._tokenizer.encode(sample), strict=True):
             if not np.array_equal(ours, right):
-                raise FastPathDiffers(
+                raise OutputError(
                     f"gigatoken and {self._tokenizer.library} give different ids for the document "
                     f"that begins {text[:60]!r}.\nRun again with engine=reference, and please report it."
                 )
-
-
-class FastPathDiffers(OutputError):
-    """What the fast path has written so far cannot be trusted."""
 
 
 class _Engines:

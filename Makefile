@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint pins.txt
+
+.PHONY: demo setup test peers check format bench pins
+
+demo: .venv/.base
+	$(BIN)/python -m prep experiment=quickstart
+
+setup: .venv/.all
+
+test: .venv/.all
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+peers: .venv/.all
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m peer
+
+check: .venv/.all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: .venv/.all
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+bench: .venv/.all
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Writes down what .venv holds. Upgrade there first.
+pins:
+	$(BIN)/python -m pip list --format freeze --exclude prep --exclude pip | sed 's/+cpu$$//' > pins.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml pins.txt | $(BIN)/python
+	@echo "Installing prep into .venv; the first time takes a minute or two."
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.all: pyproject.toml pins.txt | $(BIN)/python
+	@echo "Installing prep and every extra into .venv; the first time takes a few minutes."
+	$(INSTALL) --editable '.[dev]'
+	@touch $@ .venv/.base

@@ -1,0 +1,34 @@
+"""Runs the chosen benchmarks, or all, and prints one table."""
+
+import argparse
+import importlib
+from pathlib import Path
+
+from benchmarks.measure import Bench
+
+NAMES = ["tokenize"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))
+    parser.add_argument(
+        "--corpus", type=Path, default=Path("../shared/data/corpus"), help="a folder of parquet"
+    )
+    parser.add_argument("--scale", type=float, default=1.0, help="shrinks or grows every input")
+    parser.add_argument("--repeats", type=int, default=2, help="the best of so many runs counts")
+    parser.add_argument(
+        "--work", type=Path, default=Path("outputs/bench"), help="inputs are built and kept here"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(NAMES):
+        parser.error(f"no benchmark is called {unknown.pop()}")
+    bench = Bench(arguments.work.absolute(), arguments.corpus.absolute(), arguments.scale, arguments.repeats)
+    print("| case | prep | beside | result | goal | met |\n| --- | --- | --- | --- | --- | --- |")
+    for name in arguments.names or NAMES:
+        for row in importlib.import_module(f"benchmarks.{name}").rows(bench):
+            print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main()

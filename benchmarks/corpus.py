@@ -1,0 +1,70 @@
+"""Large text inputs: a small corpus's documents, repeated in new orders."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from isal import igzip
+
+from benchmarks.measure import Bench
+
+FILES = 40
+
+
+def _groups(bench: Bench) -> Iterator[pa.Table]:
+    paths = sorted(bench.corpus.rglob("*.parquet"))
+    if not paths:
+        raise SystemExit(f"{bench.corpus} holds no parquet. Name a folder of it with --corpus.")
+    table = pa.concat_tables(pq.read_table(path, columns=["text"]) for path in paths).combine_chunks()
+    rng = np.random.default_rng(0)
+    while True:
+        yield table.take(rng.choice(len(table), 1000, replace=len(table) < 1000))
+
+
+def parquet(bench: Bench, size: float = 4e9, files: int = FILES) -> Path:
+    """Snappy, with 1,000 rows a group. `size` is on disk."""
+
+    def build(folder: Path) -> None:
+        groups = _groups(bench)
+        for number in range(files):
+            with open(folder / f"part-{number}.parquet", "wb") as file:
+                first = next(groups)
+                with pq.ParquetWriter(
+                    file, first.schema, compression="snappy", use_dictionary=False
+                ) as writer:
+                    writer.write_table(first)
+                    while file.tell() < size * bench.scale / files:
+                        writer.write_table(next(groups))
+
+    return bench.built(f"parquet-{size:g}-{files}", build)
+
+
+def first_files(bench: Bench, count: int) -> Path:
+    def build(folder: Path) -> None:
+        for number in range(count):
+            os.link(whole / f"part-{number}.parquet", folder / f"part-{number}.parquet")
+
+    whole = parquet(bench)
+    return bench.built(f"first-{count}", build)
+
+
+def jsonl(bench: Bench, files: int, gzipped: bool, size: float = 2e9) -> Path:
+    """`size` is before compression."""
+
+    def build(folder: Path) -> None:
+        tables = itertools.islice(_groups(bench), 50)
+        blocks = itertools.cycle(
+            "".join(json.dumps(row) + "\n" for row in t.to_pylist()).encode() for t in tables
+        )
+        for number in range(files):
+            path, left = folder / f"part-{number}.jsonl{'.gz' * gzipped}", size * bench.scale / files
+            with (igzip.open if gzipped else open)(path, "wb") as file:
+                while left > 0:
+                    left -= file.write(next(blocks))
+
+    return bench.built(f"jsonl-{files}{'-gz' * gzipped}", build)

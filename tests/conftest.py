@@ -1,0 +1,58 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    """Every test stands in its own folder, so that default outputs land there."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+
+
+class CommandLine:
+    """`python -m prep` as a real process. Tracking is off unless a test names it."""
+
+    def start(self, *arguments, env=None, **options):
+        untracked = [] if any(str(each).startswith("tracking") for each in arguments) else ["tracking=none"]
+        return subprocess.Popen(
+            [sys.executable, "-m", "prep", *map(str, arguments), *untracked],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            env=os.environ | (env or {}),
+            **options,
+        )
+
+    def run(self, *arguments, **options):
+        with self.start(*arguments, **options) as process:
+            stdout, stderr = process.communicate()
+        return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+    def __call__(self, *arguments, **options):
+        done = self.run(*arguments, **options)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    def fails(self, *arguments, **options):
+        done = self.run(*arguments, **options)
+        assert done.returncode != 0, done.stdout
+        assert "Traceback" not in done.stderr, done.stderr
+        return done.stderr
+
+
+@pytest.fixture
+def cli():
+    return CommandLine()

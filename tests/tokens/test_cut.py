@@ -1,0 +1,30 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prep.tokens.cut import Budget, Cut
+from prep.tokens.documents import Documents
+from tests.corpora import cut_documents
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 9), max_size=12)),
+    st.none() | st.integers(1, 80),
+    st.integers(0, 30),
+    st.integers(1, 6) | st.just(2**62),
+)
+def test_the_cut_equals_a_plain_loop_however_rows_are_batched(batches, tokens, val_tokens, val_every):
+    cut, ours, rows = Cut(Budget(tokens, val_tokens, val_every)), {"val": [], "train": []}, []
+    for batch in batches:
+        ids = [[len(rows) + at] * (length - 1) + [-1] if length else [] for at, length in enumerate(batch)]
+        rows += ids
+        if cut.full:
+            continue
+        documents = Documents(np.array([i for row in ids for i in row], np.int64), np.array(batch, np.int64))
+        val, train, read = cut.choose(documents.lengths)
+        for split, chosen in ("val", val), ("train", train):
+            ours[split] += documents.take(chosen).ids.tolist()
+            getattr(cut, split).add(documents.lengths[chosen], 0)
+        cut.rows += read
+    plain = cut_documents(rows, tokens, val_tokens, val_every, encode=lambda row: row[:-1], eot=-1)
+    assert ours == {split: [i for row in documents for i in row] for split, documents in plain.items()}
