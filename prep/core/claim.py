@@ -137,6 +137,12 @@ def stored_request(stage: Path) -> dict[str, Any] | None:
         return None
 
 
+def pinned_commits(out: Path, name: str) -> dict[str, str]:
+    """The hub commits that unfinished work began with, by the path of their input."""
+    request = stored_request(stage_folder(out, name))
+    return request["pins"] if request else {}
+
+
 def unusable_work(job: Job, target: Target) -> str | None:
     """Why the unfinished work in the stage cannot serve this request. Raises if it is worth keeping."""
     stage = stage_folder(job.out, target.name)

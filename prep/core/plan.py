@@ -103,7 +103,7 @@ def portable(value: Any, cwd: str | None = None) -> Any:
     if isinstance(value, list):
         return [portable(item, base) for item in value]
     if base and isinstance(value, str) and (value + os.sep).startswith(base + os.sep):
-        return "." + value[len(base) :]
+        return value[len(base) + 1 :] or "."
     return value
 
 

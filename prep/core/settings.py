@@ -4,6 +4,7 @@ import enum
 import itertools
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, TypeVar
@@ -126,6 +127,16 @@ def location(value: Any) -> str:
     if "\0" in name:
         raise SettingsError("a path cannot hold a NUL")
     return name if "://" in name else os.path.abspath(os.path.expanduser(name))
+
+
+def location_or_hub(value: Any) -> str:
+    """Like `location`, but `org/name` stays a hub id unless there is such a path."""
+    name = text(value)
+    return name if is_hub_id(name) and not os.path.lexists(name) else location(name)
+
+
+def is_hub_id(name: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) is not None
 
 
 def one_of(*words: str) -> Parser:

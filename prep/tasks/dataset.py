@@ -1,10 +1,12 @@
 """The `dataset` keys, for the tasks that read text."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from prep.core.errors import SettingsError
+from prep.core.inputs import Input
 from prep.core.plan import Job
 from prep.core.settings import key, list_of, location, one_of, text
 from prep.text.batch import ReadOptions
@@ -28,10 +30,12 @@ class Dataset:
         names = [part for part in self.path[0].split(os.sep) if "*" not in part] if self.path else []
         return names[-1].partition(".")[0] if names else ""
 
-    def files(self, job: Job) -> list[SourceFile]:
+    def find(self, job: Job, pins: Mapping[str, str]) -> tuple[list[SourceFile], list[Input]]:
+        """The files to read, and the inputs that stand for them in the manifest."""
         if not self.path:
             raise SettingsError("Say what to read, as in dataset.path=my/corpus.")
-        return find_files(self.path, exclude=job.out)
+        files = find_files(self.path, exclude=job.out)
+        return files, [file.input for file in files]
 
     def options(self) -> ReadOptions:
         return ReadOptions(self.column, self.document)

@@ -3,22 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from prep.core.claim import pinned_commits
 from prep.core.errors import InputError
 from prep.core.manifest import Manifest
 from prep.core.plan import Job, Outcome, Plan, Target
-from prep.core.settings import Role, flag, group, key, one_of, or_all, positive, text
+from prep.core.settings import Role, flag, group, key, one_of, or_all, positive
 from prep.core.stage import Stage
 from prep.core.units import parse_count, show_count, show_size
 from prep.tasks.dataset import Dataset
 from prep.tasks.task import Task
+from prep.tasks.tokenizer import TokenizerSettings
 from prep.tokens import shown
 from prep.tokens.shortfall import check_train
-from prep.tokens.tokenizer import find_tokenizer
-
-
-@dataclass(frozen=True)
-class TokenizerSettings:
-    name: str = key("gpt2", text, "The tokenizer.")
 
 
 @dataclass(frozen=True)
@@ -37,12 +33,12 @@ class Settings:
 
 
 def plan(settings: Settings, job: Job) -> Plan:
-    files = settings.dataset.files(job)
-    tokenizer = find_tokenizer(settings.tokenizer.name)
+    files, inputs = settings.dataset.find(job, pinned_commits(job.out, "tokens"))
+    tokenizer = settings.tokenizer.find()
     target = Target(
         "tokens",
         settings,
-        inputs=[*(file.input for file in files), tokenizer.input],
+        inputs=[*inputs, tokenizer.input],
         files=["val.bin", "train.bin"],
         size=2 * min(settings.tokens, sum(file.size for file in files) // 8) if settings.tokens else None,
         tracks_inputs=True,

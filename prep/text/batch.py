@@ -44,6 +44,8 @@ class Batch:
     faults: tuple[Fault, ...] = ()
     lines: int = 0
     """The lines that it spans, blank ones and headers included."""
+    filtered: pa.BooleanArray | None = None
+    """True for each row that `where` drops. Its text is null."""
 
 
 @dataclass(frozen=True)

@@ -3,19 +3,19 @@
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
-from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple, TypeVar
 
 from prep.core.names import printable
 from prep.core.plan import digest, portable
-from prep.text.batch import Batch, LongText, ReadOptions
+from prep.text.batch import Batch, LongText, Piece, ReadOptions
 from prep.text.columns import loosely
 from prep.text.faults import Spoiled
 from prep.text.pieces import pieces
 from prep.text.schedule import in_order
 from prep.text.source import FORMATS, SourceFile, extensions
 
+C = TypeVar("C")
 R = TypeVar("R")
 Rows = list[tuple[int, Batch | LongText]]
 """Consecutive batches, each with the number of its file. A LongText stands alone."""
@@ -29,6 +29,38 @@ class Position(NamedTuple):
     group: int = 0
     piece: int = 0
     chunk: int = 0
+
+
+@dataclass(frozen=True)
+class Unit(Generic[C]):
+    """A piece, or what is left of it: the share of work that goes to one rank."""
+
+    position: Position
+    source_bytes: int
+    chunks: Callable[[], Iterator[Callable[[], C]]]
+
+    def after(self, count: int) -> "Unit[C]":
+        """The same without its first chunks."""
+        position = self.position._replace(chunk=self.position.chunk + count)
+        return replace(self, position=position, chunks=lambda: itertools.islice(self.chunks(), count, None))
+
+
+def read_units(
+    units: Iterator[Unit[C]], work: Callable[[C], R], workers: int, demand: Callable[[], int | None]
+) -> Generator[tuple[Position, R], None, None]:
+    """Applies `work` to every chunk, in threads, and yields each result with the position after it.
+
+    `demand` estimates the source bytes that are still needed beyond the results taken; None means all.
+    """
+
+    def run(chunk: Callable[[], C], after: Position) -> tuple[Position, R]:
+        return after, work(chunk())
+
+    def lane(unit: Unit[C]) -> Iterator[Callable[[], tuple[Position, R]]]:
+        for index, chunk in enumerate(unit.chunks(), unit.position.chunk + 1):
+            yield functools.partial(run, chunk, unit.position._replace(chunk=index))
+
+    return in_order(map(lane, units), workers)
 
 
 class _Chosen(Exception):
@@ -51,23 +83,17 @@ class Corpus:
             chain.append(digest([chain[-1], portable([self.files[i].input.to_json() for i in group])]))
         return chain[1:]
 
-    def read(
-        self, work: Callable[[Rows], R], workers: int, start: Position
-    ) -> Generator[tuple[Position, R], None, None]:
-        """Applies `work` to every chunk from `start`, in threads. Yields the position after each."""
-
-        def run(chunk: Callable[[], Rows], after: Position) -> tuple[Position, R]:
-            return after, work(chunk())
-
-        def chunks(
-            first: Position, piece: Iterator[Callable[[], Rows]]
-        ) -> Iterator[Callable[[], tuple[Position, R]]]:
-            for index, chunk in itertools.islice(enumerate(piece, 1), first.chunk, None):
-                yield functools.partial(run, chunk, first._replace(chunk=index))
-
-        lanes = (chunks(first, piece) for first, piece in self._pieces(start))
-        with closing(in_order(lanes, workers)) as results:
-            yield from results
+    def units(self, start: Position) -> Iterator[Unit[Rows]]:
+        """The pieces from `start` on. Each file is opened only when its turn comes."""
+        for number in range(start.group, len(self.groups)):
+            group = self.groups[number]
+            found = self._pieces_of(group[0])
+            if len(group) > 1:
+                found = iter([(functools.partial(self._pack, group), sum(self.files[i].size for i in group))])
+            for index, (chunks, size) in enumerate(found):
+                if (number, index) >= start[:2]:
+                    unit = Unit(Position(number, index), size, chunks)
+                    yield unit.after(start.chunk) if (number, index) == start[:2] else unit
 
     def _same_column(self, name: str) -> None:
         """A later file that lacks the column must not be read from its ids or titles instead."""
@@ -91,25 +117,18 @@ class Corpus:
             return str(chosen)
         return None
 
-    def _pieces(self, start: Position) -> Iterator[tuple[Position, Iterator[Callable[[], Rows]]]]:
-        for number in range(start.group, len(self.groups)):
-            group = self.groups[number]
-            found = [self._pack(group)] if len(group) > 1 else self._pieces_of(group[0])
-            for index, piece in enumerate(found):
-                if (number, index) >= start[:2]:
-                    yield max(start, Position(number, index)), piece
+    def _pieces_of(self, file: int) -> Iterator[tuple[Callable[[], Iterator[Callable[[], Rows]]], int]]:
+        def tagged(piece: Piece) -> Iterator[Callable[[], Rows]]:
+            return (functools.partial(lambda chunk: [(file, chunk())], chunk) for chunk in piece.chunks())
 
-    def _pieces_of(self, file: int) -> Iterator[Iterator[Callable[[], Rows]]]:
-        def tagged(chunk: Callable[[], Batch | LongText]) -> Callable[[], Rows]:
-            return lambda: [(file, chunk())]
-
-        return (map(tagged, piece.chunks()) for piece in pieces(self.files[file], self.options))
+        for piece in pieces(self.files[file], self.options):
+            yield functools.partial(tagged, piece), piece.source_bytes
 
     def _pack(self, group: range) -> Iterator[Callable[[], Rows]]:
         held: Rows = []
         size = 0
         for file in group:
-            for chunk in itertools.chain.from_iterable(self._pieces_of(file)):
+            for chunk in itertools.chain.from_iterable(chunks() for chunks, _ in self._pieces_of(file)):
                 [(_, batch)] = rows = chunk()
                 if held and (isinstance(batch, LongText) or size >= _PACK_BYTES):
                     yield held.copy

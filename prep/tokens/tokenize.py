@@ -17,7 +17,7 @@ from prep.core.stage import Stage
 from prep.core.stream import Stream
 from prep.core.units import show_count
 from prep.text.batch import LongText
-from prep.text.corpus import Corpus, Position, Rows
+from prep.text.corpus import Corpus, Position, Rows, read_units
 from prep.tokens.block import Block, encode_long_row, encode_rows
 from prep.tokens.cut import SPLITS, Budget, Cut, Tally, cut_lone_document
 from prep.tokens.documents import Documents
@@ -54,7 +54,9 @@ class Tokenization:
         workers = self._stage.job.workers
         with (
             self._progress,
-            closing(self._corpus.read(self._encode_ahead, workers, self._position)) as chunks,
+            closing(
+                read_units(self._corpus.units(self._position), self._encode_ahead, workers, lambda: None)
+            ) as chunks,
         ):
             self._consume((position, self._encode_in_turn(rows)) for position, rows in chunks)
         self._checkpoint()

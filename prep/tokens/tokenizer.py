@@ -27,6 +27,7 @@ class Tokenizer:
     size: int
     """One more than the largest id."""
     eos: int
+    """The delimiter: the tokenizer's own EOS, unless a key gives another."""
     encode: Callable[[Sequence[str]], list[Array]]
     """The reference's ids for each text, with nothing added. Threads may call it at once."""
     decode: Callable[[Sequence[int]], str]
@@ -34,12 +35,17 @@ class Tokenizer:
     """Makes a gigatoken tokenizer of the same vocabulary."""
     seam: re.Pattern[str] | None = None
     """Matches where a text can be cut in two without changing its ids."""
+    bos: int | None = None
+    """Set when each document is to begin with it."""
 
 
 @dataclass(frozen=True)
 class TokenizerFiles:
     input: Input
+    """Its path is a name that `find_tokenizer` takes, and its version a hash of what shapes the ids."""
     load: Callable[[], Tokenizer]
+    loadable: str = _GPT2_REPO
+    """A hub id or path by which transformers loads it, where there is one; else its name."""
 
 
 def find_tokenizer(name: str) -> TokenizerFiles:
