@@ -1,4 +1,4 @@
-"""Texts to documents: the tokenizer's ids and one EOT each, by the fastest engine that gives them."""
+"""Texts to documents: any BOS, the tokenizer's ids and one EOT, by the fastest engine that gives them."""
 
 import importlib.util
 import logging
@@ -14,23 +14,25 @@ import pyarrow as pa
 
 from prep.core.threads import ordered_map
 from prep.tokens.documents import Array, Documents, FileIds, buffers_of, joined
-from prep.tokens.tokenizer import Tokenizer
+from prep.tokens.tokenizer import Tokenizer, check_eos
 
 log = logging.getLogger(__name__)
 
 _SEAM_WINDOW = 4096
+_LARGE_FRAGMENT = 16 << 20
 
 
 class Encoder:
     """Threads may share it."""
 
     def __init__(self, tokenizer: Tokenizer, workers: int = 1, fast: bool = True) -> None:
+        check_eos(tokenizer.eos)
         self.tokenizer, self.workers = tokenizer, workers
         self.eot = tokenizer.eos
         self.dtype: np.dtype[Any] = np.dtype("<u2" if tokenizer.size <= 1 << 16 else "<u4")
         self.engine = tokenizer.library
         self._encode = self._reference
-        if not (fast and tokenizer.new_fast):
+        if not (fast and tokenizer.fast):
             return
         if importlib.util.find_spec("gigatoken") is None:
             log.warning("gigatoken is not installed, so %s encodes: the same ids, slower.", self.engine)
@@ -49,18 +51,29 @@ class Encoder:
             return Documents(np.empty(0, self.dtype), sizes)
         ids, bounds = self._encode(texts.fill_null("") if texts.null_count else texts)
         present = sizes > 0
-        return Documents(
-            np.insert(ids.astype(self.dtype), bounds[1:][present], self.eot), np.diff(bounds) + present
-        )
+        ids, lengths, ends = ids.astype(self.dtype), np.diff(bounds), bounds[1:][present]
+        if self.tokenizer.bos is None:
+            return Documents(np.insert(ids, ends, self.eot), lengths + present)
+        places = np.column_stack([bounds[:-1][present], ends]).ravel()
+        marks = np.tile([self.tokenizer.bos, self.eot], len(ends))
+        return Documents(np.insert(ids, places, marks), lengths + 2 * present)
 
     def encode_long(self, text: Iterable[bytes], scratch: Path) -> Documents:
         """One document of any size, encoded in fragments on all cores and kept in a temporary file."""
 
         def encode(fragment: str) -> Array:
+            if len(fragment) > _LARGE_FRAGMENT:
+                log.warning(
+                    "%s characters have no place where this tokenizer is known to cut, so they are encoded "
+                    "at once. If memory runs out, divide the text into documents.",
+                    f"{len(fragment):,}",
+                )
             return self._encode(pa.array([fragment], pa.large_string()))[0].astype(self.dtype)
 
         file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
         try:
+            if self.tokenizer.bos is not None:
+                file.write(np.array([self.tokenizer.bos], self.dtype).data)
             with closing(ordered_map(encode, _fragments(text, self.tokenizer.seam), self.workers)) as parts:
                 for ids in parts:
                     file.write(ids.data)

@@ -5,20 +5,25 @@ import itertools
 import mmap
 import queue
 import threading
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import awkward as ak
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from prep.core.errors import OutputError
 from prep.tokens.documents import Array, buffers_of, joined
-from prep.tokens.tokenizer import Tokenizer
+from prep.tokens.probes import probe
+from prep.tokens.tokenizer import Tokenizer, panics_as_errors
 
 _UNTRIED, _EQUAL, _DIFFERENT = range(3)
 _FIRST_WIDE = 0x800
 """The first code point of three bytes. Those below it are all tried at the start."""
+_PROBES_AN_ENGINE = 1 << 14
+_MAYBE_NOT_NFC = r"[^\x00-\x{2ff}\x{2010}-\x{2027}]"
 _CACHE_BYTES = 96 << 20
 _CHECK_EVERY = 16
 _CHECK_BYTES = 64 << 10
@@ -30,40 +35,63 @@ class FastPath:
     """
 
     def __init__(self, tokenizer: Tokenizer, workers: int) -> None:
-        self._tokenizer = tokenizer
-        self._engines = _Engines(tokenizer, workers)
+        assert tokenizer.fast
+        self._tokenizer, self._fast = tokenizer, tokenizer.fast
+        self._engines = _Engines(self._fast.own.new_fast, workers)
         self._verdicts = np.zeros(0x110000, np.uint8)
         self._calls = itertools.count()
+        self._prober: Any = None
+        self._probed = 0
+        self._lock = threading.Lock()
+        self._avoided = ""
 
     def agrees(self) -> bool:
-        narrow = np.arange(_FIRST_WIDE)
-        self._try(narrow)
-        return bool(np.all(self._verdicts[narrow] == _EQUAL))
+        """To be asked before `encode`."""
+        try:
+            with panics_as_errors():
+                self._try(np.arange(_FIRST_WIDE))
+                narrow = self._verdicts[:_FIRST_WIDE]
+                equal = map(chr, np.flatnonzero(narrow == _EQUAL).tolist())
+                texts = ["", *(f"a{c}1 {c}{c} .{c}'s" for c in equal)]
+                with self._engines.borrow(0) as engine:
+                    same = _same(engine, texts, self._fast.own.reference(texts))
+        except Exception:  # gigatoken refuses some vocabularies, with errors of any class
+            return False
+        different = np.flatnonzero(narrow == _DIFFERENT).tolist()
+        self._avoided = _any_of([*self._fast.added, *map(chr, different)])
+        return all(same) and min(different, default=0x80) >= 0x80
 
     def encode(self, texts: pa.LargeStringArray) -> tuple[Array, Array]:
         """All ids end to end, and each text's offset in them. `texts` holds no nulls."""
+        ids, bounds = self._routed(texts)
+        if (call := next(self._calls)) % _CHECK_EVERY == 0:
+            self._check(texts, np.diff(buffers_of(texts)[0]), ids, bounds, first=call == 0)
+        return ids, bounds
+
+    def _routed(self, texts: pa.LargeStringArray) -> tuple[Array, Array]:
         offsets, data = buffers_of(texts)
         ids, bounds = self._encode(offsets, data)
-        doubtful = self._doubtful(offsets, data)
+        doubtful = np.union1d(self._doubtful(offsets, data), self._altered(texts))
         if len(doubtful):
             parts = np.split(ids, bounds[1:-1])
             redone = self._tokenizer.encode(texts.take(doubtful).to_pylist())
             for row, right in zip(doubtful, redone, strict=True):
                 parts[row] = right
             ids, bounds = joined(parts)
-        if (call := next(self._calls)) % _CHECK_EVERY == 0:
-            self._check(texts, np.diff(offsets), ids, bounds, first=call == 0)
         return ids, bounds
 
     def _encode(self, offsets: Array, data: Array) -> tuple[Array, Array]:
-        # ak.from_arrow would give an option type, which gigatoken refuses.
-        chars = ak.contents.NumpyArray(data, parameters={"__array__": "char"})
-        strings = ak.contents.ListOffsetArray(
-            ak.index.Index64(offsets), chars, parameters={"__array__": "string"}
-        )
         with self._engines.borrow(len(data)) as engine:
-            layout = engine.encode_batch(ak.Array(strings), parallel=False).layout
-        return layout.content.data, layout.offsets.data
+            return _encode_with(engine, offsets, data)
+
+    def _altered(self, texts: pa.LargeStringArray) -> Array:
+        """The rows in which the reference would find an added token, or that it would normalise."""
+        rows = _matching(texts, self._avoided) if self._avoided else np.empty(0, np.int64)
+        if self._fast.nfc:
+            maybe = _matching(texts, _MAYBE_NOT_NFC)
+            normal = [unicodedata.is_normalized("NFC", text) for text in texts.take(maybe).to_pylist()]
+            rows = np.union1d(rows, maybe[~np.array(normal, bool)])
+        return rows
 
     def _doubtful(self, offsets: Array, data: Array) -> Array:
         at = np.flatnonzero(data >= 0xE0)
@@ -79,15 +107,19 @@ class FastPath:
         return np.unique(np.searchsorted(offsets, at[self._verdicts[points] == _DIFFERENT], "right") - 1)
 
     def _try(self, points: Array) -> None:
-        if not len(points):
-            return
-        probes = [f"a{c}1 {c}{c} .{c}'s" for c in map(chr, points.tolist())]
-        ids, bounds = self._encode(*buffers_of(pa.array(probes, pa.large_string())))
-        fast = ids.tobytes()
-        spans = itertools.pairwise((bounds * ids.itemsize).tolist())
-        right = self._tokenizer.encode(probes)
-        equal = [fast[start:end] == each.tobytes() for (start, end), each in zip(spans, right, strict=True)]
-        self._verdicts[points] = np.where(equal, _EQUAL, _DIFFERENT)
+        for start in range(0, len(points), _PROBES_AN_ENGINE):
+            some = points[start : start + _PROBES_AN_ENGINE]
+            chars = list(map(chr, some.tolist()))
+            texts = list(map(probe, chars))
+            right = self._fast.probing.reference(texts)
+            with self._lock:
+                if self._prober is None or self._probed > _PROBES_AN_ENGINE:
+                    self._prober, self._probed = self._fast.probing.new_fast(), 0
+                self._probed += len(some)
+                equal = np.array(_same(self._prober, texts, right))
+            if self._fast.nfc:  # Python cannot say how a code point newer than its tables is normalised
+                equal &= [unicodedata.category(char) != "Cn" for char in chars]
+            self._verdicts[some] = np.where(equal, _EQUAL, _DIFFERENT)
 
     def _check(
         self, texts: pa.LargeStringArray, sizes: Array, ids: Array, bounds: Array, first: bool
@@ -98,7 +130,7 @@ class FastPath:
         fast = [ids[bounds[row] : bounds[row + 1]] for row in rows]
         if first and not sample:
             sample = [texts[int(sizes.argmax())].as_py()[:_CHECK_BYTES]]
-            fast = [self._encode(*buffers_of(pa.array(sample, pa.large_string())))[0]]
+            fast = [self._routed(pa.array(sample, pa.large_string()))[0]]
         for text, ours, right in zip(sample, fast, self._tokenizer.encode(sample), strict=True):
             if not np.array_equal(ours, right):
                 raise OutputError(
@@ -107,15 +139,39 @@ class FastPath:
                 )
 
 
+def _encode_with(engine: Any, offsets: Array, data: Array) -> tuple[Array, Array]:
+    # ak.from_arrow would give an option type, which gigatoken refuses.
+    chars = ak.contents.NumpyArray(data, parameters={"__array__": "char"})
+    strings = ak.contents.ListOffsetArray(
+        ak.index.Index64(offsets), chars, parameters={"__array__": "string"}
+    )
+    layout = engine.encode_batch(ak.Array(strings), parallel=False).layout
+    return layout.content.data, layout.offsets.data
+
+
+def _same(engine: Any, texts: list[str], right: list[Array]) -> list[bool]:
+    ids, bounds = _encode_with(engine, *buffers_of(pa.array(texts, pa.large_string())))
+    fast = ids.tobytes()
+    spans = itertools.pairwise((bounds * ids.itemsize).tolist())
+    return [fast[start:end] == each.tobytes() for (start, end), each in zip(spans, right, strict=True)]
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join("".join(f"\\x{{{ord(char):x}}}" for char in text) for text in texts if text)
+
+
+def _matching(texts: pa.LargeStringArray, regex: str) -> Array:
+    return np.flatnonzero(pc.match_substring_regex(texts, regex).to_numpy(zero_copy_only=False))
+
+
 class _Engines:
     """One tokenizer for each call under way, since calls on one of them run in turn.
 
     gigatoken's word cache has no bound, so all are replaced when the process has grown by too much.
     """
 
-    def __init__(self, tokenizer: Tokenizer, workers: int) -> None:
-        assert tokenizer.new_fast
-        self._new = tokenizer.new_fast
+    def __init__(self, new: Callable[[], Any], workers: int) -> None:
+        self._new = new
         self._idle: queue.LifoQueue[tuple[int, Any]] = queue.LifoQueue()
         for _ in range(workers):
             self._idle.put((-1, None))

@@ -2,22 +2,46 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+import os
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from prep.core.disk import sha256_of
-from prep.core.errors import InputError, SettingsError
-from prep.core.hub import cached_file
+from prep.core.errors import SettingsError
 from prep.core.inputs import Input
+from prep.core.settings import is_hub_id, location
 
 if TYPE_CHECKING:
     from prep.tokens.documents import Array
 
-_GPT2_REPO = "openai-community/gpt2"
-_GPT2_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"  # as tiktoken pins it
+GPT2_REPO = "openai-community/gpt2"
+NO_EOS = -1
+_ENCODINGS = re.compile(r"gpt2|\w+k_(base|edit|harmony)")
+
+
+@dataclass(frozen=True)
+class Engines:
+    """One vocabulary in both libraries, with no added tokens and no normaliser."""
+
+    reference: Callable[[Sequence[str]], list[Array]]
+    new_fast: Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Fast:
+    """What the fast path needs, for a tokenizer whose structure is proven."""
+
+    own: Engines
+    probing: Engines
+    """The same pattern over the vocabulary of `probes`."""
+    added: tuple[str, ...] = ()
+    """A document that holds one of these goes to the reference."""
+    nfc: bool = False
+    """Whether one that is not in NFC does too."""
 
 
 @dataclass(frozen=True)
@@ -27,12 +51,11 @@ class Tokenizer:
     size: int
     """One more than the largest id."""
     eos: int
-    """The delimiter: the tokenizer's own EOS, unless a key gives another."""
+    """The delimiter: the tokenizer's own EOS, unless a key gives another. With NO_EOS it only decodes."""
     encode: Callable[[Sequence[str]], list[Array]]
     """The reference's ids for each text, with nothing added. Threads may call it at once."""
     decode: Callable[[Sequence[int]], str]
-    new_fast: Callable[[], Any] | None = None
-    """Makes a gigatoken tokenizer of the same vocabulary."""
+    fast: Fast | None = None
     seam: re.Pattern[str] | None = None
     """Matches where a text can be cut in two without changing its ids."""
     bos: int | None = None
@@ -40,25 +63,95 @@ class Tokenizer:
 
 
 @dataclass(frozen=True)
+class Vocabulary:
+    """What a tokenizer's files say, before any key has its say."""
+
+    version: str
+    loadable: str
+    size: int
+    id_of: Callable[[str], int | None]
+    eos: int | None
+    bos: Callable[[], int | None]
+    load: Callable[[], Tokenizer]
+
+
+@dataclass(frozen=True)
 class TokenizerFiles:
     input: Input
     """Its path is a name that `find_tokenizer` takes, and its version a hash of what shapes the ids."""
     load: Callable[[], Tokenizer]
-    loadable: str = _GPT2_REPO
+    loadable: str = GPT2_REPO
     """A hub id or path by which transformers loads it, where there is one; else its name."""
+    size: int = 0
+    eos: int = NO_EOS
 
 
-def find_tokenizer(name: str) -> TokenizerFiles:
-    if name != "gpt2":
-        raise SettingsError(f"Unknown tokenizer {name}. The one that prep has is gpt2.")
-    # tiktoken's own download host is closed to many clusters, and the hub has the same file.
-    vocabulary = cached_file(_GPT2_REPO, "vocab.json")
-    if sha256_of(vocabulary) != _GPT2_SHA256:
-        raise InputError(f"{vocabulary.resolve()} is not GPT-2's vocabulary. Delete it to fetch it again.")
-    return TokenizerFiles(Input(name, "tokenizer", version=_GPT2_SHA256), lambda: _load_gpt2(vocabulary))
+def tokenizer_name(name: str) -> str:
+    """A path made absolute; an encoding or a hub id as it is. A folder `gpt2` is meant only as `./gpt2`."""
+    if _ENCODINGS.fullmatch(name):
+        return name
+    named = is_hub_id(name.partition("@")[0]) or re.fullmatch(r"\w[\w.-]*", name)
+    if named and not os.path.lexists(name) and not name.endswith((".json", ".model")):
+        return name
+    if "://" in name:
+        raise SettingsError("a tokenizer is not read from a URL. Give its hub id, or download it")
+    return location(name)
 
 
-def _load_gpt2(vocabulary: Path) -> Tokenizer:
-    from prep.tokens.gpt2 import load_gpt2
+def find_tokenizer(name: str, eos: str | None = None, bos: str | None = None) -> TokenizerFiles:
+    """A hub id may end in `@revision`. `eos` and `bos` are a token's text or id, and `bos` also `true`."""
+    name = tokenizer_name(name)
+    found = _vocabulary(name)
+    last = found.eos if eos is None else _token("eos", eos, name, found)
+    first = None if bos is None else found.bos() if bos == "true" else _token("bos", bos, name, found)
+    if bos is not None and first is None:
+        raise SettingsError(f"{name} names no BOS. Give a token's text or id as tokenizer.bos.")
+    version = found.version
+    if (last, first) != (found.eos, None):
+        version = hashlib.sha256(f"{version} {last} {first}".encode()).hexdigest()
+    delimiter = NO_EOS if last is None else last
+    return TokenizerFiles(
+        Input(name, "tokenizer", version=version),
+        lambda: replace(found.load(), eos=delimiter, bos=first),
+        found.loadable,
+        found.size,
+        delimiter,
+    )
 
-    return load_gpt2(vocabulary)
+
+def check_eos(eos: int, name: str = "The tokenizer") -> None:
+    if eos == NO_EOS:
+        raise SettingsError(
+            f"{name} names no single EOS to put between documents.\n"
+            "Give a token's text or id, as in 'tokenizer.eos=</s>' or tokenizer.eos=102."
+        )
+
+
+@contextlib.contextmanager
+def panics_as_errors() -> Iterator[None]:
+    """A panic in Rust arrives as a BaseException whose class cannot be imported."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error).__name__ == "PanicException":
+            raise RuntimeError(str(error)) from None
+        raise
+
+
+def _vocabulary(name: str) -> Vocabulary:
+    from prep.tokens import encodings, tokenizer_json
+
+    if os.path.isabs(name):
+        return tokenizer_json.on_disk(Path(name))
+    repo, _, revision = name.partition("@")
+    return tokenizer_json.on_hub(repo, revision or None) if "/" in repo else encodings.find_encoding(name)
+
+
+def _token(role: str, given: str, name: str, found: Vocabulary) -> int:
+    number = int(given) if re.fullmatch("-?[0-9]+", given) else found.id_of(given)
+    if number is None or not 0 <= number < found.size:
+        raise SettingsError(
+            f"tokenizer.{role}={given!r} is not a token of {name}.\n"
+            f"Give one token as its vocabulary spells it, or an id from 0 to {found.size - 1}."
+        )
+    return number

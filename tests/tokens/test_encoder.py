@@ -36,9 +36,12 @@ def reference(rows):
     return [token for row in rows if row for token in (*gpt2().encode_ordinary(row), EOT)]
 
 
-def test_the_fast_path_equals_tiktoken_on_every_code_point(encoder):
+@pytest.mark.parametrize(
+    "span", [range(0x20000), pytest.param(range(0x20000, 0x110000), marks=pytest.mark.peer)], ids=str
+)
+def test_the_fast_path_equals_tiktoken_on_every_code_point(encoder, span):
     assert encoder.engine == "gigatoken"
-    points = [chr(point) for point in range(0x110000) if not 0xD800 <= point < 0xE000]
+    points = [chr(point) for point in span if not 0xD800 <= point < 0xE000]
     # Not the text that the fast path tries a code point with, so that its trial is put to the test too.
     probes = [f"The{c}'ll 20{c}7  {c}\n{c}!" for c in points]
     rows = ["".join(probes[start : start + 16]) for start in range(0, len(probes), 16)]
@@ -47,7 +50,7 @@ def test_the_fast_path_equals_tiktoken_on_every_code_point(encoder):
 
 def test_gigatoken_alone_differs_on_a_letter_that_tiktoken_does_not_know(tokenizer, encoder):
     text = "\u088f's"
-    assert tokenizer.new_fast().encode(text).tolist() != gpt2().encode_ordinary(text)
+    assert tokenizer.fast.own.new_fast().encode(text).tolist() != gpt2().encode_ordinary(text)
     assert ids_of(encoder, ["a", text, "b"]) == reference(["a", text, "b"])
 
 
@@ -80,7 +83,8 @@ def test_a_difference_in_the_sample_stops_the_run(tokenizer):
 def test_the_word_cache_is_replaced_when_memory_grows(tokenizer, monkeypatch):
     made, resident = [], iter(range(1, 10**12, 50 << 20))
     monkeypatch.setattr(fast, "_resident_bytes", lambda: next(resident))
-    counting = dataclasses.replace(tokenizer, new_fast=lambda: made.append(1) or tokenizer.new_fast())
-    encoder = Encoder(counting)
+    own = tokenizer.fast.own
+    counting = dataclasses.replace(own, new_fast=lambda: made.append(1) or own.new_fast())
+    encoder = Encoder(dataclasses.replace(tokenizer, fast=dataclasses.replace(tokenizer.fast, own=counting)))
     assert [ids_of(encoder, ["a b"]) for _ in range(10)] == [reference(["a b"])] * 10
     assert 1 < len(made) < 5

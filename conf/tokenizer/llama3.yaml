@@ -1,0 +1,3 @@
+# Llama 3's tokenizer, which is gated. Its models also expect tokenizer.bos=true.
+name: meta-llama/Llama-3.1-8B
+eos: "<|end_of_text|>"

@@ -1,0 +1,54 @@
+"""The patterns that cut text into words for which gigatoken's cuts and our seams are proven."""
+
+import re
+from dataclasses import dataclass
+
+SPACE_SEAM = re.compile(r"(?<=[^\s\u180e]) ")
+_GPT2_SEAM = re.compile(r"(?<=[^\s\u180e])[ \n]")
+# Later patterns join a newline to the punctuation before it, but never to the word after it.
+_LINE_SEAM = re.compile(SPACE_SEAM.pattern + r"|(?<=\n)(?=[^\W_])")
+
+
+@dataclass(frozen=True)
+class Pattern:
+    scheme: str
+    """gigatoken's name for it."""
+    regex: str
+    seam: re.Pattern[str] = _LINE_SEAM
+    by_line: bool = True
+    """Whether white space is cut after its last newline."""
+
+
+_ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED = rf"{_LEAD}{_UPPER}*{_LOWER}+", rf"{_LEAD}{_UPPER}+{_LOWER}*"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
+_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
+GPT2 = Pattern(
+    "gpt2",
+    r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s",
+    _GPT2_SEAM,
+    by_line=False,
+)
+CL100K = Pattern(
+    "cl100k",
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+"
+    r"|\s++$|\s*[\r\n]|\s+(?!\S)|\s",
+)
+_PORTABLE = (
+    # Llama 3, OLMo 2, and cl100k as a tokenizer.json spells it.
+    Pattern("olmo3", rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_BLANKS}"),
+    Pattern("qwen2", rf"{_ENDINGS}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_BLANKS}"),
+    Pattern(
+        "o200k",
+        rf"{_CASED[0]}{_ENDINGS}?|{_CASED[1]}{_ENDINGS}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_BLANKS}",
+    ),
+    # Also Mistral's Tekken.
+    Pattern("nemotron", rf"{_CASED[0]}|{_CASED[1]}|\p{{N}}|{_SIGNS}[\r\n/]*|{_BLANKS}"),
+)
+
+IN_TOKENIZERS = {pattern.regex: pattern for pattern in _PORTABLE}
+"""Its regex engine gives `$` and `{1,3}+` other meanings, so tiktoken's own spellings are left out."""
+IN_TIKTOKEN = {pattern.regex: pattern for pattern in (GPT2, CL100K, *_PORTABLE)}

@@ -1,0 +1,27 @@
+"""A text and a vocabulary that show what a library takes a code point for: letter, digit, space or sign.
+
+A real vocabulary shows a cut between words only where it has a merge across it. This one has them all.
+"""
+
+PAIRS = [
+    pair
+    for neighbour in b"aA1.'"
+    for pair in (
+        *(bytes([neighbour, first]) for first in range(0xC2, 0xF5)),
+        *(bytes([last, neighbour]) for last in range(0x80, 0xC0)),
+    )
+]
+VOCABULARY = {token: rank for rank, token in enumerate([*(bytes([byte]) for byte in range(256)), *PAIRS])}
+
+_HIDDEN = [byte for byte in range(256) if byte == 0x20 or not chr(byte).isprintable()]
+BYTE_OF_LETTER = dict(enumerate(_HIDDEN, 0x100))
+"""Byte-level vocabularies spell each unprintable byte as a letter from U+0100 on."""
+_LETTER_OF_BYTE = {byte: letter for letter, byte in BYTE_OF_LETTER.items()}
+
+
+def probe(char: str) -> str:
+    return f"a{char}a A{char}Aa1{char}1..{char}..a'{char}a"
+
+
+def spelled(token: bytes) -> str:
+    return token.decode("latin-1").translate(_LETTER_OF_BYTE)

@@ -1,0 +1,123 @@
+"""Finds a `tokenizer.json`, on the hub or on disk, with the EOS and BOS that the files beside it name."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from prep.core.errors import InputError, InputUnavailable
+from prep.core.hub import NotOnHub, cached_file, file_beside
+from prep.tokens.tokenizer import Tokenizer, Vocabulary
+
+Json = dict[str, Any]
+_NAME = "tokenizer.json"
+_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json")
+_CONVERT = (
+    "prep reads no slow or sentencepiece tokenizer. transformers converts one, for tokenizer.name=FOLDER:\n"
+    "  AutoTokenizer.from_pretrained({!r}).save_pretrained('FOLDER')"
+)
+_IDLE = {"type", "trim_offsets", "str_rep", "dropout"}
+
+
+def on_hub(repo: str, revision: str | None) -> Vocabulary:
+    try:
+        path = cached_file(repo, _NAME, revision)
+    except NotOnHub as error:
+        raise InputUnavailable(f"{error}\n{_CONVERT.format(repo)}") from None
+    return _read(path, repo, lambda name: file_beside(path, repo, name))
+
+
+def on_disk(given: Path) -> Vocabulary:
+    if not given.exists():
+        raise InputUnavailable(f"There is no tokenizer at {given}. Give a folder or a {_NAME}.")
+    path = given / _NAME if given.is_dir() else given
+    if not path.exists() or path.suffix == ".model":
+        folder = str(path.parent)
+        raise InputError(f"{given} is not and has no {_NAME}.\n{_CONVERT.format(folder)}")
+    if path.name != _NAME:  # the files beside it may be another tokenizer's
+        return _read(path, str(path), lambda _: None)
+    return _read(path, str(path.parent), lambda name: p if (p := path.with_name(name)).exists() else None)
+
+
+def vocabulary_of(model: Json) -> dict[str, int]:
+    vocab = model["vocab"]
+    return vocab if isinstance(vocab, dict) else {piece: rank for rank, (piece, _) in enumerate(vocab)}
+
+
+def _read(path: Path, loadable: str, beside: Callable[[str], Path | None]) -> Vocabulary:
+    spec = _json(path)
+    try:
+        model, added = spec["model"], spec.setdefault("added_tokens", [])
+        if "merges" in model:
+            model["merges"] = [m.split(" ") if isinstance(m, str) else m for m in model["merges"]]
+        ids = vocabulary_of(model) | {token["content"]: token["id"] for token in added}
+        size = max(ids.values()) + 1
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise InputError(f"{path} is not a {_NAME}: it has no model with a vocabulary.") from None
+
+    @functools.cache
+    def config(name: str) -> Json:
+        return _json(found) if (found := beside(name)) else {}
+
+    def named(role: str) -> int | None:
+        for name in _CONFIGS:
+            token = config(name).get(f"{role}_token")
+            token = token.get("content") if isinstance(token, dict) else token
+            if isinstance(token, str):
+                return ids.get(token)
+            number = config(name).get(f"{role}_token_id")
+            if isinstance(number, list) and number:  # a chat model's ways to stop: no telling which
+                return number[0] if len(number) == 1 else None
+            if isinstance(number, int) and 0 <= number < size:
+                return number
+        return None
+
+    eos = named("eos")
+    for token in added:  # as transformers does
+        token["special"] = bool(token.get("special")) or token["id"] == eos
+
+    def load() -> Tokenizer:
+        from prep.tokens.with_tokenizers import load_json
+
+        return load_json(spec, str(path))
+
+    return Vocabulary(_version(spec, eos), loadable, size, ids.get, eos, lambda: named("bos"), load)
+
+
+def _json(path: Path) -> Json:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputUnavailable(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not JSON ({error}). Copy or fetch it again.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is not a tokenizer's file: it holds no JSON object.")
+    return content
+
+
+def _version(spec: Json, eos: int | None) -> str:
+    """The same however the file was written: saving a tokenizer again respells it and adds defaults."""
+    model = {name: value for name, value in spec["model"].items() if name not in _IDLE}
+    model = {name: value for name, value in model.items() if value or name == "unk_id"}
+    added = [
+        [token["id"], token["content"]] if token["special"] else _plain(token)
+        for token in sorted(spec["added_tokens"], key=lambda token: token["id"])
+    ]
+    parts = [model, added, _plain(spec.get("normalizer")), _plain(spec.get("pre_tokenizer")), eos]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _plain(step: Any) -> Any:
+    if isinstance(step, list):
+        return list(map(_plain, step))
+    if not isinstance(step, dict):
+        return step
+    if step.get("type") == "ByteLevel":
+        step = {"use_regex": True} | step
+    elif step.get("type") == "Metaspace":
+        scheme = "always" if step.get("add_prefix_space", True) else "never"
+        step = {"prepend_scheme": scheme, "split": True} | step | {"add_prefix_space": None}
+    return {k: _plain(v) for k, v in step.items() if v is not None and (k == "type" or k not in _IDLE)}

@@ -1,0 +1,216 @@
+"""A `tokenizer.json` loaded for tokenizers, the reference, and for gigatoken where its structure allows."""
+
+import functools
+import itertools
+import json
+import logging
+import os
+import re
+import secrets
+import unicodedata
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from prep.core.errors import InputError
+from prep.tokens import probes
+from prep.tokens.documents import Array
+from prep.tokens.patterns import GPT2, IN_TOKENIZERS, SPACE_SEAM
+from prep.tokens.tokenizer import NO_EOS, Engines, Fast, Tokenizer, panics_as_errors
+from prep.tokens.tokenizer_json import Json, vocabulary_of
+
+log = logging.getLogger(__name__)
+
+_BATCH_CHARS = 1 << 16
+"""The library takes some hundred bytes for each character that it has in hand."""
+_MOST_ADDED_CHARS = 50_000
+_NOT_IN_UTF8 = {0xC0, 0xC1, *range(0xF5, 0x100)}
+
+
+def load_json(spec: Json, path: str) -> Tokenizer:
+    # Our threads are the workers. The library has only this switch to keep it off its pool of all cores.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if spec["model"].get("dropout"):
+        log.warning("%s has BPE dropout, which draws other ids each time. It is turned off.", path)
+    mark = secrets.token_hex(16)
+    spec = _specials_hidden(spec, mark) | {"truncation": None, "padding": None, "post_processor": None}
+    try:
+        with panics_as_errors():
+            reference = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    except Exception as error:  # the library raises the bare class
+        raise InputError(f"tokenizers cannot load {path}: {error}") from None
+    reference.encode_special_tokens = True
+    # The library numbers added tokens itself, whatever the file says.
+    held = {token.content: number for number, token in reference.get_added_tokens_decoder().items()}
+    for token in spec["added_tokens"]:
+        if (number := reference.token_to_id(token["content"])) not in (token["id"], None):
+            raise InputError(
+                f"{path} gives {token['content'].removesuffix(mark)!r} the id {token['id']}, but tokenizers "
+                f"loads it as {number}.\nLoad and save it with tokenizers to settle its ids."
+            )
+    size = max([*vocabulary_of(spec["model"]).values(), *held.values()]) + 1
+    seam = _seam(spec)
+    return Tokenizer(
+        "tokenizers",
+        size,
+        NO_EOS,
+        functools.partial(_encode, reference, seam),
+        lambda ids: reference.decode(list(ids), skip_special_tokens=False).replace(mark, ""),
+        _fast(spec, reference),
+        seam,
+    )
+
+
+def _specials_hidden(spec: Json, mark: str) -> Json:
+    """`encode_special_tokens` leaves the model free to find a special token in its own vocabulary,
+    as xlm-roberta finds `</s>`. So those that it could find get names that no text holds.
+    """
+    model = dict(spec["model"])
+    vocab = vocabulary_of(model)
+    # A single character has no other spelling.
+    hidden = {t["content"] for t in spec["added_tokens"] if t["special"] and len(t["content"]) > 1}
+    hidden &= vocab.keys()
+    if "merges" in model:
+        model["dropout"] = None
+        skip = len(model.get("continuing_subword_prefix") or "")
+        if not model.get("ignore_merges"):
+            hidden = hidden.intersection(a + b[skip:] for a, b in model["merges"])
+        if hidden:
+            model["merges"] = [[a, b] for a, b in model["merges"] if hidden.isdisjoint((a, b, a + b[skip:]))]
+
+    def name(token: str) -> str:
+        return token + mark if token in hidden else token
+
+    if isinstance(model["vocab"], list):
+        model["vocab"] = [[name(piece), score] for piece, score in model["vocab"]]
+    elif hidden:
+        model["vocab"] = {name(token): number for token, number in vocab.items()}
+    if model.get("unk_token"):
+        model["unk_token"] = name(model["unk_token"])
+    added = [token | {"content": name(token["content"])} for token in spec["added_tokens"]]
+    return spec | {"model": model, "added_tokens": added}
+
+
+def _encode(reference: Any, seam: re.Pattern[str] | None, texts: Sequence[str]) -> list[Array]:
+    parts: list[list[Array]] = [[] for _ in texts]
+    for batch in _batches(texts, seam):
+        try:
+            with panics_as_errors():  # unlike `encode`, the batch calls release the GIL
+                done = reference.encode_batch_fast([text for _, text in batch], add_special_tokens=False)
+        except Exception as error:
+            raise InputError(
+                f"tokenizers fails on the text that begins {batch[0][1][:60]!r}, or one soon after: {error}"
+                "\nDrop that document, or choose a tokenizer that can encode it."
+            ) from None
+        for (row, _), encoding in zip(batch, done, strict=True):
+            parts[row].append(np.array(encoding.ids, np.uint32))
+    return [each[0] if len(each) == 1 else np.concatenate(each) for each in parts]
+
+
+def _batches(texts: Sequence[str], seam: re.Pattern[str] | None) -> Iterator[list[tuple[int, str]]]:
+    batch: list[tuple[int, str]] = []
+    size = 0
+    for row, text in enumerate(texts):
+        cuts = [0]
+        while seam and len(text) > cuts[-1] + _BATCH_CHARS:
+            found = seam.search(text, cuts[-1] + _BATCH_CHARS)
+            if not found:
+                break
+            cuts.append(found.start())
+        for start, end in itertools.pairwise([*cuts, len(text)]):
+            batch.append((row, text[start:end]))
+            if (size := size + end - start + 8) >= _BATCH_CHARS:
+                yield batch
+                batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _steps(step: Json | None) -> list[Json]:
+    if step and step["type"] == "Sequence":
+        return [s for each in step.get("normalizers", step.get("pretokenizers", [])) for s in _steps(each)]
+    return [step] if step else []
+
+
+def _kinds(step: Json | None) -> list[str]:
+    return [each["type"] for each in _steps(step)]
+
+
+def _byte_level(spec: Json) -> tuple[Json, re.Pattern[str]] | None:
+    """The pre-tokenizer as gigatoken takes it and its seam, if the text is cut in a way that is proven."""
+    steps, kinds = _steps(spec.get("pre_tokenizer")), _kinds(spec.get("pre_tokenizer"))
+    if set(_kinds(spec.get("normalizer"))) - {"NFC"} or kinds[-1:] != ["ByteLevel"]:
+        return None
+    last = steps[-1]
+    if len(steps) == 1 and last.get("use_regex", True):
+        return last, SPACE_SEAM if last["add_prefix_space"] else GPT2.seam
+    if kinds == ["Split", "ByteLevel"] and not (last.get("use_regex", True) or last["add_prefix_space"]):
+        pattern = IN_TOKENIZERS.get(steps[0]["pattern"].get("Regex"))
+        # These patterns match every character, so keeping the matches is the same as isolating them.
+        if pattern and (steps[0]["behavior"], steps[0]["invert"]) in (("Isolated", False), ("Removed", True)):
+            split = steps[0] | {"behavior": "Isolated", "invert": False}
+            return {"type": "Sequence", "pretokenizers": [split, last]}, pattern.seam
+    return None
+
+
+def _seam(spec: Json) -> re.Pattern[str] | None:
+    cutting, normalising = _kinds(spec.get("pre_tokenizer")), _kinds(spec.get("normalizer"))
+    if known := _byte_level(spec):
+        seam = known[1]
+    elif (cutting, normalising) == (["BertPreTokenizer"], ["BertNormalizer"]) or (
+        (cutting, normalising) == (["Digits", "ByteLevel"], [])
+        and _steps(spec["pre_tokenizer"])[1].get("use_regex", True)
+    ):
+        seam = SPACE_SEAM
+    else:
+        return None
+    for token in spec["added_tokens"]:
+        reaches = token["lstrip"] or token["rstrip"] or token["single_word"]
+        respelt = token["normalized"] and "BertNormalizer" in normalising
+        if seam.search(token["content"]) or ((reaches or respelt) and not token["special"]):
+            return None
+    return seam
+
+
+def _fast(spec: Json, reference: Any) -> Fast | None:
+    model, known = spec["model"], _byte_level(spec)
+    altering = ("byte_fallback", "continuing_subword_prefix", "end_of_word_suffix")
+    if not known or "merges" not in model or any(map(model.get, altering)):
+        return None
+    vocab = model["vocab"]
+    missing = {byte for byte in range(256) if probes.spelled(bytes([byte])) not in vocab}
+    added = {token["content"] for token in spec["added_tokens"] if not token["special"]}
+    if missing - _NOT_IN_UTF8 or sum(map(len, added)) > _MOST_ADDED_CHARS:
+        return None
+    # Of a repeated merge, one library keeps the first and the other the last.
+    if len(set(vocab.values())) < len(vocab) or len(set(map(tuple, model["merges"]))) < len(model["merges"]):
+        return None
+    # gigatoken reads a token that is not spelt in bytes as plain text, which may be another token's bytes.
+    letters = set(probes.spelled(bytes(range(256))))
+    usable = {token: number for token, number in vocab.items() if letters.issuperset(token)}
+    unused = enumerate(sorted(missing), max(vocab.values()) + 1)
+    usable |= {probes.spelled(bytes([byte])): number for number, byte in unused}
+    bare = tokenizers.Tokenizer(reference.model)
+    pairs = [(probes.spelled(pair[:1]), probes.spelled(pair[1:])) for pair in probes.PAIRS]
+    small = {probes.spelled(token): rank for token, rank in probes.VOCABULARY.items()}
+    probing = tokenizers.Tokenizer(tokenizers.models.BPE(small, pairs))
+    bare.pre_tokenizer = probing.pre_tokenizer = reference.pre_tokenizer
+
+    def engines(tokenizer: Any, model: Json) -> Engines:
+        text = json.dumps({"model": model, "pre_tokenizer": known[0], "added_tokens": []})
+
+        def new() -> Any:
+            import gigatoken
+
+            return gigatoken.Tokenizer.from_json(text)
+
+        return Engines(functools.partial(_encode, tokenizer, None), new)
+
+    return Fast(
+        engines(bare, model | {"vocab": usable}),
+        engines(probing, {"vocab": small, "merges": pairs}),
+        tuple(sorted(added | {unicodedata.normalize("NFC", token) for token in added})),
+        nfc=bool(_kinds(spec.get("normalizer"))),
+    )

@@ -1,0 +1,150 @@
+"""Finding a tokenizer, its delimiters and its version."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+from prep import PrepError
+from prep.core.settings import parse_settings
+from prep.tasks.tokenizer import TokenizerSettings
+from prep.tokens.encoder import Encoder
+from prep.tokens.tokenizer import find_tokenizer
+from tests import tokenizers_made as made
+from tests.corpora import EOT, gpt2
+
+BERT = "sentence-transformers/all-MiniLM-L6-v2"
+FIND = """
+import sys
+from prep import PrepError
+from prep.tasks.tokenizer import TokenizerSettings
+for name in sys.argv[1:]:
+    try:
+        found = TokenizerSettings(name).find()
+        print(found.eos, found.input.version)
+    except PrepError as error:
+        print(type(error).__name__, repr(str(error)))
+assert not {"tokenizers", "tiktoken", "pyarrow", "gigatoken"} & set(sys.modules)
+"""
+
+
+def find(**keys):
+    return parse_settings(TokenizerSettings, keys).find()
+
+
+def test_gpt2_has_the_version_that_tiktoken_pins():
+    versions = {find(**keys).input.version for keys in ({}, {"name": "r50k_base"}, {"eos": made.EOS})}
+    assert versions == {"196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"}
+
+
+def test_a_tokenizer_saved_again_keeps_its_version_and_another_delimiter_does_not():
+    name = "FacebookAI/roberta-base"
+    made.saved(Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")), "t", "</s>")
+    found = [find(name=each) for each in (name, "t", "t/tokenizer.json")]
+    assert len({each.input.version for each in found}) == 1
+    assert found[1].input.path == found[2].loadable == os.path.abspath("t")
+    others = [find(name="t", eos=0), find(name="t", bos="<s>")]
+    assert len({each.input.version for each in [*found, *others]}) == 3
+
+
+def test_bos_and_eos_enclose_each_document(tmp_path):
+    encoder = Encoder(find(bos=True, eos="\n").load())
+    documents = encoder.encode(pa.array(["a b", None, "", "c"], pa.large_string()))
+    encode = gpt2().encode_ordinary
+    assert documents.ids.tolist() == [EOT, *encode("a b"), 198, EOT, *encode("c"), 198]
+    assert documents.lengths.tolist() == [4, 0, 0, 3]
+    long = encoder.encode_long([b"a ", b"b"], tmp_path)
+    with long.ids.file:
+        assert np.array_equal(long.ids.read(), documents.ids[:4])
+
+
+def test_a_tokenizer_with_no_eos_asks_for_one_but_decodes():
+    with pytest.raises(PrepError, match=r"tokenizer\.eos="):
+        find(name=BERT)
+    assert find(name=BERT, eos="[SEP]").eos == find(name=BERT, eos=["SEP"]).eos == 102
+    assert find_tokenizer(BERT).load().decode([7592, 102]) == "hello [SEP]"
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"name": "cl100k"}, "cl100k_base"),
+        ({"name": "no/tokenizer.json"}, "no tokenizer at"),
+        ({"name": "slow"}, "save_pretrained"),
+        ({"name": "slow/spiece.model"}, "save_pretrained"),
+        ({"name": "slow/config.json"}, "no model"),
+        ({"name": "cut.json"}, "not JSON"),
+        ({"eos": 50257}, "0 to 50256"),
+        ({"eos": "two words"}, "not a token"),
+        ({"revision": "main"}, "hub id"),
+    ],
+)
+def test_a_mistake_gets_the_way_out(keys, message):
+    Path("slow").mkdir()
+    for name, content in {"slow/spiece.model": "\n", "slow/config.json": "{}", "cut.json": '{"a'}.items():
+        Path(name).write_text(content)
+    with pytest.raises(PrepError, match=message):
+        find(**keys)
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Like a mirror, it says of a missing file no more than 404."""
+
+    def do_HEAD(self):
+        parts = urlsplit(self.path).path.split("/")
+        repo, name = parts[2], parts[-1]
+        body = self.server.files.get(name, "").encode() if repo == "good" else b""
+        refusals = {"gated": (403, "GatedRepo"), "typo": (401, "RepoNotFound")}
+        status, code = refusals.get(repo, (200 if body else 404, None))
+        self.server.asked.append(self.path)
+        self.send_response(status)
+        headers = {"X-Repo-Commit": "a" * 40, "ETag": f'"{name}"'} if body else {}
+        for header in (headers | ({"X-Error-Code": code} if code else {})).items():
+            self.send_header(*header)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+def test_the_hub_is_asked_once_and_its_refusals_are_explained(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.asked = []
+        server.files = {
+            "tokenizer.json": made.byte_level().to_str(),
+            "config.json": json.dumps({"eos_token_id": 7}),
+        }
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        env = os.environ | {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+
+        def run(*names, **more):
+            command = [sys.executable, "-c", FIND, *names]
+            return subprocess.check_output(command, env=env | more, text=True).splitlines()
+
+        try:
+            good, gated, typo, slow = run("org/good", "org/gated", "org/typo", "org/slow")
+            server.asked.clear()
+            assert run("org/good") == [good]
+            again, unseen = run("org/good", "org/unseen", HF_HUB_OFFLINE="1")
+        finally:
+            server.shutdown()
+    assert good.startswith("7 ") and again == good
+    assert not [path for path in server.asked if "/org/" in path]
+    assert "Accept its terms" in gated and "spelling" in typo and "save_pretrained" in slow
+    assert unseen.startswith("InputUnavailable") and "HF_HUB_OFFLINE" in unseen
