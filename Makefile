@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint pins.txt
+PEERS := PYTHONPATH=$(CURDIR)/.peers
 
 .PHONY: demo setup test peers check format bench pins
 
@@ -12,8 +13,8 @@ setup: .venv/.all
 test: .venv/.all
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-peers: .venv/.all
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m peer
+peers: .venv/.all .peers/.installed
+	$(PEERS) $(BIN)/python -m pytest -q -n 2 --dist loadfile -m peer
 
 check: .venv/.all
 	$(BIN)/ruff check .
@@ -25,8 +26,8 @@ format: .venv/.all
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-bench: .venv/.all
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: .venv/.all .peers/.installed
+	$(PEERS) $(BIN)/python -m benchmarks $(ARGS)
 
 # Writes down what .venv holds. Upgrade there first.
 pins:
@@ -44,3 +45,9 @@ $(BIN)/python:
 	@echo "Installing prep and every extra into .venv; the first time takes a few minutes."
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.base
+
+# Apart from .venv and without their dependencies, since their pins conflict with ours.
+.peers/.installed: peers.txt | $(BIN)/python
+	rm -rf .peers
+	$(BIN)/python -m pip install --quiet --no-deps --target .peers --requirement peers.txt
+	@touch $@

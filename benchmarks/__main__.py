@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.measure import Bench
 
-NAMES = ["tokenize"]
+NAMES = ["tokenize", "formats", "remote", "ranks", "shuffle"]
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Times whole processes, and sets a result beside its goal."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -49,6 +50,10 @@ class Bench:
     def peer(self, name: str, *arguments: object) -> Command:
         return [sys.executable, Path(__file__).parent / "peers" / f"{name}.py", *map(str, arguments)]
 
+    def copy(self, *files: Path) -> Command:
+        """What the disk allows: a real copy, synced."""
+        return ["sh", "-c", 'cp --reflink=never -t "$0" "$@" && sync "$0"/*', self.out, *files]
+
     def once(self, command: Command) -> Timing:
         shutil.rmtree(self.out, ignore_errors=True)
         self.out.mkdir(parents=True)
@@ -72,7 +77,8 @@ class Bench:
             partial = self.work / "partial"
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-            build(partial)
+            with contextlib.redirect_stdout(sys.stderr):
+                build(partial)
             partial.rename(folder)
         return folder
 

@@ -58,7 +58,7 @@ def _dispatch(argv: Sequence[str]) -> int:
     from prep.runner import run_job
 
     if arguments.multirun and not arguments.cfg:
-        return launch.sweep(compose.with_task(overrides, presets), presets)
+        return launch.sweep(compose.implied(overrides, presets), presets)
     if arguments.cfg:
         print(compose.as_yaml(overrides, presets, arguments.cfg, arguments.resolve), end="")
     else:

@@ -190,3 +190,21 @@ def test_every_job_is_a_run_with_a_true_status(cli):
     assert built.inputs.dataset_inputs
     names = {each.path for each in client.list_artifacts(built.info.run_id)}
     assert names == {"config.yaml", "prep.log", "report.html", "tokens.prep.json"}
+
+
+def test_bare_tokenize_is_the_fineweb_job_and_says_so(capsys):
+    bare = request("task=tokenize")
+    assert "fineweb_edu_3b" in capsys.readouterr().err
+    assert (bare.settings.tokens, bare.settings.val_tokens) == (3 * 10**9, 5 * 10**6)
+    assert (bare.settings.dataset.name, bare.job.out) == ("sample-10BT", Path("data/fineweb").absolute())
+    assert request("task=tokenize", "budget=10m").settings.tokens == 10**7
+
+
+def test_another_dataset_inherits_nothing_of_a_preset():
+    other = request("task=tokenize", "dataset=./mine")
+    assert (other.settings.tokens, other.settings.dataset.name, other.job.out.parent.name) == (
+        None,
+        None,
+        "tokenize",
+    )
+    assert request("experiment=fineweb_edu_3b", "dataset.path=mine").settings.dataset.name is None

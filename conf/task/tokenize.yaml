@@ -6,6 +6,7 @@ defaults:
   - /tokenizer: gpt2
   - /budget: null
   - /format: nanogpt
+  - /shards: null
   - _self_
 
 task: tokenize

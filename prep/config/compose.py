@@ -13,13 +13,19 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from prep import console
 from prep.config.overrides import quoted
 from prep.config.presets import CONF, PACKAGE, Presets
 from prep.core.errors import SettingsError
 from prep.core.secrets import redact_all
-from prep.core.settings import as_plain, keys_of
+from prep.core.settings import as_plain, keys_of, unquoted
 from prep.request import Common, Request, check_keys, find_task, parse_request
 from prep.tasks import TASKS
+
+_BARE_TOKENIZE = (
+    "No dataset is named, so this is experiment=fineweb_edu_3b: 3B GPT-2 tokens of FineWeb-Edu from the hub, "
+    "6 GB, into data/fineweb, less what other keys change.\nFor your own text, pass dataset.path=..."
+)
 
 
 def register() -> None:
@@ -30,6 +36,7 @@ def register() -> None:
         for dotted, key in keys_of(kind):
             OmegaConf.update(node, dotted, as_plain(key.default) if key.default != () else None)
         ConfigStore.instance().store(group="prep_keys", name=name, node=node, package="_global_")
+    ConfigStore.instance().store(group="dataset", name="no_preset", node={})
     OmegaConf.register_new_resolver("prep_data", lambda name: str(PACKAGE / "data" / name), replace=True)
 
 
@@ -39,14 +46,30 @@ def compose(overrides: Sequence[str], presets: Presets) -> DictConfig:
         return hydra.compose("config", [*search, *overrides], return_hydra_config=True)
 
 
-def with_task(overrides: Sequence[str], presets: Presets) -> list[str]:
-    """A user's experiment may name its task as a plain key. Its groups exist only once it is picked."""
-    experiment = [each for each in overrides if each.startswith("experiment=") and "," not in each]
-    if presets.config_dir and experiment and not any(each.startswith("task=") for each in overrides):
-        config = compose(experiment, presets)
-        if config.task and config.hydra.runtime.choices.task is None:
-            return [f"task={find_task(config.task).name}", *overrides]
-    return list(overrides)
+def implied(overrides: Sequence[str], presets: Presets) -> list[str]:
+    """The overrides, with the picks that they imply."""
+    typed = dict(each.lstrip("+").partition("=")[::2] for each in overrides)
+    experiment = typed.get("experiment", "null")
+    if experiment == "null":
+        own_group = any(each.startswith("+") and not each.startswith("++") for each in overrides)
+        if unquoted(typed.get("task", "")) == "tokenize" and not (
+            {"dataset", "dataset.path"} & set(typed) or own_group
+        ):
+            console.complain(_BARE_TOKENIZE)
+            return ["experiment=fineweb_edu_3b", *(each for each in overrides if each != "experiment=null")]
+        return list(overrides)
+    if "," in experiment or "(" in experiment:
+        return list(overrides)
+    picks = []
+    if ("task" not in typed and presets.config_dir) or "dataset.path" in typed:
+        alone = compose([f"experiment={experiment}"], presets)
+        # A user's experiment may name its task as a plain key. Its groups exist only once it is picked.
+        if "task" not in typed and alone.task and alone.hydra.runtime.choices.task is None:
+            picks.append(f"task={find_task(alone.task).name}")
+        # Another path must not inherit the name, split or column of the experiment's dataset.
+        if "dataset.path" in typed and "dataset" not in typed and alone.hydra.runtime.choices.get("dataset"):
+            picks.append("dataset=no_preset")
+    return [*picks, *overrides]
 
 
 def resolve(config: DictConfig, presets: Presets) -> dict[str, Any]:
@@ -60,12 +83,12 @@ def resolve(config: DictConfig, presets: Presets) -> dict[str, Any]:
 
 
 def compose_request(overrides: Sequence[str], presets: Presets) -> Request:
-    return parse_request(resolve(compose(with_task(overrides, presets), presets), presets))
+    return parse_request(resolve(compose(implied(overrides, presets), presets), presets))
 
 
 def as_yaml(overrides: Sequence[str], presets: Presets, part: str, resolved: bool) -> str:
     """The configuration as `--cfg` shows it: the job's keys, Hydra's, or all."""
-    config = compose(with_task(overrides, presets), presets)
+    config = compose(implied(overrides, presets), presets)
     values: Any = OmegaConf.to_container(config)
     own = {"hydra": values.pop("hydra")}
     if resolved:

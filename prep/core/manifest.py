@@ -1,6 +1,7 @@
 """The manifest, `<name>.prep.json`: what an artifact holds and how it was made."""
 
 import builtins
+import hashlib
 import json
 import os
 from dataclasses import dataclass, field, fields, replace
@@ -81,6 +82,13 @@ class Manifest:
     @property
     def bytes(self) -> int:
         return sum(entry.bytes for entry in self.files)
+
+    def as_input(self) -> Input:
+        """This artifact as another job reads it: known by its hashes, whatever its times."""
+        listing = json.dumps([(entry.path, entry.sha256) for entry in self.files])
+        return Input(
+            str(self.path), "artifact", self.bytes, version=hashlib.sha256(listing.encode()).hexdigest()
+        )
 
     def own_names(self) -> list[str]:
         """The manifest's file names in its folder, the manifest itself last."""

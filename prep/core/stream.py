@@ -13,6 +13,12 @@ from prep.core.workfile import WorkFile
 CHECKPOINT_SECONDS = 1.0
 
 
+def checkpoints(stage: Stage, usable: Callable[[Record], bool]) -> list[Record]:
+    """Those whose cursor is usable, the furthest last."""
+    found = (record for record in stage.records("checkpoint") if usable(record["cursor"]))
+    return sorted(found, key=lambda record: record["step"])
+
+
 class Stream:
     """Checkpoints carry hashes, so they need no fsync: one that the disk did not keep is passed over."""
 
@@ -38,6 +44,10 @@ class Stream:
         self.closed.append(entry)
         return entry
 
+    def drop(self, name: str) -> None:
+        """Gives up an open file. It stays in the stage, for a resume from an earlier checkpoint."""
+        self._open.pop(name).close()
+
     def due(self) -> bool:
         return time.monotonic() - self._last >= CHECKPOINT_SECONDS
 
@@ -49,8 +59,7 @@ class Stream:
 
     def resume(self, usable: Callable[[Record], bool]) -> Record | None:
         """Restores the files of the furthest usable checkpoint, and returns its cursor."""
-        candidates = [record for record in self.stage.records("checkpoint") if usable(record["cursor"])]
-        candidates.sort(key=lambda record: record["step"])
+        candidates = checkpoints(self.stage, usable)
         cursor, back = None, 1
         # Each try hashes the files, so after damage the steps back double.
         while cursor is None and back <= len(candidates):

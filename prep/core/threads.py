@@ -1,7 +1,8 @@
 """Work on several threads, with results in order and a bound on how far ahead they run."""
 
+import itertools
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -27,3 +28,12 @@ def ordered_map(
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def prefetched(items: Iterator[T]) -> Generator[T, None, None]:
+    """Makes the next item in another thread while the caller uses this one."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(list, itertools.islice(items, 1))
+        while made := coming.result():
+            coming = pool.submit(list, itertools.islice(items, 1))
+            yield made[0]

@@ -8,7 +8,7 @@ from typing import Any
 
 from prep.core.manifest import FileEntry
 
-_BLOCK = 1 << 20
+_BLOCK = 4 << 20
 _WRITEBACK = 16 << 20
 
 
@@ -42,6 +42,12 @@ class WorkFile:
                 span = self._flushed, self.size - self._flushed
                 os.posix_fadvise(self._file.fileno(), *span, os.POSIX_FADV_DONTNEED)
             self._flushed = self.size
+
+    def rewrite_start(self, data: bytes) -> None:
+        """Puts in a header that is known only now, at the price of hashing the file again."""
+        with open(self.path, "r+b") as file:
+            file.write(data)
+        self._hash = Prefix(self.path, self.size).hash
 
     def sha256(self) -> str:
         return self._hash.hexdigest()

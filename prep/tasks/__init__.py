@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from prep.tasks import tokenize
+from prep.tasks import mix, tokenize
 from prep.tasks.task import Task
 
-TASKS: dict[str, Task[Any]] = {task.name: task for task in (tokenize.TASK,)}
+TASKS: dict[str, Task[Any]] = {task.name: task for task in (tokenize.TASK, mix.TASK)}

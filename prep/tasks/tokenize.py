@@ -1,30 +1,39 @@
 """`task=tokenize`: text in, token files out, cut into train and val."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from prep.core.claim import pinned_commits
 from prep.core.errors import InputError
+from prep.core.layout import Layout
 from prep.core.manifest import Manifest
-from prep.core.plan import Job, Outcome, Plan, Target
+from prep.core.plan import Job, Outcome, Plan
 from prep.core.settings import Role, flag, group, key, one_of, or_all, positive
 from prep.core.stage import Stage
 from prep.core.units import parse_count, show_count, show_size
 from prep.tasks.dataset import Dataset
 from prep.tasks.task import Task
+from prep.tasks.token_files import TokenFiles
 from prep.tasks.tokenizer import TokenizerSettings
+from prep.text.source import SourceFile
 from prep.tokens import shown
+from prep.tokens.artifact import NAME
+from prep.tokens.formats import Vocabulary
 from prep.tokens.shortfall import check_train
+
+if TYPE_CHECKING:
+    from prep.tokens.order import Order
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(TokenFiles):
     dataset: Dataset = group(Dataset)
     tokenizer: TokenizerSettings = group(TokenizerSettings)
     tokens: int | None = key(None, or_all(positive), "Train tokens to write, or `all`.", Role.SELECTION)
     val_tokens: int = key(5_000_000, parse_count, "Val tokens to write.")
     val_every: int = key(100, positive, "Every so many rows, one goes to val until it is full.")
-    format: str = key("nanogpt", one_of("nanogpt"), "The trainer whose files are written.")
     allow_short: bool = key(False, flag, "Accept a source that ends before `tokens`.", Role.FREE)
     on_error: str = key(
         "stop", one_of("stop", "skip"), "At a bad row: `stop`, or `skip` and list it.", Role.FREE
@@ -33,42 +42,58 @@ class Settings:
 
 
 def plan(settings: Settings, job: Job) -> Plan:
-    files, inputs = settings.dataset.find(job, pinned_commits(job.out, "tokens"))
+    layout = settings.file_layout()
+    files, inputs = settings.dataset.find(job, pinned_commits(job.out, NAME))
     tokenizer = settings.tokenizer.find()
-    target = Target(
-        "tokens",
-        settings,
-        inputs=[*inputs, tokenizer.input],
-        files=["val.bin", "train.bin"],
-        size=2 * min(settings.tokens, sum(file.size for file in files) // 8) if settings.tokens else None,
-        tracks_inputs=True,
-    )
+    # A low estimate, so that a source far short of the budget is told so, and not refused for space.
+    size = 2 * min(settings.tokens, sum(file.size for file in files) // 8) if settings.tokens else None
+    target = settings.target([*inputs, tokenizer.input], size, tracks_inputs=True)
 
-    def finish(stages: Sequence[Stage]) -> list[Outcome]:
+    @functools.cache
+    def order() -> "Order":
         from prep.text.corpus import Corpus
         from prep.tokens.cut import Budget
         from prep.tokens.encoder import Encoder
+        from prep.tokens.order import Order
+
+        loaded, source = tokenizer.load(), tokenizer.input
+        return Order(
+            Corpus(files, settings.dataset.options()),
+            Encoder(loaded, job.workers, fast=settings.engine == "auto"),
+            Vocabulary(
+                source.path, tokenizer.loadable, source.version or "", loaded.size, loaded.eos, loaded.bos
+            ),
+            Budget(settings.tokens, settings.val_tokens, settings.val_every),
+            layout,
+            skip_bad=settings.on_error == "skip",
+            allow_short=settings.allow_short,
+        )
+
+    def share(stages: Sequence[Stage], ranks: Layout) -> None:
+        from prep.tokens.ranks import encode_share
+
+        encode_share(stages[0], order(), ranks)
+
+    def finish(stages: Sequence[Stage]) -> list[Outcome]:
         from prep.tokens.tokenize import Tokenization
 
-        source = Corpus(files, settings.dataset.options())
-        encoder = Encoder(tokenizer.load(), job.workers, fast=settings.engine == "auto")
-        budget = Budget(settings.tokens, settings.val_tokens, settings.val_every)
-        return [
-            Tokenization(stages[0], source, encoder, budget, settings.on_error == "skip").run(
-                settings.allow_short
-            )
-        ]
+        return [Tokenization(stages[0], order()).run()]
 
-    def describe() -> Iterator[str]:
-        train = (
-            f"{show_count(settings.tokens)} tokens ({show_size(2 * settings.tokens)})"
-            if settings.tokens
-            else "all"
-        )
-        val = f"{show_count(settings.val_tokens)} tokens, from one row in {settings.val_every}"
-        yield f"cut    train: {train}; val: {val}"
+    libraries = ("tiktoken", "tokenizers", "gigatoken", "pyarrow")
+    return Plan([target], finish, share, lambda: _describe(settings, files), libraries)
 
-    return Plan([target], finish, describe=describe, libraries=("tiktoken", "gigatoken", "pyarrow"))
+
+def _describe(settings: Settings, files: Sequence[SourceFile]) -> Iterator[str]:
+    tokens, for_val = settings.tokens, settings.val_tokens * settings.val_every
+    train = f"{show_count(tokens)} tokens ({show_size(2 * tokens)} at 16 bits)" if tokens else "all"
+    val = f"{show_count(settings.val_tokens)} tokens, from one row in {settings.val_every}"
+    yield f"cut    train: {train}; val: {val}"
+    source = f"{len(files):,} files, {show_size(sum(file.size for file in files))}"
+    if tokens is None:
+        yield f"stop   at the end of the source ({source})"
+    else:
+        bound = "tokens" if tokens >= for_val else "val_tokens × val_every"
+        yield f"stop   after about {show_count(max(tokens, for_val))} tokens, set by {bound}, of {source}"
 
 
 def accept(settings: Settings, manifest: Manifest) -> None:

@@ -14,6 +14,8 @@ from prep.text.corpus import Rows
 from prep.tokens.documents import Array, Documents
 from prep.tokens.encoder import Encoder, text_sizes
 
+FILTERED = -1
+
 
 @dataclass(frozen=True)
 class Span:
@@ -30,8 +32,16 @@ class Span:
 class Block:
     spans: list[Span]
     sizes: Array
-    """The bytes of each row's text; 0 for a null, empty or bad one."""
+    """The bytes of each row's text; 0 for a null, empty or bad one, and FILTERED for one that `where` drops."""
     documents: Documents
+
+    @property
+    def tokens(self) -> int:
+        return len(self.documents.ids)
+
+    @property
+    def source_bytes(self) -> int:
+        return sum(span.source_bytes for span in self.spans)
 
 
 def encode_rows(encoder: Encoder, rows: Rows, wanted: Callable[[int], Array] | None = None) -> Block:
@@ -39,13 +49,18 @@ def encode_rows(encoder: Encoder, rows: Rows, wanted: Callable[[int], Array] | N
     batches = [(file, batch) for file, batch in rows if isinstance(batch, Batch)]
     spans = [Span(file, len(b.texts), b.lines, b.source_bytes, b.faults) for file, b in batches]
     texts = batches[0][1].texts if len(rows) == 1 else pa.concat_arrays([b.texts for _, b in batches])
+    sizes, start = text_sizes(texts), 0
+    for _, batch in batches:
+        if batch.filtered is not None:
+            sizes[start + np.flatnonzero(batch.filtered.to_numpy(zero_copy_only=False))] = FILTERED
+        start += len(batch.texts)
     if wanted is None:
-        return Block(spans, text_sizes(texts), encoder.encode(texts))
+        return Block(spans, sizes, encoder.encode(texts))
     chosen = wanted(len(texts))
     documents = encoder.encode(texts.take(chosen))
     lengths = np.zeros(len(texts), np.int64)
     lengths[chosen] = documents.lengths
-    return Block(spans, text_sizes(texts), Documents(documents.ids, lengths))
+    return Block(spans, sizes, Documents(documents.ids, lengths))
 
 
 def encode_long_row(

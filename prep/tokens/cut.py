@@ -6,8 +6,6 @@ import numpy as np
 
 from prep.tokens.documents import Array
 
-SPLITS = ("val", "train")
-
 
 @dataclass(frozen=True)
 class Budget:
@@ -15,6 +13,18 @@ class Budget:
     """None takes all."""
     val_tokens: int
     val_every: int
+
+    def to_read(self, train: int = 0, val: int = 0) -> int | None:
+        """About how many tokens of source fill both splits, beyond what they hold. None is all."""
+        if self.tokens is None:
+            return None
+        val_room = max(0, self.val_tokens - val)
+        return max(max(0, self.tokens - train) + val_room, val_room * self.val_every)
+
+
+def serves(theirs: int | None, ours: int | None, written: int) -> bool:
+    """Work on one budget serves another up to the point where either would have been full."""
+    return theirs == ours or all(written < budget for budget in (theirs, ours) if budget)
 
 
 @dataclass
@@ -50,6 +60,22 @@ class Cut:
     @property
     def full(self) -> bool:
         return self.train_full and self.val.tokens >= self.budget.val_tokens
+
+    def bytes_needed(self, read: int) -> int | None:
+        """The source bytes that would fill both splits, at the rate of the `read` so far. None is all."""
+        if self.budget.tokens is None:
+            return None
+        splits = (
+            (self.train, self.budget.tokens, 1),
+            (self.val, self.budget.val_tokens, self.budget.val_every),
+        )
+        # Before a split has a token, guess low: one byte each.
+        return max(
+            max(0, budget - held.tokens) * read // held.tokens
+            if held.tokens
+            else max(budget * every, read) * (budget > 0)
+            for held, budget, every in splits
+        )
 
     def val_candidates(self, count: int) -> Array:
         """Among the next `count` rows, those whose number lets them go to val."""

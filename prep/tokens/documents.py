@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from prep.core.errors import InputError
 
 Array = NDArray[Any]
-_BLOCK = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -43,10 +42,10 @@ class FileIds:
 Ids = Array | FileIds
 
 
-def blocks(ids: Ids) -> Iterator[Array]:
+def blocks(ids: Ids, size: int = 1 << 21) -> Iterator[Array]:
     """The ids as arrays of bounded size."""
-    for start in range(0, len(ids), _BLOCK):
-        block = ids[start : start + _BLOCK]
+    for start in range(0, len(ids), size):
+        block = ids[start : start + size]
         yield block.read() if isinstance(block, FileIds) else block
 
 
@@ -56,6 +55,8 @@ class Documents:
     """Each document's ids and then its EOT."""
     lengths: Array
     """int64, EOT included. A row that writes nothing has length 0."""
+    ended: bool = True
+    """False for the train part of a lone document, whose EOT lies in val."""
 
     def take(self, rows: Array) -> "Documents":
         """The given rows, which ascend. Neighbours are copied as one run, and a single run not at all."""
@@ -70,6 +71,19 @@ class Documents:
         if len(runs) == 1:
             return Documents(runs[0], lengths)
         return Documents(np.concatenate([block for run in runs for block in blocks(run)]), lengths)
+
+
+def batches(documents: Iterator[bytes], size: int) -> Iterator[list[bytes]]:
+    """Lists of about `size` bytes, counting what each small object costs besides."""
+    batch, held = [], 0
+    for document in documents:
+        batch.append(document)
+        held += len(document) + 64
+        if held >= size:
+            yield batch
+            batch, held = [], 0
+    if batch:
+        yield batch
 
 
 def joined(parts: list[Array]) -> tuple[Array, Array]:

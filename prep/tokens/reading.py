@@ -9,7 +9,7 @@ from prep.core.errors import InputError
 from prep.core.names import printable
 from prep.core.secrets import redact
 from prep.text.source import SourceFile
-from prep.tokens.block import Block
+from prep.tokens.block import FILTERED, Block
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ class Reading:
     file_lines: int = 0
     source_bytes: int = 0
     empty: int = 0
+    filtered: int = 0
     bad: int = 0
     bad_rows: list[dict[str, Any]] = field(default_factory=list)
 
@@ -48,7 +49,8 @@ class Reading:
         for bad_row in found[: max(0, _LOGGED_BAD_ROWS - self.bad)]:
             log.warning("Skipping %s", describe_bad_row(bad_row))
         self.file, self.file_rows, self.file_lines = file, rows, lines
-        self.source_bytes += sum(span.source_bytes for span in block.spans)
+        self.source_bytes += block.source_bytes
+        self.filtered += int((block.sizes[:read] == FILTERED).sum())
         self.empty += int((block.sizes[:read] == 0).sum()) - len(found)
         self.bad += len(found)
         self.bad_rows += found[: LISTED_BAD_ROWS - len(self.bad_rows)]

@@ -10,7 +10,8 @@ import numpy as np
 
 from prep.core.manifest import FileEntry
 from prep.tokens.documents import Array
-from prep.tokens.tokenizer import Tokenizer
+
+Decode = Callable[[Sequence[int]], str]
 
 _WINDOWS, _WINDOW = 128, 1 << 14
 _FIRST_DOCUMENTS, _SHOWN_TOKENS, _HEAD = 3, 200, 1 << 18
@@ -23,7 +24,11 @@ class SplitFiles:
         self, files: Sequence[FileEntry], split: str, dtype: Any, path_of: Callable[[str], Path]
     ) -> None:
         self.dtype = np.dtype(dtype)
-        held = [(entry.path, entry.info) for entry in files if entry.info and entry.info["split"] == split]
+        held = [
+            (entry.path, entry.info)
+            for entry in files
+            if entry.info and "tokens" in entry.info and entry.info["split"] == split
+        ]
         self._shards = [(path_of(name), info["offset"]) for name, info in held]
         self._starts = list(itertools.accumulate((info["tokens"] for _, info in held), initial=0))
         self.tokens: int = self._starts[-1]
@@ -40,21 +45,21 @@ class SplitFiles:
         return parts[1] if len(parts) == 2 else np.concatenate(parts)
 
 
-def commonest_tokens(files: SplitFiles, tokenizer: Tokenizer, count: int = 20) -> dict[str, Any]:
+def commonest_tokens(files: SplitFiles, decode: Decode, count: int = 20) -> dict[str, Any]:
     """Counted on evenly spaced windows, since counting every token costs as much as encoding it."""
     step = max(_WINDOW, -(-files.tokens // _WINDOWS))
     ids = np.concatenate([files.read(at, at + _WINDOW) for at in range(0, files.tokens, step)])
     counts = np.bincount(ids)
     top = [token for token in np.argsort(-counts, kind="stable")[:count].tolist() if counts[token]]
-    listed = [{"id": token, "text": tokenizer.decode([token]), "count": int(counts[token])} for token in top]
+    listed = [{"id": token, "text": decode([token]), "count": int(counts[token])} for token in top]
     return {"counted": len(ids), "tokens": listed}
 
 
-def first_documents(files: SplitFiles, tokenizer: Tokenizer, eot: int) -> list[dict[str, Any]]:
+def first_documents(files: SplitFiles, decode: Decode, eot: int) -> list[dict[str, Any]]:
     head = files.read(0, _HEAD)
-    bounds = [-1, *np.flatnonzero(head == eot)[: _FIRST_DOCUMENTS + 1].tolist(), len(head)]
+    bounds = [-1, *np.flatnonzero(head == eot)[: 2 * _FIRST_DOCUMENTS + 1].tolist(), len(head)]
     documents = [head[start + 1 : end] for start, end in itertools.pairwise(bounds) if end > start + 1]
     return [
-        {"text": tokenizer.decode(ids[:_SHOWN_TOKENS].tolist()), "whole": len(ids) <= _SHOWN_TOKENS}
+        {"text": decode(ids[:_SHOWN_TOKENS].tolist()), "whole": len(ids) <= _SHOWN_TOKENS}
         for ids in documents[:_FIRST_DOCUMENTS]
     ]

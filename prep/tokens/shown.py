@@ -1,6 +1,7 @@
 """A token artifact as people see it: the summary's figures and the report's sections."""
 
 import itertools
+import os
 from typing import Any
 
 from prep.core.manifest import Manifest
@@ -10,6 +11,14 @@ from prep.core.sections import Bars, Figures, Passage, Passages, Section, Table
 def figures(manifest: Manifest) -> Figures:
     stats = manifest.stats
     found = {split: _held(stats[split]) for split in ("train", "val")}
+    found["format"] = f"{stats['format']}, {stats['dtype']} ids of {stats['tokenizer']['name']}"
+    for number, each in enumerate(stats.get("inputs", ()), 1):
+        share = each["tokens"] / stats["train"]["tokens"]
+        found[f"input {number}"] = (
+            f"{share:.1%}, {each['epochs']:.2f} epochs of {os.path.basename(each['path'])}"
+        )
+    if "rows" not in stats:
+        return found
     found["rows"] = ", ".join(f"{count:,} {what}" for what, count in stats["rows"].items() if count)
     found["bytes a token"] = f"{stats['bytes_per_token']:.2f}"
     found["engine"] = stats["engine"]
@@ -18,7 +27,8 @@ def figures(manifest: Manifest) -> Figures:
 
 def sections(manifest: Manifest) -> list[Section]:
     stats = manifest.stats
-    found: list[Section] = [_lengths(stats), _commonest(stats["commonest"])]
+    found: list[Section] = [_inputs(stats["inputs"])] if "inputs" in stats else []
+    found += [_lengths(stats), _commonest(stats["commonest"])]
     passages = [
         Passage(
             f"{split}, document {number}", [(document["text"] + ("" if document["whole"] else " …"), False)]
@@ -27,11 +37,17 @@ def sections(manifest: Manifest) -> list[Section]:
         for number, document in enumerate(stats["first_documents"][split])
     ]
     found.append(Passages("First documents", passages, "Decoded from the written files."))
-    if bad_rows := stats["bad_rows"]:
+    if bad_rows := stats.get("bad_rows"):
         columns = ["file", "row", "line", "cause"]
         note = f"The first {len(bad_rows):,} of {stats['rows']['bad']:,}. Rows count from 0 in their file."
         found.append(Table("Bad rows", columns, [[row[name] for name in columns] for row in bad_rows], note))
     return found
+
+
+def _inputs(inputs: list[dict[str, Any]]) -> Table:
+    columns = ["path", "tokens", "epochs", "documents", "val_tokens", "duplicates"]
+    rows = [[round(each[c], 3) if c == "epochs" else each[c] for c in columns] for each in inputs]
+    return Table("What each input gave", [name.replace("_", " ") for name in columns], rows)
 
 
 def _held(split: dict[str, Any]) -> str:

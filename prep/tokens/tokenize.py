@@ -1,4 +1,4 @@
-"""Tokenizes a source into a stage: threads read and encode, and this one numbers, cuts and writes."""
+"""The finishing step of tokenize: threads read and encode, and this one numbers, cuts and writes."""
 
 import itertools
 import logging
@@ -10,88 +10,85 @@ from typing import Any
 import numpy as np
 
 from prep.core.errors import InputError
-from prep.core.journal import Record
 from prep.core.plan import Outcome
 from prep.core.progress import Progress
 from prep.core.stage import Stage
 from prep.core.stream import Stream
 from prep.core.units import show_count
 from prep.text.batch import LongText
-from prep.text.corpus import Corpus, Position, Rows, read_units
+from prep.text.corpus import Position, Rows, read_units
 from prep.tokens.block import Block, encode_long_row, encode_rows
-from prep.tokens.cut import SPLITS, Budget, Cut, Tally, cut_lone_document
+from prep.tokens.cut import Cut, cut_lone_document
 from prep.tokens.documents import Documents
-from prep.tokens.encoder import Encoder
+from prep.tokens.order import Order
+from prep.tokens.output import TokenOutput
+from prep.tokens.parts import Parts, Stored
 from prep.tokens.reading import Reading
-from prep.tokens.sample import SplitFiles, commonest_tokens, first_documents
 from prep.tokens.shortfall import check_budget
-from prep.tokens.writer import SplitWriter
 
 log = logging.getLogger(__name__)
 
+Blocks = Iterator[tuple[Position, Block]]
+
 
 class Tokenization:
-    def __init__(
-        self, stage: Stage, corpus: Corpus, encoder: Encoder, budget: Budget, skip_bad: bool
-    ) -> None:
-        self._stage, self._corpus, self._encoder, self._skip_bad = stage, corpus, encoder, skip_bad
-        self._stream = Stream(stage)
-        self._position, self._cut, self._reading = Position(), Cut(budget), Reading()
+    def __init__(self, stage: Stage, order: Order) -> None:
+        self._stage, self._order, self._stream = stage, order, Stream(stage)
+        self._parts = Parts(stage, lambda part: order.trusts(part["engine"]), order.inputs_through)
+        cursor = self._stream.resume(order.can_resume) or {}
+        self._position = Position(*cursor.get("position", ()))
+        self._reading = Reading(**cursor.get("reading", {}))
+        self._output = TokenOutput(self._stream, order.layout, order.vocabulary, cursor.get("output"))
+        self._cut = Cut(order.budget, cursor.get("rows", 0), **self._output.tallies)
         self._lone = False
-        if cursor := self._stream.resume(self._usable):
-            self._position, self._reading = Position(*cursor["position"]), Reading(**cursor["reading"])
-            self._cut = Cut(budget, cursor["rows"], Tally(**cursor["val"]), Tally(**cursor["train"]))
+        if cursor:
             log.info(
                 "Resuming at row %s, with %s tokens.",
                 f"{self._cut.rows:,}",
                 show_count(self._cut.train.tokens),
             )
-        self._writers = {split: SplitWriter(self._stream, split, encoder.dtype.itemsize) for split in SPLITS}
-        total, unit = (budget.tokens, "tokens") if budget.tokens else (corpus.size, "bytes")
+        total, unit = (order.budget.tokens, "tokens") if order.budget.tokens else (order.corpus.size, "bytes")
         self._progress = Progress("Tokenizing", total, unit, self._done())
 
-    def run(self, allow_short: bool) -> Outcome:
-        workers = self._stage.job.workers
-        with (
-            self._progress,
-            closing(
-                read_units(self._corpus.units(self._position), self._encode_ahead, workers, lambda: None)
-            ) as chunks,
-        ):
-            self._consume((position, self._encode_in_turn(rows)) for position, rows in chunks)
+    def run(self) -> Outcome:
+        order, cut = self._order, self._cut
+        units = map(self._parts.served, order.corpus.units(self._position))
+        chunks = read_units(units, self._encode_ahead, self._stage.job.workers, self._demand)
+        with self._progress, closing(chunks):
+            try:
+                self._consume((position, self._encode_in_turn(rows)) for position, rows in chunks)
+            except InputError:  # raised between blocks, where the files and the cursor agree
+                self._checkpoint()
+                raise
         self._checkpoint()
-        cut = self._cut
-        check_budget(cut.budget, cut.train.tokens, cut.val.tokens, cut.rows, self._lone, allow_short)
-        for writer in self._writers.values():
-            writer.close()
-        return Outcome(self._stream.closed, self._stats())
+        check_budget(cut.budget, cut.train.tokens, cut.val.tokens, cut.rows, self._lone, order.allow_short)
+        return self._output.close(order.encoder.tokenizer.decode, self._stats())
 
-    def _encode_ahead(self, rows: Rows) -> Block | Rows:
+    def _demand(self) -> int | None:
+        return self._cut.bytes_needed(self._reading.source_bytes)
+
+    def _encode_ahead(self, rows: Rows | Stored) -> Block | Rows:
         """In a worker. Once train is full, which rows are needed depends on their numbers, not yet known."""
+        if isinstance(rows, Stored):
+            return rows.load(self._order.encoder.dtype)
         if self._cut.train_full or isinstance(rows[0][1], LongText):
             return rows
-        return encode_rows(self._encoder, rows)
+        return encode_rows(self._order.encoder, rows)
 
     def _encode_in_turn(self, rows: Block | Rows) -> Block:
         if isinstance(rows, Block):
             return rows
-        file, text = rows[0]
-        cut = self._cut
+        (file, text), cut, encoder = rows[0], self._cut, self._order.encoder
         if not isinstance(text, LongText):
-            return encode_rows(self._encoder, rows, cut.val_candidates)
-        wanted = not cut.train_full or len(cut.val_candidates(1)) > 0
-        # Until its tokens are known, a token is taken to be four bytes.
-        scale = 4 if cut.budget.tokens else 1
-        return encode_long_row(
-            self._encoder,
-            file,
-            text,
-            self._stage.folder,
-            wanted,
-            lambda size: self._progress.advance(size // scale),
-        )
+            return encode_rows(encoder, rows, cut.val_candidates)
 
-    def _consume(self, blocks: Iterator[tuple[Position, Block]]) -> None:
+        def on_read(size: int) -> None:
+            self._progress.advance(size // 4 if cut.budget.tokens else size)  # a guess, until it is encoded
+
+        wanted = not cut.train_full or len(cut.val_candidates(1)) > 0
+        return encode_long_row(encoder, file, text, self._stage.folder, wanted, on_read)
+
+    def _consume(self, blocks: Blocks) -> None:
         if self._cut.full:
             return
         if self._cut.rows == 0:
@@ -99,10 +96,8 @@ class Tokenization:
         for position, block in blocks:
             val, train, read = self._cut.choose(block.documents.lengths)
             self._count(block, read)
-            for split, tally, rows in ("val", self._cut.val, val), ("train", self._cut.train, train):
-                documents = block.documents.take(rows)
-                self._writers[split].write(documents)
-                tally.add(documents.lengths, int(block.sizes[rows].sum()))
+            for split, rows in ("val", val), ("train", train):
+                self._output.write(split, block.documents.take(rows), int(block.sizes[rows].sum()))
             self._position, self._progress.done = position, self._done()
             if self._cut.full:
                 return
@@ -110,33 +105,29 @@ class Tokenization:
                 self._checkpoint()
 
     def _count(self, block: Block, read: int) -> None:
-        try:
-            self._reading.add(block, read, self._corpus.files, self._skip_bad)
-        except InputError:
-            self._checkpoint()
-            raise
+        self._reading.add(block, read, self._order.corpus.files, self._order.skip_bad)
         self._cut.rows += read
 
-    def _after_lone_check(self, blocks: Iterator[tuple[Position, Block]]) -> Iterator[tuple[Position, Block]]:
+    def _after_lone_check(self, blocks: Blocks) -> Blocks:
         """Holds the start back until a second document shows. If none does, cuts the one by tokens."""
         held, seen = [], 0
         for position, block in blocks:
             held.append((position, block))
-            seen += int(np.count_nonzero(block.sizes))
-            if seen > 1 or (not self._skip_bad and any(span.faults for span in block.spans)):
+            seen += int(np.count_nonzero(block.sizes > 0))
+            if seen > 1 or (not self._order.skip_bad and any(span.faults for span in block.spans)):
                 return itertools.chain(_drained(held), blocks)
         if seen == 0:
             return iter(held)
         self._lone = True
         for _, block in held:
             self._count(block, len(block.sizes))
-        [block] = [block for _, block in held if block.sizes.any()]
-        whole = block.documents.ids
-        for split, span in cut_lone_document(len(whole), self._cut.budget).items():
-            if ids := len(whole[span]):
-                documents = Documents(whole[span], np.array([ids], np.int64))
-                self._writers[split].write(documents)
-                getattr(self._cut, split).add(documents.lengths, int(block.sizes.sum()) * ids // len(whole))
+        [block] = [block for _, block in held if block.tokens]
+        for split, span in cut_lone_document(block.tokens, self._cut.budget).items():
+            if size := span.stop - span.start:
+                part = Documents(
+                    block.documents.ids[span], np.array([size], np.int64), span.stop == block.tokens
+                )
+                self._output.write(split, part, int(block.sizes.max()) * size // block.tokens)
         return iter(())
 
     def _done(self) -> int:
@@ -150,58 +141,31 @@ class Tokenization:
         self._stream.checkpoint(
             {
                 "position": self._position,
-                "inputs": self._inputs_through(self._position.group),
-                "engine": self._encoder.engine,
+                "inputs": self._order.inputs_through(self._position.group),
+                "engine": self._order.encoder.engine,
                 "tokens": cut.budget.tokens,
                 "rows": cut.rows,
-                "val": asdict(cut.val),
-                "train": asdict(cut.train),
+                "output": self._output.state(),
                 "reading": asdict(self._reading),
             }
         )
-
-    def _usable(self, cursor: Record) -> bool:
-        """Work serves another budget up to the point where either would have begun to drop rows."""
-        budgets = {cursor["tokens"], self._cut.budget.tokens}
-        return (
-            cursor["inputs"] == self._inputs_through(cursor["position"][0])
-            and (len(budgets) == 1 or all(cursor["train"]["tokens"] < b for b in budgets if b))
-            and (self._skip_bad or not cursor["reading"]["bad"])
-            # Whoever asks for the reference does not want the fast path's work.
-            and cursor["engine"] in (self._encoder.engine, self._encoder.tokenizer.library)
-        )
-
-    def _inputs_through(self, group: int) -> list[str | None]:
-        tokenizers = [entry.version for entry in self._stage.target.inputs[-1:]]
-        return [*self._corpus.digests[group : group + 1], *tokenizers]
+        self._parts.discard_through(self._position)
 
     def _stats(self) -> dict[str, Any]:
-        cut, reading, encoder = self._cut, self._reading, self._encoder
-        files = {s: SplitFiles(self._stream.closed, s, encoder.dtype, self._stage.path_of) for s in SPLITS}
+        cut, reading = self._cut, self._reading
+        unwritten = {"empty": reading.empty, "filtered": reading.filtered, "bad": reading.bad}
         written = 1 if self._lone else cut.val.documents + cut.train.documents
         return {
-            "train": asdict(cut.train),
-            "val": asdict(cut.val),
             "bytes_per_token": (cut.train.text_bytes + cut.val.text_bytes)
             / (cut.train.tokens + cut.val.tokens),
-            "rows": {
-                "read": cut.rows,
-                "empty": reading.empty,
-                "bad": reading.bad,
-                "dropped": cut.rows - written - reading.empty - reading.bad,
-            },
+            "rows": {"read": cut.rows, **unwritten, "dropped": cut.rows - written - sum(unwritten.values())},
             "bad_rows": reading.bad_rows,
             "lone_document": self._lone,
-            "engine": encoder.engine,
-            "dtype": encoder.dtype.name,
-            "vocabulary": encoder.tokenizer.size,
-            "eot": encoder.eot,
-            "commonest": commonest_tokens(files["train"], encoder.tokenizer),
-            "first_documents": {s: first_documents(files[s], encoder.tokenizer, encoder.eot) for s in SPLITS},
+            "engine": self._order.encoder.engine,
         }
 
 
-def _drained(held: list[tuple[Position, Block]]) -> Iterator[tuple[Position, Block]]:
+def _drained(held: list[tuple[Position, Block]]) -> Blocks:
     """Lets go of each block as it is passed on, and with it any temporary file."""
     held.reverse()
     while held:

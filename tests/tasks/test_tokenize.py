@@ -15,21 +15,7 @@ import pytest
 from prep import PrepError
 from prep.core import stream
 from prep.text import framing
-from prep.tokens.encoder import Encoder
 from tests.corpora import EOT, contents, expected, gpt2, texts, tokenize, write_jsonl, write_parquet, written
-
-
-@pytest.fixture
-def encoded(monkeypatch):
-    """Every text that reaches the encoder."""
-    seen, encode = [], Encoder.encode
-
-    def spy(self, batch):
-        seen.extend(batch.to_pylist())
-        return encode(self, batch)
-
-    monkeypatch.setattr(Encoder, "encode", spy)
-    return seen
 
 
 @pytest.fixture
@@ -47,7 +33,7 @@ def test_a_folder_of_mixed_formats_is_one_numbered_source(workers, small_chunks)
     Path("in/part-10.txt.gz").write_bytes(gzip.compress(rows[2999].encode()))
     manifest = tokenize("in", val_tokens=2000, val_every=7, workers=workers)
     assert written("out") == expected(rows, val_tokens=2000, val_every=7)
-    assert manifest.stats["rows"] == {"read": 3000, "empty": 3, "bad": 0, "dropped": 0}
+    assert manifest.stats["rows"] == {"read": 3000, "empty": 3, "filtered": 0, "bad": 0, "dropped": 0}
     assert manifest.stats["engine"] == "gigatoken"
     assert sorted(os.listdir("out")) == ["tokens.prep.json", "train.bin", "val.bin"]
 

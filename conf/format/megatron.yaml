@@ -1,0 +1,3 @@
+# @package _global_
+# Megatron's .bin and .idx.
+format: megatron

@@ -1,0 +1,3 @@
+# @package _global_
+# build-nanogpt's .npy shards.
+format: npy

@@ -1,0 +1,3 @@
+# @package _global_
+# Shards that are quick to move about.
+shard_tokens: 10M

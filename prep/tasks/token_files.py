@@ -1,0 +1,27 @@
+"""The keys that choose a token artifact's files, for the tasks that write one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prep.core.inputs import Input
+from prep.core.plan import Target
+from prep.core.settings import key, one_of, positive, text
+from prep.tokens.artifact import NAME
+from prep.tokens.formats import FORMATS, FileLayout
+
+
+@dataclass(frozen=True)
+class TokenFiles:
+    format: str = key("nanogpt", one_of(*FORMATS), "The trainer whose files are written.")
+    shard_tokens: int | None = key(
+        None, positive, "Tokens a shard. By default 100M for llmc and npy, else 1B."
+    )
+    name: str = key("data", text, "The <name> in the shards of llmc, npy and datatrove.")
+
+    def file_layout(self) -> FileLayout:
+        return FileLayout(self.format, self.name, self.shard_tokens)
+
+    def target(self, inputs: Sequence[Input], size: int | None, tracks_inputs: bool = False) -> Target:
+        return Target(
+            NAME, self, inputs, *self.file_layout().claims(), size=size, tracks_inputs=tracks_inputs
+        )

@@ -1,0 +1,92 @@
+"""A finished token artifact as an input: its documents, whatever its format."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from prep.core.errors import InputError, InputUnavailable
+from prep.core.inputs import Input
+from prep.core.manifest import SUFFIX, Manifest
+from prep.core.survey import intact
+from prep.tokens.formats import FORMATS, Vocabulary
+
+NAME = "tokens"
+"""Every token artifact's name, so that a folder holds one."""
+_BLOCK = 1 << 21
+
+
+@dataclass(frozen=True)
+class TokenArtifact:
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, location: str) -> TokenArtifact:
+        """From its folder, its manifest, or one of its files."""
+        path = Path(location)
+        if not path.exists():
+            raise InputUnavailable(f"{path} does not exist.")
+        found = (
+            path
+            if path.name.endswith(SUFFIX)
+            else (path if path.is_dir() else path.parent) / f"{NAME}{SUFFIX}"
+        )
+        if not found.exists():
+            state = (
+                "is unfinished: run its job again" if (found.parent / ".prep").exists() else "has no manifest"
+            )
+            raise InputError(
+                f"{found.parent} {state}. mix reads what task=tokenize or task=mix has finished."
+            )
+        artifact = cls(Manifest.read(found))
+        if "tokenizer" not in artifact.manifest.stats:
+            raise InputError(f"{found} is from task={artifact.manifest.task}, and holds no tokens.")
+        artifact.check()
+        return artifact
+
+    def check(self) -> None:
+        if intact(self.manifest) is None:
+            raise InputError(
+                f"Files in {self.manifest.folder} are damaged or missing. Run its job again to mend them."
+            )
+
+    @property
+    def input(self) -> Input:
+        return self.manifest.as_input()
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(**self.manifest.stats["tokenizer"])
+
+    def tokens(self, split: str) -> int:
+        return int(self.manifest.stats[split]["tokens"])
+
+    def documents(self, split: str, dtype: str) -> Iterator[bytes]:
+        """Each document's ids with the EOT last. Only a lone document's train part comes without one."""
+        import numpy as np
+
+        from prep.tokens.sample import SplitFiles
+
+        stats, vocabulary, total = self.manifest.stats, self.vocabulary, self.tokens(split)
+        files = SplitFiles(self.manifest.files, split, stats["dtype"], self.manifest.folder.joinpath)
+        shift = int(FORMATS[stats["format"]].packed)
+        # Where the BOS is the EOT's id too, every other one ends a document.
+        step, seen = 1 + (vocabulary.bos == vocabulary.eot), 0
+        held: list[bytes] = []
+        for start in range(0, total, _BLOCK):
+            count = min(_BLOCK, total - start)
+            ids = files.read(start + shift, start + shift + count).astype(dtype, copy=False)
+            if len(ids) < count:  # the EOT that stood first
+                ids = np.append(ids, ids.dtype.type(vocabulary.eot))
+            eots = np.flatnonzero(ids == vocabulary.eot)
+            ends = [] if stats[split]["documents"] == 1 else eots[(step - 1 - seen) % step :: step] + 1
+            seen, data, cuts = seen + len(eots), ids.tobytes(), (np.array(ends, int) * ids.itemsize).tolist()
+            if cuts:
+                yield b"".join([*held, data[: cuts[0]]])
+                yield from (data[a:b] for a, b in itertools.pairwise(cuts))
+                held, data = [], data[cuts[-1] :]
+            held.append(data)
+        if rest := b"".join(held):
+            yield rest

@@ -1,0 +1,64 @@
+"""A token artifact being written: both splits in one format, and the figures that describe them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from prep.core.journal import Record
+from prep.core.plan import Outcome
+from prep.core.stream import Stream
+from prep.tokens.cut import Tally
+from prep.tokens.documents import Documents, blocks
+from prep.tokens.formats import SPLITS, FileLayout, Vocabulary
+from prep.tokens.sample import SplitFiles, commonest_tokens, first_documents
+from prep.tokens.writers import PackedWriter, WholeWriter, Writer
+
+
+class TokenOutput:
+    def __init__(
+        self, stream: Stream, layout: FileLayout, vocabulary: Vocabulary, state: Record | None
+    ) -> None:
+        """`state` is what `state()` gave at the checkpoint that the stream resumed from."""
+        self._stream, self._layout, self._vocabulary = stream, layout, vocabulary
+        self.tallies = {split: Tally(**state[split]) if state else Tally() for split in SPLITS}
+        self._stray_eots: int = state["stray_eots"] if state else 0
+        kind: Callable[..., Writer] = PackedWriter if layout.spec.packed else WholeWriter
+        self._writers = {
+            split: kind(stream, layout, vocabulary, split, *(state["writers"][split] if state else ()))
+            for split in SPLITS
+        }
+        layout.warn_of_misfits(vocabulary.size)
+
+    def write(self, split: str, documents: Documents, text_bytes: int = 0) -> None:
+        self._writers[split].write(documents)
+        self.tallies[split].add(documents.lengths, text_bytes)
+        # mix finds documents by their EOTs, so it must know of any that a text itself gave.
+        eot, bos = self._vocabulary.eot, self._vocabulary.bos
+        found = sum(int(np.count_nonzero(block == eot)) for block in blocks(documents.ids))
+        self._stray_eots += max(0, found - len(documents.lengths) * (1 + (bos == eot)))
+
+    def state(self) -> Record:
+        writers = {split: [writer.shard, writer.held] for split, writer in self._writers.items()}
+        return {**self._tallied(), "stray_eots": self._stray_eots, "writers": writers}
+
+    def close(self, decode: Callable[[Sequence[int]], str], stats: dict[str, Any]) -> Outcome:
+        for writer in self._writers.values():
+            writer.close()
+        kept = [(entry, entry.info) for entry in self._stream.closed if entry.info]
+        files = [entry for entry, info in sorted(kept, key=lambda pair: SPLITS.index(pair[1]["split"]))]
+        dtype, vocabulary = self._writers["train"].dtype, self._vocabulary
+        read = {split: SplitFiles(files, split, dtype, self._stream.stage.path_of) for split in SPLITS}
+        own = {
+            "format": self._layout.format,
+            "dtype": dtype.name,
+            "tokenizer": asdict(vocabulary),
+            "stray_eots": self._stray_eots,
+            "commonest": commonest_tokens(read["train"], decode),
+            "first_documents": {s: first_documents(read[s], decode, vocabulary.eot) for s in SPLITS},
+        }
+        return Outcome(files, self._tallied() | stats | own)
+
+    def _tallied(self) -> Record:
+        return {split: asdict(self.tallies[split]) for split in reversed(SPLITS)}

@@ -1,0 +1,138 @@
+"""Parts: chunks that a rank has encoded, uncut and unnumbered, kept for the rank that finishes.
+
+A part holds each chunk's ids, lengths and text sizes, and then a JSON index of its chunks.
+"""
+
+import dataclasses
+import itertools
+import json
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from prep.core.journal import Record
+from prep.core.stage import Stage
+from prep.core.workfile import WorkFile
+from prep.text.batch import Fault
+from prep.text.corpus import Position, Unit
+from prep.tokens.block import Block, Span
+from prep.tokens.documents import Documents, FileIds, blocks
+
+C = TypeVar("C")
+
+PART_SECONDS = 2.0
+_PART_BYTES = 128 << 20
+_PREFIX = "part-"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One chunk in a part."""
+
+    path: Path
+    entry: Record
+
+    @property
+    def tokens(self) -> int:
+        return int(self.entry["tokens"])
+
+    @property
+    def source_bytes(self) -> int:
+        return sum(span["source_bytes"] for span in self.entry["spans"])
+
+    def load(self, dtype: np.dtype[Any]) -> Block:
+        spans = [Span(**s | {"faults": tuple(Fault(**f) for f in s["faults"])}) for s in self.entry["spans"]]
+        rows, file = sum(span.rows for span in spans), open(self.path, "rb")  # noqa: SIM115
+        lengths, sizes = FileIds(file, np.dtype(np.int64), self.entry["at"], 2 * rows).read().reshape(2, rows)
+        ids = FileIds(file, dtype, self.entry["at"] + 16 * rows, self.tokens)
+        if rows == 1 and self.tokens * dtype.itemsize > _PART_BYTES // 8:
+            return Block(spans, sizes, Documents(ids, lengths))
+        with file:
+            return Block(spans, sizes, Documents(ids.read(), lengths))
+
+
+class PartWriter:
+    def __init__(self, stage: Stage, engine: str) -> None:
+        self._stage, self._engine = stage, engine
+        self._numbers = itertools.count()
+        self._file: WorkFile | None = None
+        self._index: list[Record] = []
+        self._opened = 0.0
+
+    def add(self, after: Position, inputs: Any, block: Block | None) -> None:
+        """No block marks the end of a piece."""
+        if self._file is None:
+            self._file = self._stage.create(f"{_PREFIX}{self._stage.process}-{next(self._numbers)}")
+            self._opened = time.monotonic()
+        entry: Record = {"after": after, "inputs": inputs}
+        if block:
+            spans = [dataclasses.asdict(span) for span in block.spans]
+            entry |= {"at": self._file.size, "tokens": block.tokens, "spans": spans}
+            self._file.write(np.concatenate([block.documents.lengths, block.sizes]))
+            for ids in blocks(block.documents.ids):
+                self._file.write(ids)
+        self._index.append(entry)
+        if self._file.size >= _PART_BYTES or time.monotonic() - self._opened >= PART_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._file and self._index:
+            layout, span = self._stage.job.layout, [self._index[0]["after"], self._index[-1]["after"]]
+            info = {"index_at": self._file.size, "span": span, "engine": self._engine}
+            self._file.write(json.dumps(self._index).encode())
+            self._stage.keep(self._file, info | {"rank": layout.rank, "world": layout.world_size})
+        self._file, self._index = None, []
+
+
+class Parts:
+    """What earlier attempts have encoded. It is asked in source order, and holds only the indexes in reach."""
+
+    def __init__(self, stage: Stage, wanted: Callable[[Record], bool], inputs: Callable[[int], Any]) -> None:
+        self._stage, self._inputs = stage, inputs
+        entries = (stage.finished(name) for name in stage.recorded() if name.startswith(_PREFIX))
+        found = [(entry.path, entry.info) for entry in entries if entry and entry.info and wanted(entry.info)]
+        self._waiting = sorted(found, key=lambda part: tuple(part[1]["span"][0]), reverse=True)
+        self._by_end = sorted(((Position(*info["span"][1]), name) for name, info in found), reverse=True)
+        self._paths = {name: stage.path_of(name) for name, _ in found}
+        self._chunks: dict[Position, Stored] = {}
+
+    def _stored(self, unit: Unit[C]) -> tuple[list[Stored], Unit[C] | None]:
+        """The chunks that are stored from a unit's start, and what is left of it."""
+        self._reach(unit.position)
+        stored: list[Stored] = []
+        while found := self._chunks.get(unit.after(len(stored) + 1).position):
+            if "at" not in found.entry:
+                return stored, None
+            stored.append(found)
+        return stored, unit.after(len(stored))
+
+    def served(self, unit: Unit[C]) -> "Unit[C | Stored]":
+        """The unit with its stored chunks in place of those that would read the source."""
+        stored, rest = self._stored(unit)
+
+        def chunks() -> Iterator[Callable[[], C | Stored]]:
+            yield from (lambda each=each: each for each in stored)  # type: ignore[misc]
+            yield from rest.chunks() if rest else ()
+
+        served: Any = unit
+        return dataclasses.replace(served, chunks=chunks)  # type: ignore[no-any-return]
+
+    def discard_through(self, position: Position) -> None:
+        while self._by_end and self._by_end[-1][0] <= position:
+            self._stage.discard(self._by_end.pop()[1])
+
+    def _reach(self, position: Position) -> None:
+        self._chunks = {after: each for after, each in self._chunks.items() if after > position}
+        while self._waiting and tuple(self._waiting[-1][1]["span"][0][:2]) <= position[:2]:
+            name, info = self._waiting.pop()
+            if tuple(info["span"][1]) <= position:
+                continue
+            with open(self._paths[name], "rb") as file:
+                file.seek(info["index_at"])
+                for entry in json.load(file):
+                    if entry["inputs"] == self._inputs(entry["after"][0]):
+                        self._chunks[Position(*entry["after"])] = Stored(self._paths[name], entry)

@@ -1,0 +1,70 @@
+"""What a mix is to take from its inputs, checked against what they hold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prep.core.errors import InputError, SettingsError
+from prep.tokens.artifact import TokenArtifact
+
+
+@dataclass(frozen=True)
+class Recipe:
+    inputs: Sequence[TokenArtifact]
+    weights: Sequence[float] = ()
+    """Without any, each input weighs what it holds."""
+    tokens: int | None = None
+    val_tokens: int | None = None
+    repeat: bool = False
+    dedup: bool = False
+    seed: int | None = None
+    """None keeps the order."""
+
+    def __post_init__(self) -> None:
+        if self.weights and len(self.weights) != len(self.inputs):
+            raise SettingsError(f"There are {len(self.inputs)} inputs but {len(self.weights)} weights.")
+        if self.weights and not any(self.weights):
+            raise SettingsError("At least one weight must be above 0.")
+        self._check_tokenizers()
+        for artifact, share in zip(self.inputs, self.shares, strict=True):
+            held, needed = artifact.tokens("train"), round(share * (self.tokens or 0))
+            if needed > held and not self.repeat:
+                raise InputError(
+                    f"{artifact.manifest.folder} is too small for its share: it has {held:,} train tokens, and "
+                    f"{share:.1%} of {self.tokens:,} is {needed:,}.\nLower tokens or its weight, or pass repeat=true."
+                )
+
+    @property
+    def shares(self) -> list[float]:
+        weights = self.weights or [artifact.tokens("train") for artifact in self.inputs]
+        return [weight / sum(weights) for weight in weights]
+
+    @property
+    def train_tokens(self) -> int:
+        """About how many will be written."""
+        pairs = zip(self.inputs, self.shares, strict=True)
+        return self.tokens or round(
+            min(artifact.tokens("train") / share for artifact, share in pairs if share)
+        )
+
+    @property
+    def lone(self) -> bool:
+        """Whether this only converts or cuts a source that is one document."""
+        return len(self.inputs) == 1 and not self.repeat and self.inputs[0].manifest.stats["lone_document"]
+
+    def _check_tokenizers(self) -> None:
+        def described(artifact: TokenArtifact) -> str:
+            each = artifact.vocabulary
+            return f"{artifact.manifest.folder} has {each.name} ({each.version[:8]}, EOT {each.eot}, BOS {each.bos})"
+
+        first = self.inputs[0]
+        for artifact in self.inputs:
+            ours, theirs = first.vocabulary, artifact.vocabulary
+            if (ours.version, ours.eot, ours.bos) != (theirs.version, theirs.eot, theirs.bos):
+                raise InputError(
+                    f"The inputs have different tokenizers: {described(first)}, but {described(artifact)}."
+                )
+            if strays := artifact.manifest.stats["stray_eots"]:
+                raise InputError(
+                    f"The texts of {artifact.manifest.folder} hold its delimiter {strays:,} times, so its documents "
+                    "cannot be told apart.\nTokenize it with a tokenizer.eos that no text can give."
+                )

@@ -1,0 +1,158 @@
+"""Writes one split's documents as shards. Where a shard ends never depends on how they were batched."""
+
+import abc
+import io
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from prep.core.stream import Stream
+from prep.core.workfile import WorkFile
+from prep.tokens.documents import Documents, FileIds, Ids, blocks
+from prep.tokens.formats import FileLayout, Vocabulary
+from prep.tokens.indexes import COMPANIONS, Shard
+
+_LARGE_ENOUGH = 10_000_000
+
+
+@dataclass
+class Writer(abc.ABC):
+    stream: Stream
+    layout: FileLayout
+    vocabulary: Vocabulary
+    split: str
+    shard: int = 0
+    held: int = 0
+    """The tokens in the shard being written. With `shard`, all that a resumed writer needs."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.layout.spec.dtype(self.vocabulary.size)).newbyteorder("<")
+
+    @abc.abstractmethod
+    def write(self, documents: Documents) -> None: ...
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def _append(self, file: WorkFile, ids: Ids) -> None:
+        for block in blocks(ids):
+            file.write(block.astype(self.dtype, copy=False))
+
+    def _seal(self, name: str, tokens: int, offset: int = 0) -> None:
+        self.stream.close(name, {"split": self.split, "tokens": tokens, "offset": offset})
+
+
+class WholeWriter(Writer):
+    """Bare ids with the EOT after each document, which stays in one shard."""
+
+    def write(self, documents: Documents) -> None:
+        ids, lengths, limit = documents.ids, documents.lengths, self.layout.limit
+        while len(lengths):
+            ends = np.cumsum(lengths)
+            count = len(lengths) if limit is None else int(np.searchsorted(ends, limit - self.held, "right"))
+            if count == 0 and self.held:
+                self._close_shard()
+                continue
+            count = max(count, 1)
+            size = int(ends[count - 1])
+            self._append(self.stream.file(self._name), ids[:size])
+            if self.layout.spec.companions:
+                self.stream.file(self._lengths_name).write(lengths[:count])
+            self.held, ids, lengths = self.held + size, ids[size:], lengths[count:]
+
+    def close(self) -> None:
+        # nanoGPT opens val.bin whatever it holds; the other readers fail on an empty file.
+        if self.held or not self.layout.spec.companions:
+            self._close_shard()
+
+    @property
+    def _name(self) -> str:
+        return self.layout.shard(self.split, self.shard)
+
+    @property
+    def _lengths_name(self) -> str:
+        return f"{self._name}.lengths"
+
+    def _close_shard(self) -> None:
+        if names := self.layout.companions(self._name):
+            scratch = self.stream.close(self._lengths_name)
+            with open(self.stream.stage.path_of(scratch.path), "rb") as file:
+                lengths = FileIds(file, np.dtype(np.int64), 0, scratch.bytes // 8)
+                shard = Shard(self._name, lengths, self.held, self.dtype, self.vocabulary)
+                for name, suffix in zip(names, self.layout.spec.companions, strict=True):
+                    for data in COMPANIONS[suffix](shard):
+                        self.stream.file(name).write(data)
+                    self.stream.close(name, {"split": self.split})
+        self._seal(self._name, self.held)
+        self.shard, self.held = self.shard + 1, 0
+
+
+class PackedWriter(Writer):
+    """Shards of equal size behind a header, with the EOT before each document.
+
+    The loaders abort on a shard smaller than a batch, so a short last one joins the one before.
+    That one stays open until its successor is large enough.
+    """
+
+    def write(self, documents: Documents) -> None:
+        if len(documents.ids):
+            self._write(np.array([self.vocabulary.eot]))
+            self._write(documents.ids[:-1] if documents.ended else documents.ids)
+
+    def close(self) -> None:
+        if self.shard and self.held < self._enough:
+            if self.held:
+                tail = self._file(self.shard)
+                with open(tail.path, "rb") as file:
+                    ids = FileIds(file, self.dtype, len(self._header(0)), self.held)
+                    self._append(self._file(self.shard - 1), ids)
+                self.stream.drop(tail.name)
+            self._close_shard(self.shard - 1, self._limit + self.held)
+        elif self.held:
+            self._close_shard(self.shard, self.held)
+
+    @property
+    def _limit(self) -> int:
+        assert self.layout.limit
+        return self.layout.limit
+
+    @property
+    def _enough(self) -> int:
+        return max(1, min(self._limit // 2, _LARGE_ENOUGH))
+
+    def _write(self, ids: Ids) -> None:
+        while len(ids):
+            size = min(len(ids), self._limit - self.held)
+            self._append(self._file(self.shard), ids[:size])
+            if self.shard and self.held < self._enough <= self.held + size:
+                self._close_shard(self.shard - 1, self._limit)
+            self.held, ids = self.held + size, ids[size:]
+            if self.held == self._limit:
+                self.shard, self.held = self.shard + 1, 0
+
+    def _file(self, shard: int) -> WorkFile:
+        # The header goes first and says "full", so that a full shard is hashed as it is written.
+        file = self.stream.file(self.layout.shard(self.split, shard + (self.split == "train")))
+        if not file.size:
+            file.write(self._header(self._limit))
+        return file
+
+    def _close_shard(self, shard: int, tokens: int) -> None:
+        file, header = self._file(shard), self._header(tokens)
+        if tokens != self._limit:
+            file.rewrite_start(header)
+        self._seal(file.name, tokens, len(header))
+
+    def _header(self, tokens: int) -> bytes:
+        if self.layout.format == "llmc":
+            magic, version = (20240520, 1) if self.dtype.itemsize == 2 else (20240801, 7)
+            return struct.pack("<3i", magic, version, tokens).ljust(1024, b"\0")
+        # numpy pads the header so that its length does not depend on the count.
+        header = io.BytesIO()
+        np.lib.format.write_array_header_1_0(
+            header, {"descr": self.dtype.str, "fortran_order": False, "shape": (tokens,)}
+        )
+        return header.getvalue()

@@ -1,0 +1,137 @@
+import gzip
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from prep import PrepError
+from prep.cli import main
+from prep.core import stream
+from prep.text import corpus, framing
+from prep.tokens import parts
+from prep.tokens.output import TokenOutput
+from tests.corpora import contents, expected, texts, tokenize, write_jsonl, write_parquet, written
+
+ROWS = texts(6000)
+
+
+@pytest.fixture
+def source(monkeypatch):
+    monkeypatch.setattr(framing, "CHUNK", 10_000)
+    monkeypatch.setattr(corpus, "_SMALL_FILE", 0)
+    write_parquet("in/0.parquet", [None, *ROWS[1:2000]], group=100)
+    write_jsonl("in/1.jsonl", ROWS[2000:4000])
+    Path("in/2.jsonl.gz").write_bytes(gzip.compress(write_jsonl("plain", ROWS[4000:]).read_bytes()))
+    return [None, *ROWS[1:]]
+
+
+def rank(number, world, out="out", **keys):
+    return tokenize("in", out, layout={"rank": number, "world_size": world}, workers=1, **keys)
+
+
+@pytest.mark.parametrize(
+    "world, tokens, val_tokens", [(2, None, 500), (3, 150_000, 100), (5, 100, 1500), (9, 1, 0)]
+)
+def test_ranks_in_any_order_give_the_bytes_and_stats_of_one_process(source, world, tokens, val_tokens):
+    keys = {"tokens": tokens, "val_tokens": val_tokens}
+    results = [rank(number, world, **keys) for number in random.Random(world).sample(range(world), world)]
+    assert results[:-1] == [None] * (world - 1)
+    assert written("out") == expected(source, **keys)
+    assert results[-1].stats == tokenize("in", "one", **keys).stats
+    assert sorted(os.listdir("out")) == ["tokens.prep.json", "train.bin", "val.bin"]
+
+
+def test_more_ranks_than_pieces(capsys):
+    write_jsonl("in/a.jsonl", ROWS[:10])
+    assert [rank(number, 4) is None for number in (3, 0, 2, 1)] == [True, True, True, False]
+    assert "Still missing: rank 1, 2." in capsys.readouterr().out
+    assert written("out") == expected(ROWS[:10])
+
+
+def test_ranks_divide_a_budget_that_is_a_small_part_of_the_source(source, encoded):
+    counts = []
+    for number in range(3):
+        rank(number, 3, tokens=50_000, val_tokens=100)
+        counts.append(len(encoded) - sum(counts))
+    needed = tokenize("in", "one", tokens=50_000, val_tokens=100).stats["rows"]["read"]
+    assert all(needed / 5 < count < needed / 3 + 500 for count in counts)
+
+
+def test_the_world_may_change_and_no_piece_is_encoded_twice(source, encoded):
+    rank(1, 3)
+    rank(0, 2)
+    rank(1, 2)
+    assert (written("out"), len(encoded)) == (expected(source), len(source))
+
+
+def test_a_bad_row_counts_only_before_the_cut(source):
+    with open("in/1.jsonl", "a") as file:
+        file.write("broken\n")
+    assert [rank(number, 2, tokens=100_000, val_tokens=10) for number in range(2)][1].stats["rows"][
+        "bad"
+    ] == 0
+    rank(0, 2, "all")
+    with pytest.raises(PrepError, match=r"1.jsonl, row 2000 \(line 2001\)"):
+        rank(1, 2, "all")
+
+
+def test_a_killed_last_rank_is_rerun_alone_and_has_deleted_its_parts(source, encoded, monkeypatch):
+    monkeypatch.setattr(stream, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(parts, "PART_SECONDS", 0)
+    rank(0, 2)
+    before, write = len(os.listdir("out/.prep/tokens")), TokenOutput.write
+
+    def dying(self, *arguments):
+        if self.tallies["train"].documents > 3800:
+            raise KeyboardInterrupt
+        write(self, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(TokenOutput, "write", dying)
+        rank(1, 2)
+    assert len(os.listdir("out/.prep/tokens")) < before
+    rank(1, 2)
+    assert (written("out"), len(encoded)) == (expected(source), len(source))
+
+
+def test_a_damaged_part_is_encoded_again(source):
+    rank(0, 2)
+    time.sleep(0.02)
+    with open(max(Path("out/.prep/tokens").iterdir(), key=os.path.getsize), "r+b") as file:
+        file.seek(5000)
+        file.write(b"\1\2\3\4")
+    rank(1, 2)
+    assert written("out") == expected(source)
+
+
+@pytest.mark.parametrize(
+    "layout, name", [("torchrun", "RANK"), ("slurm", "SLURM_PROCID"), ("slurm_array", "SLURM_ARRAY")]
+)
+def test_a_layout_without_its_variables_is_an_error(layout, name, capsys):
+    assert main(["experiment=quickstart", f"layout={layout}"]) == 2
+    assert name in capsys.readouterr().err
+
+
+def test_real_torchrun():
+    for number in range(3):
+        write_parquet(f"in/{number}.parquet", texts(3000, number, words=200), group=500)
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=3",
+        "--master-addr=127.0.0.1",
+    ]
+    job = ["-m", "prep", "task=tokenize", "dataset=in", "out=out", "layout=torchrun", "tracking=none"]
+    done = subprocess.run(
+        [*torchrun, f"--master-port={20000 + os.getpid() % 9999}", *job], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout.count("Still missing"), done.stdout.count("wrote")) == (0, 2, 1), (
+        done.stderr
+    )
+    tokenize("in", "one")
+    assert contents("out") == contents("one")
