@@ -130,7 +130,8 @@ def _batches(texts: Sequence[str], seam: re.Pattern[str] | None) -> Iterator[lis
 
 def _steps(step: Json | None) -> list[Json]:
     if step and step["type"] == "Sequence":
-        return [s for each in step.get("normalizers", step.get("pretokenizers", [])) for s in _steps(each)]
+        inner = step.get("normalizers") or step.get("pretokenizers") or []
+        return [leaf for each in inner for leaf in _steps(each)]
     return [step] if step else []
 
 

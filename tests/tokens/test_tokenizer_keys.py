@@ -108,7 +108,7 @@ class Hub(BaseHTTPRequestHandler):
         status, code = refusals.get(repo, (200 if body else 404, None))
         self.server.asked.append(self.path)
         self.send_response(status)
-        headers = {"X-Repo-Commit": "a" * 40, "ETag": f'"{name}"'} if body else {}
+        headers = {"X-Repo-Commit": "a" * 40, "ETag": f'"{len(body)}"'} if body else {}
         for header in (headers | ({"X-Error-Code": code} if code else {})).items():
             self.send_header(*header)
         self.send_header("Content-Length", str(len(body)))
