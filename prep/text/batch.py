@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from prep.text.where import Where
+
 
 @dataclass(frozen=True)
 class ReadOptions:
@@ -22,6 +24,7 @@ class ReadOptions:
     """What one document of a plain text file is."""
     on_choice: Callable[[str], None] = lambda name: None
     """Hears which column a file offers when none is asked for, and may raise to refuse it."""
+    where: Where | None = None
 
 
 @dataclass(frozen=True)
@@ -66,3 +69,5 @@ class Piece:
 
     chunks: Callable[[], Iterator[Chunk]]
     source_bytes: int
+    prefetch: Callable[[], None] | None = None
+    """Begins to fetch a remote piece, and returns at once."""

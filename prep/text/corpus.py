@@ -8,19 +8,20 @@ from typing import Generic, NamedTuple, TypeVar
 
 from prep.core.names import printable
 from prep.core.plan import digest, portable
+from prep.core.remote_retry import Scope
+from prep.text.ahead import SMALL_FILE, Openings, Window
 from prep.text.batch import Batch, LongText, Piece, ReadOptions
 from prep.text.columns import loosely
 from prep.text.faults import Spoiled
 from prep.text.pieces import pieces
 from prep.text.schedule import in_order
-from prep.text.source import FORMATS, SourceFile, extensions
+from prep.text.source import SourceFile
 
 C = TypeVar("C")
 R = TypeVar("R")
 Rows = list[tuple[int, Batch | LongText]]
 """Consecutive batches, each with the number of its file. A LongText stands alone."""
 
-_SMALL_FILE = 256 << 10
 _PACK_BYTES = 4 << 20
 _PACK_FILES = 1024
 
@@ -38,6 +39,10 @@ class Unit(Generic[C]):
     position: Position
     source_bytes: int
     chunks: Callable[[], Iterator[Callable[[], C]]]
+    remote: bool = False
+    """Whether its corpus has remote files. `read_units` fetches ahead if the first unit says so."""
+    prefetch: Callable[[], None] | None = None
+    """Begins to fetch its bytes, and returns at once."""
 
     def after(self, count: int) -> "Unit[C]":
         """The same without its first chunks."""
@@ -53,14 +58,40 @@ def read_units(
     `demand` estimates the source bytes that are still needed beyond the results taken; None means all.
     """
 
+    scope = Scope()
+
     def run(chunk: Callable[[], C], after: Position) -> tuple[Position, R]:
-        return after, work(chunk())
+        with scope.entered():
+            return after, work(chunk())
 
-    def lane(unit: Unit[C]) -> Iterator[Callable[[], tuple[Position, R]]]:
-        for index, chunk in enumerate(unit.chunks(), unit.position.chunk + 1):
+    def lane(unit: Unit[C]) -> Iterator[Callable[[], tuple[Position, R] | None]]:
+        chunks = unit.chunks()
+        for index in itertools.count(unit.position.chunk + 1):
+            with scope.entered():
+                chunk = next(chunks, None)
+            if chunk is None:
+                break
             yield functools.partial(run, chunk, unit.position._replace(chunk=index))
+        if window:
+            yield lambda: None  # tells the consumer that the unit is used up
 
-    return in_order(map(lane, units), workers)
+    scope.demand = demand()
+    with scope.entered():
+        first = list(itertools.islice(units, 1))
+    units = itertools.chain(first, units)
+    window = Window(units, workers, scope) if first and first[0].remote else None
+    results = in_order(map(lane, window or units), workers, waits=window is not None)
+    try:
+        for result in results:
+            if result:
+                yield result
+            if window:
+                window.consumed(result is None, demand())
+    finally:
+        (window or scope).cancel()
+        results.close()
+        if window:
+            window.join()
 
 
 class _Chosen(Exception):
@@ -73,6 +104,8 @@ class Corpus:
     def __init__(self, files: Sequence[SourceFile], options: ReadOptions) -> None:
         self.files, self.options = files, replace(options, on_choice=self._same_column)
         self.groups = _groups(files)
+        self._opened = list(files[:1])
+        """The first file, with its head and footer once they are fetched: its column is asked for again."""
         self.size = sum(file.size for file in files)
 
     @functools.cached_property
@@ -85,15 +118,36 @@ class Corpus:
 
     def units(self, start: Position) -> Iterator[Unit[Rows]]:
         """The pieces from `start` on. Each file is opened only when its turn comes."""
+        openings = Openings(self.files, len(self.files))
+        remote = any(file.is_remote for file in self.files)
         for number in range(start.group, len(self.groups)):
             group = self.groups[number]
-            found = self._pieces_of(group[0])
+            size = sum(self.files[i].size for i in group)
             if len(group) > 1:
-                found = iter([(functools.partial(self._pack, group), sum(self.files[i].size for i in group))])
-            for index, (chunks, size) in enumerate(found):
-                if (number, index) >= start[:2]:
-                    unit = Unit(Position(number, index), size, chunks)
-                    yield unit.after(start.chunk) if (number, index) == start[:2] else unit
+                found = [Unit(Position(number), size, functools.partial(self._pack, group), remote)]
+            else:
+                found = [
+                    Unit(
+                        Position(number, i),
+                        piece.source_bytes,
+                        _tagged(group[0], piece),
+                        remote,
+                        piece.prefetch,
+                    )
+                    for i, piece in enumerate(pieces(self._open(openings, group[0]), self.options))
+                ]
+            for unit in found:
+                size -= unit.source_bytes
+                if unit.position[:2] >= start[:2]:
+                    if remote and len(group) == 1:
+                        openings.look_past(group[0], size)
+                    yield unit.after(start.chunk) if unit.position[:2] == start[:2] else unit
+
+    def _open(self, openings: Openings, index: int) -> SourceFile:
+        file = openings.take(index)
+        if index == 0:
+            self._opened = [file]
+        return file
 
     def _same_column(self, name: str) -> None:
         """A later file that lacks the column must not be read from its ids or titles instead."""
@@ -109,27 +163,22 @@ class Corpus:
             raise _Chosen(name)
 
         try:
-            for file in self.files:
-                if FORMATS.get(extensions(file.path)[0]) != "text":
+            for file in itertools.chain(self._opened, itertools.islice(self.files, 1, None)):
+                if file.format != "text" or file.streamed:
                     for piece in pieces(file, replace(self.options, on_choice=stop))[:1]:
                         next(piece.chunks(), None)
         except _Chosen as chosen:
             return str(chosen)
         return None
 
-    def _pieces_of(self, file: int) -> Iterator[tuple[Callable[[], Iterator[Callable[[], Rows]]], int]]:
-        def tagged(piece: Piece) -> Iterator[Callable[[], Rows]]:
-            return (functools.partial(lambda chunk: [(file, chunk())], chunk) for chunk in piece.chunks())
-
-        for piece in pieces(self.files[file], self.options):
-            yield functools.partial(tagged, piece), piece.source_bytes
-
     def _pack(self, group: range) -> Iterator[Callable[[], Rows]]:
         held: Rows = []
         size = 0
+        openings = Openings(self.files, group.stop)
         for file in group:
-            for chunk in itertools.chain.from_iterable(chunks() for chunks, _ in self._pieces_of(file)):
-                [(_, batch)] = rows = chunk()
+            found = pieces(self._open(openings, file), self.options)
+            for chunk in itertools.chain.from_iterable(piece.chunks() for piece in found):
+                rows = [(file, batch := chunk())]
                 if held and (isinstance(batch, LongText) or size >= _PACK_BYTES):
                     yield held.copy
                     held, size = [], 0
@@ -139,11 +188,15 @@ class Corpus:
             yield held.copy
 
 
+def _tagged(file: int, piece: Piece) -> Callable[[], Iterator[Callable[[], Rows]]]:
+    return lambda: (functools.partial(lambda chunk: [(file, chunk())], chunk) for chunk in piece.chunks())
+
+
 def _groups(files: Sequence[SourceFile]) -> list[range]:
     groups: list[range] = []
     room = 0
     for index, file in enumerate(files):
-        small = file.size < _SMALL_FILE
+        small = file.size < SMALL_FILE and not file.streamed
         if small and file.size < room and len(groups[-1]) < _PACK_FILES:
             groups[-1] = range(groups[-1].start, index + 1)
             room -= file.size

@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as pv
 
-from prep.text import framing, spans
+from prep.text import filters, framing, spans
 from prep.text.batch import Batch, Chunk, Piece, ReadOptions
 from prep.text.columns import choose
 from prep.text.csv_dialect import Header, find_header
 from prep.text.faults import Spoiled, guarded
 from prep.text.spans import BadRow
 from prep.text.streams import HEAD, Meter, Stream, unix_lines
+from prep.text.where import Where
 
 
 def csv_pieces(stream: Stream, options: ReadOptions, separator: str) -> list[Piece]:
@@ -30,8 +31,10 @@ def csv_pieces(stream: Stream, options: ReadOptions, separator: str) -> list[Pie
         if header is None:
             return
         column, skip, meter = choose(header.columns, options), header.rows, Meter()
+        if options.where:
+            filters.check_names(options.where, (each.name for each in header.columns))
         for frame in framing.frames(unix_lines(stream.text(meter)), header.dialect.last_row):
-            yield partial(_decode, header, column, skip, frame, meter.take())
+            yield partial(_decode, header, column, options.where, skip, frame, meter.take())
             if skip:
                 skip = max(0, skip - len(header.dialect.breaks(frame)[0]))
 
@@ -53,7 +56,9 @@ def _head(stream: Stream) -> tuple[bytes, bool]:
     return head, True
 
 
-def _decode(header: Header, column: int, skip: int, data: bytes, source_bytes: int) -> Batch:
+def _decode(
+    header: Header, column: int, where: Where | None, skip: int, data: bytes, source_bytes: int
+) -> Batch:
     breaks, tidy = header.dialect.breaks(data)
     offsets, newlines = spans.bounds(data, breaks)[skip:], spans.positions(data, b"\n")
     if len(offsets) < 2:
@@ -63,10 +68,21 @@ def _decode(header: Header, column: int, skip: int, data: bytes, source_bytes: i
     at = spans.filled(pc.ascii_trim(rows, spans.SPACE + header.dialect.separator))
     rows = rows if len(at) == len(rows) else rows.take(at)
     if tidy and len(rows) and b"\r" not in data and (texts := _by_arrow(header, column, rows)) is not None:
-        return Batch(texts, source_bytes, (), len(newlines))
-    lines = np.searchsorted(newlines, offsets[at])
-    texts, faults = spans.row_by_row(rows, partial(_text, header, column), lines)
-    return Batch(texts, source_bytes, faults, len(newlines))
+        batch = Batch(texts, source_bytes, (), len(newlines))
+    else:
+        lines = np.searchsorted(newlines, offsets[at])
+        texts, faults = spans.row_by_row(rows, partial(_text, header, column), lines)
+        batch, tidy = Batch(texts, source_bytes, faults, len(newlines)), False
+    if not where:
+        return batch
+    names, cells = [each.name for each in header.columns], {}
+    for field in where.fields:
+        index = names.index(field)
+        values = _by_arrow(header, index, rows) if tidy else None
+        if values is None:
+            values, _ = spans.row_by_row(rows, partial(_text, header, index), None)
+        cells[field] = values.fill_null("").to_pylist()
+    return filters.filtered(batch, where, filters.cell_columns(where, cells), [f.row for f in batch.faults])
 
 
 def _text(header: Header, column: int, row: bytes) -> str:

@@ -21,7 +21,9 @@ def one_fault(cause: str, source_bytes: int = 0) -> Batch:
     return Batch(pa.nulls(1, pa.large_string()), source_bytes, (Fault(0, cause),))
 
 
-def guarded(chunks: Callable[[], Iterable[Chunk]], source_bytes: int) -> Piece:
+def guarded(
+    chunks: Callable[[], Iterable[Chunk]], source_bytes: int, prefetch: Callable[[], None] | None = None
+) -> Piece:
     """A piece whose generator and chunks may raise Spoiled."""
 
     def call(chunk: Chunk) -> Batch | LongText:
@@ -37,4 +39,4 @@ def guarded(chunks: Callable[[], Iterable[Chunk]], source_bytes: int) -> Piece:
         except Spoiled as error:
             yield partial(one_fault, str(error))
 
-    return Piece(safely, source_bytes)
+    return Piece(safely, source_bytes, prefetch)

@@ -18,7 +18,7 @@ from prep.text.source import FORMATS, SourceFile, extensions
 
 log = logging.getLogger(__name__)
 
-_NOT_DATA = re.compile(
+NOT_DATA = re.compile(
     r"""
       (readme|licen[cs]e|copying) ([._-](?:[a-z]{2}|mit|apache|data|code))? (\.(md|txt|rst|markdown|html))?
     | notice | (md5|sha\d+)sums(\.txt)? | thumbs\.db | desktop\.ini | __macosx | __pycache__ | ~\$.*
@@ -114,7 +114,7 @@ class _Search:
             entries = [
                 entry
                 for entry in entries
-                if not _NOT_DATA.fullmatch(entry.name)
+                if not NOT_DATA.fullmatch(entry.name)
                 and not (self._written and os.path.normpath(entry.path) in self._written)
                 and not (self._excluded and entry.is_dir() and _identity(entry.path) in self._excluded)
             ]

@@ -1,8 +1,10 @@
 """Cuts text into frames of whole rows. Knows nothing of what a row holds."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
+from prep.text.ahead import Ahead
 from prep.text.batch import Batch, Chunk, Piece
 from prep.text.faults import Spoiled, guarded
 from prep.text.streams import HEAD, Meter, Stream
@@ -69,7 +71,12 @@ def line_pieces(stream: Stream, decode: Decode) -> list[Piece]:
         return [serial_piece(stream, partial(frames, boundary=last_line), decode)]
 
     def piece(start: int, end: int) -> Piece:
-        return guarded(lambda: [lambda: decode(_lines_from(stream, start, end), end - start)], end - start)
+        ahead = Ahead(stream.file, lambda: [(max(0, start - 1), end + HEAD)])
+
+        def chunk() -> Batch:
+            return decode(_lines_from(replace(stream, file=ahead.take()), start, end), end - start)
+
+        return guarded(lambda: [chunk], end - start, ahead.begin)
 
     size = stream.file.size
     return [piece(start, min(start + CHUNK, size)) for start in range(0, size, CHUNK)]

@@ -14,13 +14,14 @@ import pyarrow.compute as pc
 import pyarrow.json as pj
 
 from prep.core.names import printable, some
-from prep.text import framing, spans
+from prep.text import filters, framing, spans
 from prep.text.batch import Batch, Piece, ReadOptions
 from prep.text.columns import NULL, RECORDS, STRING, Column, choose, loosely
 from prep.text.faults import Spoiled
 from prep.text.json_arrays import as_lines
 from prep.text.spans import BadRow
 from prep.text.streams import HEAD, Meter, Stream
+from prep.text.where import Where
 
 _SAMPLE = 100
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -42,10 +43,13 @@ def json_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
         lines = blocks if layout == "lines" else as_lines(blocks, array=layout == "array")
         return framing.frames(lines, framing.last_line, size)
 
-    key = _key(_sample(cut(stream.text(Meter(), HEAD), HEAD)), options)
+    sample = _sample(cut(stream.text(Meter(), HEAD), HEAD))
+    key = _key(sample, options)
+    if options.where and sample:
+        filters.check_names(options.where, (name for row in sample for name in filters.record_names(row)))
     if layout == "lines":
-        return framing.line_pieces(stream, partial(_decode, key, True))
-    return [framing.serial_piece(stream, cut, partial(_decode, key, False))]
+        return framing.line_pieces(stream, partial(_decode, key, options.where, True))
+    return [framing.serial_piece(stream, cut, partial(_decode, key, options.where, False))]
 
 
 def json_layout(head: bytes) -> str:
@@ -128,15 +132,56 @@ def _text(key: str | None, line: bytes) -> str | None:
     return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
 
 
-def _decode(key: str | None, numbered: bool, data: bytes, source_bytes: int) -> Batch:
+def _decode(key: str | None, where: Where | None, numbered: bool, data: bytes, source_bytes: int) -> Batch:
     lines = pc.ascii_trim(spans.strings(data, spans.bounds(data, spans.positions(data, b"\n"))), spans.SPACE)
     at = spans.filled(lines)
     rows = lines if len(at) == len(lines) else lines.take(at)
     count = len(lines) if numbered else 0
     if key is not None and len(rows) and (texts := _by_arrow(key, data, rows)) is not None:
-        return Batch(texts, source_bytes, (), count)
-    texts, faults = spans.row_by_row(rows, partial(_text, key), at if numbered else None)
-    return Batch(texts, source_bytes, faults, count)
+        batch = Batch(texts, source_bytes, (), count)
+        if where and (columns := _columns_by_arrow(where, data)):
+            return filters.filtered(batch, where, columns)
+    else:
+        texts, faults = spans.row_by_row(rows, partial(_text, key), at if numbered else None)
+        batch = Batch(texts, source_bytes, faults, count)
+    if not where:
+        return batch
+    records = [None] * len(rows)
+    for index, line in enumerate(rows.view(pa.large_binary()).to_pylist()):
+        with suppress(BadRow, UnicodeDecodeError):
+            records[index] = _record(line)
+    unread = [fault.row for fault in batch.faults if not isinstance(records[fault.row], dict)]
+    return filters.filtered(batch, where, filters.record_columns(where, records), unread)
+
+
+def _columns_by_arrow(where: Where, data: bytes) -> dict[str, pa.Array] | None:
+    """Only where every value is there and of its type. Python judges the rest."""
+
+    def nested(fields: dict[str, Any]) -> list[pa.Field]:
+        groups: dict[str, dict[str, Any]] = {}
+        for field, kind in fields.items():
+            name, _, rest = field.partition(".")
+            groups.setdefault(name, {})[rest] = kind
+        return [
+            pa.field(name, filters.TYPES[inner[""]] if "" in inner else pa.struct(nested(inner)))
+            for name, inner in groups.items()
+        ]
+
+    if "any" in where.fields.values():
+        return None
+    with suppress(pa.ArrowException, UnicodeEncodeError):
+        columns = filters.table_columns(where, _read(data, pa.schema(nested(where.fields))))
+        if not any(column.null_count for column in columns.values()):
+            return columns
+    return None
+
+
+def _read(data: bytes, schema: pa.Schema) -> pa.Table:
+    return pj.read_json(
+        pa.BufferReader(data),
+        pj.ReadOptions(use_threads=False, block_size=min(len(data) + 1, 2**31 - 1)),
+        pj.ParseOptions(schema, unexpected_field_behavior="ignore"),
+    )
 
 
 def _by_arrow(key: str, data: bytes, rows: pa.LargeStringArray) -> pa.LargeStringArray | None:
@@ -146,11 +191,7 @@ def _by_arrow(key: str, data: bytes, rows: pa.LargeStringArray) -> pa.LargeStrin
     if not spans.is_utf8(rows):
         return None
     try:
-        table = pj.read_json(
-            pa.BufferReader(data),
-            pj.ReadOptions(use_threads=False, block_size=min(len(data) + 1, 2**31 - 1)),
-            pj.ParseOptions(pa.schema([(key, pa.large_string())]), unexpected_field_behavior="ignore"),
-        )
+        table = _read(data, pa.schema([(key, pa.large_string())]))
     except (pa.ArrowException, UnicodeEncodeError):
         return None
     column = table.column(0)

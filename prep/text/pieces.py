@@ -1,8 +1,8 @@
 """From a file to its pieces: finds out what the file really is, and hands it to that format's reader."""
 
-import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from prep.text.batch import Piece, ReadOptions
@@ -35,6 +35,12 @@ _JSON = re.compile(rb'\s*(?:\[\s*)?\{\s*"|\s*\[\s*"')
 
 def pieces(file: SourceFile, options: ReadOptions) -> Sequence[Piece]:
     """Reads only the head or the footer. A file that cannot be read at all is one row with a fault."""
+    if options.where:
+        options = replace(options, where=replace(options.where, file=file.path))
+    if file.streamed:
+        from prep.text.streamed import streamed_piece
+
+        return [streamed_piece(file, file.streamed, options)]
     try:
         stream = Stream.of(file)
         return _READERS[_format(stream, options)](stream, options)
@@ -44,7 +50,7 @@ def pieces(file: SourceFile, options: ReadOptions) -> Sequence[Piece]:
 
 
 def _format(stream: Stream, options: ReadOptions) -> str:
-    extension, compression = extensions(os.path.basename(stream.file.path))
+    extension, compression = extensions(stream.file.name)
     named = FORMATS.get(extension)
     for pattern, cause in _NOT_DATA.items():
         if re.match(pattern, stream.magic):

@@ -23,6 +23,8 @@ _TO_LAST_BLANK_LINE = re.compile(rb".*\n[ \t\r]*\n", re.DOTALL)
 
 
 def plain_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
+    if options.where:
+        raise options.where.error("plain text has no columns")
     if options.document == "line":
         return framing.line_pieces(stream, partial(_decode, paragraphs=False))
     if options.document == "paragraph":

@@ -23,10 +23,16 @@ class _Lane(Generic[R]):
     results: dict[int, R | BaseException] = field(default_factory=dict)
 
 
-def in_order(pieces: Iterator[Iterator[Callable[[], R]]], workers: int) -> Generator[R, None, None]:
-    """Each chunk's result. An error is raised when its turn comes, and no sooner."""
+def in_order(
+    pieces: Iterator[Iterator[Callable[[], R]]], workers: int, waits: bool = False
+) -> Generator[R, None, None]:
+    """Each chunk's result. An error is raised when its turn comes, and no sooner.
+
+    `waits` says that taking the next piece may block, and so gets a thread beyond the workers.
+    """
     schedule = _Schedule(pieces, workers)
-    threads = [threading.Thread(target=schedule.work) for _ in range(workers)]
+    threads = [threading.Thread(target=schedule.work, args=(True, not waits)) for _ in range(workers)]
+    threads += [threading.Thread(target=schedule.work, args=(False, True))] if waits else []
     try:
         for thread in threads:
             thread.start()
@@ -69,22 +75,22 @@ class _Schedule(Generic[R]):
             self._stopped = True
             self._change.notify_all()
 
-    def work(self) -> None:
-        while job := self._next_job():
+    def work(self, advances: bool, opens: bool) -> None:
+        while job := self._next_job(advances, opens):
             job()
 
-    def _next_job(self) -> Callable[[], None] | None:
+    def _next_job(self, advances: bool, opens: bool) -> Callable[[], None] | None:
         with self._change:
             while not self._stopped:
                 held = [max(1, lane.begun - lane.taken + lane.busy) for lane in self._lanes]
                 room = sum(held) < _AHEAD * self._workers
-                for place, lane in enumerate(self._lanes):
+                for place, lane in enumerate(self._lanes if advances else ()):
                     # Later pieces may fill the window, so the first has room of its own.
                     may_grow = room or (place == 0 and held[0] <= self._workers)
                     if may_grow and not (lane.busy or lane.ended):
                         lane.busy = True
                         return lambda: self._advance(lane)
-                if room and not (self._opening or self._ended):
+                if opens and room and not (self._opening or self._ended):
                     self._opening = True
                     return self._open
                 self._change.wait()

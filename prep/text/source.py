@@ -1,9 +1,11 @@
 """One file of a dataset. Every byte that a reader sees comes through `SourceFile.open` or `.read`."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from prep.core.inputs import Input
+from prep.core.remote import Fetch, RemoteFile, without_query
 
 FORMATS = {
     "parquet": "parquet", "pq": "parquet", "parq": "parquet",
@@ -22,9 +24,41 @@ def extensions(name: str) -> tuple[str, str]:
     return parts[-1] if parts else "", compression
 
 
+@dataclass(frozen=True)
+class Streamed:
+    """Files of a hub dataset that `datasets` reads for us."""
+
+    repository: str
+    name: str | None
+    commit: str
+    split: str
+    urls: tuple[str, ...]
+
+
 @dataclass(frozen=True, slots=True)
 class SourceFile:
     input: Input
+    remote: RemoteFile | None = field(default=None, compare=False)
+    streamed: Streamed | None = None
+    held: tuple[Fetch, ...] = field(default=(), compare=False)
+    """Ranges of a remote file that are here or on their way."""
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(without_query(self.path))
+
+    @property
+    def format(self) -> str | None:
+        """As its name tells."""
+        return FORMATS.get(extensions(self.name)[0])
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.remote or self.streamed)
+
+    @property
+    def seekable(self) -> bool:
+        return self.remote is None or self.remote.ranges
 
     @property
     def path(self) -> str:
@@ -34,12 +68,12 @@ class SourceFile:
     def size(self) -> int:
         return self.input.bytes or 0
 
-    def open(self) -> BinaryIO:
-        """A seekable handle of the caller's own."""
-        return open(self.path, "rb")
+    def open(self, ahead: bool = True) -> BinaryIO:
+        """A seekable handle of the caller's own. `ahead` lets a remote one fetch more than is read."""
+        return self.remote.open(self.held, ahead) if self.remote else open(self.path, "rb")
 
     def read(self, start: int, length: int) -> bytes:
         """One ranged read, short only at the end of the file."""
-        with self.open() as handle:
+        with self.open(ahead=False) as handle:
             handle.seek(start)
             return handle.read(max(0, min(length, self.size - start)))

@@ -85,7 +85,7 @@ class Stream:
     @property
     def seekable(self) -> bool:
         """Whether a range of the stored bytes is a range of the text."""
-        return not self.compression and self.encoding == "utf-8" and not self.bare_cr
+        return self.file.seekable and not self.compression and self.encoding == "utf-8" and not self.bare_cr
 
     def stored(self, meter: Meter, size: int = BLOCK) -> Generator[bytes, None, None]:
         """The file's content, decompressed."""

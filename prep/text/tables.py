@@ -2,49 +2,58 @@
 
 import errno
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from prep.core.names import printable
-from prep.text import framing
+from prep.text import filters, framing
+from prep.text.ahead import Ahead
 from prep.text.batch import Batch, Chunk, Piece, ReadOptions
 from prep.text.columns import NULL, RECORDS, STRING, Column, choose
 from prep.text.faults import Spoiled, guarded
+from prep.text.parquet_ranges import column_ranges
 from prep.text.spans import checked
 from prep.text.streams import BLOCK, Meter, Stream
+from prep.text.where import Where
 
 # Parquet states the encoded size of a column, which says little when it repeats: rows are bounded too.
 _ROWS = 4096
 
 
 def parquet_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
-    if stream.compression:
+    if stream.compression or not stream.file.seekable:
         return [guarded(partial(_compressed_parquet, stream, options), stream.file.size)]
-    with stream.file.open() as handle, _damage("parquet"):
+    with stream.file.open(ahead=False) as handle, _damage("parquet"):
         parquet = pq.ParquetFile(handle)
         metadata = parquet.metadata
         if not _row_count(metadata):
             return []
-        name = _column(parquet.schema_arrow, options)
+        name = text_column(parquet.schema_arrow, options)
         runs = _runs(metadata, stream.file.size)
+    names, decode = _needed(name, options), partial(_decode, name, options.where)
 
-    def batches(groups: list[int], rows: int) -> Iterator[pa.Array]:
-        with stream.file.open() as handle, _damage("parquet", "the rest of this row group"):
-            yield from _row_groups(handle, metadata, name, groups, rows)
+    def piece(groups: list[int], rows: int, size: int, stored: int) -> Piece:
+        ahead = Ahead(stream.file, partial(column_ranges, metadata, stream.file.size, groups, names))
 
-    def chunks(groups: list[int], rows: int, size: int, stored: int) -> Iterator[Chunk]:
-        if size <= 4 * framing.CHUNK and rows <= 4 * _ROWS:
-            yield lambda: _batch(pa.chunked_array(list(batches(groups, rows))), stored)
-        else:
-            yield from _shares(batches(groups, _batch_rows(rows, size)), rows, stored)
+        def batches(step: int) -> Iterator[pa.RecordBatch]:
+            with _damage("parquet", "the rest of this row group"), ahead.take().open() as handle:
+                yield from _row_groups(handle, metadata, names, groups, step)
 
-    return [guarded(partial(chunks, *run), run[-1]) for run in runs]
+        def chunks() -> Iterator[Chunk]:
+            if size <= 4 * framing.CHUNK and rows <= 4 * _ROWS:
+                yield lambda: decode(list(batches(rows)), stored)
+            else:
+                yield from _shares(decode, batches(_batch_rows(rows, size)), rows, stored)
+
+        return guarded(chunks, stored, ahead.begin)
+
+    return [piece(*run) for run in runs]
 
 
 def arrow_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
@@ -60,18 +69,27 @@ def arrow_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
                 # Bounded by the file, or a damaged length would be allocated before it is read.
                 bounded = pa.PythonFile(handle, "r").get_stream(0, length)
                 batches = reader = pa.ipc.open_stream(bounded, options=reading)
-            name = _column(reader.schema, options)
-            for run in _regrouped(batch.column(name) for batch in batches):
+            name = text_column(reader.schema, options)
+            needed = _needed(name, options)
+            tops = [top for top in reader.schema.names if any(f"{n}.".startswith(f"{top}.") for n in needed)]
+            for run in _regrouped(batch.select(tops) for batch in batches):
                 position = max(done, stream.file.size * handle.tell() // length)
-                yield partial(_batch, run, position - done)
+                yield partial(_decode, name, options.where, run, position - done)
                 done = position
 
     return [guarded(chunks, stream.file.size)]
 
 
-def _column(schema: pa.Schema, options: ReadOptions) -> str:
+def text_column(schema: pa.Schema, options: ReadOptions) -> str:
     columns = [Column(field.name, _kind(field.type)) for field in schema]
-    return columns[choose(columns, options)].name
+    name = columns[choose(columns, options)].name
+    if options.where:
+        filters.check_names(options.where, filters.schema_names(schema))
+    return name
+
+
+def _needed(name: str, options: ReadOptions) -> list[str]:
+    return list(dict.fromkeys([name, *(options.where.fields if options.where else ())]))
 
 
 def _kind(kind: pa.DataType) -> str:
@@ -84,10 +102,15 @@ def _kind(kind: pa.DataType) -> str:
     return NULL if pa.types.is_null(kind) else str(kind)
 
 
-def _batch(column: Any, source_bytes: int) -> Batch:
+def table_batch(table: pa.Table, name: str, where: Where | None, source_bytes: int) -> Batch:
     with _damage("Arrow", "this batch of rows"):
-        parts = [_plain(part) for part in getattr(column, "chunks", [column])]
-        return checked(parts[0] if len(parts) == 1 else pa.concat_arrays(parts), source_bytes)
+        parts = [_plain(part) for part in table.column(name).chunks]
+        batch = checked(parts[0] if len(parts) == 1 else pa.concat_arrays(parts), source_bytes)
+        return filters.filtered(batch, where, filters.table_columns(where, table)) if where else batch
+
+
+def _decode(name: str, where: Where | None, batches: list[pa.RecordBatch], source_bytes: int) -> Batch:
+    return table_batch(pa.Table.from_batches(batches), name, where, source_bytes)
 
 
 def _plain(column: pa.Array) -> pa.LargeStringArray:
@@ -96,25 +119,26 @@ def _plain(column: pa.Array) -> pa.LargeStringArray:
     return pc.cast(column, pa.large_string())
 
 
-def _regrouped(columns: Iterator[pa.Array]) -> Iterator[pa.ChunkedArray]:
+def _regrouped(batches: Iterator[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
     """Joins small record batches and slices large ones."""
     held, size = [], 0
     try:
-        for column in columns:
-            _check_offsets(column)
-            step = _batch_rows(len(column), column.nbytes)
-            for start in range(0, len(column), step):
-                held.append(column.slice(start, step))
-                size += column.nbytes * len(held[-1]) // len(column)
+        for batch in batches:
+            for column in batch.columns:
+                _check_offsets(column)
+            step = _batch_rows(len(batch), batch.nbytes)
+            for start in range(0, len(batch), step):
+                held.append(batch.slice(start, step))
+                size += batch.nbytes * len(held[-1]) // len(batch)
                 if size >= framing.CHUNK // 2 or len(held[-1]) == _ROWS or len(held) == _ROWS:
-                    yield pa.chunked_array(held)
+                    yield held
                     held, size = [], 0
     except (pa.ArrowException, OSError):
         if held:
-            yield pa.chunked_array(held)
+            yield held
         raise
     if held:
-        yield pa.chunked_array(held)
+        yield held
 
 
 def _check_offsets(column: pa.Array) -> None:
@@ -129,6 +153,9 @@ def _check_offsets(column: pa.Array) -> None:
     }
     if column.type in binary:
         column.view(binary[column.type]).validate(full=True)
+    elif pa.types.is_struct(column.type):
+        for child in column.flatten():
+            _check_offsets(child)
 
 
 def _batch_rows(rows: int, size: int) -> int:
@@ -163,25 +190,30 @@ def _share(total: int, before: int, rows: int, all_rows: int) -> int:
     return total * (before + rows) // all_rows - total * before // all_rows
 
 
-def _shares(columns: Iterator[pa.Array], rows: int, stored: int) -> Iterator[Chunk]:
+def _shares(
+    decode: Callable[[list[pa.RecordBatch], int], Batch],
+    batches: Iterator[pa.RecordBatch],
+    rows: int,
+    stored: int,
+) -> Iterator[Chunk]:
     before = 0
-    for column in columns:
-        yield partial(_batch, column, _share(stored, before, len(column), rows))
-        before += len(column)
+    for batch in batches:
+        yield partial(decode, [batch], _share(stored, before, len(batch), rows))
+        before += len(batch)
 
 
 def _row_groups(
-    handle: IO[bytes], metadata: pq.FileMetaData, name: str, groups: list[int], rows: int
-) -> Iterator[pa.Array]:
+    handle: IO[bytes], metadata: pq.FileMetaData, names: list[str], groups: list[int], rows: int
+) -> Iterator[pa.RecordBatch]:
     parquet = pq.ParquetFile(
         handle, metadata=metadata, buffer_size=BLOCK, pre_buffer=False, page_checksum_verification=True
     )
     missing = sum(metadata.row_group(index).num_rows for index in groups)
     # A group at a time: a batch cannot span the dictionaries of two.
     for index in groups:
-        for batch in parquet.iter_batches(rows, [index], [name], use_threads=False):
+        for batch in parquet.iter_batches(rows, [index], names, use_threads=False):
             missing -= len(batch)
-            yield batch.column(name)
+            yield batch
     if missing:
         raise pa.ArrowInvalid("a row group has not the rows that the footer states")
 
@@ -190,17 +222,19 @@ def _compressed_parquet(stream: Stream, options: ReadOptions) -> Iterator[Chunk]
     with _unpacked(stream) as handle, _damage("parquet"):
         parquet = pq.ParquetFile(handle)
         if _row_count(parquet.metadata):
-            name = _column(parquet.schema_arrow, options)
+            name = text_column(parquet.schema_arrow, options)
+            names, decode = _needed(name, options), partial(_decode, name, options.where)
             for groups, rows, size, stored in _runs(parquet.metadata, stream.file.size):
-                columns = _row_groups(handle, parquet.metadata, name, groups, _batch_rows(rows, size))
-                yield from _shares(columns, rows, stored)
+                batches = _row_groups(handle, parquet.metadata, names, groups, _batch_rows(rows, size))
+                yield from _shares(decode, batches, rows, stored)
 
 
 @contextmanager
 def _unpacked(stream: Stream) -> Iterator[IO[bytes]]:
     """A seekable handle. A footer comes last, so a compressed table is unpacked to a nameless file."""
-    with tempfile.TemporaryFile() if stream.compression else stream.file.open() as handle:
-        if stream.compression:
+    copied = stream.compression or not stream.file.seekable
+    with tempfile.TemporaryFile() if copied else stream.file.open() as handle:
+        if copied:
             handle.writelines(stream.stored(Meter()))
             handle.seek(0)
         yield handle

@@ -50,7 +50,7 @@ def jsonl(texts):
         ("a.csv", 'id,text\n1,a 5" disk\n2,"b\nc"\n', ['a 5" disk', "b\nc"]),
         ("a.csv", "id;body\n1;a\n2;text\n", ["a", "text"]),
         ("a.tsv", 'id\ttext\n1\t"Go," she said\n2\t"b\n', ['"Go," she said', '"b']),
-        ("data", gzip.compress(jsonl("ab")), ["a", "b"]),
+        ("data", gzip.compress(jsonl("ab"), mtime=0), ["a", "b"]),
         ("data", "id,text\n1,a\n", ["a"]),
         ("data.raw", "Once, a text.\n", ["Once, a text.\n"]),
     ],
@@ -75,7 +75,7 @@ def test_a_file_as_people_save_it_gives_its_texts(tmp_path, name, content, texts
         ("a.jsonl.gz", "<!DOCTYPE html><html>", "HTML"),
         ("a.parquet", "", "empty"),
         ("a.parquet", "not parquet at all", "damaged"),
-        ("a.jsonl.gz", gzip.compress(jsonl("a")) + b"more that is not gzip", "damaged"),
+        ("a.jsonl.gz", gzip.compress(jsonl("a"), mtime=0) + b"more that is not gzip", "damaged"),
     ],
 )
 def test_a_bad_file_names_its_cause(tmp_path, name, content, words):

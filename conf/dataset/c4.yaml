@@ -1,0 +1,3 @@
+# C4, the cleaned English part.
+path: allenai/c4
+name: en

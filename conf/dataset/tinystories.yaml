@@ -1,0 +1,2 @@
+# TinyStories: short, simple stories for very small models.
+path: roneneldan/TinyStories

@@ -1,0 +1,115 @@
+"""Files of a hub repository at one commit, by `hf://[datasets/]org/name[@revision]/path`."""
+
+import glob
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+from prep.core.errors import PrepError
+from prep.core.remote import RemoteFile
+from prep.core.remote_retry import RemoteError, as_transient, retried
+
+T = TypeVar("T")
+
+_URL = re.compile(
+    r"hf://(?:(dataset|space|model)s/)?([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*))?"
+)
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
+
+
+@dataclass(frozen=True)
+class Repository:
+    kind: str
+    name: str
+
+    @property
+    def url(self) -> str:
+        return f"hf://{'' if self.kind == 'model' else self.kind + 's/'}{self.name}"
+
+    def commit(self, revision: str | None) -> str:
+        from huggingface_hub import HfApi
+
+        only: Any = ["sha"]  # not the list of every file
+        info = self.ask(
+            lambda: HfApi().repo_info(
+                self.name, repo_type=self.kind, revision=revision, expand=only, timeout=15
+            )
+        )
+        return str(info.sha)
+
+    def files(self, commit: str, folder: str) -> dict[str, RemoteFile]:
+        """Everything below a folder, by its path in the repository."""
+        from huggingface_hub import HfApi, hf_hub_url
+        from huggingface_hub.hf_api import RepoFile
+        from huggingface_hub.utils._headers import build_hf_headers
+
+        from prep.core.remote_http import Http
+
+        def entries() -> list[RepoFile]:
+            tree = HfApi().list_repo_tree(
+                self.name, folder or None, recursive=True, revision=commit, repo_type=self.kind
+            )
+            return [entry for entry in tree if isinstance(entry, RepoFile)]
+
+        headers, files = build_hf_headers(), {}
+        for entry in self.ask(entries):
+            address = hf_hub_url(self.name, entry.path, repo_type=self.kind, revision=commit)
+            url = f"{self.url}@{commit}/{entry.path}"
+            files[entry.path] = RemoteFile(url, entry.size, commit, Http(address, headers, pinned=True))
+        return files
+
+    def ask(self, function: Callable[[], T]) -> T:
+        """A call of the hub's clients while planning: retried, and with errors that name the way out."""
+
+        def attempt() -> T:
+            try:
+                return function()
+            except PrepError:
+                raise
+            except Exception as error:  # the clients let errors of several libraries through
+                raise as_transient(error) or RemoteError(self.url, self._cause(error)) from None
+
+        return retried(self.url, attempt, planning=True)
+
+    def _cause(self, error: Exception) -> str:
+        page = self.url.replace("hf://", "https://huggingface.co/")
+        causes = {
+            "GatedRepoError": f"it is gated. Ask for access at {page}, then {_LOG_IN}",
+            "RepositoryNotFoundError": f"the hub has no such {self.kind}. Check the spelling; "
+            f"if it is private, {_LOG_IN}",
+            "RevisionNotFoundError": "it has no such revision. Name a branch, a tag or a commit",
+            "RemoteEntryNotFoundError": "it has no such file or folder",
+            "OfflineModeIsEnabled": "HF_HUB_OFFLINE is set. Unset it",
+        }
+        for each in error.__context__, error:
+            if cause := causes.get(type(each).__name__):
+                return cause
+        if "scripts are no longer supported" in str(error):
+            return "it is a script, and prep runs no remote code. Try dataset.revision=refs/convert/parquet"
+        return f"{' '.join(str(error).split()).rstrip('.')[:400]} ({type(error).__name__})"
+
+
+def parse_hub_url(url: str) -> tuple[Repository, str | None, str]:
+    """The repository, the revision and the path."""
+    if not (match := _URL.fullmatch(url.rstrip("/"))):
+        raise RemoteError(url, "expected hf://datasets/org/name/path or hf://org/name/path")
+    return Repository(match[1] or "model", match[2]), match[3] and unquote(match[3]), match[4] or ""
+
+
+def hub_files(url: str, pins: Mapping[str, str]) -> list[RemoteFile]:
+    from fsspec.utils import glob_translate
+
+    repository, revision, path = parse_hub_url(url)
+    commit = pins.get(repository.url) or repository.commit(revision)
+    folder = re.split(r"[*?\[]", path)[0].rpartition("/")[0]
+    pattern = glob_translate(path) if glob.has_magic(path) else re.escape(path) + r"\Z"
+    found = [
+        file
+        for name, file in repository.files(commit, folder).items()
+        if not path or re.match(pattern, name) or name.startswith(path + "/")
+    ]
+    if not found:
+        raise RemoteError(url, "there is no such file or folder")
+    return found

@@ -1,0 +1,168 @@
+"""Network calls that are retried with back-off, and that nobody waits for once they are not wanted."""
+
+import email.utils
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Generic, TypeVar
+
+from prep.core.errors import InputError
+from prep.core.names import printable
+from prep.core.secrets import redact
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+ATTEMPTS = 10
+FIRST_PAUSE = 0.25
+TIMEOUT = 30.0
+_LONGEST_PAUSE = 30.0
+_LONGEST_RETRY_AFTER = 600.0
+_local = threading.local()
+
+
+class Cancelled(Exception):
+    """The reader has gone."""
+
+
+class Transient(Exception):
+    """A fault that may pass. The message holds no URL."""
+
+    def __init__(self, cause: str, retry_after: str | None = None, answered: bool = True) -> None:
+        super().__init__(cause)
+        self.pause, self.answered = _seconds(retry_after), answered
+
+
+class RemoteError(InputError):
+    """A remote file cannot be read. Not an OSError, which readers of a format take for damaged data."""
+
+    def __init__(self, url: str, cause: str) -> None:
+        super().__init__(f"Cannot read {printable(redact(url))}: {printable(redact(cause))}.")
+
+
+class Scope:
+    """The calls of one reader, on whatever threads, so that they can be dropped together."""
+
+    def __init__(self) -> None:
+        self.cancelled = threading.Event()
+        self.on_cancel: list[Callable[[], None]] = []
+        self.demand: int | None = None
+        """How many more bytes the reader expects to need; None means all."""
+
+    @staticmethod
+    def current() -> "Scope":
+        return getattr(_local, "scope", None) or Scope()
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        before, _local.scope = getattr(_local, "scope", None), self
+        try:
+            yield
+        finally:
+            _local.scope = before
+
+    def cancel(self) -> None:
+        self.cancelled.set()
+        for end in self.on_cancel:
+            end()
+
+    def check(self) -> None:
+        if self.cancelled.is_set():
+            raise Cancelled
+
+    def allows(self, size: int) -> bool:
+        return self.demand is None or size <= self.demand
+
+
+class Call(Generic[T]):
+    """Runs at once on a daemon thread. For I/O alone: a daemon inside Arrow would abort the exit."""
+
+    _result: T
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self._done = threading.Event()
+        self._error: BaseException | None = None
+        threading.Thread(target=self._run, args=(function, Scope.current()), daemon=True).start()
+
+    def _run(self, function: Callable[[], T], scope: Scope) -> None:
+        try:
+            with scope.entered():
+                self._result = function()
+        except BaseException as error:
+            self._error = error
+        self._done.set()
+
+    def result(self) -> T:
+        while not self._done.wait(0.05):
+            Scope.current().check()
+        if self._error:
+            raise self._error
+        return self._result
+
+
+class Backoff:
+    """Counts faults in a row. Planning soon gives up on a silent host, so that offline reuse is quick."""
+
+    def __init__(self, url: str, planning: bool = False) -> None:
+        self._url, self._planning = url, planning
+        self.faults = 0
+
+    def wait(self, fault: Transient) -> None:
+        self.faults += 1
+        if self.faults >= (3 if self._planning and not fault.answered else ATTEMPTS):
+            raise RemoteError(
+                self._url,
+                f"{fault}, in {self.faults} tries. Check the address and the network, and run again",
+            ) from None
+        pause = min(_LONGEST_PAUSE, FIRST_PAUSE * 2 ** (self.faults - 1)) * random.uniform(0.75, 1.25)
+        pause = max(pause, fault.pause)
+        if pause > 3:
+            log.warning("%s: %s. Trying again in %.0f s.", printable(redact(self._url)), fault, pause)
+        if Scope.current().cancelled.wait(pause):
+            raise Cancelled
+
+
+def retried(url: str, function: Callable[[], T], planning: bool = False) -> T:
+    backoff = Backoff(url, planning)
+    while True:
+        try:
+            return function()
+        except Transient as fault:
+            backoff.wait(fault)
+
+
+def passing_status(status: int) -> bool:
+    return status in (408, 425, 429) or (status >= 500 and status != 501)
+
+
+def as_transient(error: BaseException | None) -> Transient | None:
+    """Tells a passing fault in the errors of other clients, which share no base class."""
+    while error is not None:
+        response = getattr(error, "response", None)
+        if isinstance(response, dict):  # botocore
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        else:
+            status = getattr(response, "status_code", None) or getattr(error, "status", None)
+        if isinstance(status, int) and status >= 400:
+            after = getattr(response, "headers", {}).get("Retry-After")
+            return Transient(f"the server answered {status}", after) if passing_status(status) else None
+        names = " ".join(kind.__name__ for kind in type(error).__mro__)
+        if "OfflineMode" in names:
+            return None
+        if any(word in names for word in ("Timeout", "Connect", "Transport", "Payload", "IncompleteRead")):
+            return Transient(f"the connection failed ({type(error).__name__})", answered=False)
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def _seconds(retry_after: str | None) -> float:
+    seconds = 0.0
+    with suppress(ValueError):
+        if retry_after and retry_after.strip().replace(".", "", 1).isdigit():
+            seconds = float(retry_after)
+        elif retry_after:
+            seconds = email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time()
+    return min(seconds, _LONGEST_RETRY_AFTER)

@@ -1,0 +1,143 @@
+"""Applies `dataset.where`. Every format's values become the same Arrow columns, which one function judges."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from prep.text.batch import Batch
+from prep.text.where import Logic, Test, Where
+
+TYPES = {"number": pa.float64(), "string": pa.large_string(), "boolean": pa.bool_(), "any": pa.bool_()}
+_PYTHON = {"number": float, "string": str, "boolean": bool}
+
+
+def filtered(
+    batch: Batch, where: Where, columns: Mapping[str, pa.Array], unread: Iterable[int] = ()
+) -> Batch:
+    """`unread` rows could not be parsed, so they stay faults. A dropped row's bad text is no fault."""
+    columns = {name: _empty_as_null(column) for name, column in columns.items()}
+    drop = pc.invert(_judge(where.root, columns).fill_null(False)).to_numpy(zero_copy_only=False)
+    drop[list(unread)] = False
+    mask = pa.array(drop, pa.bool_())
+    texts = pc.if_else(mask, pa.scalar(None, pa.large_string()), batch.texts)
+    faults = tuple(fault for fault in batch.faults if not drop[fault.row])
+    return replace(batch, texts=texts, faults=faults, filtered=mask)
+
+
+def _empty_as_null(column: pa.Array) -> pa.Array:
+    """CSV cannot tell an empty string from null, nor JSON spell NaN."""
+    if column.type == pa.large_string():
+        return pc.if_else(pc.equal(column, ""), None, column)
+    return pc.if_else(pc.is_nan(column), None, column) if column.type == pa.float64() else column
+
+
+def _judge(node: Logic | Test, columns: Mapping[str, pa.Array]) -> pa.Array:
+    if isinstance(node, Logic):
+        parts = [_judge(part, columns) for part in node.parts]
+        function = getattr(pc, node.function)
+        return function(*parts) if node.function == "invert" else functools.reduce(function, parts)
+    column = columns[node.field]
+    if node.function == "is_null":
+        return column.is_null()
+    if node.function == "is_in":
+        return pc.if_else(column.is_null(), None, pc.is_in(column, pa.array(node.values, column.type)))
+    return getattr(pc, node.function)(column, pa.scalar(node.values[0], column.type))
+
+
+def check_names(where: Where, known: Iterable[str]) -> None:
+    names = list(dict.fromkeys(known))
+    for field in where.fields:
+        if field not in names:
+            raise where.missing(field, names)
+
+
+def schema_names(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[str]:
+    for field in fields:
+        yield prefix + field.name
+        if pa.types.is_struct(field.type):
+            yield from schema_names(field.type, f"{prefix}{field.name}.")
+
+
+def record_names(record: Any, prefix: str = "") -> Iterator[str]:
+    for name, value in record.items() if isinstance(record, dict) else ():
+        yield prefix + name
+        yield from record_names(value, f"{prefix}{name}.")
+
+
+def table_columns(where: Where, table: pa.Table) -> dict[str, pa.Array]:
+    columns = {}
+    for field in where.fields:
+        flat = table
+        while field not in flat.column_names and any(map(pa.types.is_struct, flat.schema.types)):
+            flat = flat.flatten()
+        if flat.column_names.count(field) != 1:
+            raise where.missing(field, list(schema_names(table.schema)))
+        columns[field] = _typed(where, field, flat.column(field))
+    return columns
+
+
+def _typed(where: Where, field: str, column: pa.ChunkedArray) -> pa.Array:
+    wanted, types = where.fields[field], pa.types
+    if types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    kind = column.type
+    if kind in (pa.string(), pa.large_string(), pa.string_view()) or types.is_date(kind):
+        found = "string"
+    elif types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind):
+        found = "number"
+    else:
+        found = "boolean" if types.is_boolean(kind) else wanted if types.is_null(kind) else "any"
+    if wanted not in (found, "any"):
+        raise where.mistyped(field, f"{kind} values")
+    if found == "any":
+        return pc.if_else(column.is_null(), None, True).combine_chunks()
+    # By its digits, so that a float32 0.7 is the 0.7 that was typed.
+    if kind == pa.float32() or types.is_decimal(kind):
+        column = column.cast(pa.string())
+    return column.cast(TYPES[found], safe=False).combine_chunks()
+
+
+def record_columns(where: Where, records: Sequence[Any]) -> dict[str, pa.Array]:
+    """Of parsed JSON, whose numbers are all floats. A key that a row lacks is null."""
+    columns = {}
+    for field, kind in where.fields.items():
+        values = [_lookup(record, field) for record in records]
+        values = [None if value == "" or value != value else value for value in values]
+        for value in values if kind != "any" else ():
+            if value is not None and type(value) is not _PYTHON[kind]:
+                raise where.mistyped(field, repr(value)[:40])
+        if kind == "any":
+            values = [None if value is None else True for value in values]
+        elif kind == "string":
+            values = [value and value.encode(errors="replace") for value in values]
+        columns[field] = pa.array(values, TYPES[kind])
+    return columns
+
+
+def _lookup(record: Any, field: str) -> Any:
+    if not isinstance(record, dict):
+        return None
+    name, dot, rest = field.partition(".")
+    return record.get(field) if field in record or not dot else _lookup(record.get(name), rest)
+
+
+def cell_columns(where: Where, cells: Mapping[str, Sequence[str]]) -> dict[str, pa.Array]:
+    """Of CSV, where a cell has the type of what it is compared with."""
+
+    def value(field: str, cell: str) -> Any:
+        kind = where.fields[field]
+        if kind in ("string", "any") or not cell:
+            return (cell if kind == "string" else True) if cell else None
+        try:
+            return float(cell) if kind == "number" else {"true": True, "false": False}[cell.strip().lower()]
+        except (ValueError, KeyError):
+            raise where.mistyped(field, repr(cell[:40])) from None
+
+    return {
+        field: pa.array([value(field, cell) for cell in cells[field]], TYPES[kind])
+        for field, kind in where.fields.items()
+    }

@@ -1,0 +1,85 @@
+"""The files of a hub dataset. `datasets` finds them, and streams those that our readers cannot match."""
+
+import dataclasses
+import posixpath
+from typing import Any
+
+from prep.core.errors import SettingsError, nearest
+from prep.core.inputs import Input
+from prep.core.names import printable, some
+from prep.core.remote_hub import Repository, parse_hub_url
+from prep.text.source import SourceFile, Streamed
+
+_OUR_FORMATS = {"parquet", "arrow", "json", "csv", "text"}
+_HARMLESS = {"features", "batch_size", "chunksize", "block_size", "use_threads"}
+"""Builder options that change no row."""
+_STREAMED_BYTES = 256 << 20
+
+
+def hub_dataset(
+    repository: Repository, commit: str, name: str | None, split: str | None, own_text: bool
+) -> list[SourceFile]:
+    """`own_text` says that the user chose what a document of plain text is."""
+    builder = repository.ask(lambda: load_builder(repository.name, name, commit))
+    splits = {str(key): list(urls) for key, urls in builder.config.data_files.items()}
+    split = split or (next(iter(splits)) if len(splits) == 1 else "train")
+    if split not in splits:
+        raise SettingsError(
+            f"{repository.name} has no split '{printable(split)}'. Set dataset.split to one of: "
+            f"{some(splits, 20)}.{printable(nearest(split, splits))}"
+        )
+    urls = splits[split]
+    if not all(url.startswith(f"{repository.url}@{commit}/") for url in urls):
+        raise SettingsError(
+            f"The card of {repository.name} names files outside it. Put their URLs in dataset.path."
+        )
+    paths = [parse_hub_url(url)[2] for url in urls]
+    listed = repository.files(commit, posixpath.commonpath([posixpath.dirname(path) for path in paths]))
+    files = [SourceFile(listed[path].input, listed[path]) for path in paths]
+    kind = builder.info.builder_name
+    readable = kind in _OUR_FORMATS and all(file.format == kind for file in files)
+    # To `datasets` a blank line of text is a row, and to our reader it is not.
+    if readable and (own_text if kind == "text" else not _has_options(builder.config)):
+        return files
+    runs: list[list[SourceFile]] = [[]]
+    size = 0
+    for file in files:
+        # A folder of images or sounds needs its metadata file beside every one of them.
+        if size >= _STREAMED_BYTES and not kind.endswith("folder"):
+            runs, size = [*runs, []], 0
+        runs[-1].append(file)
+        size += file.size
+    return [
+        SourceFile(
+            Input(run[0].path, "data", sum(file.size for file in run), None, commit),
+            streamed=Streamed(repository.name, name, commit, split, tuple(file.path for file in run)),
+        )
+        for run in runs
+    ]
+
+
+def load_builder(repository: str, name: str | None, commit: str) -> Any:
+    import datasets
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request to a third host, at every load
+    try:
+        return datasets.load_dataset_builder(f"hf://datasets/{repository}", name, revision=commit)
+    except ValueError as error:
+        if not str(error).startswith(("BuilderConfig", "Config name is missing")):
+            raise
+    module = datasets.load.dataset_module_factory(f"hf://datasets/{repository}", revision=commit)
+    names = [config.name for config in module.builder_configs_parameters.builder_configs]
+    problem = f"has no config '{printable(name)}'" if name else "has several configs"
+    raise SettingsError(
+        f"{repository} {problem}. Set dataset.name to one of: {some(names, 20)}."
+        f"{printable(nearest(name or '', names))}"
+    )
+
+
+def _has_options(config: Any) -> bool:
+    import datasets
+
+    plain = type(config)()
+    general = _HARMLESS | {field.name for field in dataclasses.fields(datasets.BuilderConfig)}
+    names = (field.name for field in dataclasses.fields(config) if field.name not in general)
+    return any(repr(getattr(config, name)) != repr(getattr(plain, name)) for name in names)

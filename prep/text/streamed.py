@@ -1,0 +1,128 @@
+"""The piece that `datasets` streams. It runs in a child, since a stream that is left can hang an exit.
+
+The child writes frames: a kind, a length, then an Arrow table or a message.
+"""
+
+import json
+import os
+import struct
+import subprocess
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from dataclasses import asdict
+from functools import partial
+from typing import IO
+
+import pyarrow as pa
+
+from prep.core.remote_retry import Backoff, Call, RemoteError, Scope, Transient, as_transient
+from prep.text.batch import Chunk, Piece, ReadOptions
+from prep.text.faults import guarded
+from prep.text.hub import load_builder
+from prep.text.source import SourceFile, Streamed
+from prep.text.tables import table_batch, text_column
+
+_ROWS = 1000
+_FRAME = struct.Struct("<cQ")
+_TABLE, _END, _PASSING, _FAILED = b"T", b"E", b"P", b"F"
+
+
+def streamed_piece(file: SourceFile, streamed: Streamed, options: ReadOptions) -> Piece:
+    def chunks() -> Iterator[Chunk]:
+        left = file.size
+        with closing(_retried_tables(file.path, streamed)) as tables:
+            for table in tables:
+                # The stored bytes behind a table are not known. Its own size stands in.
+                share = min(left, table.nbytes)
+                left -= share
+                yield partial(table_batch, table, text_column(table.schema, options), options.where, share)
+
+    return guarded(chunks, file.size)
+
+
+def _retried_tables(url: str, streamed: Streamed) -> Generator[pa.Table, None, None]:
+    backoff, given = Backoff(url), 0
+    while True:
+        try:
+            with closing(_frames(url, streamed)) as frames:
+                for index, frame in enumerate(frames):
+                    if index == given:
+                        given, backoff.faults = given + 1, 0
+                        yield pa.ipc.open_stream(frame).read_all()
+            return
+        except Transient as fault:
+            backoff.wait(fault)
+
+
+def _frames(url: str, streamed: Streamed) -> Generator[bytes, None, None]:
+    command = [sys.executable, "-P", "-m", __name__]
+    pipe = subprocess.PIPE
+    child = subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+    Scope.current().on_cancel.append(child.kill)
+    try:
+        while True:
+            kind, data = Call(partial(_receive, child, streamed)).result()
+            if kind == _END:
+                return
+            if kind == _PASSING:
+                raise Transient(data.decode())
+            if kind == _FAILED:
+                raise RemoteError(url, f"`datasets` cannot stream it: {data.decode()}")
+            yield data
+    finally:
+        child.kill()
+        child.wait()
+        assert child.stdout
+        child.stdout.close()
+
+
+def _receive(child: "subprocess.Popen[bytes]", streamed: Streamed) -> tuple[bytes, bytes]:
+    assert child.stdin and child.stdout
+    with suppress(EOFError, BrokenPipeError):
+        if not child.stdin.closed:
+            with child.stdin:
+                request = json.dumps(asdict(streamed)).encode()
+                while request:
+                    request = request[child.stdin.write(request) :]
+        kind, length = _FRAME.unpack(_exactly(child.stdout, _FRAME.size))
+        return kind, _exactly(child.stdout, length)
+    return _FAILED, b"its process died, perhaps for lack of memory"
+
+
+def _exactly(pipe: IO[bytes], length: int) -> bytes:
+    data = bytearray()
+    while len(data) < length:
+        if not (part := pipe.read(min(1 << 20, length - len(data)))):
+            raise EOFError
+        data += part
+    return bytes(data)
+
+
+def _serve(streamed: Streamed, out: IO[bytes]) -> None:
+    def send(kind: bytes, data: bytes) -> None:
+        out.writelines([_FRAME.pack(kind, len(data)), data])
+        out.flush()
+
+    try:
+        from datasets.data_files import DataFilesDict, DataFilesList
+
+        builder = load_builder(streamed.repository, streamed.name, streamed.commit)
+        files = DataFilesList(list(streamed.urls), [()] * len(streamed.urls))
+        builder.config.data_files = DataFilesDict({streamed.split: files})
+        for table in builder.as_streaming_dataset(streamed.split).with_format("arrow").iter(_ROWS):
+            sink = pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, table.schema) as writer:
+                writer.write_table(table)
+            send(_TABLE, sink.getvalue())
+        send(_END, b"")
+    except Exception as error:
+        fault = as_transient(error)
+        cause = str(fault or f"{' '.join(str(error).split())[:400]} ({type(error).__name__})")
+        send(_PASSING if fault else _FAILED, cause.encode(errors="replace"))
+
+
+if __name__ == "__main__":
+    with open(os.dup(1), "wb") as frames_out:
+        os.dup2(2, 1)  # whatever a library prints must not land among the frames
+        _serve(Streamed(**json.load(sys.stdin)), frames_out)
