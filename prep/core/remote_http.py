@@ -14,7 +14,7 @@ from prep.core import remote_retry
 from prep.core.remote import CHANGED, RemoteFile
 from prep.core.remote_retry import RemoteError, Transient, passing_status, retried
 
-_BLOCK = 1 << 20
+_BLOCK = 4 << 20
 _FROM_START = " (no ranges)"
 """Part of the version, since such a file is cut into other pieces."""
 _WAYS_OUT = {

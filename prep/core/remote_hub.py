@@ -83,9 +83,9 @@ class Repository:
             "RemoteEntryNotFoundError": "it has no such file or folder",
             "OfflineModeIsEnabled": "HF_HUB_OFFLINE is set. Unset it",
         }
-        for each in error.__context__, error:
-            if cause := causes.get(type(each).__name__):
-                return cause
+        # `datasets` keeps only the words of the hub's error.
+        if cause := causes.get("GatedRepoError" if "gated dataset" in str(error) else type(error).__name__):
+            return cause
         if "scripts are no longer supported" in str(error):
             return "it is a script, and prep runs no remote code. Try dataset.revision=refs/convert/parquet"
         return f"{' '.join(str(error).split()).rstrip('.')[:400]} ({type(error).__name__})"

@@ -24,7 +24,7 @@ from prep.text.urls import find_url
 from prep.text.where import parse_where
 
 _Found = tuple[list[SourceFile], list[Input]]
-_LOOKUPS = 32
+_LOOKUPS = 64
 
 
 def _path(value: Any) -> str:

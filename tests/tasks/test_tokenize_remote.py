@@ -124,6 +124,14 @@ def test_builder_options_give_the_rows_of_datasets(hub):
     assert read(hub, {"path": "org/field", "where": "n > 1"}) == [[None, "b"]]
 
 
+@pytest.mark.peer
+def test_a_stream_is_left_when_the_budget_is_met(hub, cli):
+    rows = [row.replace("\n", " ") for row in ROWS] * 30
+    (hub.commit("org/lines") / "train.txt").write_text("\n".join(rows))
+    cli("task=tokenize", "dataset=org/lines", "tokens=5k", "val_tokens=50", "out=out", env=hub.env)
+    assert written("out") == expected(rows, tokens=5000, val_tokens=50)
+
+
 def test_a_url_is_reused_with_a_new_signature_or_no_server():
     write_parquet("served/a.parquet", ROWS)
     with FileServer("served") as server:
