@@ -119,12 +119,14 @@ def _figures(request: Request, manifests: list[Manifest]) -> Figures:
 
 def _summary(request: Request, produced: Produced, figures: Figures, seconds: float) -> str:
     name, out = request.task.name, console.short_path(request.job.out)
-    if produced.missing_ranks:
+    if not produced.complete:
         missing = some(map(str, produced.missing_ranks), 20)
-        return (
-            f"{name}: rank {request.job.layout.rank} is done after {show_seconds(seconds)}. "
-            f"Still missing: rank {missing}. The last one completes {out}."
+        rest = (
+            f"Still missing: rank {missing}. The last one completes"
+            if missing
+            else "Another rank is completing"
         )
+        return f"{name}: rank {request.job.layout.rank} is done after {show_seconds(seconds)}. {rest} {out}."
     files = [entry for manifest in produced.manifests for entry in manifest.files]
     rows = {"files": some(f"{entry.path} ({show_size(entry.bytes)})" for entry in files), **figures}
     if not produced.built:

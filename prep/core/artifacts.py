@@ -19,7 +19,7 @@ from prep.core.names import printable, some
 from prep.core.plan import Job, Outcome, Plan, Target, same
 from prep.core.settings import Role, as_plain, chosen
 from prep.core.stage import Stage, stage_folder
-from prep.core.survey import answering, in_the_way, intact, survey
+from prep.core.survey import Survey, answering, in_the_way, intact, survey, survey_to_begin
 from prep.core.units import show_size
 
 log = logging.getLogger(__name__)
@@ -29,8 +29,9 @@ log = logging.getLogger(__name__)
 class Produced:
     built: list[Manifest] = field(default_factory=list)
     reused: list[Manifest] = field(default_factory=list)
+    complete: bool = True
+    """False when this rank is done, but others are missing or one of them is still finishing."""
     missing_ranks: list[int] = field(default_factory=list)
-    """Not empty when this rank is done and the artifact waits for others."""
 
     @property
     def manifests(self) -> list[Manifest]:
@@ -43,6 +44,8 @@ def produce(job: Job, plan: Plan) -> Produced:
         claims = [_enter(stack, job, target) for target in plan.targets if not found[target.name]]
         work = []
         for claim in claims:
+            if claim is None:
+                return Produced(complete=False)
             # A commit may have ended while we waited, or been completed at our admission.
             found[claim.target.name] = _reusable(job, claim.target, claim)
             if not found[claim.target.name]:
@@ -57,7 +60,7 @@ def produce(job: Job, plan: Plan) -> Produced:
         with gate(job.out):
             missing = {rank for claim, _ in work for rank in claim.sign_off()}
         if missing:
-            return Produced(reused=reused, missing_ranks=sorted(missing))
+            return Produced(reused=reused, complete=False, missing_ranks=sorted(missing))
         if job.layout.world_size > 1:
             for stage in stages:
                 stage.refresh()
@@ -97,7 +100,7 @@ def rehearse(job: Job, plan: Plan) -> Iterator[str]:
         elif commit_pending(stage):
             yield f"finish the interrupted commit of {target.name}"
         else:
-            if removals := survey(job, target, published_by(stage)).removals():
+            if removals := survey_to_begin(job, target, published_by(stage)).removals():
                 yield f"remove {some(removals)}"
             if not unusable_work(job, target) and has_progress(stage):
                 yield f"resume the unfinished work in {stage}"
@@ -106,18 +109,19 @@ def rehearse(job: Job, plan: Plan) -> Iterator[str]:
     yield from plan.describe()
 
 
-def _enter(stack: contextlib.ExitStack, job: Job, target: Target) -> Claim:
+def _enter(stack: contextlib.ExitStack, job: Job, target: Target) -> Claim | None:
+    """None if another rank of this job is finishing the artifact."""
+
     def leave() -> None:
         with contextlib.suppress(OSError), gate(job.out):
             claim.leave()
 
-    if job.out.exists() and not job.out.is_dir():
-        raise OutputError(f"out={job.out} is a file. It must name a folder.")
+    if os.path.lexists(job.out) and not job.out.is_dir():
+        raise OutputError(f"out={job.out} is a file or a broken link. It must name a folder.")
     claim = Claim(job, target)
-    stack.callback(leave)
     with gate(job.out):
-        claim.admit()
-    return claim
+        stack.callback(leave)
+        return claim if claim.admit() else None
 
 
 def _reusable(job: Job, target: Target, claim: Claim | None = None) -> Manifest | None:
@@ -127,8 +131,10 @@ def _reusable(job: Job, target: Target, claim: Claim | None = None) -> Manifest 
     if claim:
         _tidy(claim, old, now)
     elif now is not old or stage.parent.exists():
+        # A courtesy: reuse needs no write access.
         with contextlib.suppress(OSError, PrepError), contextlib.ExitStack() as stack:
-            _tidy(_enter(stack, job, target), old, now)  # a courtesy: reuse needs no write access
+            if claim := _enter(stack, job, target):
+                _tidy(claim, old, now)
     return now
 
 
@@ -136,7 +142,7 @@ def _tidy(claim: Claim, old: Manifest, now: Manifest) -> None:
     """Notes the new times of files that were only touched, and clears what a crash left after a commit."""
     with gate(claim.job.out):
         if now is not old and Manifest.read(old.path) == old:
-            for name, content in now.serialise().items():
+            for name, content in now.serialise():
                 write_atomic(now.folder / name, content)
         if claim.is_spent():
             claim.clear()
@@ -144,13 +150,22 @@ def _tidy(claim: Claim, old: Manifest, now: Manifest) -> None:
 
 def _open_stage(claim: Claim) -> Stage:
     job, target = claim.job, claim.target
+
+    def look() -> Survey:
+        unfinished = target.additive and has_progress(claim.folder)
+        return survey_to_begin(job, target, published_by(claim.folder) if unfinished else (), unfinished)
+
+    def make_way() -> None:
+        # New files appear one by one, and must never stand beside those of another request.
+        with gate(job.out):
+            if removals := look().removals():
+                commit(job.out, claim.folder, removals, [])
+
     with gate(job.out):
-        found = survey(job, target, published_by(claim.folder) if target.additive else ())
+        found = look()
         claim.settle()
-        if target.additive and (removals := found.removals()):
-            # New files appear one by one, and must never stand beside those of another request.
-            commit(job.out, claim.folder, removals, [])
-    stage = Stage(job, target, found.previous)
+    doomed = found.removals()
+    stage = Stage(job, target, found.previous, doomed, make_way if doomed and target.additive else None)
     if found.manifest_damaged:
         log.warning("The manifest %s is damaged; rebuilding.", target.manifest_path(job.out))
     previous = found.previous.files if found.previous else []
@@ -188,10 +203,11 @@ def _publish(claim: Claim, stage: Stage, outcome: Outcome, versions: dict[str, s
     )
     in_place = set(stage.published())
     rename = [(stage.path_of(e.path).name, e) for e in outcome.files if e.path not in in_place]
-    for number, (name, content) in enumerate(manifest.serialise().items()):
+    for number, (name, content) in enumerate(manifest.serialise()):
         work = stage.folder / f"manifest-{number}@{stage.process}"
         write_synced(work, content)
-        rename.append((work.name, FileEntry(name, len(content), sha256_of(work), work.stat().st_mtime_ns)))
+        status = work.stat()
+        rename.append((work.name, FileEntry(name, status.st_size, sha256_of(work), status.st_mtime_ns)))
     new = {entry.path: entry for entry in outcome.files}
     with gate(job.out):
         found = survey(job, target, in_place, new)
@@ -202,9 +218,10 @@ def _publish(claim: Claim, stage: Stage, outcome: Outcome, versions: dict[str, s
         mended = [found.previous] if found.previous else []
         old = replace(found, superseded=mended + found.superseded).removals()
         kept = in_place.intersection(new)
-        commit(job.out, stage.folder, [name for name in old if name not in kept], rename)
-        claim.clear()
-    if answering(job, target) is None:
+        committed = commit(job.out, stage.folder, [name for name in old if name not in kept], rename)
+        if committed:
+            claim.clear()
+    if not committed:
         raise OutputError(f"Work files in {stage.folder} changed during the run. Run the same command again.")
     return manifest
 

@@ -20,7 +20,6 @@ from prep.core.stage import WORK, stage_folder
 log = logging.getLogger(__name__)
 
 REQUEST = "request.json"
-_FINISHING = "finishing"
 
 
 @contextlib.contextmanager
@@ -40,14 +39,24 @@ class Claim:
     def __init__(self, job: Job, target: Target) -> None:
         self.job, self.target = job, target
         self.folder = stage_folder(job.out, target.name)
-        self._team = f"{target.fingerprint(job.task)[:16]}-of-{job.layout.world_size}"
+        self._team = f"{self._asked()[:16]}-of-{job.layout.world_size}"
         self._rank = self._lock(self._name(job.layout.rank))
-        self._finishing = self._lock(_FINISHING)
+        self._finishing = self._lock(f"{self._team}-finishing")
 
-    def admit(self) -> None:
-        """Joins the other ranks of this job, if any run, and completes an interrupted commit."""
+    def admit(self) -> bool:
+        """Joins the other ranks of this job, if any run, and completes an interrupted commit.
+
+        False if one of them is finishing already, as when all are started again after a crash in that step.
+        """
         held = locks.held_locks(self.folder)
-        if any(not name.startswith(f"{self._team}-") for name in held) or not self._rank.acquire():
+        finishing = self._finishing.path.stem in held
+        if finishing and self.job.layout.world_size > 1:
+            return False
+        if (
+            finishing
+            or any(not name.startswith(f"{self._team}-") for name in held)
+            or not self._rank.acquire()
+        ):
             raise ConflictError(
                 f"Another prep job is already running on {self.target.name} in {self.job.out}.\n"
                 "Wait for it to end, or choose another out."
@@ -55,13 +64,14 @@ class Claim:
         if commit_pending(self.folder):
             log.info("Completing an interrupted commit in %s.", self.job.out)
             complete_commit(self.job.out, self.folder)
+        return True
 
     def settle(self) -> None:
         """Makes the stage this request's. Work that cannot serve it is dropped."""
         if unusable := unusable_work(self.job, self.target):
             log.info("Starting afresh, without the unfinished work in %s: %s.", self.job.out, unusable)
-            if self.target.additive:
-                commit(self.job.out, self.folder, published_by(self.folder), [])
+            if self.target.additive and stored_request(self.folder):
+                commit(self.job.out, self.folder, published_by(self.folder, adopted=False), [])
             self.clear()
         request = {
             "task": self.job.task,
@@ -72,7 +82,7 @@ class Claim:
             "asked": self._asked(),
         }
         if stored_request(self.folder) != request:
-            write_atomic(self.folder / REQUEST, json.dumps(request).encode())
+            write_atomic(self.folder / REQUEST, [json.dumps(request).encode()])
 
     def sign_off(self) -> list[int]:
         """Returns the ranks that are still missing. With none, this process is the one that finishes."""
@@ -123,9 +133,10 @@ def has_progress(stage: Path) -> bool:
     return any(stage.glob("journal@*"))
 
 
-def published_by(stage: Path) -> list[str]:
+def published_by(stage: Path, adopted: bool = True) -> list[str]:
     """The final names that unfinished work has put in place."""
-    return [r["entry"]["path"] for r in read_journals(stage) if r["kind"] == "file" and r["work"] is None]
+    placed = (r for r in read_journals(stage) if r["kind"] == "file" and r["work"] is None)
+    return [record["entry"]["path"] for record in placed if adopted or not record["adopted"]]
 
 
 def stored_request(stage: Path) -> dict[str, Any] | None:

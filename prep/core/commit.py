@@ -14,18 +14,18 @@ from prep.core.names import stays_inside
 _REMOVING, _RENAMING = "commit-removing.json", "commit-renaming.json"
 
 
-def commit(out: Path, stage: Path, remove: Sequence[str], rename: Sequence[tuple[str, FileEntry]]) -> None:
+def commit(out: Path, stage: Path, remove: Sequence[str], rename: Sequence[tuple[str, FileEntry]]) -> bool:
     """Removes names under `out`, then renames synced files of the stage, both in the order given."""
     intent = {"remove": remove, "rename": [[work, entry.to_json()] for work, entry in rename]}
-    write_atomic(stage / _REMOVING, json.dumps(intent).encode())
-    complete_commit(out, stage)
+    write_atomic(stage / _REMOVING, [json.dumps(intent).encode()])
+    return complete_commit(out, stage)
 
 
 def commit_pending(stage: Path) -> bool:
     return (stage / _REMOVING).exists() or (stage / _RENAMING).exists()
 
 
-def complete_commit(out: Path, stage: Path) -> None:
+def complete_commit(out: Path, stage: Path) -> bool:
     """Carries out the recorded intent. One whose files were damaged since is dropped, and rebuilt."""
     intent = stage / (_RENAMING if (stage / _RENAMING).exists() else _REMOVING)
     try:
@@ -39,7 +39,7 @@ def complete_commit(out: Path, stage: Path) -> None:
         if sound and placing:
             _remove(out, [entry.path for _, entry in reversed(rename)])
         intent.unlink()
-        return
+        return False
     if not placing:
         _remove(out, remove)
         intent = intent.rename(stage / _RENAMING)
@@ -54,6 +54,7 @@ def complete_commit(out: Path, stage: Path) -> None:
             os.replace(stage / work, out / entry.path)
     sync_folder(out)
     intent.unlink()
+    return True
 
 
 def _ready(out: Path, stage: Path, work: str, entry: FileEntry, placing: bool) -> bool:

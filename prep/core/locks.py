@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import itertools
 import logging
 import os
 import time
@@ -27,7 +28,7 @@ class Lock:
         import filelock
 
         kind: type[filelock.BaseFileLock] = filelock.FileLock
-        while True:
+        for tries_left in itertools.count(100, -1):
             try:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 if os.name != "nt" and not _has_flock(self.path.parent):
@@ -37,7 +38,7 @@ class Lock:
             except filelock.Timeout:
                 return False
             except (FileNotFoundError, FileExistsError):
-                if self.path.parent.parent.parent.is_dir() and not self.path.parent.is_file():
+                if tries_left:
                     continue  # a run that was leaving removed the empty folder under us
                 raise
             self._held = contextlib.ExitStack()
@@ -45,7 +46,8 @@ class Lock:
             if kind is not filelock.SoftFileLock and os.name != "nt":
                 # filelock notices a file that was unlinked between its open and its flock.
                 self._held.callback(self.path.unlink, missing_ok=True)
-            return True
+            break
+        return True
 
     def release(self) -> None:
         if self._held:

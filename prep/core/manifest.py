@@ -1,9 +1,11 @@
 """The manifest, `<name>.prep.json`: what an artifact holds and how it was made."""
 
 import builtins
+import functools
 import hashlib
 import json
 import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -98,32 +100,23 @@ class Manifest:
     def _list_name(self, key: str) -> str:
         return f"{self.name}.prep.{key}.jsonl"
 
-    def serialise(self) -> dict[str, builtins.bytes]:
-        """The content of each of `own_names`."""
+    def serialise(self) -> Iterator[tuple[str, Iterable[builtins.bytes]]]:
+        """Each of `own_names` with its content."""
         body: dict[str, Any] = {"schema": SCHEMA} | {name: getattr(self, name) for name in _STORED}
-        contents = {}
         for key in _LISTS:
-            body[key] = [entry.to_json() for entry in body[key]]
-            if len(body[key]) > INLINE_LIMIT:
-                contents[self._list_name(key)] = "".join(json.dumps(e) + "\n" for e in body[key]).encode()
-                body[key] = {"path": self._list_name(key), "count": len(body[key])}
-        return contents | {self.path.name: (json.dumps(body, indent=1, allow_nan=False) + "\n").encode()}
+            entries = body[key]
+            if len(entries) > INLINE_LIMIT:
+                yield self._list_name(key), ((json.dumps(e.to_json()) + "\n").encode() for e in entries)
+                body[key] = {"path": self._list_name(key), "count": len(entries)}
+            else:
+                body[key] = [entry.to_json() for entry in entries]
+        yield self.path.name, [(json.dumps(body, indent=1, allow_nan=False) + "\n").encode()]
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
-        try:
-            body = json.loads(path.read_bytes())
-            if body["schema"] > SCHEMA:
-                raise InputError(
-                    f"{path} has schema {body['schema']}, from a newer prep. Upgrade to read it."
-                )
-            for key, entry_type in _LISTS.items():
-                body[key] = [entry_type(**entry) for entry in _entries(path.parent, body[key])]
-            manifest = cls(path, **{name: body[name] for name in _STORED if name in body})
-            manifest._validate()
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
-            raise DamagedManifest(f"The manifest {path} is damaged ({error!r}).") from None
-        return manifest
+        content = path.read_bytes()
+        lists = [each.stat() for key in _LISTS if (each := path.with_suffix(f".{key}.jsonl")).exists()]
+        return _parse(path, content, tuple((each.st_size, each.st_mtime_ns) for each in lists))
 
     def _validate(self) -> None:
         tables = self.settings, self.stats, self.identity, self.selection, self.versions
@@ -139,16 +132,35 @@ _STORED = [f.name for f in fields(Manifest) if f.name != "path"]
 _LISTS: dict[str, type[Input | FileEntry]] = {"inputs": Input, "files": FileEntry}
 
 
-def _entries(folder: Path, stored: Any) -> list[Any]:
+@functools.lru_cache(maxsize=2)
+def _parse(path: Path, content: bytes, lists: object) -> Manifest:
+    """Cached, since a job looks at its manifest several times and a long one takes seconds."""
+    try:
+        body = json.loads(content)
+        if body["schema"] > SCHEMA:
+            raise InputError(f"{path} has schema {body['schema']}, from a newer prep. Upgrade to read it.")
+        for key, entry_type in _LISTS.items():
+            body[key] = [entry_type(**entry) for entry in _entries(path.parent, body[key])]
+        manifest = Manifest(path, **{name: body[name] for name in _STORED if name in body})
+        manifest._validate()
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise DamagedManifest(f"The manifest {path} is damaged ({error!r}).") from None
+    return manifest
+
+
+def _entries(folder: Path, stored: Any) -> Iterator[Any]:
     if isinstance(stored, list):
-        return stored
+        yield from stored
+        return
     if not stays_inside(stored["path"]) or not (folder / stored["path"]).is_file():
         raise ValueError(f"its list {stored['path']} is missing")
+    count = 0
     with open(folder / stored["path"], "rb") as lines:
-        entries = [json.loads(line) for line in lines]
-    if len(entries) != stored["count"]:
-        raise ValueError(f"{stored['path']} has {len(entries)} entries, not {stored['count']}")
-    return entries
+        for line in lines:
+            count += 1
+            yield json.loads(line)
+    if count != stored["count"]:
+        raise ValueError(f"{stored['path']} has {count} entries, not {stored['count']}")
 
 
 def manifests_in(folder: Path) -> list[Manifest]:

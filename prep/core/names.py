@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath, PureWindowsPath
 
+_PLAIN_NAME = re.compile(r"\w[\w.-]*")
+
 
 def natural_key(name: str) -> tuple[list[str | tuple[int, str]], str]:
     """Sorts `part-2` before `part-10`. Digits compare by length first, so any number of them is fine."""
@@ -21,6 +23,8 @@ def printable(text: str) -> str:
 
 def stays_inside(name: str) -> bool:
     """Whether a relative path leads to something below the folder that it is joined to."""
+    if _PLAIN_NAME.fullmatch(name):  # nearly always, and a manifest may list a million
+        return True
     paths = PurePosixPath(name), PureWindowsPath(name)
     return "\0" not in name and all(p.parts and not p.anchor and ".." not in p.parts for p in paths)
 

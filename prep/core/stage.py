@@ -3,19 +3,23 @@
 import contextlib
 import hashlib
 import os
+import threading
 import time
 import uuid
 import weakref
 from collections import defaultdict
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from prep.core.disk import sha256_of
 from prep.core.errors import OutputError
+from prep.core.inputs import check_unchanged
 from prep.core.journal import Journal, Record, read_journals
 from prep.core.manifest import FileEntry, Manifest
 from prep.core.names import printable, stays_inside
 from prep.core.plan import Job, Target
+from prep.core.survey import in_the_way
 from prep.core.workfile import Prefix, WorkFile
 
 WORK = ".prep"
@@ -28,10 +32,21 @@ def stage_folder(out: Path, name: str) -> Path:
 class Stage:
     """A task's only way to write. Threads may share it."""
 
-    def __init__(self, job: Job, target: Target, previous: Manifest | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        target: Target,
+        previous: Manifest | None = None,
+        doomed: Collection[str] = (),
+        make_way: Callable[[], None] | None = None,
+    ) -> None:
         self.job, self.target = job, target
         self.previous = previous
         """The finished artifact of this same request, if it is being mended or extended."""
+        self.doomed = frozenset(doomed)
+        """Files of a superseded artifact. They go when this one is published, so they cannot be adopted."""
+        self._make_way, self._first_publication = make_way, threading.Lock()
+        self._replaceable: set[str] = set()
         self.folder = stage_folder(job.out, target.name)
         self.process = f"{time.time_ns():x}-{uuid.uuid4().hex[:8]}"
         self._journal = Journal(self.folder, self.process)
@@ -68,20 +83,31 @@ class Stage:
     def keep(self, file: WorkFile, info: dict[str, Any] | None = None) -> FileEntry:
         """Syncs a complete file and puts it on record. An additive artifact publishes it at once."""
         entry = file.seal(info)
+        if not self.target.additive:
+            self._note(entry, file.path.name)
+            return entry
+        self._before_publishing()
+        final = self.job.out / entry.path
+        may_replace = self.job.force or entry.path in self._replaceable
+        if not may_replace and os.path.lexists(final) and entry.checked(self.job.out) is None:
+            raise in_the_way(self.job.out, [entry.path])
         # The record comes first: a published file without one would count as a stranger's.
-        self._note(entry, None if self.target.additive else file.path.name)
-        if self.target.additive:
-            final = self.job.out / entry.path
-            final.parent.mkdir(parents=True, exist_ok=True)
-            os.replace(file.path, final)
+        self._note(entry, None)
+        final.parent.mkdir(parents=True, exist_ok=True)
+        os.replace(file.path, final)
         return entry
+
+    def reject(self, name: str) -> None:
+        """Lets a file in the way be replaced, once the task has found it to be a bad one of its own kind."""
+        self._replaceable.add(name)
 
     def adopt(self, name: str, info: dict[str, Any] | None = None) -> FileEntry:
         """Takes a file that already lies under its final name, untouched, once the task has checked it."""
+        self._before_publishing()
         path = self.job.out / name
         status = path.stat()
         entry = FileEntry(name, status.st_size, sha256_of(path), status.st_mtime_ns, info)
-        self._note(entry, None)
+        self._note(entry, None, adopted=True)
         return entry
 
     def finished(self, name: str) -> FileEntry | None:
@@ -152,7 +178,8 @@ class Stage:
         if not stays_inside(name):
             raise OutputError(f"Refusing to write {printable(name)}: it would lie outside {self.job.out}.")
         self._checked.discard(name)
-        self._files.pop(name, None)
+        if self._files.pop(name, None):
+            self._replaceable.add(name)
         file = WorkFile(name, self._work_path(name), prefix)
         self._open.add(file)
         return file
@@ -160,8 +187,15 @@ class Stage:
     def _work_path(self, name: str) -> Path:
         return self.folder / f"{_work_stem(name)}@{self.process}"
 
-    def _note(self, entry: FileEntry, work: str | None) -> None:
-        self.record("file", entry=entry.to_json(), work=work)
+    def _before_publishing(self) -> None:
+        check_unchanged(self.target.inputs)
+        with self._first_publication:
+            if self._make_way:
+                self._make_way()
+                self._make_way = None
+
+    def _note(self, entry: FileEntry, work: str | None, adopted: bool = False) -> None:
+        self.record("file", entry=entry.to_json(), work=work, adopted=adopted)
         self._files[entry.path] = entry, work
         self._checked.add(entry.path)
 

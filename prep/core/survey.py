@@ -77,12 +77,22 @@ def survey(job: Job, target: Target, ours: Collection[str] = (), names: Collecti
         listed |= files
     damaged = target.manifest_path(job.out).exists() and all(old.name != target.name for old in manifests)
     strangers = [name for name in present if name not in listed]
-    found = Survey(previous, superseded, [] if target.adopts else strangers, damaged)
+    found = Survey(previous, superseded, strangers, damaged)
     _protect_inputs(job.out, target, [*present, *found.removals()])
     if folders := [name for name in strangers if (job.out / name).is_dir()]:
         raise ConflictError(f"{some(folders)} in {job.out} is a folder. Move it, or choose another out.")
-    # Under a damaged manifest the files may well be ours: the commit compares them with the new ones.
-    if found.strangers and not job.force and not (damaged and not target.additive):
+    return found
+
+
+def survey_to_begin(job: Job, target: Target, ours: Collection[str], record_lost: bool = False) -> Survey:
+    """Also refuses the files in the way, except those that are judged later, one by one.
+
+    Where a record was damaged they may well be ours, and they pass if they equal the new ones.
+    """
+    found = survey(job, target, ours)
+    if target.adopts or (not job.force and (found.manifest_damaged or record_lost)):
+        return replace(found, strangers=[])
+    if found.strangers and not job.force:
         raise in_the_way(job.out, found.strangers)
     return found
 

@@ -20,7 +20,7 @@ from prep.tasks.tokenizer import TokenizerSettings
 from prep.text.source import SourceFile
 from prep.tokens import shown
 from prep.tokens.artifact import NAME
-from prep.tokens.formats import Vocabulary
+from prep.tokens.formats import TokenizerRecord
 from prep.tokens.shortfall import check_train
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def plan(settings: Settings, job: Job) -> Plan:
         return Order(
             Corpus(files, settings.dataset.options()),
             Encoder(loaded, job.workers, fast=settings.engine == "auto"),
-            Vocabulary(
+            TokenizerRecord(
                 source.path, tokenizer.loadable, source.version or "", loaded.size, loaded.eos, loaded.bos
             ),
             Budget(settings.tokens, settings.val_tokens, settings.val_every),

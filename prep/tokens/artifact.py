@@ -11,7 +11,7 @@ from prep.core.errors import InputError, InputUnavailable
 from prep.core.inputs import Input
 from prep.core.manifest import SUFFIX, Manifest
 from prep.core.survey import intact
-from prep.tokens.formats import FORMATS, Vocabulary
+from prep.tokens.formats import FORMATS, TokenizerRecord
 
 NAME = "tokens"
 """Every token artifact's name, so that a folder holds one."""
@@ -57,8 +57,8 @@ class TokenArtifact:
         return self.manifest.as_input()
 
     @property
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(**self.manifest.stats["tokenizer"])
+    def vocabulary(self) -> TokenizerRecord:
+        return TokenizerRecord(**self.manifest.stats["tokenizer"])
 
     def tokens(self, split: str) -> int:
         return int(self.manifest.stats[split]["tokens"])
@@ -81,8 +81,8 @@ class TokenArtifact:
             if len(ids) < count:  # the EOT that stood first
                 ids = np.append(ids, ids.dtype.type(vocabulary.eot))
             eots = np.flatnonzero(ids == vocabulary.eot)
-            ends = [] if stats[split]["documents"] == 1 else eots[(step - 1 - seen) % step :: step] + 1
-            seen, data, cuts = seen + len(eots), ids.tobytes(), (np.array(ends, int) * ids.itemsize).tolist()
+            ends = eots[:0] if stats[split]["documents"] == 1 else eots[(step - 1 - seen) % step :: step] + 1
+            seen, data, cuts = seen + len(eots), ids.tobytes(), (ends * ids.itemsize).tolist()
             if cuts:
                 yield b"".join([*held, data[: cuts[0]]])
                 yield from (data[a:b] for a, b in itertools.pairwise(cuts))

@@ -42,7 +42,7 @@ _LLMC_LARGEST = 1_400_000_000  # its header counts in int32, and a last shard ma
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class TokenizerRecord:
     """What a token artifact records of its tokenizer."""
 
     name: str

@@ -12,7 +12,7 @@ import numpy as np
 from prep.core.errors import OutputError
 from prep.core.units import show_count
 from prep.tokens.documents import Array, Ids, blocks
-from prep.tokens.formats import Vocabulary
+from prep.tokens.formats import TokenizerRecord
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Shard:
     lengths: Ids
     tokens: int
     dtype: np.dtype[Any]
-    vocabulary: Vocabulary
+    vocabulary: TokenizerRecord
 
     def spans(self) -> Iterator[tuple[Array, Array]]:
         """The documents' starts and ends, in tokens, block by block."""

@@ -20,7 +20,7 @@ from prep.tokens.artifact import TokenArtifact
 from prep.tokens.blend import Ingredient, Seen, WhenEmpty, blend
 from prep.tokens.cut import serves
 from prep.tokens.documents import Documents, batches
-from prep.tokens.formats import SPLITS, FileLayout, Vocabulary
+from prep.tokens.formats import SPLITS, FileLayout, TokenizerRecord
 from prep.tokens.output import TokenOutput
 from prep.tokens.recipe import Recipe
 from prep.tokens.shuffle import shuffled
@@ -127,7 +127,7 @@ def _input_stats(recipe: Recipe, taken: dict[str, list[Ingredient]]) -> list[dic
     ]
 
 
-def _decoder(vocabulary: Vocabulary) -> Callable[[Sequence[int]], str]:
+def _decoder(vocabulary: TokenizerRecord) -> Callable[[Sequence[int]], str]:
     """The tokenizer serves the report alone, so a mix does not fail for want of it."""
     with contextlib.suppress(PrepError):
         return find_tokenizer(vocabulary.name).load().decode

@@ -6,14 +6,14 @@ from prep.core.journal import Record
 from prep.text.corpus import Corpus
 from prep.tokens.cut import Budget, serves
 from prep.tokens.encoder import Encoder
-from prep.tokens.formats import FileLayout, Vocabulary
+from prep.tokens.formats import FileLayout, TokenizerRecord
 
 
 @dataclass(frozen=True)
 class Order:
     corpus: Corpus
     encoder: Encoder
-    vocabulary: Vocabulary
+    vocabulary: TokenizerRecord
     budget: Budget
     layout: FileLayout
     skip_bad: bool = False

@@ -11,14 +11,14 @@ from prep.core.plan import Outcome
 from prep.core.stream import Stream
 from prep.tokens.cut import Tally
 from prep.tokens.documents import Documents, blocks
-from prep.tokens.formats import SPLITS, FileLayout, Vocabulary
+from prep.tokens.formats import SPLITS, FileLayout, TokenizerRecord
 from prep.tokens.sample import SplitFiles, commonest_tokens, first_documents
 from prep.tokens.writers import PackedWriter, WholeWriter, Writer
 
 
 class TokenOutput:
     def __init__(
-        self, stream: Stream, layout: FileLayout, vocabulary: Vocabulary, state: Record | None
+        self, stream: Stream, layout: FileLayout, vocabulary: TokenizerRecord, state: Record | None
     ) -> None:
         """`state` is what `state()` gave at the checkpoint that the stream resumed from."""
         self._stream, self._layout, self._vocabulary = stream, layout, vocabulary

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -115,11 +115,10 @@ class Parts:
         stored, rest = self._stored(unit)
 
         def chunks() -> Iterator[Callable[[], C | Stored]]:
-            yield from (lambda each=each: each for each in stored)  # type: ignore[misc]
+            yield from (lambda each=each: each for each in stored)
             yield from rest.chunks() if rest else ()
 
-        served: Any = unit
-        return dataclasses.replace(served, chunks=chunks)  # type: ignore[no-any-return]
+        return dataclasses.replace(cast("Unit[C | Stored]", unit), chunks=chunks)
 
     def discard_through(self, position: Position) -> None:
         while self._by_end and self._by_end[-1][0] <= position:

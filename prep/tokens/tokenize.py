@@ -47,7 +47,8 @@ class Tokenization:
                 f"{self._cut.rows:,}",
                 show_count(self._cut.train.tokens),
             )
-        total, unit = (order.budget.tokens, "tokens") if order.budget.tokens else (order.corpus.size, "bytes")
+        needed = order.budget.to_read()
+        total, unit = (needed, "tokens") if needed else (order.corpus.size, "bytes")
         self._progress = Progress("Tokenizing", total, unit, self._done())
 
     def run(self) -> Outcome:
@@ -131,7 +132,9 @@ class Tokenization:
         return iter(())
 
     def _done(self) -> int:
-        return self._cut.train.tokens if self._cut.budget.tokens else self._reading.source_bytes
+        budget = self._cut.budget
+        total, left = budget.to_read(), budget.to_read(self._cut.train.tokens, self._cut.val.tokens)
+        return self._reading.source_bytes if total is None or left is None else total - left
 
     def _checkpoint(self) -> None:
         cut = self._cut

@@ -112,7 +112,7 @@ def find_tokenizer(name: str, eos: str | None = None, bos: str | None = None) ->
     delimiter = NO_EOS if last is None else last
     return TokenizerFiles(
         Input(name, "tokenizer", version=version),
-        lambda: replace(found.load(), eos=delimiter, bos=first),
+        lambda: replace(_loaded(found), eos=delimiter, bos=first),
         found.loadable,
         found.size,
         delimiter,
@@ -136,6 +136,17 @@ def panics_as_errors() -> Iterator[None]:
         if type(error).__name__ == "PanicException":
             raise RuntimeError(str(error)) from None
         raise
+
+
+_last_loaded: dict[str, Tokenizer] = {}
+
+
+def _loaded(found: Vocabulary) -> Tokenizer:
+    """The jobs of a sweep or a pipeline mostly share one tokenizer."""
+    if found.version not in _last_loaded:
+        _last_loaded.clear()
+        _last_loaded[found.version] = found.load()
+    return _last_loaded[found.version]
 
 
 def _vocabulary(name: str) -> Vocabulary:

@@ -11,7 +11,7 @@ import numpy as np
 from prep.core.stream import Stream
 from prep.core.workfile import WorkFile
 from prep.tokens.documents import Documents, FileIds, Ids, blocks
-from prep.tokens.formats import FileLayout, Vocabulary
+from prep.tokens.formats import FileLayout, TokenizerRecord
 from prep.tokens.indexes import COMPANIONS, Shard
 
 _LARGE_ENOUGH = 10_000_000
@@ -21,7 +21,7 @@ _LARGE_ENOUGH = 10_000_000
 class Writer(abc.ABC):
     stream: Stream
     layout: FileLayout
-    vocabulary: Vocabulary
+    vocabulary: TokenizerRecord
     split: str
     shard: int = 0
     held: int = 0

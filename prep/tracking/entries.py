@@ -177,7 +177,7 @@ def manifest_files(manifests: Sequence[Manifest]) -> dict[str, str]:
             identity=plain(manifest.identity),
             selection=plain(manifest.selection),
         )
-        files[clean(name) + SUFFIX] = secret_free.serialise()[manifest.path.name].decode()
+        files[clean(name) + SUFFIX] = b"".join(dict(secret_free.serialise())[manifest.path.name]).decode()
     return files
 
 

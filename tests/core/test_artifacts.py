@@ -239,3 +239,58 @@ def test_a_manifest_cannot_name_files_outside_its_folder(toy):
     )
     toy.run(word="b", force=True)
     assert Path("precious").exists()
+
+
+@pytest.mark.parametrize("link", ["out", "folder/.prep"])
+def test_a_broken_link_in_the_way_is_an_error_and_no_hang(toy, link):
+    Path("folder").mkdir()
+    Path(link).symlink_to("nowhere/at/all")
+    with pytest.raises((PrepError, OSError)):
+        toy.run(out=link.partition("/")[0])
+
+
+@pytest.mark.parametrize("target", [{}, ADDITIVE, {"adopts": True}, ADDITIVE | {"adopts": True}])
+def test_a_file_that_appears_during_the_run_is_not_overwritten(toy, target):
+    toy.before_each = lambda name: Path("out/2.txt").write_text("mine")
+    with pytest.raises(PrepError, match="no record"):
+        toy.run(target=target)
+    assert Path("out/2.txt").read_text() == "mine"
+
+
+def test_an_additive_artifact_stays_until_its_replacement_has_a_file(toy):
+    toy.run(target=ADDITIVE)
+    with pytest.raises(KeyboardInterrupt):
+        Toy(before_each=stop_at("0.txt")).run(word="b", force=True, target=ADDITIVE)
+    assert contents("out") == files()
+
+
+def test_nothing_is_published_from_an_input_that_has_changed(toy):
+    toy.before_each = lambda name: name == "1.txt" and Path("source").write_text("changed")
+    with pytest.raises(PrepError, match="changed or vanished"):
+        toy.run(target=ADDITIVE)
+    assert sorted(os.listdir("out")) == [".prep", "0.txt"]
+
+
+@pytest.mark.parametrize("damaged", [".prep/toy/request.json", ".prep/toy/journal@*"])
+def test_published_files_outlive_a_damaged_record(toy, damaged):
+    with pytest.raises(KeyboardInterrupt):
+        Toy(before_each=stop_at("2.txt")).run(target=ADDITIVE)
+    next(Path("out").glob(damaged)).write_text("junk")
+    toy.run(target=ADDITIVE)
+    assert contents("out") == files()
+
+
+def test_a_rank_that_meets_its_own_jobs_finisher_is_no_error(toy):
+    toy.run(rank=0, world=2)
+    os.remove(
+        next(path for path in Path("out/.prep/toy").glob("*@*") if path.read_bytes() == files()["0.txt"])
+    )
+    met = []
+    toy.before_each = lambda name: name == "0.txt" and met.append(Toy().run(rank=0, world=2))
+    assert toy.run(rank=1, world=2).built
+    assert [each.complete for each in met] == [False]
+
+
+def test_signing_off_a_smaller_request_does_not_count_for_a_larger_one(toy):
+    toy.run(rank=0, world=2, count=2, target=ADDITIVE)
+    assert toy.run(rank=1, world=2, count=8, target=ADDITIVE).missing_ranks == [0]

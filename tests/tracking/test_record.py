@@ -40,7 +40,7 @@ def test_a_run_mirrors_the_job(store, client):
     files = files_of(record)
     assert set(files) == {"config.yaml", "tokens.prep.json", "prep.log", "report.html"}
     assert yaml.safe_load(files["config.yaml"]) == settings
-    assert files["tokens.prep.json"].encode() == made.serialise()["tokens.prep.json"]
+    assert [("tokens.prep.json", [files["tokens.prep.json"].encode()])] == list(made.serialise())
 
 
 @pytest.mark.parametrize("status", ["FAILED", "KILLED"])
