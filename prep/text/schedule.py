@@ -89,8 +89,11 @@ class _Schedule(Generic[R]):
                     may_grow = room or (place == 0 and held[0] <= self._workers)
                     if may_grow and not (lane.busy or lane.ended):
                         lane.busy = True
+                        self._change.notify_all()
                         return lambda: self._advance(lane)
-                if opens and room and not (self._opening or self._ended):
+                # Lanes that are opened before they are needed would fill the window and idle the workers.
+                needed = all(lane.busy or lane.ended for lane in self._lanes)
+                if opens and needed and room and not (self._opening or self._ended):
                     self._opening = True
                     return self._open
                 self._change.wait()
