@@ -47,7 +47,7 @@ def test_links_are_followed_without_looping(tmp_path, path):
 def test_what_prep_wrote_is_not_input(tmp_path):
     make(tmp_path, "a.txt", "sub/made.txt")
     manifest = Manifest(tmp_path / "t.prep.json", "t", {}, "f", [], [FileEntry("sub/made.txt", 1, "0")], {})
-    for name, content in dict(manifest.serialise()).items():
+    for name, content in manifest.serialise():
         (tmp_path / name).write_bytes(b"".join(content))
     assert found(tmp_path) == ["a.txt"]
 
