@@ -43,7 +43,7 @@ $(BIN)/python:
 
 .venv/.all: pyproject.toml pins.txt | $(BIN)/python
 	@echo "Installing prep and every extra into .venv; the first time takes a few minutes."
-	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --editable '.[torch,dev]'
 	@touch $@ .venv/.base
 
 # Apart from .venv and without their dependencies, since their pins conflict with ours.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.measure import Bench
 
-NAMES = ["tokenize", "formats", "remote", "ranks", "shuffle"]
+NAMES = ["tokenize", "formats", "remote", "ranks", "shuffle", "checkpoints", "convert"]
 
 
 def main() -> None:

@@ -88,7 +88,7 @@ def parse_request(values: Mapping[str, Any]) -> Request:
     settings = parse_settings(task.settings, {n: v for n, v in values.items() if n not in {*shared, "task"}})
     if common.out and "://" in common.out:
         raise SettingsError("out must be a folder on a file system, not a URL.")
-    out = Path(common.out) if common.out else _default_out(task, settings)
+    out = Path(common.out or task.default_out(settings) or _default_out(task, settings)).absolute()
     job = Job(task.name, out, common.workers or available_cpus(), common.force, common.layout)
     return Request(task, settings, common, job)
 

@@ -1,3 +1,4 @@
 # @package _global_
-# Few files, for large corpora.
+# Few files, for large corpora and models.
 shard_tokens: 1B
+shard_size: 50GB

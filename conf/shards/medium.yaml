@@ -1,3 +1,4 @@
 # @package _global_
-# The shards of llm.c's FineWeb.
+# Shards of the usual size.
 shard_tokens: 100M
+shard_size: 5GB

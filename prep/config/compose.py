@@ -10,15 +10,15 @@ import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from prep import console
-from prep.config.overrides import quoted
+from prep.config.overrides import LISTED, quoted
 from prep.config.presets import CONF, PACKAGE, Presets
 from prep.core.errors import SettingsError
 from prep.core.secrets import redact_all
-from prep.core.settings import as_plain, keys_of, unquoted
+from prep.core.settings import keys_of, unquoted
 from prep.request import Common, Request, check_keys, find_task, parse_request
 from prep.tasks import TASKS
 
@@ -34,7 +34,7 @@ def register() -> None:
     for name, kind in kinds.items():
         node = OmegaConf.create()
         for dotted, key in keys_of(kind):
-            OmegaConf.update(node, dotted, as_plain(key.default) if key.default != () else None)
+            OmegaConf.update(node, dotted, key.typed)
         ConfigStore.instance().store(group="prep_keys", name=name, node=node, package="_global_")
     ConfigStore.instance().store(group="dataset", name="no_preset", node={})
     OmegaConf.register_new_resolver("prep_data", lambda name: str(PACKAGE / "data" / name), replace=True)
@@ -72,14 +72,30 @@ def implied(overrides: Sequence[str], presets: Presets) -> list[str]:
     return [*picks, *overrides]
 
 
-def resolve(config: DictConfig, presets: Presets) -> dict[str, Any]:
-    """Plain values, once every key is known to be one."""
-    own = OmegaConf.masked_copy(config, [str(name) for name in config if name != "hydra"])
+def resolve(config: DictConfig, presets: Presets, interpolate: bool = True) -> dict[str, Any]:
+    """The job's keys as plain values, once every one is known to be a key."""
+    own = OmegaConf.masked_copy(config, [str(name) for name in config if name not in ("hydra", LISTED)])
     with explained():
-        unresolved: Any = OmegaConf.to_container(own)
-        check_keys(unresolved, sorted(presets.groups()))
-        values: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
+        for name, value in config.get(LISTED, {}).items():
+            with open_dict(own):
+                own[name] = value
+        _drop_foreign_shard_key(own)
+        values: Any = OmegaConf.to_container(own)
+        if interpolate or values["task"]:
+            check_keys(values, sorted(presets.groups()))
+        if interpolate:
+            values = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
     return dict(values)
+
+
+def _drop_foreign_shard_key(config: DictConfig) -> None:
+    """A preset of `shards` sets both keys, and a task has only one of them."""
+    keys = ("shard_size", "shard_tokens")
+    if config.task in TASKS and all(name in config and config[name] is not None for name in keys):
+        own = {name for name, _ in keys_of(TASKS[config.task].settings)}
+        with open_dict(config):
+            for name in set(keys) - own:
+                del config[name]
 
 
 def compose_request(overrides: Sequence[str], presets: Presets) -> Request:
@@ -89,12 +105,7 @@ def compose_request(overrides: Sequence[str], presets: Presets) -> Request:
 def as_yaml(overrides: Sequence[str], presets: Presets, part: str, resolved: bool) -> str:
     """The configuration as `--cfg` shows it: the job's keys, Hydra's, or all."""
     config = compose(implied(overrides, presets), presets)
-    values: Any = OmegaConf.to_container(config)
-    own = {"hydra": values.pop("hydra")}
-    if resolved:
-        values = resolve(config, presets)
-    elif values["task"]:
-        check_keys(values, sorted(presets.groups()))
+    values, own = resolve(config, presets, resolved), {"hydra": OmegaConf.to_container(config.hydra)}
     shown = {"job": values, "hydra": own, "all": own | values}[part]
     return yaml.safe_dump(redact_all(shown), sort_keys=False, allow_unicode=True)
 

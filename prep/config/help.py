@@ -62,8 +62,10 @@ def task_help(task: Task[Any], presets: Presets) -> str:
 def described(settings_type: Any) -> Iterator[tuple[str, str]]:
     """Each key as `name=default`, with its help."""
     for name, key in keys_of(settings_type):
-        default = (
-            f"[{','.join(map(str, key.default))}]" if isinstance(key.default, tuple) else str(key.default)
+        shown = f"[{','.join(key.typed)}]" if isinstance(key.typed, list) else str(key.typed)
+        yield (
+            name
+            if key.typed is None
+            else f"{name}={shown.lower() if isinstance(key.typed, bool) else shown}",
+            key.help,
         )
-        shown = default.lower() if isinstance(key.default, bool) else default
-        yield name if key.default in (None, ()) else f"{name}={shown}", key.help

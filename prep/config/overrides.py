@@ -17,7 +17,14 @@ _OVERRIDE = re.compile(r"(\+{0,2})([A-Za-z_][\w./@-]*)=(.*)", re.DOTALL | re.ASC
 _PLAIN = re.compile(r"null|true|false|0|[1-9][0-9]{0,17}")
 _SWEEP = re.compile(r"(range|choice|glob|sort|shuffle|interval|tag|int|float|str)\(.*\)")
 _MAPPING = re.compile(r"\{\s*([A-Za-z_]\w*\s*:.*)\}", re.DOTALL)
-_SHORTHAND = {"dataset": "dataset.path", "tokenizer": "tokenizer.name"}
+LISTED = "listed"
+"""Hydra takes any override of a group's name for a pick, so a list for such a key travels under this one."""
+_SHORTHAND = {
+    "dataset": "dataset.path",
+    "tokenizer": "tokenizer.name",
+    "recipe": "recipe.file",
+    "variants": f"{LISTED}.variants",
+}
 """Where a group's value goes when it names no preset."""
 
 

@@ -148,10 +148,10 @@ def stored_request(stage: Path) -> dict[str, Any] | None:
         return None
 
 
-def pinned_commits(out: Path, name: str) -> dict[str, str]:
+def pinned_commits(out: Path) -> dict[str, str]:
     """The hub commits that unfinished work began with, by the path of their input."""
-    request = stored_request(stage_folder(out, name))
-    return request["pins"] if request else {}
+    requests = map(stored_request, sorted((out / WORK).glob("*/")))
+    return {path: commit for request in requests if request for path, commit in request["pins"].items()}
 
 
 def unusable_work(job: Job, target: Target) -> str | None:

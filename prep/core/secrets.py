@@ -8,7 +8,7 @@ MASK = "***"
 _SECRET_KEY = re.compile(r"(?i)(^|[._-])(token|password|passwd|secret|api_?key|credentials?)$")
 _USER = re.compile(r"(?<=://)(?:[^/\s:@]+:(?!\d+/)[^\s,]*|[^/\s]+)@")
 # Any part of a query may be a signature, and signatures change between runs of one request.
-_QUERY = re.compile(r"(?i)(\bhttps?://[^\s?'\"]+\?)[^\s'\",\]]*[^\s'\",\]:.;)]")
+_QUERY = re.compile(r"(?i)(\bhttps?://[^\s?'\"]+\?)(?:(?!,\w+://)[^\s'\"\]])*[^\s'\",\]:.;)]")
 _PARAMETER = re.compile(r"(?i)((?:[?&;]|\b\w+\.)(?:token|password|passwd|pwd|secret|api_?key)=)[^\s&;'\"]+")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}\b")
 

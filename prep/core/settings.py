@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from prep.core.errors import SettingsError, nearest
 from prep.core.names import printable
 from prep.core.secrets import redact_all
-from prep.core.units import parse_count
+from prep.core.units import parse_count, parse_size, show_size
 
 T = TypeVar("T")
 Parser = Callable[[Any], Any]
@@ -30,6 +30,13 @@ class Key:
     parse: Parser
     role: Role
     default: Any
+
+    @property
+    def typed(self) -> Any:
+        """The default as one would type it, or None if there is none to show."""
+        if self.parse is parse_size and self.default:
+            return show_size(self.default).replace(" ", "")  # a bare number would be MiB
+        return None if self.default == () or is_dataclass(self.default) else as_plain(self.default)
 
 
 def key(default: T, parse: Parser, help: str, role: Role = Role.IDENTITY) -> T:
@@ -161,6 +168,17 @@ def list_of(parse: Parser) -> Parser:
         return tuple(map(parse, value if isinstance(value, list | tuple) else [value]))
 
     return parse_list
+
+
+def set_of(parse: Parser) -> Parser:
+    """Like `list_of`, but never empty, and a repeat counts once."""
+
+    def parse_set(value: Any) -> tuple[Any, ...]:
+        if not (items := tuple(dict.fromkeys(list_of(parse)(value)))):
+            raise SettingsError("expected at least one")
+        return items
+
+    return parse_set
 
 
 def list_items(value: str) -> list[str] | None:

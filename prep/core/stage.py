@@ -170,6 +170,12 @@ class Stage:
             if not (path.name in needed or path.name.startswith("journal@") or self.process in path.name):
                 path.unlink(missing_ok=True)
 
+    def abandon(self) -> None:
+        """Deletes all work, when the request has proved impossible. Only for the finishing step."""
+        self.close()
+        for path in self.folder.glob("*@*"):
+            path.unlink(missing_ok=True)
+
     def close(self) -> None:
         for file in list(self._open):
             file.close()

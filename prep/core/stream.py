@@ -65,7 +65,6 @@ class Stream:
         while cursor is None and back <= len(candidates):
             cursor = self._restore(candidates[-back])
             back += max(1, back - 3)
-        self.stage.sweep()
         return cursor
 
     def _restore(self, checkpoint: Record) -> Record | None:

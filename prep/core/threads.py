@@ -1,6 +1,7 @@
 """Work on several threads, with results in order and a bound on how far ahead they run."""
 
 import itertools
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,9 +12,16 @@ R = TypeVar("R")
 
 
 def ordered_map(
-    function: Callable[[T], R], items: Iterable[T], workers: int, ahead: int = 2
+    function: Callable[[T], R],
+    items: Iterable[T],
+    workers: int,
+    ahead: int = 2,
+    stopping: threading.Event | None = None,
 ) -> Generator[R, None, None]:
-    """Like `map`, with at most `ahead` results a worker waiting. Closing it drops the work not begun."""
+    """Like `map`, with at most `ahead` results a worker waiting. Closing it drops the work not begun.
+
+    `stopping` is set before the work under way is waited for, so that a long function can give up.
+    """
     if workers == 1:
         yield from map(function, items)
         return
@@ -27,6 +35,8 @@ def ordered_map(
         while pending:
             yield pending.popleft().result()
     finally:
+        if stopping:
+            stopping.set()
         pool.shutdown(cancel_futures=True)
 
 

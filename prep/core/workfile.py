@@ -3,12 +3,16 @@
 import contextlib
 import hashlib
 import os
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from prep.core.manifest import FileEntry
 
 _BLOCK = 4 << 20
+_WORTH_A_THREAD = 256 << 10
+_HASHES_AHEAD = 2
 _WRITEBACK = 16 << 20
 
 
@@ -19,22 +23,24 @@ class WorkFile:
         self._file = open(path, "r+b" if kept else "w+b", buffering=0)  # noqa: SIM115
         self.size, self._hash = (kept.size, kept.hash) if kept else (0, hashlib.sha256())
         self._flushed = self.size
+        self._hasher, self._hashing = ThreadPoolExecutor(1), deque[Future[None]]()
         if kept:
             self._file.truncate(self.size)
             self._file.seek(self.size)
 
     def write(self, data: Any) -> None:
-        """Appends bytes or a contiguous array."""
+        """Appends bytes or a contiguous array, which must not change afterwards: it is hashed meanwhile."""
         view = memoryview(data)
         if not view.nbytes:
             return
-        view = view.cast("B")
-        for start in range(0, len(view), _BLOCK):
-            # Block by block, so that the copy finds in the cache what the hash just read.
-            block = view[start : start + _BLOCK]
-            self._hash.update(block)
-            while block:
-                block = block[self._file.write(block) :]
+        rest = view = view.cast("B")
+        if len(view) < _WORTH_A_THREAD and not self._hashing:
+            self._hash.update(view)
+        else:
+            self._catch_up(_HASHES_AHEAD)
+            self._hashing.append(self._hasher.submit(self._hash.update, view))
+        while rest:
+            rest = rest[self._file.write(rest) :]
         self.size += len(view)
         if self.size - self._flushed >= _WRITEBACK and hasattr(os, "posix_fadvise"):
             # This starts the write-back without waiting for it, which leaves little for the last fsync.
@@ -47,19 +53,26 @@ class WorkFile:
         """Puts in a header that is known only now, at the price of hashing the file again."""
         with open(self.path, "r+b") as file:
             file.write(data)
+        self._catch_up()
         self._hash = Prefix(self.path, self.size).hash
 
     def sha256(self) -> str:
+        self._catch_up()
         return self._hash.hexdigest()
 
+    def _catch_up(self, ahead: int = 0) -> None:
+        while self._hashing and (len(self._hashing) > ahead or self._hashing[0].done()):
+            self._hashing.popleft().result()
+
     def seal(self, info: dict[str, Any] | None = None) -> FileEntry:
-        with self._file:
+        with contextlib.closing(self):
             os.fsync(self._file.fileno())
         # The time is read after the close, when a network file system has settled it.
         return FileEntry(self.name, self.size, self.sha256(), os.stat(self.path).st_mtime_ns, info)
 
     def close(self) -> None:
         self._file.close()
+        self._hasher.shutdown()
 
 
 class Prefix:

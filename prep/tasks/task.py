@@ -24,5 +24,7 @@ class Task(Generic[S]):
     sections: Callable[[Manifest], Sequence[Section]]
     parts: Callable[[S], Sequence[S]] = lambda settings: [settings]
     """The settings of each artifact, for a task that makes several."""
+    default_out: Callable[[S], str | None] = lambda settings: None
+    """For a task whose outputs belong with its input."""
     accept: Callable[[S, Manifest], None] = lambda settings, manifest: None
     """Raises if a finished artifact was made under an allowance that these settings do not give."""

@@ -19,7 +19,6 @@ from prep.tasks.token_files import TokenFiles
 from prep.tasks.tokenizer import TokenizerSettings
 from prep.text.source import SourceFile
 from prep.tokens import shown
-from prep.tokens.artifact import NAME
 from prep.tokens.formats import TokenizerRecord
 from prep.tokens.shortfall import check_train
 
@@ -43,7 +42,7 @@ class Settings(TokenFiles):
 
 def plan(settings: Settings, job: Job) -> Plan:
     layout = settings.file_layout()
-    files, inputs = settings.dataset.find(job, pinned_commits(job.out, NAME))
+    files, inputs = settings.dataset.find(job, pinned_commits(job.out))
     tokenizer = settings.tokenizer.find()
     # A low estimate, so that a source far short of the budget is told so, and not refused for space.
     size = 2 * min(settings.tokens, sum(file.size for file in files) // 8) if settings.tokens else None

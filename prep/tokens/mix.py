@@ -40,6 +40,7 @@ def mix(stage: Stage, recipe: Recipe, layout: FileLayout) -> Outcome:
 
     vocabulary, stream = recipe.inputs[0].vocabulary, Stream(stage)
     cursor = stream.resume(can_resume) or {}
+    stage.sweep()
     output = TokenOutput(stream, layout, vocabulary, cursor.get("output"))
     dtype = np.dtype(layout.spec.dtype(vocabulary.size))
     taken = {split: _ingredients(recipe, split, dtype) for split in SPLITS}

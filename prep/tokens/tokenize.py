@@ -36,6 +36,7 @@ class Tokenization:
         self._stage, self._order, self._stream = stage, order, Stream(stage)
         self._parts = Parts(stage, lambda part: order.trusts(part["engine"]), order.inputs_through)
         cursor = self._stream.resume(order.can_resume) or {}
+        stage.sweep()
         self._position = Position(*cursor.get("position", ()))
         self._reading = Reading(**cursor.get("reading", {}))
         self._output = TokenOutput(self._stream, order.layout, order.vocabulary, cursor.get("output"))

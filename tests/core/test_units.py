@@ -46,6 +46,7 @@ def test_natural_order_reads_numbers():
         "postgresql://me:hunter2@localhost/db",
         "see https://localhost/a.parquet?X-Amz-Signature=hunter2&b=1.",
         "postgresql://me:a/hunter2@localhost/db",
+        "https://localhost/a?sig=a,hunter2",
         "backend.api_key=hunter2",
         "hf_hunter2" + "a" * 30,
     ],

@@ -108,7 +108,9 @@ class TestRealReaders:
 
         right, stats = made("datatrove")
         width = np.dtype(stats["dtype"]).itemsize
-        dataset = DatatroveFolderDataset(os.path.abspath("out/train"), 1023, token_size=width, return_positions=True)
+        dataset = DatatroveFolderDataset(
+            os.path.abspath("out/train"), 1023, token_size=width, return_positions=True
+        )
         assert dataset[0]["input_ids"].tolist() == [i for each in right for i in each][:1024]
         assert dataset[0]["positions"].tolist() == [at for each in right for at in range(len(each))][:1024]
         assert len(dataset) == sum(p.stat().st_size // width // 1024 for p in Path("out/train").glob("*.ds"))

@@ -1,0 +1,3 @@
+# @package _global_
+# F8_E4M3 with one scale a weight.
+variants: fp8

@@ -1,0 +1,1 @@
+"""safetensors checkpoints: headers, shard plans, streams, quantisation and recipes. No torch."""

@@ -1,0 +1,216 @@
+"""Writes all variants in one pass over the source: threads compute chunks of rows, and this one writes."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from prep.checkpoints.checkpoint import INDEX, Checkpoint
+from prep.checkpoints.copying import write_small
+from prep.checkpoints.header import Spec
+from prep.checkpoints.numbers import Array, from_float32
+from prep.checkpoints.quantise import Quantised, Rows, quantise
+from prep.checkpoints.shards import index_of
+from prep.checkpoints.sink import Sink, TensorFile
+from prep.checkpoints.variants import Variant, marker
+from prep.checkpoints.weights import Weight
+from prep.core.plan import Outcome
+from prep.core.progress import Progress
+from prep.core.stage import Stage
+from prep.core.threads import ordered_map
+
+_CHUNK_VALUES = 1 << 20
+
+
+@dataclass
+class _Layer:
+    """A quantised layer's small results, gathered chunk by chunk."""
+
+    scales: list[Array] = field(default_factory=list)
+    squared_error: float = 0
+    squared_norm: float = 0
+
+    def add(self, part: Quantised) -> None:
+        self.scales.append(part.scales)
+        self.squared_error += part.squared_error
+        self.squared_norm += part.squared_norm
+
+    @property
+    def error(self) -> float:
+        return math.sqrt(self.squared_error / self.squared_norm) if self.squared_norm else 0.0
+
+
+class _Output:
+    """One variant's files, and how far earlier attempts got with them."""
+
+    def __init__(self, stage: Stage, variant: Variant, errors: dict[str, float]) -> None:
+        self.stage, self.variant, self.errors = stage, variant, errors
+        self.files: list[TensorFile[Spec]] = []
+        self._file_of: dict[str, tuple[TensorFile[Spec], int]] = {}
+        self._sinks: dict[str, Sink] = {}
+        self._resumed: dict[str, int] = {}
+        self._layer = _Layer()
+
+    def lay_out(self, weights: Sequence[Weight], source: Checkpoint) -> None:
+        self.files = self.variant.files(weights, source.metadata)
+        for file in self.files:
+            start = 0
+            for spec in file.specs:
+                self._file_of[spec.name], start = (file, start), start + spec.bytes
+
+    def needs(self, weight: Weight) -> bool:
+        file, start = self._file_of[weight.tensor.name]
+        if file.name not in self._resumed:
+            finished = self.stage.finished(file.name)
+            self._resumed[file.name] = file.bytes if finished else self._sink(file).position
+        return start >= self._resumed[file.name]
+
+    def take(self, weight: Weight, result: Any, last: bool) -> None:
+        file = self._file_of[weight.tensor.name][0]
+        sink, (spec, *small) = self._sink(file), self.variant.specs(weight)
+        sink.write(spec, result.codes if small else result)
+        if small:
+            self._layer.add(result)
+        if not last:
+            return
+        if small:
+            sink.write(small[0], np.concatenate(self._layer.scales)[: small[0].size])
+            sink.write(small[1], marker(self.variant.name, spec.shape[1]))
+            self.note(weight, self._layer.error)
+            self._layer = _Layer()
+        sink.may_stop_here()
+        if (small or [spec])[-1].name == file.specs[-1].name:
+            self._sinks.pop(file.name).close()
+
+    def note(self, weight: Weight, error: float) -> None:
+        self.errors[weight.layer] = error
+        self.stage.record("layer", layer=weight.layer, error=error)
+
+    def close(self, weights: Sequence[Weight], source: Checkpoint) -> Outcome:
+        entries = [self.stage.finished(file.name) or self._sink(file).close() for file in self.files]
+        if self.variant.shard_size:
+            index = index_of({file.name: file.specs for file in self.files}, source.index_metadata)
+            entries.append(write_small(self.stage, self.variant.stem + INDEX, index))
+        errors = [
+            [weight.layer, self.errors[weight.layer]] for weight in weights if self.variant.quantises(weight)
+        ]
+        stats: dict[str, Any] = {
+            "variant": self.variant.name,
+            "tensors": sum(len(file.specs) for file in self.files),
+            "tensor_bytes": sum(file.tensor_bytes for file in self.files),
+            "source_bytes": sum(tensor.bytes for tensor in source.tensors),
+            "dequantised": sum(weight.scale is not None for weight in weights),
+            "quantised": len(errors),
+            "left": list(Counter(c.reason for c in self.variant.choices.values() if not c.quantise).items()),
+            "errors": errors,
+        }
+        if values := [self.errors[weight.layer] for weight in weights if self.variant.quantises(weight)]:
+            stats |= {"mean_error": sum(values) / len(values), "max_error": max(values)}
+        return Outcome(entries, stats)
+
+    def _sink(self, file: TensorFile[Spec]) -> Sink:
+        if file.name not in self._sinks:
+            self._sinks[file.name] = Sink(self.stage, file)
+        return self._sinks[file.name]
+
+
+def convert(
+    source: Checkpoint,
+    weights: Sequence[Weight],
+    work: Sequence[tuple[Stage, Variant]],
+    max_error: float | None,
+) -> list[Outcome]:
+    outputs = [_Output(stage, variant, _known_errors(stage)) for stage, variant in work]
+    workers = work[0][0].job.workers
+    # Our threads are the parallelism. BLAS's own would only fight them.
+    with threadpool_limits(1, "blas"):
+        if max_error is not None:
+            _measure(weights, outputs, workers)
+            for output in outputs:
+                worse = [layer for layer, error in output.errors.items() if error > max_error]
+                output.variant = output.variant.leaving(worse, "an error above max_error")
+        for output in outputs:
+            output.lay_out(weights, source)
+        needed = ((weight, [output for output in outputs if output.needs(weight)]) for weight in weights)
+        for weight, output, result, last in _computed(needed, weights, workers, "Converting"):
+            output.take(weight, result, last)
+        _measure(weights, outputs, workers)  # only where a journal lost what a finished file had cost
+    return [output.close(weights, source) for output in outputs]
+
+
+def _known_errors(stage: Stage) -> dict[str, float]:
+    earlier = dict(stage.previous.stats["errors"]) if stage.previous else {}
+    return earlier | {record["layer"]: record["error"] for record in stage.records("layer")}
+
+
+def _measure(weights: Sequence[Weight], outputs: Sequence[_Output], workers: int) -> None:
+    """The error of each layer that has none on record. With max_error, the header depends on them."""
+    needed = (
+        (w, [o for o in outputs if o.variant.quantises(w) and w.layer not in o.errors]) for w in weights
+    )
+    layers = {output: _Layer() for output in outputs}
+    for weight, output, result, last in _computed(needed, weights, workers, "Measuring errors"):
+        layers[output].add(result)
+        if last:
+            output.note(weight, layers[output].error)
+            layers[output] = _Layer()
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    rows: Rows
+    start: int
+    stop: int
+    outputs: list[_Output]
+    largest: float
+
+
+def _computed(
+    needed: Iterator[tuple[Weight, list[_Output]]], weights: Sequence[Weight], workers: int, label: str
+) -> Iterator[tuple[Weight, _Output, Any, bool]]:
+    def chunks() -> Iterator[_Chunk]:
+        for weight, outputs in needed:
+            if not outputs:
+                progress.advance(weight.tensor.size)
+                continue
+            quantising = {output.variant.name for output in outputs if output.variant.quantises(weight)}
+            rows = Rows(weight, flat=not (quantising or weight.scale))
+            step = max(1, _CHUNK_VALUES // rows.width)
+            spans = [(start, min(start + step, rows.count)) for start in range(0, max(1, rows.count), step)]
+            largest = _largest(rows, spans, workers) if "fp8" in quantising else 0
+            yield from (_Chunk(rows, *span, outputs, largest) for span in spans)
+
+    total = sum(weight.tensor.size for weight in weights)
+    with (
+        Progress(label, total, "values") as progress,
+        closing(ordered_map(_compute, chunks(), workers)) as done,
+    ):
+        for chunk, results in done:
+            for output, result in zip(chunk.outputs, results, strict=True):
+                yield chunk.rows.weight, output, result, chunk.stop == chunk.rows.count
+            progress.advance((chunk.stop - chunk.start) * chunk.rows.width)
+
+
+def _largest(rows: Rows, spans: list[tuple[int, int]], workers: int) -> float:
+    def peak(span: tuple[int, int]) -> float:
+        return float(np.abs(rows.values(rows.raw(*span), span[0])).max())
+
+    return float(np.max(list(ordered_map(peak, spans, min(workers, len(spans))))))  # unlike max, it keeps NaN
+
+
+def _compute(chunk: _Chunk) -> tuple[_Chunk, list[Any]]:
+    rows, weight = chunk.rows, chunk.rows.weight
+    raw, results = rows.raw(chunk.start, chunk.stop), list[Any]()
+    for variant in (output.variant for output in chunk.outputs):
+        if variant.quantises(weight):
+            results.append(quantise(variant.name, rows, raw, chunk.start, chunk.largest))
+        elif not raw or (weight.scale is None and variant.specs(weight)[0].dtype == weight.tensor.dtype):
+            results.append(raw)
+        else:
+            results.append(from_float32(rows.values(raw, chunk.start), "BF16"))
+    return chunk, results

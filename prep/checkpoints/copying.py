@@ -1,0 +1,119 @@
+"""Writes files whose tensors come from other files: as they are, or cast."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from prep.checkpoints.folders import Blob
+from prep.checkpoints.header import BITS, Metadata, Spec, Tensor, file_order, read_header
+from prep.checkpoints.metadata import LAYERS, narrowed
+from prep.checkpoints.sink import BLOCK, Sink, TensorFile
+from prep.core.errors import InputError
+from prep.core.manifest import FileEntry
+from prep.core.names import printable, some
+from prep.core.progress import Progress
+from prep.core.stage import Stage
+from prep.core.threads import ordered_map
+
+
+class TwinsDiffer(InputError):
+    """A tensor that several sources should share is not the same in them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Copy(Spec):
+    source: Tensor
+    twins: tuple[Tensor, ...] = ()
+    """Tensors that must equal the source in every byte."""
+
+    @classmethod
+    def of(cls, tensor: Tensor, twins: Sequence[Tensor] = ()) -> "Copy":
+        return cls(tensor.name, tensor.dtype, tensor.shape, tensor, tuple(twins))
+
+    def blocks(self, start: int = 0) -> Iterator[bytes | memoryview]:
+        source, ours, theirs = self.source, BITS[self.dtype], BITS[self.source.dtype]
+        for at in range(start * theirs // ours, source.bytes, BLOCK):
+            data = source.blob.read(source.start + at, min(BLOCK, source.bytes - at))
+            for twin in self.twins:
+                if data != twin.blob.read(twin.start + at, len(data)):
+                    raise TwinsDiffer(
+                        f"{printable(self.name)} is to be shared, but its values differ between "
+                        f"{source.blob.shown} and {twin.blob.shown}."
+                    )
+            if self.dtype == source.dtype:
+                yield data
+            else:
+                from prep.checkpoints.numbers import cast
+
+                yield cast(data, source, self.dtype)
+
+
+def copied_file(name: str, copies: Sequence[Copy], metadata: Metadata) -> TensorFile[Copy]:
+    return TensorFile(name, file_order(copies), narrowed(metadata, copies))
+
+
+def write_copies(stage: Stage, files: Sequence[TensorFile[Copy]]) -> list[FileEntry]:
+    """Several files at a time. Each takes two threads: one that reads and writes, and one that hashes."""
+    stopping = threading.Event()
+
+    def write(file: TensorFile[Copy]) -> FileEntry | None:
+        if entry := stage.finished(file.name):
+            progress.advance(file.tensor_bytes)
+            return entry
+        sink, start = Sink(stage, file), 0
+        progress.advance(resumed := sink.position)
+        for copy in file.specs:
+            for data in copy.blocks(max(0, resumed - start)):
+                if stopping.is_set():
+                    return None
+                sink.write(copy, data)
+                sink.may_stop_here()
+                progress.advance(len(data))
+            start += copy.bytes
+        return sink.close()
+
+    total, lanes = sum(file.tensor_bytes for file in files), min(stage.job.workers, 8, max(1, len(files)))
+    with (
+        Progress("Writing", total) as progress,
+        closing(ordered_map(write, files, lanes, len(files), stopping)) as written,
+    ):
+        return [entry for entry in written if entry]
+
+
+def write_small(stage: Stage, name: str, content: Blob | bytes) -> FileEntry:
+    """An index, or a file that comes along."""
+    if entry := stage.finished(name):
+        return entry
+    file = stage.create(name)
+    if isinstance(content, bytes):
+        file.write(content)
+    else:
+        for at in range(0, content.size, BLOCK):
+            file.write(content.read(at, min(BLOCK, content.size - at)))
+    return stage.keep(file)
+
+
+def same_bytes(one: Tensor, other: Tensor) -> bool:
+    spans = ((at, min(BLOCK, one.bytes - at)) for at in range(0, one.bytes, BLOCK))
+    return (one.dtype, one.shape) == (other.dtype, other.shape) and all(
+        one.blob.read(one.start + at, size) == other.blob.read(other.start + at, size) for at, size in spans
+    )
+
+
+def difference(blob: Blob, file: TensorFile[Copy]) -> str | None:
+    """How an existing file differs in content from what would be written, whatever its order and padding."""
+    try:
+        metadata, tensors = read_header(blob)
+    except InputError as error:
+        return str(error).replace(blob.shown, "it").rstrip(".")
+    held = {tensor.name: tensor for tensor in tensors}
+    if odd := held.keys() ^ {copy.name for copy in file.specs}:
+        return f"it lacks, or should not have, {some(sorted(odd))}"
+    # Other tools keep the whole list of layers, where we narrow it.
+    if keys := {name for name, _ in metadata.items() ^ file.metadata.items()} - {LAYERS}:
+        return f"its metadata differs in {some(sorted(keys))}"
+    for copy in file.specs:
+        if not all(same_bytes(held[copy.name], each) for each in (copy.source, *copy.twins)):
+            return f"{printable(copy.name)} differs from its source"
+    return None

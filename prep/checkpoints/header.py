@@ -1,0 +1,133 @@
+"""safetensors headers. Our own code, since the library can neither stream nor align."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from prep.checkpoints.folders import Blob
+from prep.core.errors import InputError, OutputError
+from prep.core.impostors import impostor
+from prep.core.names import natural_key, printable
+
+BITS = (
+    {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+    | dict.fromkeys(["BOOL", "U8", "I8", "F8_E5M2", "F8_E4M3", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ"], 8)
+    | dict.fromkeys(["I16", "U16", "F16", "BF16"], 16)
+    | dict.fromkeys(["I32", "U32", "F32"], 32)
+    | dict.fromkeys(["C64", "F64", "I64", "U64"], 64)
+)
+HEADER_LIMIT = 100_000_000
+ALIGNMENT = 64
+MARKER = ".comfy_quant"
+_DIMENSIONS = 64
+
+Metadata = dict[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * BITS[self.dtype] // 8
+
+
+S = TypeVar("S", bound=Spec)
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor(Spec):
+    blob: Blob
+    start: int
+
+
+def read_header(blob: Blob) -> tuple[Metadata, list[Tensor]]:
+    """Accepts what the reference reader does, and says what is wrong with the rest."""
+    head = blob.peek(0, 64)
+    length = int.from_bytes(head[:8], "little")
+    plausible = len(head) > 8 and length <= HEADER_LIMIT and head[8:9] in b"{ "
+    if not plausible:
+        what = impostor(head) or ("cut off before its header" if len(head) <= 8 else "not a safetensors file")
+        if head[8:9] == b"{" and length < blob.size:
+            what = f"past the format's limit: its header takes {length:,} bytes, not {HEADER_LIMIT:,} at most"
+        raise InputError(f"{blob.shown} is {what}.")
+    if 8 + length > blob.size:
+        raise _cut_off(blob, 8 + length)
+    try:
+        header = json.loads(blob.peek(8, length).decode())
+        metadata = header.pop("__metadata__", None) or {}
+        if not all(isinstance(value, str) for value in metadata.values()):
+            raise ValueError("its metadata holds a value that is no string")
+        tensors = [_tensor(name, entry, blob, 8 + length) for name, entry in header.items()]
+        end = 8 + length
+        for tensor in sorted(tensors, key=lambda each: (each.start, each.bytes)):
+            if tensor.start != end:
+                raise ValueError(
+                    f"{tensor.name} {'overlaps' if tensor.start < end else 'leaves a hole after'} another"
+                )
+            end += tensor.bytes
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        cause = str(error) if isinstance(error, ValueError) else f"it is malformed: {error!r}"
+        raise InputError(f"{blob.shown} has a damaged header: {printable(cause)[:400]}.") from None
+    if end > blob.size:
+        raise _cut_off(blob, end)
+    if end < blob.size:
+        raise InputError(
+            f"{blob.shown} has {blob.size - end:,} stray bytes after its tensors. Download it again."
+        )
+    return metadata, tensors
+
+
+def _tensor(name: str, entry: Any, blob: Blob, data: int) -> Tensor:
+    dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+    name.encode()  # a lone surrogate is no UTF-8
+    if dtype not in BITS:
+        raise ValueError(f"{name} has the unknown type {dtype}")
+    if len(shape) > _DIMENSIONS or not all(type(n) is int and 0 <= n < 2**64 for n in (*shape, start, end)):
+        raise ValueError(f"{name} has an impossible shape or offsets")
+    if math.prod(shape) * BITS[dtype] != 8 * (end - start):
+        raise ValueError(f"{name} is {dtype} {list(shape)}, which does not take its {end - start:,} bytes")
+    return Tensor(name, dtype, shape, blob, data + start)
+
+
+def _cut_off(blob: Blob, needed: int) -> InputError:
+    return InputError(
+        f"{blob.shown} is cut off: it has {blob.size:,} of {needed:,} bytes. Download it again."
+    )
+
+
+def file_order(specs: Sequence[S]) -> list[S]:
+    """Holes are illegal, so order alone must align: whole blocks first, then wide types before narrow."""
+    rest = [spec for spec in specs if not keeps_alignment(spec)]
+    rest.sort(key=lambda spec: (-BITS[spec.dtype], spec.name.endswith(MARKER)))
+    return [spec for spec in specs if keeps_alignment(spec)] + rest
+
+
+def keeps_alignment(spec: Spec) -> bool:
+    return spec.bytes % ALIGNMENT == 0 and not spec.name.endswith(MARKER)
+
+
+def encode_header(specs: Sequence[Spec], metadata: Mapping[str, str]) -> bytes:
+    """For tensors that lie in the order given. The data starts on a 64-byte boundary."""
+    entries, offset = {}, 0
+    for spec in specs:
+        span = [offset, offset := offset + spec.bytes]
+        entries[spec.name] = {"dtype": spec.dtype, "shape": spec.shape, "data_offsets": span}
+    header: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))} if metadata else {}
+    header |= {name: entries[name] for name in sorted(entries, key=natural_key)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % ALIGNMENT)
+    if len(text) > HEADER_LIMIT:
+        raise OutputError(
+            f"The header of {len(specs):,} tensors would pass the format's limit of 100 MB. Use shards."
+        )
+    return len(text).to_bytes(8, "little") + text

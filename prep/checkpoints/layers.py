@@ -1,0 +1,95 @@
+"""Which layers to quantise, and why each of the others is left."""
+
+import logging
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from prep.checkpoints.weights import Weight
+from prep.core.errors import SettingsError
+from prep.core.names import printable, some
+from prep.core.patterns import matches
+
+log = logging.getLogger(__name__)
+
+SMALLEST_SIDE = 256
+_CONV1D = "a transposed Conv1D"
+# Each is matched against whole segments of a name.
+_LEFT = {
+    "an embedding": r"(\w+_)?(emb|embed|embeds|embedd\w+|wte|wpe|relative_attention_bias)(_\w+)?",
+    "a head or final projection": r"(\w+_)?(heads?|classifier|pooler)|final(_\w+)?",
+    "a norm": r"\w*norm\w*|ln(_\w+|\d*)",
+    "a time, guidance or position embedder": r"(\w+_)?(time|timestep|guidance|pos|position)(_\w+)?",
+    "an adapter": r"\w*adapter\w*|lora(_\w+)?",
+    "a router": r"gate|router|\w+_gate",
+}
+_IN_BLOCK = re.compile(r"(^|\.)(\d+\.[^.]+|(\w*(layers?|blocks?)|h)\.\d+)(\.|$)")
+
+
+@dataclass(frozen=True)
+class Choice:
+    quantise: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class Rule:
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    like: Collection[str] | None = None
+    """The layers that another file has quantised."""
+
+    def choose(self, weights: Sequence[Weight]) -> dict[str, Choice]:
+        """For each weight that is a matrix of numbers, by its layer."""
+        matrices = [
+            w
+            for w in weights
+            if w.floating and len(w.tensor.shape) == 2 and w.layer != w.tensor.name and w.tensor.size
+        ]
+        # GPT-2 stores these transposed, and then they are wider than high. nanoGPT's, of the same names, are not.
+        transposed = any(
+            w.layer.endswith(("c_attn", "c_fc")) and w.tensor.shape[0] < w.tensor.shape[1] for w in matrices
+        )
+        self._check_patterns(matrices)
+        choices, risky = {}, []
+        for weight in matrices:
+            left = _left_by_default(weight, transposed)
+            choices[weight.layer] = choice = self._choice(weight, left)
+            if choice.quantise and left in ("an embedding", _CONV1D):
+                risky.append(f"{weight.layer} ({left})")
+        if risky:
+            log.warning("Loaders take quantised layers for Linear ones, and will misread %s.", some(risky))
+        return choices
+
+    def _choice(self, weight: Weight, left: str | None) -> Choice:
+        names = weight.layer, weight.tensor.name
+        if matches(self.exclude, *names):
+            return Choice(False, "excluded")
+        if matches(self.include, *names):
+            return Choice(True, "included")
+        if self.like is not None:
+            quantised = weight.layer in self.like
+            return Choice(quantised, f"{'' if quantised else 'not '}quantised in `like`")
+        return Choice(left is None, left or "a linear layer in a block")
+
+    def _check_patterns(self, matrices: Sequence[Weight]) -> None:
+        for key, patterns in ("include", self.include), ("exclude", self.exclude):
+            for pattern in patterns:
+                if not any(matches([pattern], weight.layer, weight.tensor.name) for weight in matrices):
+                    raise SettingsError(
+                        f"{key}={printable(pattern)} matches no layer. There are {some(w.layer for w in matrices)}."
+                    )
+        if absent := sorted(set(self.like or ()) - {weight.layer for weight in matrices}):
+            log.warning("`like` has quantised layers that the input lacks: %s.", some(absent))
+
+
+def _left_by_default(weight: Weight, transposed: bool) -> str | None:
+    segments = weight.layer.lower().split(".")
+    for reason, pattern in _LEFT.items():
+        if any(re.fullmatch(pattern, segment) for segment in segments):
+            return reason
+    if transposed and segments[-1] in ("c_attn", "q_attn", "c_fc", "c_proj"):
+        return _CONV1D
+    if not _IN_BLOCK.search(weight.layer):
+        return "outside the numbered blocks"
+    return f"a side below {SMALLEST_SIDE}" if min(weight.tensor.shape) < SMALLEST_SIDE else None

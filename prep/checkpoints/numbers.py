@@ -1,0 +1,64 @@
+"""Between a tensor's bytes and numbers."""
+
+import functools
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from prep.checkpoints.header import Spec, Tensor
+from prep.core.errors import InputError
+from prep.core.names import printable
+
+Array = NDArray[Any]
+
+NUMPY: dict[str, Any] = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "I8": np.int8,
+}
+
+
+def to_float32(data: bytes | memoryview, dtype: str) -> Array:
+    """May be a view of `data`."""
+    if dtype == "BF16":
+        return np.left_shift(np.frombuffer(data, np.uint16), 16, dtype=np.uint32).view(np.float32)
+    if dtype == "F16" or dtype.startswith("F8"):
+        # A table is several times as fast as numpy's conversions of these.
+        return _table(dtype).take(np.frombuffer(data, np.uint16 if dtype == "F16" else np.uint8))
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.frombuffer(data, NUMPY[dtype]).astype(np.float32, copy=False)
+
+
+def from_float32(values: Array, dtype: str) -> memoryview:
+    """Rounds to nearest even, and keeps NaN."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return values.astype(NUMPY[dtype]).reshape(-1).view(np.uint8).data
+
+
+def cast(data: bytes, source: Spec, dtype: str) -> memoryview:
+    values = to_float32(data, source.dtype)
+    if dtype == "F16" and np.any((np.abs(values) >= 65520) & np.isfinite(values)):
+        raise InputError(
+            f"{printable(source.name)} has values beyond float16's 65,504. Cast it to bf16 instead."
+        )
+    return from_float32(values, dtype)
+
+
+def whole(tensor: Tensor) -> Array:
+    return to_float32(tensor.blob.read(tensor.start, tensor.bytes), tensor.dtype).reshape(tensor.shape)
+
+
+@functools.cache
+def _table(dtype: str) -> Array:
+    codes = np.arange(1 << 16, dtype=np.uint16) if dtype == "F16" else np.arange(256, dtype=np.uint8)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(codes.view(NUMPY[dtype]), np.float32)

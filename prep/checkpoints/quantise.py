@@ -1,0 +1,108 @@
+"""The arithmetic of the quantised variants, in float32, on a few rows at a time."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from prep.checkpoints.header import BITS
+from prep.checkpoints.numbers import NUMPY, Array, to_float32, whole
+from prep.checkpoints.variants import group_size
+from prep.checkpoints.weights import Weight
+from prep.core.errors import InputError
+from prep.core.names import printable
+
+_IN_CACHE = 1 << 17
+_SMALLEST_SCALE = np.float32(1e-30)
+
+
+@functools.cache
+def hadamard(size: int) -> Array:
+    """The regular one, not Sylvester's: symmetric, and its own inverse."""
+    base = np.ones((4, 4), np.float32) - 2 * np.eye(4, dtype=np.float32)[::-1]
+    return base / 2 if size == 4 else np.kron(hadamard(size // 4), base / 2)
+
+
+def rotate(values: Array, group: int) -> Array:
+    """Each run of `group` columns times the Hadamard matrix."""
+    if group != 256:
+        return (values.reshape(-1, group) @ hadamard(group)).reshape(values.shape)
+    # H256 is H16 (x) H16, and two small products take an eighth of the work of one large one.
+    inner = values.reshape(-1, 16) @ hadamard(16)
+    return np.reshape(hadamard(16) @ inner.reshape(-1, 16, 16), values.shape)
+
+
+class Rows:
+    """A weight as rows of its last dimension, dequantised if it is quantised."""
+
+    def __init__(self, weight: Weight, flat: bool = False) -> None:
+        self.weight, self._shape = weight, weight.tensor.shape or (1,)
+        self.width = 1 if flat else max(1, self._shape[-1])
+        self.count = weight.tensor.size // self.width
+
+    def raw(self, start: int, stop: int) -> bytes:
+        tensor = self.weight.tensor
+        first, last = (row * self.width * BITS[tensor.dtype] // 8 for row in (start, stop))
+        return tensor.blob.read(tensor.start + first, last - first)
+
+    def values(self, raw: bytes | memoryview, start: int) -> Array:
+        weight = self.weight
+        values = to_float32(raw, weight.tensor.dtype).reshape(-1, self.width)
+        if weight.scale is None:
+            return values
+        index = np.unravel_index(np.arange(start, start + len(values)), self._shape[:-1] or (1,))
+        scales = self._scales[
+            tuple(at // block for at, block in zip(index, weight.blocks[:-1] or (1,), strict=True))
+        ]
+        if scales.shape[-1] > 1:
+            scales = np.repeat(scales, weight.blocks[-1], axis=-1)[:, : self.width]
+        values = values * scales
+        return rotate(values, weight.rotation) if weight.rotation else values
+
+    @functools.cached_property
+    def _scales(self) -> Array:
+        assert self.weight.scale
+        counts = [-(-length // block) for length, block in zip(self._shape, self.weight.blocks, strict=True)]
+        return whole(self.weight.scale).reshape(counts if len(counts) > 1 else [1, *counts])
+
+
+@dataclass(frozen=True)
+class Quantised:
+    codes: Array
+    scales: Array
+    squared_error: float
+    squared_norm: float
+
+
+def quantise(variant: str, rows: Rows, raw: bytes, start: int, largest: float = 0) -> Quantised:
+    """`largest` is the whole weight's largest magnitude, which fp8 needs."""
+    row_bytes = rows.width * BITS[rows.weight.tensor.dtype] // 8
+    count, step = len(raw) // row_bytes, max(1, _IN_CACHE // rows.width)
+    codes = np.empty((count, rows.width), NUMPY["F8_E4M3" if variant == "fp8" else "I8"])
+    scales = np.full(count, max(np.float32(largest) / np.float32(448), _SMALLEST_SCALE), np.float32)
+    errors, norms = np.empty((2, count), np.float32)
+    group = group_size(rows.width) if variant == "int8_convrot" else None
+    with np.errstate(all="ignore"):
+        for at in range(0, count, step):
+            part = slice(at, at + step)
+            values = rows.values(memoryview(raw)[at * row_bytes : (at + step) * row_bytes], start + at)
+            values = rotate(values, group) if group else values
+            if variant != "fp8":
+                peaks = np.maximum(values.max(axis=1), -values.min(axis=1))
+                scales[part] = np.maximum(peaks / np.float32(127), _SMALLEST_SCALE)
+            scaled = values / scales[part, None]  # within the codes' range, by the choice of the scale
+            if variant == "fp8":
+                codes[part] = scaled
+                rounded = to_float32(codes[part].view(np.uint8).data, "F8_E4M3").reshape(scaled.shape)
+            else:
+                codes[part] = rounded = np.rint(scaled)
+            # The rotation keeps lengths, so the error needs no way back.
+            rounded -= scaled
+            errors[part], norms[part] = np.vecdot(rounded, rounded), np.vecdot(scaled, scaled)
+    if not np.isfinite(scales).all():
+        name = printable(rows.weight.tensor.name)
+        raise InputError(
+            f"{name} holds NaN or infinity, so it cannot be quantised.\nMend it, or leave it with exclude={name}."
+        )
+    squares = scales.astype(np.float64) ** 2
+    return Quantised(codes.view(np.uint8), scales, float(squares @ errors), float(squares @ norms))

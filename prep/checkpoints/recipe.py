@@ -1,0 +1,105 @@
+"""A recipe for split: sources, groups of tensors by key prefix, and where each group goes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prep.core.errors import SettingsError, nearest
+from prep.core.names import stays_inside
+from prep.core.settings import flag, list_of, location, text
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    prefixes: tuple[str, ...]
+    """Without any, it takes what no other group does."""
+    shared: bool
+    paths: dict[str, str]
+    """By source. A shared group has one path, under the first source."""
+    metadata: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    sources: dict[str, str]
+    """Paths below the root. `auto` has none, and no groups."""
+    groups: tuple[Group, ...]
+
+    @property
+    def by_variant(self) -> bool:
+        return any("{variant}" in path for path in self.sources.values())
+
+
+def parse_recipe(value: Any) -> Recipe:
+    if isinstance(value, Mapping) and value.get("file"):
+        value = _load(Path(location(value["file"])))
+    body = _table(value, "a recipe", {"auto", "sources", "groups", "file"})
+    if body.get("auto"):
+        return Recipe({}, ())
+    sources = {name: _path(path) for name, path in _table(body.get("sources"), "sources").items()}
+    groups = tuple(
+        _group(name, each, list(sources)) for name, each in _table(body.get("groups"), "groups").items()
+    )
+    paths = [path for group in groups for path in group.paths.values()]
+    if len(set(paths)) < len(paths):
+        raise SettingsError("two of its outputs have the same path")
+    if sum(not group.prefixes for group in groups) > 1:
+        raise SettingsError("only one group can go without prefixes and take the rest")
+    recipe = Recipe(sources, groups)
+    if recipe.by_variant and not all("{variant}" in path for path in paths):
+        raise SettingsError("its sources have {variant} in their paths, so every output must too")
+    return recipe
+
+
+def _load(path: Path) -> Any:
+    import yaml
+
+    try:
+        return yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise SettingsError(
+            f"there is no such preset (ming, auto), and as a file: {error.strerror}"
+        ) from None
+    except yaml.YAMLError as error:
+        raise SettingsError(f"it is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def _group(name: str, value: Any, sources: list[str]) -> Group:
+    body = _table(value, f"group {name}", {"prefixes", "shared", "path", "metadata"})
+    shared, path = flag(body.get("shared", False)), body.get("path")
+    if isinstance(path, str):
+        paths = {
+            source: _path(path.replace("{source}", source)) for source in sources[: 1 if shared else None]
+        }
+    else:
+        paths = {
+            source: _path(each) for source, each in _table(path, f"the path of {name}", set(sources)).items()
+        }
+        if shared or len(paths) != len(sources):
+            raise SettingsError(f"group {name} needs one path{'' if shared else ' for each source'}")
+    metadata = _table(body["metadata"], f"the metadata of {name}") if body.get("metadata") else {}
+    prefixes = list_of(text)(body.get("prefixes") or [])
+    return Group(
+        name,
+        tuple(p.removesuffix("*") for p in prefixes),
+        shared,
+        paths,
+        {k: text(v) for k, v in metadata.items()},
+    )
+
+
+def _table(value: Any, what: str, known: set[str] | None = None) -> dict[str, Any]:
+    if not (isinstance(value, Mapping) and value):
+        raise SettingsError(f"{what} must be a table of keys")
+    for name in value:
+        if known and name not in known:
+            raise SettingsError(f"{what} has no key {name}.{nearest(str(name), known)}")
+    return {str(name): item for name, item in value.items()}
+
+
+def _path(value: Any) -> str:
+    if not stays_inside(path := text(value)):
+        raise SettingsError(f"the path {path} must lie below the root")
+    return Path(path).as_posix()

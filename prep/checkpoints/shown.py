@@ -1,0 +1,42 @@
+"""A checkpoint artifact as people see it: the summary's figures and the report's sections."""
+
+from prep.core.manifest import Manifest
+from prep.core.sections import Bars, Figures, Section, Table
+from prep.core.units import show_size
+
+
+def figures(manifest: Manifest) -> Figures:
+    stats = manifest.stats
+    if "tensors" not in stats:
+        return {}
+    found = {"tensors": f"{stats['tensors']:,} in {show_size(stats['tensor_bytes'])}"}
+    if stats.get("dequantised"):
+        found["dequantised"] = f"{stats['dequantised']:,} weights"
+    if stats.get("quantised"):
+        found["quantised"] = (
+            f"{stats['quantised']:,} layers, {sum(count for _, count in stats['left']):,} left"
+        )
+        found["relative error"] = f"mean {stats['mean_error']:.3%}, worst {stats['max_error']:.3%}"
+    if "bytes_saved" in stats:
+        found["saved"] = f"{show_size(stats['bytes_saved'])} of {show_size(stats['source_bytes'])}"
+    return found
+
+
+def sections(manifest: Manifest) -> list[Section]:
+    stats, found = manifest.stats, list[Section]()
+    if errors := stats.get("errors"):
+        variant, note = stats["variant"], "The norm of the difference over the norm of the weight."
+        layers, percent = [layer for layer, _ in errors], [100 * error for _, error in errors]
+        found.append(Bars(f"{variant}: relative error of each layer", layers, percent, "layer", "%", note))
+        worst = [[layer, f"{error:.3%}"] for layer, error in sorted(errors, key=lambda pair: -pair[1])[:10]]
+        found.append(Table(f"{variant}: the worst layers", ["layer", "relative error"], worst))
+        if stats["left"]:
+            found.append(Table(f"{variant}: layers left as they were", ["reason", "layers"], stats["left"]))
+    sizes = {entry.path: entry.info["tensor_bytes"] / 1e6 for entry in manifest.files if entry.info}
+    if len(sizes) > 1:
+        found.append(
+            Bars(
+                f"{manifest.name}: tensor bytes of each file", list(sizes), list(sizes.values()), "file", "MB"
+            )
+        )
+    return found

@@ -1,0 +1,160 @@
+"""`task=split`: related checkpoints as the parts that they share and the parts that they do not."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from prep.checkpoints import shown
+from prep.checkpoints.checkpoint import INDEX, SUFFIX, Checkpoint
+from prep.checkpoints.copying import TwinsDiffer, write_copies, write_small
+from prep.checkpoints.folders import Blob
+from prep.checkpoints.recipe import Recipe, parse_recipe
+from prep.checkpoints.splitting import Files, adopt_existing, files_by_recipe, identical_files
+from prep.checkpoints.variants import VARIANTS
+from prep.core.errors import InputUnavailable, SettingsError
+from prep.core.names import slug
+from prep.core.plan import Job, Outcome, Plan, Target
+from prep.core.settings import Role, key, list_of, location_or_hub, set_of
+from prep.core.stage import Stage
+from prep.tasks.checkpoint_files import described, file_stem, label_of, open_input, totals
+from prep.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Settings:
+    input: tuple[str, ...] = key(
+        (), list_of(location_or_hub), "The recipe's root; for `auto`, two or more checkpoints."
+    )
+    recipe: Recipe = key(Recipe({}, ()), parse_recipe, "`ming`, `auto`, or the path of a YAML recipe.")
+    variants: tuple[str, ...] = key(
+        VARIANTS[:2], set_of(file_stem), "What {variant} stands for in the recipe.", Role.SELECTION
+    )
+
+    def parts(self) -> list["Settings"]:
+        return (
+            [replace(self, variants=(each,)) for each in self.variants] if self.recipe.by_variant else [self]
+        )
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One artifact."""
+
+    target: Target
+    sources: Sequence[Checkpoint]
+    files: Callable[[], Files]
+    companions: Mapping[str, Blob]
+
+
+def plan(settings: Settings, job: Job) -> Plan:
+    parts = _by_recipe(settings, job) if settings.recipe.groups else [_auto(settings, job)]
+
+    def finish(stages: Sequence[Stage]) -> list[Outcome]:
+        named = {part.target.name: part for part in parts}
+        try:
+            return [_write(stage, named[stage.target.name]) for stage in stages]
+        except TwinsDiffer:
+            for stage in stages:
+                stage.abandon()
+            raise
+
+    def describe() -> Iterator[str]:
+        for part in parts if settings.recipe.groups else []:
+            yield from described(part.files())
+        yield "check  files that are there already, and adopt those that are right"
+
+    return Plan([part.target for part in parts], finish, describe=describe)
+
+
+def _write(stage: Stage, part: _Part) -> Outcome:
+    files = part.files()
+    adopted = adopt_existing(stage, files)
+    entries = [write_small(stage, *each) for each in part.companions.items()] + write_copies(stage, files)
+    stats, read = totals(files), sum(tensor.bytes for source in part.sources for tensor in source.tensors)
+    return Outcome(
+        entries,
+        stats | {"source_bytes": read, "bytes_saved": read - stats["tensor_bytes"], "adopted": adopted},
+    )
+
+
+def _by_recipe(settings: Settings, job: Job) -> list[_Part]:
+    if len(settings.input) != 1:
+        raise SettingsError(
+            "This recipe takes one input, its root folder. For a list of checkpoints, pass recipe=auto."
+        )
+    root, recipe = Path(settings.input[0]).absolute(), settings.recipe
+    located = [
+        (
+            part,
+            {
+                name: _located(root / path.replace("{variant}", part.variants[0]))
+                for name, path in recipe.sources.items()
+            },
+        )
+        for part in settings.parts()
+    ]
+    if missing := [str(path) for _, paths in located for path in paths.values() if not path.exists()]:
+        raise InputUnavailable(
+            "Sources of the recipe are missing:\n  "
+            + "\n  ".join(missing)
+            + "\nMake them with task=convert, or narrow variants."
+        )
+    parts = []
+    for part, paths in located:
+        sources = {name: open_input(str(path), job) for name, path in paths.items()}
+        files = files_by_recipe(recipe, sources, part.variants[0])
+        name = f"split_{part.variants[0]}" if recipe.by_variant else "split"
+        inputs = [entry for source in sources.values() for entry in source.inputs()]
+        size = sum(file.bytes for file in files if not (job.out / file.name).exists() or job.force)
+        target = Target(name, part, inputs, [file.name for file in files], size=size, adopts=True)
+        parts.append(_Part(target, list(sources.values()), files.copy, {}))
+    return parts
+
+
+def _located(path: Path) -> Path:
+    """A source may have been written as shards."""
+    index = path.with_name(path.name.removesuffix(SUFFIX) + INDEX)
+    return index if not path.exists() and index.exists() else path
+
+
+def _auto(settings: Settings, job: Job) -> _Part:
+    if len(settings.input) < 2:
+        raise SettingsError(
+            "recipe=auto takes two or more checkpoints, as in input=[a.safetensors,b.safetensors]."
+        )
+    sources = [open_input(each, job) for each in settings.input]
+    names, companions = [f"shared{SUFFIX}"], dict[str, Blob]()
+    for label, source in zip(_labels(settings.input), sources, strict=True):
+        # With its config and tokenizer beside it, merging a remainder's folder gives a whole model again.
+        names.append(f"{label}/{source.stem}_rest{SUFFIX}" if source.companions else f"{label}_rest{SUFFIX}")
+        companions |= {f"{label}/{name}": blob for name, blob in source.companions.items()}
+    inputs = [entry for source in sources for entry in source.inputs(*source.companions.values())]
+    target = Target("split", settings, inputs, [*companions, *names], adopts=True)
+    return _Part(target, sources, lambda: identical_files(sources, names, job.workers), companions)
+
+
+def _labels(locations: Sequence[str]) -> list[str]:
+    """The first way of naming the sources that tells them apart."""
+    own = [slug(label_of(each)) for each in locations]
+    parents = [slug(os.path.basename(os.path.dirname(each))) for each in locations]
+    numbered = [f"{label}_{number}" for number, label in enumerate(own, 1)]
+    return next(
+        ways for ways in (own, parents, numbered) if all(ways) and len({w.lower() for w in ways}) == len(ways)
+    )
+
+
+TASK = Task(
+    name="split",
+    about="Split the shared parts out of related checkpoints.",
+    example="input=[base.safetensors,tuned.safetensors] recipe=auto out=parts",
+    settings=Settings,
+    label=lambda settings: "-".join(map(label_of, settings.input[:2])),
+    plan=plan,
+    figures=shown.figures,
+    sections=shown.sections,
+    parts=Settings.parts,
+    default_out=lambda settings: (
+        settings.input[0] if settings.recipe.groups and len(settings.input) == 1 else None
+    ),
+)
