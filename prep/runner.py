@@ -128,6 +128,7 @@ def _summary(request: Request, produced: Produced, figures: Figures, seconds: fl
         )
         return f"{name}: rank {request.job.layout.rank} is done after {show_seconds(seconds)}. {rest} {out}."
     files = [entry for manifest in produced.manifests for entry in manifest.files]
+    files = sorted(files, key=lambda entry: -entry.bytes) if len(files) > 5 else files
     rows = {"files": some(f"{entry.path} ({show_size(entry.bytes)})" for entry in files), **figures}
     if not produced.built:
         return f"{name}: {out} is up to date, nothing to do\n{console.aligned(rows)}"

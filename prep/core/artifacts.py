@@ -105,7 +105,7 @@ def rehearse(job: Job, plan: Plan) -> Iterator[str]:
             if not unusable_work(job, target) and has_progress(stage):
                 yield f"resume the unfinished work in {stage}"
             size = "" if target.size is None else f" ({show_size(target.size)})"
-            yield f"write  {some([*target.files, *target.patterns], 20)}{size} in {job.out}"
+            yield f"write  {some(target.files or target.patterns, 20)}{size} in {job.out}"
     yield from plan.describe()
 
 

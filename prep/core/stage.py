@@ -20,7 +20,7 @@ from prep.core.manifest import FileEntry, Manifest
 from prep.core.names import printable, stays_inside
 from prep.core.plan import Job, Target
 from prep.core.survey import in_the_way
-from prep.core.workfile import Prefix, WorkFile
+from prep.core.workfile import Prefix, ScratchFile, WorkFile
 
 WORK = ".prep"
 
@@ -79,6 +79,16 @@ class Stage:
 
     def create(self, name: str) -> WorkFile:
         return self._opened(name, None)
+
+    def create_scratch(self, name: str) -> WorkFile:
+        return self._opened(name, None, ScratchFile)
+
+    def spoiled(self, name: str) -> OutputError:
+        """Deletes a scratch file whose checksum is wrong, and gives the error to raise."""
+        self.discard(name)
+        return OutputError(
+            f"A work file in {self.folder} was damaged. Run the same command again to redo it."
+        )
 
     def keep(self, file: WorkFile, info: dict[str, Any] | None = None) -> FileEntry:
         """Syncs a complete file and puts it on record. An additive artifact publishes it at once."""
@@ -146,7 +156,7 @@ class Stage:
 
     def discard(self, name: str) -> None:
         """Deletes a finished work file that has served its purpose."""
-        _, work = self._files.pop(name)
+        _, work = self._files.pop(name, (None, None))
         self._checked.discard(name)
         if work:
             (self.folder / work).unlink(missing_ok=True)
@@ -180,13 +190,13 @@ class Stage:
         for file in list(self._open):
             file.close()
 
-    def _opened(self, name: str, prefix: Prefix | None) -> WorkFile:
+    def _opened(self, name: str, prefix: Prefix | None, kind: type[WorkFile] = WorkFile) -> WorkFile:
         if not stays_inside(name):
             raise OutputError(f"Refusing to write {printable(name)}: it would lie outside {self.job.out}.")
         self._checked.discard(name)
         if self._files.pop(name, None):
             self._replaceable.add(name)
-        file = WorkFile(name, self._work_path(name), prefix)
+        file = kind(name, self._work_path(name), prefix)
         self._open.add(file)
         return file
 

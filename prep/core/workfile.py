@@ -33,21 +33,24 @@ class WorkFile:
         view = memoryview(data)
         if not view.nbytes:
             return
-        rest = view = view.cast("B")
+        view = view.cast("B")
         if len(view) < _WORTH_A_THREAD and not self._hashing:
             self._hash.update(view)
         else:
             self._catch_up(_HASHES_AHEAD)
             self._hashing.append(self._hasher.submit(self._hash.update, view))
-        while rest:
-            rest = rest[self._file.write(rest) :]
-        self.size += len(view)
+        self._put(view)
         if self.size - self._flushed >= _WRITEBACK and hasattr(os, "posix_fadvise"):
             # This starts the write-back without waiting for it, which leaves little for the last fsync.
             with contextlib.suppress(OSError):
                 span = self._flushed, self.size - self._flushed
                 os.posix_fadvise(self._file.fileno(), *span, os.POSIX_FADV_DONTNEED)
             self._flushed = self.size
+
+    def _put(self, view: memoryview) -> None:
+        self.size += len(view)
+        while view:
+            view = view[self._file.write(view) :]
 
     def rewrite_start(self, data: bytes) -> None:
         """Puts in a header that is known only now, at the price of hashing the file again."""
@@ -84,3 +87,18 @@ class Prefix:
             while size and (block := file.read(min(size, _BLOCK))):
                 self.hash.update(block)
                 size -= len(block)
+
+
+class ScratchFile(WorkFile):
+    """For data that is read back once and deleted: neither hashed nor synced, so it may never reach the disk.
+
+    Its writer must store checksums of its own, since a power cut can spoil it without changing its time.
+    """
+
+    def write(self, data: Any) -> None:
+        view = memoryview(data)
+        self._put(view.cast("B") if view.nbytes else memoryview(b""))
+
+    def seal(self, info: dict[str, Any] | None = None) -> FileEntry:
+        self.close()
+        return FileEntry(self.name, self.size, "", os.stat(self.path).st_mtime_ns, info)

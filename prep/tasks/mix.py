@@ -13,7 +13,7 @@ from prep.tasks.task import Task
 from prep.tasks.token_files import TokenFiles
 from prep.tokens import shown
 from prep.tokens.artifact import TokenArtifact
-from prep.tokens.recipe import Recipe
+from prep.tokens.mixing.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def plan(settings: Settings, job: Job) -> Plan:
     size = recipe.train_tokens * width * (1 + settings.shuffle)
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
-        from prep.tokens.mix import mix
+        from prep.tokens.mixing.mix import mix
 
         return [mix(stages[0], recipe, layout)]
 

@@ -52,7 +52,7 @@ def plan(settings: Settings, job: Job) -> Plan:
     def order() -> "Order":
         from prep.text.corpus import Corpus
         from prep.tokens.cut import Budget
-        from prep.tokens.encoder import Encoder
+        from prep.tokens.encoding.encoder import Encoder
         from prep.tokens.order import Order
 
         loaded, source = tokenizer.load(), tokenizer.input

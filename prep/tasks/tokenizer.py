@@ -5,7 +5,7 @@ from typing import Any
 
 from prep.core.errors import SettingsError
 from prep.core.settings import is_hub_id, key, text
-from prep.tokens.tokenizer import TokenizerFiles, check_eos, find_tokenizer, tokenizer_name
+from prep.tokens.encoding.tokenizer import TokenizerFiles, check_eos, find_tokenizer, tokenizer_name
 
 
 def _token(value: Any) -> str:

@@ -12,7 +12,7 @@ from prep.core.errors import InputError
 from prep.text.batch import Batch, Fault, LongText
 from prep.text.corpus import Rows
 from prep.tokens.documents import Array, Documents
-from prep.tokens.encoder import Encoder, text_sizes
+from prep.tokens.encoding.encoder import Encoder, text_sizes
 
 FILTERED = -1
 

@@ -1,11 +1,13 @@
 """Encoded documents: their ids end to end, in memory or in a file, and their lengths."""
 
+import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
 import numpy as np
+from isal import isal_zlib
 from numpy.typing import NDArray
 
 from prep.core.errors import InputError
@@ -84,6 +86,12 @@ def batches(documents: Iterator[bytes], size: int) -> Iterator[list[bytes]]:
             batch, held = [], 0
     if batch:
         yield batch
+
+
+def checksum(parts: Iterable[Any]) -> int:
+    return functools.reduce(
+        lambda crc, part: isal_zlib.crc32(part, crc), parts, 1
+    )  # not 0, which a run of zeros would match
 
 
 def joined(parts: list[Array]) -> tuple[Array, Array]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from prep.core.journal import Record
 from prep.text.corpus import Corpus
 from prep.tokens.cut import Budget, serves
-from prep.tokens.encoder import Encoder
+from prep.tokens.encoding.encoder import Encoder
 from prep.tokens.formats import FileLayout, TokenizerRecord
 
 

@@ -4,6 +4,7 @@ A part holds each chunk's ids, lengths and text sizes, and then a JSON index of 
 """
 
 import dataclasses
+import functools
 import itertools
 import json
 import time
@@ -20,7 +21,7 @@ from prep.core.workfile import WorkFile
 from prep.text.batch import Fault
 from prep.text.corpus import Position, Unit
 from prep.tokens.block import Block, Span
-from prep.tokens.documents import Documents, FileIds, blocks
+from prep.tokens.documents import Documents, FileIds, Ids, blocks, checksum
 
 C = TypeVar("C")
 
@@ -35,6 +36,7 @@ class Stored:
 
     path: Path
     entry: Record
+    spoiled: Callable[[], Exception]
 
     @property
     def tokens(self) -> int:
@@ -47,12 +49,14 @@ class Stored:
     def load(self, dtype: np.dtype[Any]) -> Block:
         spans = [Span(**s | {"faults": tuple(Fault(**f) for f in s["faults"])}) for s in self.entry["spans"]]
         rows, file = sum(span.rows for span in spans), open(self.path, "rb")  # noqa: SIM115
-        lengths, sizes = FileIds(file, np.dtype(np.int64), self.entry["at"], 2 * rows).read().reshape(2, rows)
-        ids = FileIds(file, dtype, self.entry["at"] + 16 * rows, self.tokens)
-        if rows == 1 and self.tokens * dtype.itemsize > _PART_BYTES // 8:
-            return Block(spans, sizes, Documents(ids, lengths))
-        with file:
-            return Block(spans, sizes, Documents(ids.read(), lengths))
+        table = FileIds(file, np.dtype(np.int64), self.entry["at"], 2 * rows).read()
+        ids: Ids = FileIds(file, dtype, self.entry["at"] + 16 * rows, self.tokens)
+        if isinstance(ids, FileIds) and (rows > 1 or self.tokens * dtype.itemsize < _PART_BYTES // 8):
+            with file:
+                ids = ids.read()
+        if checksum(itertools.chain([table], blocks(ids))) != self.entry["checksum"]:
+            raise self.spoiled()
+        return Block(spans, table[rows:], Documents(ids, table[:rows]))
 
 
 class PartWriter:
@@ -66,15 +70,16 @@ class PartWriter:
     def add(self, after: Position, inputs: Any, block: Block | None) -> None:
         """No block marks the end of a piece."""
         if self._file is None:
-            self._file = self._stage.create(f"{_PREFIX}{self._stage.process}-{next(self._numbers)}")
+            self._file = self._stage.create_scratch(f"{_PREFIX}{self._stage.process}-{next(self._numbers)}")
             self._opened = time.monotonic()
         entry: Record = {"after": after, "inputs": inputs}
         if block:
             spans = [dataclasses.asdict(span) for span in block.spans]
             entry |= {"at": self._file.size, "tokens": block.tokens, "spans": spans}
-            self._file.write(np.concatenate([block.documents.lengths, block.sizes]))
-            for ids in blocks(block.documents.ids):
-                self._file.write(ids)
+            table = np.concatenate([block.documents.lengths, block.sizes])
+            entry["checksum"] = checksum(itertools.chain([table], blocks(block.documents.ids)))
+            for data in itertools.chain([table], blocks(block.documents.ids)):
+                self._file.write(data)
         self._index.append(entry)
         if self._file.size >= _PART_BYTES or time.monotonic() - self._opened >= PART_SECONDS:
             self.flush()
@@ -83,7 +88,8 @@ class PartWriter:
         if self._file and self._index:
             layout, span = self._stage.job.layout, [self._index[0]["after"], self._index[-1]["after"]]
             info = {"index_at": self._file.size, "span": span, "engine": self._engine}
-            self._file.write(json.dumps(self._index).encode())
+            self._file.write(index := json.dumps(self._index).encode())
+            info["checksum"] = checksum([index])
             self._stage.keep(self._file, info | {"rank": layout.rank, "world": layout.world_size})
         self._file, self._index = None, []
 
@@ -118,7 +124,9 @@ class Parts:
             yield from (lambda each=each: each for each in stored)
             yield from rest.chunks() if rest else ()
 
-        return dataclasses.replace(cast("Unit[C | Stored]", unit), chunks=chunks)
+        return dataclasses.replace(
+            cast("Unit[C | Stored]", unit), chunks=chunks, prefetch=rest.prefetch if rest else None
+        )
 
     def discard_through(self, position: Position) -> None:
         while self._by_end and self._by_end[-1][0] <= position:
@@ -132,6 +140,8 @@ class Parts:
                 continue
             with open(self._paths[name], "rb") as file:
                 file.seek(info["index_at"])
-                for entry in json.load(file):
-                    if entry["inputs"] == self._inputs(entry["after"][0]):
-                        self._chunks[Position(*entry["after"])] = Stored(self._paths[name], entry)
+                index = file.read()
+            spoiled = functools.partial(self._stage.spoiled, name)
+            for entry in json.loads(index) if checksum([index]) == info["checksum"] else []:
+                if entry["inputs"] == self._inputs(entry["after"][0]):
+                    self._chunks[Position(*entry["after"])] = Stored(self._paths[name], entry, spoiled)

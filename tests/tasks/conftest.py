@@ -1,6 +1,6 @@
 import pytest
 
-from prep.tokens.encoder import Encoder
+from prep.tokens.encoding.encoder import Encoder
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import pytest
 import prep
 from prep import PrepError
 from prep.core import stream
-from prep.tokens import mix as mixing
-from prep.tokens import shuffle
+from prep.tokens.mixing import mix as mixing
+from prep.tokens.mixing import shuffle
 from prep.tokens.output import TokenOutput
 from tests.corpora import contents, texts, tokenize, write_jsonl
 from tests.token_readers import FORMATS, documents

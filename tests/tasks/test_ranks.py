@@ -22,7 +22,7 @@ ROWS = texts(6000)
 @pytest.fixture
 def source(monkeypatch):
     monkeypatch.setattr(framing, "CHUNK", 10_000)
-    monkeypatch.setattr(corpus, "_SMALL_FILE", 0)
+    monkeypatch.setattr(corpus, "SMALL_FILE", 0)
     write_parquet("in/0.parquet", [None, *ROWS[1:2000]], group=100)
     write_jsonl("in/1.jsonl", ROWS[2000:4000])
     Path("in/2.jsonl.gz").write_bytes(gzip.compress(write_jsonl("plain", ROWS[4000:]).read_bytes()))
@@ -135,3 +135,16 @@ def test_real_torchrun():
     )
     tokenize("in", "one")
     assert contents("out") == contents("one")
+
+
+def test_a_part_that_a_power_cut_spoiled_is_found_out(source):
+    rank(0, 2)
+    part = max(Path("out/.prep/tokens").iterdir(), key=os.path.getsize)
+    status = part.stat()
+    with open(part, "r+b") as file:
+        file.write(bytes(5000))
+    os.utime(part, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(PrepError, match="damaged"):
+        rank(1, 2)
+    rank(1, 2)
+    assert written("out") == expected(source)

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prep import PrepError
-from prep.tokens import fast
 from prep.tokens.documents import blocks
-from prep.tokens.encoder import Encoder
-from prep.tokens.tokenizer import find_tokenizer
+from prep.tokens.encoding import fast
+from prep.tokens.encoding.encoder import Encoder
+from prep.tokens.encoding.tokenizer import find_tokenizer
 from tests.corpora import EOT, gpt2
 
 TRICKY = st.lists(

@@ -18,8 +18,8 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from prep import PrepError
 from prep.core.errors import InputUnavailable
 from prep.tokens.documents import blocks
-from prep.tokens.encoder import Encoder
-from prep.tokens.tokenizer import find_tokenizer
+from prep.tokens.encoding.encoder import Encoder
+from prep.tokens.encoding.tokenizer import find_tokenizer
 from tests import tokenizers_made as made
 from tests.corpora import texts
 

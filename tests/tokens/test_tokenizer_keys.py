@@ -18,8 +18,8 @@ from tokenizers import Tokenizer
 from prep import PrepError
 from prep.core.settings import parse_settings
 from prep.tasks.tokenizer import TokenizerSettings
-from prep.tokens.encoder import Encoder
-from prep.tokens.tokenizer import find_tokenizer
+from prep.tokens.encoding.encoder import Encoder
+from prep.tokens.encoding.tokenizer import find_tokenizer
 from tests import tokenizers_made as made
 from tests.corpora import EOT, gpt2
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from prep.core.threads import ordered_map
 from prep.tokens.documents import Array, Documents, FileIds, buffers_of, joined
-from prep.tokens.tokenizer import Tokenizer, check_eos
+from prep.tokens.encoding.tokenizer import Tokenizer, check_eos
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Encoder:
         if importlib.util.find_spec("gigatoken") is None:
             log.warning("gigatoken is not installed, so %s encodes: the same ids, slower.", self.engine)
             return
-        from prep.tokens.fast import FastPath
+        from prep.tokens.encoding.fast import FastPath
 
         if (path := FastPath(tokenizer, workers)).agrees():
             self.engine, self._encode = "gigatoken", path.encode

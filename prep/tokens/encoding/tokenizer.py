@@ -150,7 +150,7 @@ def _loaded(found: Vocabulary) -> Tokenizer:
 
 
 def _vocabulary(name: str) -> Vocabulary:
-    from prep.tokens import encodings, tokenizer_json
+    from prep.tokens.encoding import encodings, tokenizer_json
 
     if os.path.isabs(name):
         return tokenizer_json.on_disk(Path(name))

@@ -17,18 +17,18 @@ from prep.core.stage import Stage
 from prep.core.stream import Stream
 from prep.core.threads import prefetched
 from prep.tokens.artifact import TokenArtifact
-from prep.tokens.blend import Ingredient, Seen, WhenEmpty, blend
 from prep.tokens.cut import serves
 from prep.tokens.documents import Documents, batches
+from prep.tokens.encoding.tokenizer import find_tokenizer
 from prep.tokens.formats import SPLITS, FileLayout, TokenizerRecord
+from prep.tokens.mixing.blend import Ingredient, Seen, WhenEmpty, blend
+from prep.tokens.mixing.recipe import Recipe
+from prep.tokens.mixing.shuffle import shuffled
 from prep.tokens.output import TokenOutput
-from prep.tokens.recipe import Recipe
-from prep.tokens.shuffle import shuffled
-from prep.tokens.tokenizer import find_tokenizer
 
 log = logging.getLogger(__name__)
 
-_BATCH_BYTES = 16 << 20
+_BATCH_BYTES = 8 << 20
 
 
 def mix(stage: Stage, recipe: Recipe, layout: FileLayout) -> Outcome:

@@ -5,17 +5,17 @@ The second reads one range from every run, and sorts that.
 """
 
 import itertools
+import os
 import struct
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import numpy as np
 
 from prep.core.stage import Stage
-from prep.tokens.documents import Array, batches
+from prep.tokens.documents import Array, batches, checksum
 
 RUN_BYTES = 96 << 20
-_HEADER = struct.Struct("<2q")
+_HEADER = struct.Struct("<3Q")
 
 
 def shuffled(
@@ -25,19 +25,18 @@ def shuffled(
     ranges = max(1, -(-size // RUN_BYTES))
     bounds = np.array([(number << 64) // ranges for number in range(1, ranges)], np.uint64)
     # The raw stream, which numpy keeps the same from version to version.
-    random, runs = np.random.PCG64(seed), []
+    random, runs = np.random.PCG64(seed), dict[str, int]()
     for number, run in enumerate(batches(documents, RUN_BYTES)):
         keys, name = random.random_raw(len(run)), f"run-{tag}-{number}"
         if not stage.finished(name):
-            file = stage.create(name)
+            file = stage.create_scratch(name)
             for data in _ranges(run, keys, bounds):
                 file.write(data)
             stage.keep(file)
-        runs.append(stage.path_of(name))
+        runs[name] = 0
         on_dealt(sum(map(len, run)))
-    offsets = [0] * len(runs)
     for _ in range(ranges):
-        yield from _merged(runs, offsets)
+        yield from _merged(stage, runs)
 
 
 def _ranges(run: list[bytes], keys: Array, bounds: Array) -> Iterator[bytes | Array]:
@@ -46,19 +45,25 @@ def _ranges(run: list[bytes], keys: Array, bounds: Array) -> Iterator[bytes | Ar
     for start, end in itertools.pairwise([0, *np.searchsorted(keys, bounds).tolist(), len(run)]):
         chosen = [run[index] for index in order[start:end].tolist()]
         sizes = np.fromiter(map(len, chosen), np.int64, len(chosen))
-        yield _HEADER.pack(len(chosen), int(sizes.sum())) + keys[start:end].tobytes() + sizes.tobytes()
-        yield from map(b"".join, batches(iter(chosen), 4 << 20))
+        parts: list[bytes | Array] = [keys[start:end], sizes, data := b"".join(chosen)]
+        yield _HEADER.pack(len(chosen), len(data), checksum(parts))
+        yield from parts
 
 
-def _merged(runs: list[Path], offsets: list[int]) -> Iterator[bytes]:
-    """The next range of every run, in the order of the keys. Moves `offsets` on."""
+def _merged(stage: Stage, runs: dict[str, int]) -> Iterator[bytes]:
+    """The next range of every run, in the order of the keys. Moves each run's offset on."""
     keys, documents = [np.empty(0, np.uint64)], list[bytes]()
-    for number, path in enumerate(runs):
-        with open(path, "rb") as file:
-            file.seek(offsets[number])
-            count, size = _HEADER.unpack(file.read(_HEADER.size))
-            keys.append(np.frombuffer(file.read(8 * count), np.uint64))
-            ends, data = np.frombuffer(file.read(8 * count), np.int64).cumsum().tolist(), file.read(size)
-            documents += [data[start:end] for start, end in itertools.pairwise([0, *ends])]
-            offsets[number] = file.tell()
+    for name, offset in runs.items():
+        with open(stage.path_of(name), "rb") as file:
+            file.seek(offset)
+            count, size, stored = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
+            if 16 * count + size > os.fstat(file.fileno()).st_size:
+                raise stage.spoiled(name)
+            parts = own_keys, sizes, data = file.read(8 * count), file.read(8 * count), file.read(size)
+            runs[name] = file.tell()
+        if checksum(parts) != stored:
+            raise stage.spoiled(name)
+        keys.append(np.frombuffer(own_keys, np.uint64))
+        ends = np.frombuffer(sizes, np.int64).cumsum().tolist()
+        documents += [data[start:end] for start, end in itertools.pairwise([0, *ends])]
     return map(documents.__getitem__, np.argsort(np.concatenate(keys), kind="stable").tolist())

@@ -9,7 +9,7 @@ from typing import Any
 
 from prep.core.errors import InputError, InputUnavailable
 from prep.core.hub import NotOnHub, cached_file, file_beside
-from prep.tokens.tokenizer import Tokenizer, Vocabulary
+from prep.tokens.encoding.tokenizer import Tokenizer, Vocabulary
 
 Json = dict[str, Any]
 _NAME = "tokenizer.json"
@@ -79,7 +79,7 @@ def _read(path: Path, loadable: str, beside: Callable[[str], Path | None]) -> Vo
         token["special"] = bool(token.get("special")) or token["id"] == eos
 
     def load() -> Tokenizer:
-        from prep.tokens.with_tokenizers import load_json
+        from prep.tokens.encoding.with_tokenizers import load_json
 
         return load_json(spec, str(path))
 

@@ -8,7 +8,7 @@ from prep.core.disk import sha256_of
 from prep.core.errors import InputError, InputUnavailable, SettingsError, nearest
 from prep.core.hub import cached_file
 from prep.core.secrets import redact
-from prep.tokens.tokenizer import GPT2_REPO, Tokenizer, Vocabulary
+from prep.tokens.encoding.tokenizer import GPT2_REPO, Tokenizer, Vocabulary
 
 _GPT2_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"  # as tiktoken pins it
 _EOT, _GPT2_EOT = "<|endoftext|>", 50256
@@ -54,13 +54,13 @@ def _gpt2() -> Vocabulary:
         raise InputError(f"{path.resolve()} is not GPT-2's vocabulary. Delete it to fetch it again.")
 
     def id_of(token: str) -> int | None:
-        from prep.tokens.probes import spelled
+        from prep.tokens.encoding.probes import spelled
 
         ids: dict[str, int] = json.loads(path.read_bytes())
         return ids.get(spelled(token.encode(errors="replace")))
 
     def load() -> Tokenizer:
-        from prep.tokens.with_tiktoken import gpt2_encoding
+        from prep.tokens.encoding.with_tiktoken import gpt2_encoding
 
         return _load(gpt2_encoding(path))
 
@@ -68,6 +68,6 @@ def _gpt2() -> Vocabulary:
 
 
 def _load(encoding: Any) -> Tokenizer:
-    from prep.tokens.with_tiktoken import load_encoding
+    from prep.tokens.encoding.with_tiktoken import load_encoding
 
     return load_encoding(encoding)

@@ -16,8 +16,8 @@ import pyarrow.compute as pc
 
 from prep.core.errors import OutputError
 from prep.tokens.documents import Array, buffers_of, joined
-from prep.tokens.probes import probe
-from prep.tokens.tokenizer import Tokenizer, panics_as_errors
+from prep.tokens.encoding.probes import probe
+from prep.tokens.encoding.tokenizer import Tokenizer, panics_as_errors
 
 _UNTRIED, _EQUAL, _DIFFERENT = range(3)
 _FIRST_WIDE = 0x800

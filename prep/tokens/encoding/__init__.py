@@ -1,0 +1,1 @@
+"""Tokenizers: finding them, their reference libraries, and the fast path."""

@@ -1,0 +1,1 @@
+"""Blending, deduplicating and shuffling finished token artifacts."""
