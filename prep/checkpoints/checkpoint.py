@@ -13,7 +13,7 @@ from prep.checkpoints.folders import Blob, Folder, HubFolder, LocalFolder
 from prep.checkpoints.header import HEADER_LIMIT, Metadata, Tensor, read_header
 from prep.checkpoints.metadata import joined
 from prep.core.errors import InputError, InputUnavailable, nearest
-from prep.core.impostors import impostor
+from prep.core.impostors import HTML_PAGE, LFS_POINTER, impostor
 from prep.core.inputs import Input
 from prep.core.names import natural_key, printable, some, stays_inside
 
@@ -23,7 +23,7 @@ SUFFIX = ".safetensors"
 INDEX = ".safetensors.index.json"
 _SHARD = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5,6})\.safetensors")
 _COMPANION = re.compile(
-    r"(?!\.)(?!.*\.(index|prep)\.json$).*\.(json|txt|model|jinja|tiktoken|py|spm|bpe)|LICENSE.*"
+    r"(?!\.)(?!.*\.(index(\.\w+)?|prep)\.json$).*\.(json|txt|model|jinja|tiktoken|py|spm|bpe)|LICENSE.*"
 )
 
 
@@ -75,7 +75,11 @@ def open_checkpoint(location: str, pins: Mapping[str, str] | None = None) -> Che
     weight_map, index_metadata = read_index(index) if index else ({}, {})
     names = sorted(set(weight_map.values()), key=natural_key) if index else _set_of(name)
     if missing := [each for each in names if folder.blob(each) is None]:
-        raise InputError(f"A shard of {folder.shown}/{name} is missing: {some(missing)}. Download it again.")
+        raise InputUnavailable(
+            f"A shard of {folder.shown}/{name} is missing: {some(missing)}. Download it again."
+        )
+    if index and (unlisted := set(_set_of(names[0])).intersection(folder.names) - set(names)):
+        raise _disagrees(index, f"it lists no tensor of {some(sorted(unlisted))}")
     blobs = {each: _blob(folder, each) for each in names}
     headers = {each: read_header(blob) for each, blob in blobs.items()}
     tensors = _tensors({each: header[1] for each, header in headers.items()}, weight_map, index)
@@ -87,7 +91,7 @@ def open_checkpoint(location: str, pins: Mapping[str, str] | None = None) -> Che
         blobs=[*([index] if index else []), *blobs.values()],
         index_metadata=index_metadata,
         config=folder.blob("config.json"),
-        companions={n: _blob(folder, n) for n in folder.names if whole and _COMPANION.fullmatch(n)},
+        companions={n: _companion(folder, n) for n in folder.names if whole and _COMPANION.fullmatch(n)},
     )
 
 
@@ -134,6 +138,15 @@ def _blob(folder: Folder, name: str) -> Blob:
     return blob
 
 
+def _companion(folder: Folder, name: str) -> Blob:
+    """A failed download would otherwise be copied as it is, and fail only in the loader."""
+    blob = _blob(folder, name)
+    what = None if blob.remote else impostor(blob.peek(0, 64))
+    if what == LFS_POINTER or (what == HTML_PAGE and name.endswith((".json", ".model"))):
+        raise InputError(f"{blob.shown} is {what}.")
+    return blob
+
+
 def _set_of(name: str) -> list[str]:
     if not (shard := _SHARD.fullmatch(name)):
         return [name]
@@ -142,21 +155,20 @@ def _set_of(name: str) -> list[str]:
 
 def _main_file(folder: Folder) -> str:
     visible = [name for name in folder.names if not name.startswith(".")]
+    files = [name for name in visible if name.endswith(SUFFIX)]
     indexes = [name for name in visible if name.endswith(INDEX)]
-    if f"model{SUFFIX}" in visible:
-        if f"model{INDEX}" in indexes:
+    # The last of a stem stands: a whole file before an index, and that before a shard.
+    sets = {stem_of(n): n for n in [*files, *indexes, *(n for n in files if not _SHARD.fullmatch(n))]}
+    if len(sets) > 1 and len(indexes) == 1 and "model" not in sets:
+        listed = set(read_index(_blob(folder, indexes[0]))[0].values())
+        sets = {stem: name for stem, name in sets.items() if name not in listed}
+    if "model" in sets or len(sets) == 1:
+        name = sets.get("model") or next(iter(sets.values()))
+        if name.endswith(SUFFIX) and stem_of(name) + INDEX in indexes:
             log.warning(
-                "%s has both model.safetensors and an index. Like transformers, prep reads the former.",
-                folder.shown,
+                "%s has both %s and an index. Like transformers, prep reads the former.", folder.shown, name
             )
-        return f"model{SUFFIX}"
-    if f"model{INDEX}" in indexes:
-        return f"model{INDEX}"
-    sets = {stem_of(name): name for name in visible if name.endswith(SUFFIX)} | {
-        stem_of(n): n for n in indexes
-    }
-    if len(sets) == 1 or len(indexes) == 1:
-        return next(iter(indexes or sets.values()))
+        return name
     if sets:
         raise InputError(
             f"{folder.shown} holds several checkpoints: {some(sets.values())}. Name one of them."

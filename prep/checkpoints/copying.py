@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import BITS, Metadata, Spec, Tensor, file_order, read_header
-from prep.checkpoints.metadata import LAYERS, narrowed
+from prep.checkpoints.metadata import LAYERS, listed_layers, narrowed
 from prep.checkpoints.sink import BLOCK, Sink, TensorFile
 from prep.core.errors import InputError
 from prep.core.manifest import FileEntry
@@ -19,6 +19,13 @@ from prep.core.threads import ordered_map
 
 class TwinsDiffer(InputError):
     """A tensor that several sources should share is not the same in them."""
+
+    def __init__(self, one: Tensor, other: Tensor) -> None:
+        super().__init__(
+            f"{printable(one.name)} is to be shared, but its values differ between "
+            f"{one.blob.shown} and {other.blob.shown}.\n"
+            "Take it out of the shared group, or let recipe=auto find what is the same."
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +44,7 @@ class Copy(Spec):
             data = source.blob.read(source.start + at, min(BLOCK, source.bytes - at))
             for twin in self.twins:
                 if data != twin.blob.read(twin.start + at, len(data)):
-                    raise TwinsDiffer(
-                        f"{printable(self.name)} is to be shared, but its values differ between "
-                        f"{source.blob.shown} and {twin.blob.shown}."
-                    )
+                    raise TwinsDiffer(source, twin)
             if self.dtype == source.dtype:
                 yield data
             else:
@@ -105,15 +109,20 @@ def difference(blob: Blob, file: TensorFile[Copy]) -> str | None:
     """How an existing file differs in content from what would be written, whatever its order and padding."""
     try:
         metadata, tensors = read_header(blob)
+        # Other tools keep the whole list of layers, where we narrow it.
+        layers = listed_layers(narrowed(metadata, tensors))
     except InputError as error:
         return str(error).replace(blob.shown, "it").rstrip(".")
     held = {tensor.name: tensor for tensor in tensors}
     if odd := held.keys() ^ {copy.name for copy in file.specs}:
         return f"it lacks, or should not have, {some(sorted(odd))}"
-    # Other tools keep the whole list of layers, where we narrow it.
-    if keys := {name for name, _ in metadata.items() ^ file.metadata.items()} - {LAYERS}:
+    keys = {name for name, _ in metadata.items() ^ file.metadata.items()}
+    if keys := keys - {LAYERS} if layers == listed_layers(file.metadata) else keys:
         return f"its metadata differs in {some(sorted(keys))}"
     for copy in file.specs:
-        if not all(same_bytes(held[copy.name], each) for each in (copy.source, *copy.twins)):
+        for twin in copy.twins:
+            if not same_bytes(copy.source, twin):
+                raise TwinsDiffer(copy.source, twin)
+        if not same_bytes(held[copy.name], copy.source):
             return f"{printable(copy.name)} differs from its source"
     return None

@@ -67,6 +67,13 @@ class LocalFolder:
         return Blob.of(self.path / name) if (self.path / name).is_file() else None
 
 
+def _cached_commits(cache: Path) -> list[str]:
+    """That of `main`, then the newest: a download by commit, as ours are, leaves no `refs/main`."""
+    main = cache / "refs" / "main"
+    newest = sorted(cache.glob("snapshots/*"), key=os.path.getmtime, reverse=True)
+    return [*(main.read_text().split() if main.is_file() else []), *(path.name for path in newest)]
+
+
 class HubFolder:
     """A repository at one commit. Without the network, the cache's copy stands in."""
 
@@ -83,9 +90,10 @@ class HubFolder:
             commit = commit or self._repository.commit(None)
             self._remote = self._repository.files(commit, "")
         except RemoteError as error:
-            main = cache / "refs" / "main"
-            commit, self._remote = commit or (main.read_text().strip() if main.is_file() else None), {}
-            if not commit or not any((cache / "snapshots" / commit).glob("*.safetensors")):
+            held = [commit] if commit else _cached_commits(cache)
+            commit = next((c for c in held if any((cache / "snapshots" / c).glob("*.safetensors"))), None)
+            self._remote = {}
+            if not commit:
                 raise InputUnavailable(
                     f"There is no file or folder {repo}, and as a hub id: {error}"
                 ) from None

@@ -1,7 +1,9 @@
 """safetensors headers. Our own code, since the library can neither stream nor align."""
 
+import itertools
 import json
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -54,19 +56,20 @@ def read_header(blob: Blob) -> tuple[Metadata, list[Tensor]]:
     """Accepts what the reference reader does, and says what is wrong with the rest."""
     head = blob.peek(0, 64)
     length = int.from_bytes(head[:8], "little")
-    plausible = len(head) > 8 and length <= HEADER_LIMIT and head[8:9] in b"{ "
+    plausible = len(head) > 8 and length <= HEADER_LIMIT and head[8:9] in b"{ \t\r\n"
     if not plausible:
         what = impostor(head) or ("cut off before its header" if len(head) <= 8 else "not a safetensors file")
-        if head[8:9] == b"{" and length < blob.size:
+        if head[8:9] == b"{" and length < 2**32:
             what = f"past the format's limit: its header takes {length:,} bytes, not {HEADER_LIMIT:,} at most"
         raise InputError(f"{blob.shown} is {what}.")
     if 8 + length > blob.size:
         raise _cut_off(blob, 8 + length)
     try:
         header = json.loads(blob.peek(8, length).decode())
-        metadata = header.pop("__metadata__", None) or {}
-        if not all(isinstance(value, str) for value in metadata.values()):
-            raise ValueError("its metadata holds a value that is no string")
+        metadata = {} if (given := header.pop("__metadata__", None)) is None else given
+        if not (isinstance(metadata, dict) and all(isinstance(value, str) for value in metadata.values())):
+            raise ValueError("its metadata is not a table of strings")
+        "".join([*header, *metadata, *metadata.values()]).encode()  # a lone surrogate is no UTF-8
         tensors = [_tensor(name, entry, blob, 8 + length) for name, entry in header.items()]
         end = 8 + length
         for tensor in sorted(tensors, key=lambda each: (each.start, each.bytes)):
@@ -89,10 +92,14 @@ def read_header(blob: Blob) -> tuple[Metadata, list[Tensor]]:
 
 def _tensor(name: str, entry: Any, blob: Blob, data: int) -> Tensor:
     dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-    name.encode()  # a lone surrogate is no UTF-8
     if dtype not in BITS:
         raise ValueError(f"{name} has the unknown type {dtype}")
-    if len(shape) > _DIMENSIONS or not all(type(n) is int and 0 <= n < 2**64 for n in (*shape, start, end)):
+    if not (
+        isinstance(entry["shape"], list)
+        and len(shape) <= _DIMENSIONS
+        and all(type(n) is int and 0 <= n < 2**64 for n in (*shape, start, end))
+        and all(size < 2**64 for size in itertools.accumulate(shape, operator.mul))
+    ):
         raise ValueError(f"{name} has an impossible shape or offsets")
     if math.prod(shape) * BITS[dtype] != 8 * (end - start):
         raise ValueError(f"{name} is {dtype} {list(shape)}, which does not take its {end - start:,} bytes")

@@ -36,6 +36,11 @@ class Member:
                 raise SettingsError(
                     f"{printable(pattern)} matches no tensor of {shown}. It has {some(groups)}."
                 )
+        if self.strip and not any(tensor.name.startswith(self.strip) for tensor in self.checkpoint.tensors):
+            raise SettingsError(
+                f"strip: no tensor of {self.checkpoint.shown} starts with {printable(self.strip)}. "
+                f"It has {some(groups)}."
+            )
         found = []
         for weight, group in groups.items():
             if (not self.include or matches(self.include, *names[weight])) and not matches(
@@ -56,7 +61,8 @@ def join(members: Sequence[Member]) -> tuple[list[Copy], Metadata]:
                 raise InputError(
                     f"Two tensors would be called {printable(copy.name)}: one from "
                     f"{found.get(copy.name, copy).source.blob.shown}, and one from {copy.source.blob.shown}.\n"
-                    "Give one input a prefix or an exclude, as in 'input=[a,{path: b, prefix: b.}]'."
+                    "Give one input a prefix or an exclude, as in 'input=[a,{path: b, prefix: b.}]'. "
+                    "Name a set of shards only once."
                 )
             found[copy.name] = copy
         metadata.append(

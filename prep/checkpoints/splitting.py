@@ -21,6 +21,8 @@ from prep.core.threads import ordered_map
 log = logging.getLogger(__name__)
 
 Files = list[TensorFile[Copy]]
+REST = "_rest"
+"""Ends the stem of a remainder."""
 
 
 def files_by_recipe(recipe: Recipe, sources: Mapping[str, Checkpoint], variant: str) -> Files:

@@ -2,11 +2,11 @@
 
 import re
 
+LFS_POINTER = "a Git LFS pointer, not the file itself. Run `git lfs pull`"
+HTML_PAGE = "an HTML page, as a failed download leaves. Download it again"
 _KINDS = {
-    rb"version https://git-lfs\.github\.com/spec/": "a Git LFS pointer, not the file itself. Run `git lfs pull`",
-    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)": (
-        "an HTML page, as a failed download leaves. Download it again"
-    ),
+    rb"version https://git-lfs\.github\.com/spec/": LFS_POINTER,
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)": HTML_PAGE,
     rb"PK\x03\x04|\x80[\x02-\x05][^\0]": (
         "a pickle (torch.save), which prep never loads. Save it with safetensors.torch.save_file"
     ),

@@ -8,6 +8,7 @@ from prep.checkpoints import shown
 from prep.checkpoints.checkpoint import SUFFIX
 from prep.checkpoints.copying import copied_file
 from prep.checkpoints.joining import Member, join
+from prep.checkpoints.splitting import REST
 from prep.core.errors import InputError
 from prep.core.patterns import parse_pattern
 from prep.core.plan import Job, Plan
@@ -62,7 +63,9 @@ def plan(settings: Settings, job: Job) -> Plan:
         raise InputError("The inputs, as filtered, hold no tensors.")
     sources = [member.checkpoint for member in members]
     main = next((source for source in sources if source.companions), sources[0])
-    name = settings.name or (main.stem if main.companions or len(sources) == 1 else "merged")
+    # A remainder's folder, joined with the shared file, gets back the name that its loader looks for.
+    several = main.stem.removesuffix(REST) if main.companions else "merged"
+    name = settings.name or (main.stem if len(sources) == 1 else several)
     inputs = [entry for source in sources for entry in source.inputs()]
     return copy_plan(
         name, settings, inputs, [copied_file(name + SUFFIX, copies, metadata)], companions_of(main, job), {}

@@ -10,7 +10,7 @@ from prep.checkpoints.checkpoint import INDEX, SUFFIX, Checkpoint
 from prep.checkpoints.copying import TwinsDiffer, write_copies, write_small
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.recipe import Recipe, parse_recipe
-from prep.checkpoints.splitting import Files, adopt_existing, files_by_recipe, identical_files
+from prep.checkpoints.splitting import REST, Files, adopt_existing, files_by_recipe, identical_files
 from prep.checkpoints.variants import VARIANTS
 from prep.core.errors import InputUnavailable, SettingsError
 from prep.core.names import slug
@@ -84,6 +84,10 @@ def _by_recipe(settings: Settings, job: Job) -> list[_Part]:
             "This recipe takes one input, its root folder. For a list of checkpoints, pass recipe=auto."
         )
     root, recipe = Path(settings.input[0]).absolute(), settings.recipe
+    if not root.is_dir():
+        raise InputUnavailable(
+            f"{root} is not a folder. A recipe's input is the local folder that its sources lie under."
+        )
     located = [
         (
             part,
@@ -127,7 +131,9 @@ def _auto(settings: Settings, job: Job) -> _Part:
     names, companions = [f"shared{SUFFIX}"], dict[str, Blob]()
     for label, source in zip(_labels(settings.input), sources, strict=True):
         # With its config and tokenizer beside it, merging a remainder's folder gives a whole model again.
-        names.append(f"{label}/{source.stem}_rest{SUFFIX}" if source.companions else f"{label}_rest{SUFFIX}")
+        names.append(
+            f"{label}/{source.stem}{REST}{SUFFIX}" if source.companions else f"{label}{REST}{SUFFIX}"
+        )
         companions |= {f"{label}/{name}": blob for name, blob in source.companions.items()}
     inputs = [entry for source in sources for entry in source.inputs(*source.companions.values())]
     target = Target("split", settings, inputs, [*companions, *names], adopts=True)
