@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prep.core.errors import InputError
+from prep.core.journal import Record
 from prep.core.layout import Layout
 from prep.core.progress import Progress
 from prep.core.stage import Stage
@@ -48,11 +49,13 @@ def encode_share(stage: Stage, order: Order, layout: Layout) -> None:
     start = Position(*cursors[0]["position"]) if cursors else Position()
     held = [cursors[0]["output"][split]["tokens"] if cursors else 0 for split in ("train", "val")]
     gauge, world = _Gauge(order.budget.to_read(*held)), layout.world_size
-    parts = Parts(
-        stage,
-        lambda part: order.trusts(part["engine"]) and (part["world"] != world or part["rank"] == layout.rank),
-        order.inputs_through,
-    )
+
+    def may_help(part: Record) -> bool:
+        # Counted from the same start, another rank of this world has only pieces that are not ours.
+        ours = bool(cursors) or part["world"] != world or part["rank"] == layout.rank
+        return ours and order.trusts(part["engine"])
+
+    parts = Parts(stage, may_help, order.inputs_through)
     offsets: dict[tuple[int, int], int] = {}
 
     def own_units() -> Iterator[Unit[Any]]:

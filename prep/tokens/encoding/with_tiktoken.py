@@ -16,8 +16,8 @@ import tiktoken
 from prep.core.errors import InputError
 from prep.tokens.documents import Array
 from prep.tokens.encoding import probes
+from prep.tokens.encoding.patterns import CL100K, GPT2, IN_TIKTOKEN, Pattern
 from prep.tokens.encoding.tokenizer import NO_EOS, Engines, Fast, Tokenizer, panics_as_errors
-from prep.tokens.patterns import CL100K, GPT2, IN_TIKTOKEN, Pattern
 
 _BLANK = "\t\v\f \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
 _LONG_RUN = 10_000

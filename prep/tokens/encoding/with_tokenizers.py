@@ -17,9 +17,9 @@ import tokenizers
 from prep.core.errors import InputError
 from prep.tokens.documents import Array
 from prep.tokens.encoding import probes
+from prep.tokens.encoding.patterns import GPT2, IN_TOKENIZERS, SPACE_SEAM
 from prep.tokens.encoding.tokenizer import NO_EOS, Engines, Fast, Tokenizer, panics_as_errors
 from prep.tokens.encoding.tokenizer_json import Json, vocabulary_of
-from prep.tokens.patterns import GPT2, IN_TOKENIZERS, SPACE_SEAM
 
 log = logging.getLogger(__name__)
 
