@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.measure import Bench
 
-NAMES = ["tokenize", "formats", "remote", "ranks", "shuffle", "checkpoints", "convert"]
+NAMES = ["tokenize", "formats", "remote", "ranks", "shuffle", "checkpoints", "convert", "gguf"]
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from prep.core.names import printable
 from prep.core.secrets import redact
+from prep.core.sections import Table
 
 _KEPT_LINES = 20_000
 
@@ -34,6 +35,16 @@ def short_path(path: Path) -> str:
 def aligned(rows: Mapping[str, str]) -> str:
     width = max(map(len, rows), default=0)
     return "\n".join(f"  {label:<{width}}  {value}" for label, value in rows.items())
+
+
+def tabulated(table: Table, limit: int = 2000) -> str:
+    rows = [table.columns, *table.rows[:limit]]
+    cells = [
+        [f"{cell:,}" if isinstance(cell, int) else printable(str(cell or "")) for cell in row] for row in rows
+    ]
+    widths = [min(80, max(map(len, column))) for column in zip(*cells, strict=True)]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return "\n".join(lines + [f"  and {len(table.rows) - limit:,} more"] * (len(table.rows) > limit))
 
 
 class JobLog(logging.Handler):

@@ -56,6 +56,8 @@ def run_job(request: Request, parent: str | None = None) -> Result:
             raise
         seconds, figures = time.monotonic() - started, _figures(request, produced.manifests)
         summary = _summary(request, produced, figures, seconds)
+        if table := request.task.table:
+            summary = "\n".join([*(console.tabulated(table(each)) for each in produced.manifests), summary])
         job_log.note(summary)
         try:
             console.say(summary)

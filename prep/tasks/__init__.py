@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from prep.tasks import convert, merge, mix, shard, split, tokenize
+from prep.tasks import convert, gguf_extract, merge, mix, shard, split, tokenize
 from prep.tasks.task import Task
 
 TASKS: dict[str, Task[Any]] = {
-    task.name: task for task in (tokenize.TASK, mix.TASK, shard.TASK, merge.TASK, convert.TASK, split.TASK)
+    task.name: task
+    for task in (tokenize.TASK, mix.TASK, shard.TASK, merge.TASK, convert.TASK, split.TASK, gguf_extract.TASK)
 }

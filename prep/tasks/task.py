@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from prep.core.manifest import Manifest
 from prep.core.plan import Job, Plan
-from prep.core.sections import Figures, Section
+from prep.core.sections import Figures, Section, Table
 
 S = TypeVar("S")
 
@@ -22,6 +22,8 @@ class Task(Generic[S]):
     plan: Callable[[S, Job], Plan]
     figures: Callable[[Manifest], Figures]
     sections: Callable[[Manifest], Sequence[Section]]
+    table: Callable[[Manifest], Table] | None = None
+    """Printed with the summary."""
     parts: Callable[[S], Sequence[S]] = lambda settings: [settings]
     """The settings of each artifact, for a task that makes several."""
     default_out: Callable[[S], str | None] = lambda settings: None

@@ -1,0 +1,3 @@
+# @package _global_
+# The feed-forward tensors, experts included, in every block.
+patterns: ['re:ffn|mlp|feed_forward']

@@ -1,0 +1,1 @@
+"""GGUF files: headers, decoding, and tensors as f32bin or npy."""

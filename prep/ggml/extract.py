@@ -1,0 +1,101 @@
+"""Writes tensors as float32 files: this thread reads and writes, some decode, and others sync."""
+
+import io
+import math
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from prep.core.progress import Progress
+from prep.core.stage import Stage
+from prep.core.threads import ordered_map
+from prep.core.workfile import WorkFile
+from prep.ggml.decode import Array, decoder
+from prep.ggml.header import Tensor
+from prep.ggml.model import Model
+from prep.ggml.stats import Stats
+
+_IN_CACHE = 1 << 18
+_CHUNK_VALUES = 1 << 19
+_SYNCS = 4
+_MOST_WORKERS = 12
+"""More would only wait for the one writer, and hold memory meanwhile."""
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    tensor: Tensor
+    data: bytes
+    decode: Callable[[bytes | memoryview], Array]
+    last: bool
+
+
+def extract(stage: Stage, model: Model, tensors: Sequence[Tensor], names: Mapping[str, str]) -> None:
+    missing = [tensor for tensor in tensors if not stage.finished(names[tensor.name])]
+    chunks = (chunk for tensor in missing for chunk in _chunks(tensor))
+
+    def written() -> Iterator[tuple[WorkFile, Tensor, Stats]]:
+        file, stats = None, Stats()
+        for chunk, parts in decoded:
+            if file is None:
+                file = stage.create(names[chunk.tensor.name])
+                file.write(_header(file.name, chunk.tensor, model))
+            for values, part in parts:
+                file.write(values)
+                stats.add(part)
+                progress.advance(values.nbytes)
+            if chunk.last:
+                yield file, chunk.tensor, stats
+                file, stats = None, Stats()
+
+    def publish(done: tuple[WorkFile, Tensor, Stats]) -> None:
+        file, tensor, stats = done
+        info = {"tensor": tensor.name, "shape": list(model.shape(tensor)), "type": tensor.type_name}
+        stage.keep(file, info | {"values": tensor.size, "source_bytes": tensor.bytes} | stats.to_json())
+
+    with (
+        Progress("Extracting", 4 * sum(tensor.size for tensor in missing)) as progress,
+        threadpool_limits(1, "blas"),
+        closing(ordered_map(_decode, chunks, min(stage.job.workers, _MOST_WORKERS))) as decoded,
+    ):
+        for _ in ordered_map(publish, written(), _SYNCS):
+            pass
+
+
+def _chunks(tensor: Tensor) -> Iterator[_Chunk]:
+    """A tensor is one request, however large. Its chunks do not depend on how the bytes arrive."""
+    assert tensor.type
+    decode, held, left = decoder(tensor.type_id, tensor.big_endian), bytearray(), tensor.bytes
+    step = _CHUNK_VALUES // tensor.type.block_values * tensor.type.block_bytes
+    if not left:
+        yield _Chunk(tensor, b"", decode, True)
+        return
+    for block in tensor.file.blocks(tensor.start, tensor.start + tensor.bytes):
+        held += block
+        while left and len(held) >= (size := min(step, left)):
+            left -= size
+            yield _Chunk(tensor, bytes(memoryview(held)[:size]), decode, not left)
+            del held[:size]
+
+
+def _decode(chunk: _Chunk) -> tuple[_Chunk, list[tuple[Array, Stats]]]:
+    kind, data = chunk.tensor.type, memoryview(chunk.data)
+    assert kind
+    step = _IN_CACHE // kind.block_values * kind.block_bytes
+    with np.errstate(all="ignore"):
+        parts = (chunk.decode(data[at : at + step]) for at in range(0, len(data), step))
+        return chunk, [(values, Stats.of(values, chunk.tensor.size)) for values in parts]
+
+
+def _header(name: str, tensor: Tensor, model: Model) -> bytes:
+    if name.endswith(".f32bin"):
+        return struct.pack("<2q", math.prod(tensor.dimensions[1:]), (tensor.dimensions or (1,))[0])
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(
+        header, {"descr": "<f4", "fortran_order": False, "shape": model.shape(tensor)}
+    )
+    return header.getvalue()

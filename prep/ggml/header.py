@@ -1,0 +1,221 @@
+"""GGUF headers. Our own code, since `GGUFReader` spends seconds on a vocabulary that we only step over."""
+
+import math
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from prep.core.errors import InputError
+from prep.core.impostors import impostor
+from prep.core.inputs import Input
+from prep.core.names import printable
+from prep.ggml.types import TYPES, Type
+
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_DIMENSIONS = 5
+_COUNT_LIMIT = 1 << 20
+"""Tensors, and metadata keys."""
+_ITEM_LIMIT = 1 << 24
+"""Strings and nested arrays in all of a header, each of which takes a step to pass."""
+_KEPT_TEXT = 1 << 16
+_KEPT_ITEMS = 16
+_NESTING = 8
+
+
+class File(Protocol):
+    """A local file or a remote one."""
+
+    @property
+    def size(self) -> int: ...
+    @property
+    def input(self) -> Input: ...
+    def read(self, start: int, length: int) -> bytes: ...
+    def blocks(self, start: int, end: int) -> Iterator[bytes]: ...
+
+
+class Skipped(NamedTuple):
+    """Stands for a long array or string."""
+
+    length: int
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    name: str
+    dimensions: tuple[int, ...]
+    """As GGUF lists them: the row length first."""
+    type_id: int
+    file: File
+    start: int
+    big_endian: bool
+
+    @property
+    def type(self) -> Type | None:
+        return TYPES.get(self.type_id)
+
+    @property
+    def type_name(self) -> str:
+        return self.type.name if self.type else f"type {self.type_id}"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.dimensions)
+
+    @property
+    def bytes(self) -> int:
+        return self.size // self.type.block_values * self.type.block_bytes if self.type else 0
+
+
+@dataclass(frozen=True)
+class Header:
+    file: File
+    version: int
+    metadata: dict[str, Any]
+    tensors: list[Tensor]
+
+
+def read_header(file: File) -> Header:
+    cursor = _Cursor(file)
+    if (head := cursor.peek(64))[:4] != b"GGUF":
+        raise cursor.error(f"is {impostor(head) or 'not a GGUF file'}")
+    cursor.order = ">" if head[4:6] == b"\0\0" and any(head[6:8]) else "<"
+    _, version = cursor.take("4sI")
+    if version not in (2, 3):
+        raise cursor.error(f"is GGUF version {version}, and prep reads 2 and 3. Convert it with llama.cpp")
+    tensor_count, key_count = cursor.take("2Q")
+    cursor.check_count(tensor_count, 24, "tensors", _COUNT_LIMIT)
+    cursor.check_count(key_count, 13, "metadata keys", _COUNT_LIMIT)
+    metadata: dict[str, Any] = {}
+    for _ in range(key_count):
+        name, value = cursor.name(), cursor.value(*cursor.take("I"))
+        if metadata.setdefault(name, value) != value and name == "general.alignment":
+            raise cursor.error("gives two different alignments")
+    listed = [_listing(cursor) for _ in range(tensor_count)]
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1:
+        raise cursor.error(f"has the alignment {alignment!r}, which is no positive number")
+    data = cursor.position + -cursor.position % alignment
+    tensors = [Tensor(*described, file, data + offset, cursor.order == ">") for described, offset in listed]
+    _check_places(cursor, tensors)
+    return Header(file, version, metadata, tensors)
+
+
+def _listing(cursor: "_Cursor") -> tuple[tuple[str, tuple[int, ...], int], int]:
+    name, (count,) = cursor.name(), cursor.take("I")
+    if count > _DIMENSIONS:
+        raise cursor.error(f"gives {printable(name)} {count:,} dimensions, and {_DIMENSIONS} is the most")
+    *dimensions, type_id, offset = cursor.take(f"{count}QIQ")
+    if math.prod(max(1, length) for length in dimensions) >= 2**63:
+        raise cursor.error(f"gives {printable(name)} the impossible shape {dimensions}")
+    return (name, tuple(dimensions), type_id), offset
+
+
+def _check_places(cursor: "_Cursor", tensors: list[Tensor]) -> None:
+    end, before = 0, ""
+    for tensor in sorted((each for each in tensors if each.size), key=lambda each: each.start):
+        name = printable(tensor.name)
+        if tensor.type and (tensor.dimensions or (1,))[0] % tensor.type.block_values:
+            raise cursor.error(f"gives {name} rows that are no whole number of {tensor.type.name} blocks")
+        if tensor.start < end:
+            raise cursor.error(f"has a damaged header: {name} overlaps {before}")
+        end, before = tensor.start + tensor.bytes, name
+        if end > cursor.file.size:
+            raise cursor.error(
+                f"is cut off, or has a wrong offset: {name} ends at byte {end:,} of {cursor.file.size:,}. "
+                "Download it again"
+            )
+
+
+class _Cursor:
+    def __init__(self, file: File) -> None:
+        self.file, self.order, self.position = file, "<", 0
+        self._buffer, self._buffer_at, self._items = b"", 0, 0
+
+    def error(self, what: str) -> InputError:
+        return InputError(f"{self.file.input.path} {what}.")
+
+    def check_count(self, count: int, least_bytes: int, what: str, limit: float = math.inf) -> None:
+        if count * least_bytes > self.file.size - self.position:
+            raise self.error(
+                f"is cut off or damaged: at byte {self.position:,} it declares {count:,} {what}, "
+                f"more than its {self.file.size:,} bytes can hold. Download it again"
+            )
+        if count > limit:
+            raise self.error(f"declares {count:,} {what}, past prep's limit of {limit:,}")
+
+    def peek(self, length: int) -> bytes:
+        at = self._fill(length)
+        return self._buffer[at : at + length]
+
+    def take(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack(self.order + layout, self._bytes(struct.calcsize(self.order + layout)))
+
+    def name(self) -> str:
+        (length,) = self.take("Q")
+        self.check_count(length, 1, "bytes for a name", _KEPT_TEXT)
+        return self._bytes(length).decode(errors="backslashreplace")
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind in _SCALARS:
+            return self.take(_SCALARS[kind])[0]
+        if kind == _STRING:
+            (length,) = self.take("Q")
+            return (
+                self._skip(length, 1) if length > _KEPT_TEXT else self._bytes(length).decode(errors="replace")
+            )
+        if kind != _ARRAY or depth > _NESTING:
+            raise self.error(f"has a damaged header: a value of type {kind} before byte {self.position:,}")
+        kind, count = self.take("IQ")
+        if kind in _SCALARS and count > _KEPT_ITEMS:
+            return self._skip(count, struct.calcsize("<" + _SCALARS[kind]))
+        self.check_count(count, 1 if kind in _SCALARS else 8, "array items", _ITEM_LIMIT - self._items)
+        self._items += count
+        if count <= _KEPT_ITEMS:
+            return [self.value(kind, depth + 1) for _ in range(count)]
+        if kind == _STRING:
+            self._skip_strings(count)
+        else:
+            for _ in range(count):
+                self.value(kind, depth + 1)
+        return Skipped(count)
+
+    def _skip(self, count: int, size: int) -> Skipped:
+        self.check_count(count, size, "array items or characters")
+        self.position += count * size
+        return Skipped(count)
+
+    def _skip_strings(self, count: int) -> None:
+        """The hot loop: a vocabulary and its merges are half a million strings."""
+        length_at = struct.Struct(self.order + "Q").unpack_from
+        while count:
+            self._need(8)
+            at = self._fill(8)
+            buffer, last = self._buffer, len(self._buffer) - 8
+            while count and at <= last:
+                at += 8 + length_at(buffer, at)[0]
+                count -= 1
+            self.position = self._buffer_at + at
+        self._need(0)
+
+    def _bytes(self, length: int) -> bytes:
+        self._need(length)
+        data = self.peek(length)
+        self.position += length
+        return data
+
+    def _need(self, length: int) -> None:
+        if self.position + length > self.file.size:
+            raise self.error(
+                f"is cut off or damaged: its header runs past its {self.file.size:,} bytes. Download it again"
+            )
+
+    def _fill(self, length: int) -> int:
+        """Where the position lies in a buffer that holds `length` more bytes, or the rest of the file."""
+        at = self.position - self._buffer_at
+        if at + length > len(self._buffer):
+            # Growing steps keep a remote header to a few requests, and little past its end.
+            step = max(length, min(max(1 << 16, self.position // 4), 1 << 22))
+            self._buffer, self._buffer_at, at = self.file.read(self.position, step), self.position, 0
+        return at

@@ -1,0 +1,142 @@
+"""A GGUF model: one file or a split set, on this machine or behind a URL."""
+
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prep.core.errors import InputError, InputUnavailable, nearest
+from prep.core.inputs import Input
+from prep.core.names import natural_key, printable, some
+from prep.ggml.header import File, Header, Tensor, read_header
+
+_PART = re.compile(r"(?P<stem>.*?)-[0-9]{5}-of-(?P<count>[0-9]{5})(?P<rest>\.gguf(?:[?#].*)?)", re.I)
+_BLOCK = 1 << 20
+
+
+@dataclass(frozen=True)
+class LocalFile:
+    input: Input
+
+    @property
+    def size(self) -> int:
+        return self.input.bytes or 0
+
+    def read(self, start: int, length: int) -> bytes:
+        return b"".join(self.blocks(start, min(start + length, self.size)))
+
+    def blocks(self, start: int, end: int) -> Iterator[bytes]:
+        # Not a memory map, whose pages would count as ours.
+        with open(self.input.path, "rb", buffering=0) as file:
+            file.seek(start)
+            while start < end:
+                if not (block := file.read(min(_BLOCK, end - start))):
+                    raise InputError(
+                        f"{self.input.path} shrank while it was being read. Run again when it has settled."
+                    )
+                start += len(block)
+                yield block
+
+
+@dataclass(frozen=True)
+class Model:
+    metadata: dict[str, Any]
+    tensors: list[Tensor]
+    inputs: list[Input]
+
+    def shape(self, tensor: Tensor) -> tuple[int, ...]:
+        """As numpy has it: the row length last. ComfyUI reshapes some tensors, and notes what they were."""
+        noted = self.metadata.get(f"comfy.gguf.orig_shape.{tensor.name}")
+        whole = isinstance(noted, list) and all(type(length) is int and length >= 0 for length in noted)
+        return (
+            tuple(noted) if noted and whole and math.prod(noted) == tensor.size else tensor.dimensions[::-1]
+        )
+
+
+def open_model(location: str, pins: Mapping[str, str] | None = None) -> Model:
+    """From any one part. Only headers are read."""
+    inputs, pins = [], dict(pins or {})
+    if location.startswith("hf://"):
+        inputs.append(_hub_commit(location, pins))
+    location = _only_model_in(Path(location)) if os.path.isdir(location) else location
+    given = read_header(_find(location, pins))
+    headers = _all_parts(location, given, pins)
+    tensors = [tensor for header in headers for tensor in header.tensors]
+    if repeated := [name for name, count in Counter(tensor.name for tensor in tensors).items() if count > 1]:
+        raise InputError(f"{location} has more than one tensor called {some(repeated)}.")
+    if (stated := given.metadata.get("split.tensors.count", len(tensors))) != len(tensors) and len(
+        headers
+    ) > 1:
+        raise InputError(
+            f"The parts of {location} hold {len(tensors):,} tensors, but it states {stated}. Download them again."
+        )
+    metadata = {name: value for header in reversed(headers) for name, value in header.metadata.items()}
+    return Model(metadata, tensors, inputs or [header.file.input for header in headers])
+
+
+def _all_parts(location: str, given: Header, pins: Mapping[str, str]) -> list[Header]:
+    count = given.metadata.get("split.count", 1)
+    if count in (0, 1):
+        return [given]
+    named = _PART.fullmatch(location)
+    if not named or int(named["count"]) != count:
+        raise InputError(
+            f"{location} is one of {count!r} parts, but is not named like one, so the others cannot be found.\n"
+            "Name them <stem>-00001-of-0000N.gguf."
+        )
+    headers = []
+    for number in range(1, count + 1):
+        part = f"{named['stem']}-{number:05d}-of-{count:05d}{named['rest']}"
+        try:
+            header = given if part == location else read_header(_find(part, pins))
+        except InputUnavailable as error:
+            raise InputUnavailable(f"Part {number} of {count} is missing: {error}") from None
+        if (header.metadata.get("split.no"), header.metadata.get("split.count")) != (number - 1, count):
+            raise InputError(f"{part} is not part {number} of {count} by its own header. Download it again.")
+        headers.append(header)
+    return headers
+
+
+def _find(location: str, pins: Mapping[str, str]) -> File:
+    if "://" in location:
+        from prep.core.remote import find
+
+        if len(files := find(location, pins)) != 1:
+            files = [file for file in files if file.url.lower().endswith(".gguf")]
+        if len(files) != 1:
+            names = some((file.url.rpartition("/")[2] for file in files), 20) or "none"
+            raise InputError(f"{location} must name one GGUF file. It has {names}.")
+        return files[0]
+    if not os.path.isfile(location):
+        folder, name = os.path.split(location)
+        hint = (
+            nearest(name, os.listdir(folder)) if os.path.isdir(folder) and not _PART.fullmatch(name) else ""
+        )
+        raise InputUnavailable(f"{location} does not exist.{printable(hint)}")
+    return LocalFile(Input.of_file(location))
+
+
+def _hub_commit(url: str, pins: dict[str, str]) -> Input:
+    """Resolves the revision once, for all parts."""
+    from prep.core.remote_hub import parse_hub_url
+    from prep.core.remote_retry import RemoteError
+
+    try:
+        repository, revision, _ = parse_hub_url(url)
+        pins[repository.url] = pins.get(repository.url) or repository.commit(revision)
+    except RemoteError as error:
+        raise InputUnavailable(str(error)) from None
+    return Input(repository.url, "hub", version=pins[repository.url])
+
+
+def _only_model_in(folder: Path) -> str:
+    names = sorted(
+        (path.name for path in folder.glob("*.gguf") if not path.name.startswith(".")), key=natural_key
+    )
+    if len({part["stem"] if (part := _PART.fullmatch(name)) else name for name in names}) != 1:
+        raise InputError(f"{folder} is a folder. Name one GGUF file; it has {some(names, 20) or 'none'}.")
+    return str(folder / names[0])

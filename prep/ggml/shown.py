@@ -1,0 +1,59 @@
+"""Extracted tensors as people see them: the summary's figures and the report's sections."""
+
+from collections import Counter
+from typing import Any
+
+from prep.core.manifest import Manifest
+from prep.core.sections import Bars, Figures, Section, Table
+from prep.core.units import show_size
+
+_HISTOGRAMS = 48
+
+
+def figures(manifest: Manifest) -> Figures:
+    types = Counter(info["type"] for info in _tensors(manifest))
+    return {
+        "tensors": f"{len(manifest.files):,} in {show_size(manifest.bytes)}",
+        "types": ", ".join(f"{count:,} {name}" for name, count in types.most_common()),
+        "non-finite values": f"{manifest.stats['non_finite']:,}",
+    }
+
+
+def table(manifest: Manifest) -> Table:
+    def row(info: dict[str, Any]) -> list[str | int]:
+        shape = "×".join(map(str, info["shape"])) or "scalar"
+        moments = [
+            "-" if info[name] is None else f"{info[name]:.6g}" for name in ("mean", "std", "min", "max")
+        ]
+        return [
+            info["tensor"],
+            shape,
+            info["type"],
+            show_size(4 * info["values"]),
+            *moments,
+            info["non_finite"],
+        ]
+
+    columns = ["tensor", "shape", "type", "size", "mean", "std", "min", "max", "non-finite"]
+    return Table(
+        "Tensors", columns, list(map(row, _tensors(manifest))), "The figures are over the finite values."
+    )
+
+
+def sections(manifest: Manifest) -> list[Section]:
+    plotted = [info for info in _tensors(manifest) if info["histogram"]]
+    rest = f" The manifest has all {len(plotted):,} histograms." if len(plotted) > _HISTOGRAMS else ""
+    return [table(manifest), *(_histogram(info, rest) for info in plotted[:_HISTOGRAMS])]
+
+
+def _tensors(manifest: Manifest) -> list[dict[str, Any]]:
+    return [entry.info for entry in manifest.files if entry.info]
+
+
+def _histogram(info: dict[str, Any], rest: str) -> Bars:
+    counts = info["histogram"]
+    width = (info["max"] - info["min"]) / len(counts)
+    labels = [f"{info['min'] + (number + 0.5) * width:.3g}" for number in range(len(counts))]
+    return Bars(
+        info["tensor"], labels, counts, "value", "count", f"Of {sum(counts):,} evenly spaced values.{rest}"
+    )

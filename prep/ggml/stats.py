@@ -1,0 +1,66 @@
+"""A tensor's figures, gathered chunk by chunk in float64."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from prep.ggml.decode import Array
+
+_SAMPLE = 1 << 14
+_BINS = 32
+
+
+@dataclass
+class Stats:
+    """Over the finite values. The others are only counted."""
+
+    count: int = 0
+    non_finite: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+    """Of the distances from the mean, which unlike plain squares lose nothing to a large mean."""
+    low: float = math.inf
+    high: float = -math.inf
+    sample: list[Array] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, values: Array, whole_size: int) -> "Stats":
+        low, high, size = float(values.min()), float(values.max()), len(values)
+        if not math.isfinite(low - high):
+            values = values[np.isfinite(values)]
+            if not len(values):
+                return cls(non_finite=size)
+            low, high = float(values.min()), float(values.max())
+        wide = values.astype(np.float64)
+        wide -= (mean := float(np.einsum("i->", wide)) / len(wide))
+        # An odd step does not fall in with the blocks of a quantised type.
+        sample = values[:: whole_size // _SAMPLE | 1].copy()
+        return cls(len(wide), size - len(wide), mean, float(wide @ wide), low, high, [sample])
+
+    def add(self, other: "Stats") -> None:
+        self.non_finite += other.non_finite
+        if other.count:
+            total, gap = self.count + other.count, other.mean - self.mean
+            self.squares += other.squares + gap * gap * self.count * other.count / total
+            self.mean, self.count = self.mean + gap * (other.count / total), total
+            self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+            self.sample += other.sample
+
+    def to_json(self) -> dict[str, Any]:
+        if not self.count:
+            return dict.fromkeys(["mean", "std", "min", "max"]) | {
+                "non_finite": self.non_finite,
+                "histogram": [],
+            }
+        places = (np.concatenate(self.sample).astype(np.float64) - self.low) / (self.high - self.low or 1)
+        counts = np.bincount(np.minimum((places * _BINS).astype(np.int64), _BINS - 1), minlength=_BINS)
+        return {
+            "mean": self.mean,
+            "std": math.sqrt(self.squares / self.count),
+            "min": self.low,
+            "max": self.high,
+            "non_finite": self.non_finite,
+            "histogram": counts.tolist() if self.high > self.low else [int(counts.sum())],
+        }
