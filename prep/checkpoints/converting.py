@@ -25,6 +25,7 @@ from prep.core.stage import Stage
 from prep.core.threads import ordered_map
 
 _CHUNK_VALUES = 1 << 20
+_MOST_THREADS = 8  # more would outrun the hashing, and each holds chunks in memory
 
 
 @dataclass
@@ -126,7 +127,7 @@ def convert(
     max_error: float | None,
 ) -> list[Outcome]:
     outputs = [_Output(stage, variant, _known_errors(stage)) for stage, variant in work]
-    workers = work[0][0].job.workers
+    workers = min(work[0][0].job.workers, _MOST_THREADS)
     # Our threads are the parallelism. BLAS's own would only fight them.
     with threadpool_limits(1, "blas"):
         if max_error is not None:

@@ -7,9 +7,8 @@ import numpy as np
 
 from prep.checkpoints.header import BITS
 from prep.checkpoints.numbers import NUMPY, Array, to_float32, whole
-from prep.checkpoints.variants import group_size
+from prep.checkpoints.variants import Unquantisable, group_size
 from prep.checkpoints.weights import Weight
-from prep.core.errors import InputError
 from prep.core.names import printable
 
 _IN_CACHE = 1 << 17
@@ -56,8 +55,9 @@ class Rows:
         ]
         if scales.shape[-1] > 1:
             scales = np.repeat(scales, weight.blocks[-1], axis=-1)[:, : self.width]
-        values = values * scales
-        return rotate(values, weight.rotation) if weight.rotation else values
+        with np.errstate(all="ignore"):  # NaN passes, and is refused where it would be quantised
+            values = values * scales
+            return rotate(values, weight.rotation) if weight.rotation else values
 
     @functools.cached_property
     def _scales(self) -> Array:
@@ -81,6 +81,7 @@ def quantise(variant: str, rows: Rows, raw: bytes, start: int, largest: float = 
     codes = np.empty((count, rows.width), NUMPY["F8_E4M3" if variant == "fp8" else "I8"])
     scales = np.full(count, max(np.float32(largest) / np.float32(448), _SMALLEST_SCALE), np.float32)
     errors, norms = np.empty((2, count), np.float32)
+    spare = np.empty((min(step, count), rows.width), np.float32)
     group = group_size(rows.width) if variant == "int8_convrot" else None
     with np.errstate(all="ignore"):
         for at in range(0, count, step):
@@ -90,18 +91,19 @@ def quantise(variant: str, rows: Rows, raw: bytes, start: int, largest: float = 
             if variant != "fp8":
                 peaks = np.maximum(values.max(axis=1), -values.min(axis=1))
                 scales[part] = np.maximum(peaks / np.float32(127), _SMALLEST_SCALE)
-            scaled = values / scales[part, None]  # within the codes' range, by the choice of the scale
+            # Within the codes' range, by the choice of the scale. In place, it stays in the cache.
+            scaled = np.divide(values, scales[part, None], out=values if values.flags.writeable else None)
             if variant == "fp8":
                 codes[part] = scaled
                 rounded = to_float32(codes[part].view(np.uint8).data, "F8_E4M3").reshape(scaled.shape)
             else:
-                codes[part] = rounded = np.rint(scaled)
+                codes[part] = rounded = np.rint(scaled, out=spare[: len(scaled)])
             # The rotation keeps lengths, so the error needs no way back.
             rounded -= scaled
             errors[part], norms[part] = np.vecdot(rounded, rounded), np.vecdot(scaled, scaled)
     if not np.isfinite(scales).all():
         name = printable(rows.weight.tensor.name)
-        raise InputError(
+        raise Unquantisable(
             f"{name} holds NaN or infinity, so it cannot be quantised.\nMend it, or leave it with exclude={name}."
         )
     squares = scales.astype(np.float64) ** 2

@@ -20,6 +20,10 @@ _CONVROT_METADATA = {"quantization_format": "int8_convrot", "convrot_format": "c
 _STALE_METADATA = {LAYERS, "quantization_config", *_CONVROT_METADATA}
 
 
+class Unquantisable(InputError):
+    """The same request can never succeed, so its work is not worth keeping."""
+
+
 def group_size(columns: int) -> int | None:
     return next((size for size in GROUP_SIZES if columns % size == 0), None)
 
@@ -58,7 +62,7 @@ class Variant:
                 some(dict.fromkeys(choice.reason for choice in left.choices.values()), 9)
                 or "there is no 2-D weight"
             )
-            raise InputError(
+            raise Unquantisable(
                 f"{self.name} would quantise nothing ({reasons}).\n"
                 "Choose layers with include=PATTERN or like=FILE, or ask for variants=bf16 alone."
             )

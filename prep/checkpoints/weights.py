@@ -29,7 +29,8 @@ _FOREIGN = {
 _ANY_FOREIGN = re.compile("|".join(_FOREIGN))
 _OUR_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "w8a8_int8")
 _OUR_FORMATS = ("int8_tensorwise", "float8_e4m3fn", "float8_e5m2")
-_LEFTOVER = re.compile(r"(.*\.)?(scaled_fp8|scale_input|input_scale|comfy_quant)")
+_MARKERS = ("scaled_fp8", "comfy_quant")
+_INPUT_SCALES = ("scale_input", "input_scale")
 _ORPHAN = re.compile(r"(.*\.)?(weight_scale(_inv)?|scale_weight)")
 
 
@@ -73,27 +74,48 @@ def weights_of(checkpoint: Checkpoint) -> list[Weight]:
         if layer is None and not (coded and scales):
             weights.append(Weight(tensor))  # a parameter may well be called x_scale
             continue
-        marker = {} if layer is None else listed.get(layer[:-1]) or _marker(tensors.get(layer[:-1] + MARKER))
+        marker: dict[str, Any] = {}
+        if layer is not None:
+            # Either may be the only one to mention the rotation.
+            marker = _flat(_marker(tensors.get(layer[:-1] + MARKER))) | _flat(listed.get(layer[:-1], {}))
+            if coded or scales or marker:  # elsewhere these are parameters like any other
+                used.update(layer + each for each in _INPUT_SCALES)
         used.update(scale.name for scale in scales)
         weights.append(_weight(tensor, scales, marker, config, coded))
-    weights = [
-        each for each in weights if each.tensor.name not in used and not _LEFTOVER.fullmatch(each.tensor.name)
-    ]
-    for each in weights:
-        if _ORPHAN.fullmatch(each.tensor.name):
-            raise _refused(each.tensor, "is a scale, but its weight is missing")
+    weights = [w for w in weights if w.tensor.name not in used and _leaf(w.tensor) not in _MARKERS]
+    _refuse_stray_scales(weights)
     return weights
 
 
-def _weight(tensor: Tensor, scales: list[Tensor], marker: Any, config: dict[str, Any], coded: bool) -> Weight:
+def _refuse_stray_scales(weights: list[Weight]) -> None:
+    """Codes that were cast without their scale would look like a result."""
+    unscaled = {w.layer for w in weights if w.tensor.dtype in (*FP8, "I8") and not w.scale}
+    for tensor in (weight.tensor for weight in weights):
+        if _ORPHAN.fullmatch(tensor.name):
+            raise _refused(tensor, "is a scale, but its weight is missing")
+        if "scale" in _leaf(tensor) and tensor.name.rpartition(".")[0] in unscaled:
+            raise _refused(
+                tensor, "looks like the scale of a quantised weight, in a spelling that prep lacks"
+            )
+
+
+def _leaf(tensor: Tensor) -> str:
+    return tensor.name.rpartition(".")[2]
+
+
+def _flat(marker: Any) -> dict[str, Any]:
     if not isinstance(marker, dict):
-        marker = {"format": marker}
-    if isinstance(marker.get("params"), dict):
-        marker = marker["params"] | marker
+        return {"format": marker}
+    return marker["params"] | marker if isinstance(marker.get("params"), dict) else marker
+
+
+def _weight(
+    tensor: Tensor, scales: list[Tensor], marker: dict[str, Any], config: dict[str, Any], coded: bool
+) -> Weight:
     if marker.get("format", _OUR_FORMATS[0]) not in _OUR_FORMATS:
         raise _refused(tensor, f"is quantised as {marker['format']}, which prep cannot decode")
     if not scales:
-        if tensor.dtype == "I8" and marker:
+        if coded and (marker or config.get("weight_block_size")):
             raise _refused(tensor, "is marked as quantised, but its scale is missing")
         return Weight(tensor)
     if len(scales) > 1:
@@ -132,7 +154,7 @@ def _blocks(tensor: Tensor, scale: Tensor, config: dict[str, Any]) -> tuple[int,
     for length, count, size in zip(shape, counts, sizes, strict=False):
         if count in (1, length):
             blocks.append(max(1, length // max(1, count)))
-        elif count == math.ceil(length / size) and (stated or scale.name.endswith("_inv") or length % count):
+        elif count == math.ceil(length / size):
             blocks.append(size)
         elif count and length % count == 0 and not stated:
             blocks.append(length // count)

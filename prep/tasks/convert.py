@@ -13,7 +13,7 @@ from prep.checkpoints.copying import write_small
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.layers import Rule
 from prep.checkpoints.shards import shard_patterns
-from prep.checkpoints.variants import VARIANTS, Variant
+from prep.checkpoints.variants import VARIANTS, Unquantisable, Variant
 from prep.checkpoints.weights import config_of, weights_of, without_quantization_config
 from prep.core.names import printable
 from prep.core.patterns import parse_pattern
@@ -92,13 +92,22 @@ def plan(settings: Settings, job: Job) -> Plan:
         from prep.checkpoints.converting import convert
 
         work = [(stage, variants[stage.target.name]) for stage in stages if stage.target.name in variants]
-        outcomes = convert(source, weights, work, settings.max_error) if work else []
+        try:
+            outcomes = convert(source, weights, work, settings.max_error) if work else []
+        except Unquantisable:
+            for stage, variant in work:
+                if variant.name != "bf16":  # whose work outlives another choice of layers
+                    stage.abandon()
+            raise
         for stage in stages[len(work) :]:
             outcomes.append(Outcome([write_small(stage, *each) for each in companions.items()], {}))
         return outcomes
 
     return Plan(
-        targets, finish, describe=lambda: _describe(list(variants.values())), libraries=("numpy", "ml_dtypes")
+        targets,
+        finish,
+        describe=lambda: _describe(list(variants.values()), settings.max_error),
+        libraries=("numpy", "ml_dtypes"),
     )
 
 
@@ -111,7 +120,8 @@ def _is_the_input(stem: str, settings: Settings, source: Checkpoint, job: Job) -
 
 
 def _companions(source: Checkpoint, job: Job) -> Mapping[str, Blob | bytes]:
-    companions = companions_of(source, job)
+    found = companions_of(source, job).items()
+    companions = {name: blob for name, blob in found if not re.search(r"quant\w*_config", name)}
     config = config_of(source) if source.companions else {}
     if (clean := without_quantization_config(config)) == config:
         return companions
@@ -120,14 +130,15 @@ def _companions(source: Checkpoint, job: Job) -> Mapping[str, Blob | bytes]:
             "config.json is the source's, so it keeps its quantization_config. Another out gets a clean one."
         )
         return companions
-    kept = {name: blob for name, blob in companions.items() if not re.search(r"quant\w*_config", name)}
-    return {**kept, "config.json": json.dumps(clean, indent=2).encode() + b"\n"}
+    return {**companions, "config.json": json.dumps(clean, indent=2).encode() + b"\n"}
 
 
-def _describe(variants: Sequence[Variant]) -> Iterator[str]:
+def _describe(variants: Sequence[Variant], max_error: float | None) -> Iterator[str]:
     for variant in variants:
         for layer, choice in variant.choices.items():
             yield f"{variant.name}: {'quantise' if choice.quantise else 'leave   '} {printable(layer)}: {choice.reason}"
+    if max_error is not None:
+        yield f"A dry run measures nothing: layers with an error above {max_error:g} will be left too."
 
 
 TASK = Task(

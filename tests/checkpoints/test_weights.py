@@ -1,0 +1,167 @@
+"""Quantised sources: every spelling is decoded once, and the rest is refused by name."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import prep
+
+L = "lm_head"  # which the default rule would never have quantised
+FP8 = torch.float8_e4m3fn
+BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+
+
+def rand(*shape):
+    return torch.rand(shape, generator=torch.Generator().manual_seed(sum(shape))) + 0.5
+
+
+def codes(*shape, dtype=FP8):
+    return (rand(*shape) * 100 - 100).to(dtype)
+
+
+def marker(**body):
+    return torch.tensor(list(json.dumps(body).encode()), dtype=torch.uint8)
+
+
+def spread(scale, shape, size):
+    return scale.repeat_interleave(size[0], -2).repeat_interleave(size[1], -1)[..., : shape[-2], : shape[-1]]
+
+
+def to_bf16(tensors, config=None, metadata=None):
+    Path("in").mkdir(exist_ok=True)
+    if tensors:
+        save_file(tensors, "in/model.safetensors", metadata)
+    if config:
+        Path("in/config.json").write_text(json.dumps({"width": 1, "quantization_config": config}))
+    prep.run("convert", input="in", variants="bf16", out="out", tracking="none")
+    return load_file("out/model_bf16.safetensors")
+
+
+def assert_only(found, name, values):
+    assert list(found) == [name]
+    assert torch.equal(found[name], values.bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "spelling", "shape"),
+    [
+        (FP8, "weight_scale", ()),
+        (torch.int8, "weight_scale", ()),
+        (torch.float8_e4m3fnuz, "weight_scale", (6, 1)),
+        (torch.float8_e5m2, "scale_weight", (1,)),
+        (FP8, "scale_weight", (6,)),
+    ],
+)
+def test_a_scale_for_the_weight_or_for_each_row_is_applied_and_its_markers_go(dtype, spelling, shape):
+    weight, scale = codes(6, 6, dtype=dtype), rand(*shape)
+    extras = {f"{L}.scale_input": rand(), f"{L}.input_scale": rand(), "scaled_fp8": torch.zeros(0, dtype=FP8)}
+    found = to_bf16({f"{L}.weight": weight, f"{L}.{spelling}": scale, **extras})
+    assert_only(found, f"{L}.weight", weight.float() * scale.reshape(-1, 1))
+
+
+@pytest.mark.parametrize(
+    ("spelling", "shape", "size", "config"),
+    [
+        ("weight_scale_inv", (200, 300), (128, 128), BLOCKS),
+        ("weight_scale_inv", (192, 192), (128, 128), None),
+        ("weight_scale_inv", (100, 70), (64, 32), BLOCKS | {"weight_block_size": [64, 32]}),
+        ("weight_scale_inv", (1100, 1000), (128, 128), BLOCKS),
+        ("weight_scale", (192, 192), (128, 128), {"quant_method": "compressed-tensors"}),
+        ("weight_scale", (4, 256), (1, 32), None),
+    ],
+)
+def test_scales_by_the_block_are_applied_with_a_partial_last_block(spelling, shape, size, config):
+    weight, scale = codes(*shape), rand(-(-shape[0] // size[0]), -(-shape[1] // size[1]))
+    found = to_bf16({f"{L}.weight": weight, f"{L}.{spelling}": scale}, config)
+    assert_only(found, f"{L}.weight", weight.float() * spread(scale, shape, size))
+
+
+def test_stacked_experts_are_dequantised():
+    weight, scale = codes(3, 130, 256), rand(3, 2, 2)
+    found = to_bf16({"experts.up": weight, "experts.up_scale_inv": scale}, BLOCKS)
+    assert_only(found, "experts.up", weight.float() * spread(scale, weight.shape, (128, 128)))
+
+
+def test_a_scale_may_lie_in_another_shard():
+    Path("in").mkdir()
+    save_file({f"{L}.weight": codes(4, 4)}, "in/model-00001-of-00002.safetensors")
+    save_file({f"{L}.weight_scale_inv": rand(1, 1)}, "in/model-00002-of-00002.safetensors")
+    assert_only(to_bf16(None, BLOCKS), f"{L}.weight", codes(4, 4).float() * rand(1, 1))
+
+
+ROTATED = {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 4}
+
+
+@pytest.mark.parametrize(
+    ("marked", "listed"),
+    [
+        (marker(**ROTATED), None),
+        (marker(format="int8_tensorwise", params={"convrot": True, "convrot_groupsize": 4}), None),
+        (torch.cat([marker(**ROTATED), torch.zeros(5, dtype=torch.uint8)]), None),
+        (None, ROTATED),
+        (marker(**ROTATED), {"format": "int8_tensorwise"}),
+    ],
+)
+def test_a_rotation_is_undone_wherever_it_is_stated(marked, listed):
+    weight = codes(3, 4, dtype=torch.int8)
+    tensors = {f"{L}.weight": weight, f"{L}.weight_scale": torch.full((3, 1), 0.25)}
+    tensors |= {} if marked is None else {f"{L}.comfy_quant": marked}
+    metadata = {"_quantization_metadata": json.dumps({"layers": {L: listed}})} if listed else {}
+    found = to_bf16(tensors, None, metadata | {"quantization_format": "int8_convrot", "by": "me"})
+    assert_only(found, f"{L}.weight", weight / 4 @ (1 - 2 * torch.eye(4).flip(0)) / 2)
+    assert safe_open("out/model_bf16.safetensors", "pt").metadata() == {"by": "me"}
+
+
+@pytest.mark.parametrize("config", [BLOCKS, None])
+def test_no_quantization_config_comes_along(config):
+    Path("in").mkdir()
+    Path("in/config.json").write_text('{"width": 1}')
+    Path("in/hf_quant_config.json").write_text("{}")
+    to_bf16({f"{L}.weight": codes(4, 4), f"{L}.weight_scale": rand()}, config)
+    assert json.loads(Path("out/config.json").read_text()) == {"width": 1}
+    assert not Path("out/hf_quant_config.json").exists()
+
+
+def test_parameters_that_only_sound_like_scales_stay():
+    tensors = {"a.input_scale": rand(2), "a.weight": rand(2, 2), "b": rand(2), "b_scale": rand(2)}
+    assert to_bf16(tensors).keys() == tensors.keys()
+
+
+def test_fp8_without_scales_is_cast():
+    assert_only(to_bf16({f"{L}.weight": codes(4, 4)}), f"{L}.weight", codes(4, 4).float())
+
+
+@pytest.mark.parametrize(
+    ("leaves", "config", "said"),
+    [
+        ({"qweight": codes(4, 4, dtype=torch.int32), "g_idx": rand(4)}, None, "with GPTQ,"),
+        ({"qweight": codes(4, 4, dtype=torch.int32)}, {"quant_method": "awq"}, "with AWQ"),
+        ({"weight": codes(4, 1, dtype=torch.uint8), "weight.absmax": rand(1)}, None, "bitsandbytes"),
+        ({"weight": codes(4, 4, dtype=torch.int8), "SCB": rand(4)}, None, "bitsandbytes"),
+        ({"weight": codes(4, 4, dtype=torch.uint8), "weight_scale_2": rand()}, None, "NVFP4"),
+        ({"weight": codes(4, 4, dtype=torch.uint8), "weight_scale": rand()}, None, "packed format"),
+        ({"weight": rand(4, 4)}, {"quant_method": "aqlm"}, "with aqlm"),
+        ({"weight": codes(4, 4), "comfy_quant": marker(format="mxfp8")}, None, "as mxfp8"),
+        ({"weight": codes(4, 4), "comfy_quant": marker(format="float8_e4m3fn")}, None, "scale is missing"),
+        ({"weight": codes(4, 4)}, BLOCKS, "scale is missing"),
+        ({"weight": codes(4, 4), "qscale_weight": rand()}, None, "spelling"),
+        ({"weight": codes(4, 4), "comfy_quant": marker()[:1]}, None, "not the JSON"),
+        ({"weight_scale": rand()}, None, "weight is missing"),
+        ({"weight": codes(4, 4), "weight_scale": rand(), "scale_weight": rand()}, None, "two scales"),
+        ({"weight": rand(4, 4), "weight_scale": rand()}, None, "may not have been applied"),
+        ({"weight": codes(4, 4), "weight_scale": rand(3, 3)}, None, "do not fit"),
+        (
+            {"weight": codes(4, 6), "weight_scale": rand(), "comfy_quant": marker(**ROTATED)},
+            None,
+            "groups of 4",
+        ),
+    ],
+)
+def test_what_cannot_be_decoded_is_refused_before_anything_is_written(leaves, config, said):
+    with pytest.raises(prep.PrepError, match=said):
+        to_bf16({f"{L}.{leaf}": tensor for leaf, tensor in leaves.items()}, config)
+    assert not Path("out").exists()
