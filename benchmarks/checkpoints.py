@@ -68,7 +68,9 @@ def rows(bench: Bench) -> Iterator[Row]:
 
 def _rows(bench: Bench, folder: Path) -> Iterator[Row]:
     size = 2e9 * bench.scale
-    tiny, tenth, whole = (_cases(bench, folder / f"{n}", each) for n, each in enumerate((0, size / 10, size)))
+    tiny, tenth, whole = (
+        _cases(bench, folder / f"{n}", each) for n, each in enumerate((409_600, size / 10, size))
+    )
     peer_start = bench.once(tiny["shard"][1]).seconds
     for task, (command, peer) in whole.items():
         small = bench.once(tenth[task][0])

@@ -12,7 +12,8 @@ from prep.core.plan import digest
 from prep.core.stage import Stage
 from prep.core.stream import Stream
 
-BLOCK = 4 << 20
+BLOCK = 1 << 20
+"""Larger blocks come fresh from the kernel each time, and their page faults cost as much as the copy."""
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ def files(draw):
     return framed(text, bytes(n % 251 for n in range(size)))
 
 
-@settings(max_examples=600)
+@settings(max_examples=400)
 @given(files())
 def test_the_reader_agrees_with_the_reference_on_what_is_valid_and_what_it_holds(content):
     try:

@@ -73,7 +73,7 @@ def test_mistakes_are_named_and_leave_no_output(second, named):
 
 
 def test_an_interrupted_cast_goes_on_inside_its_tensor(monkeypatch):
-    values = np.random.default_rng(0).random(4_000_001, np.float32)
+    values = np.random.default_rng(0).random(1_000_001, np.float32)
     keys = {
         "input": [{"path": str(write("a.safetensors", {"w": floats(values)})), "cast": "bf16"}],
         "out": "out",

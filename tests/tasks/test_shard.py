@@ -92,8 +92,8 @@ def test_ranks_in_any_order_give_the_bytes_of_one_process():
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_an_interrupted_run_goes_on_inside_a_tensor(monkeypatch, workers):
-    tensors = {name: tensor("U8", 14_000_001, seed=n) for n, name in enumerate("ab")}
-    keys = {"input": write("model.safetensors", tensors), "shard_size": "15MB", "workers": workers}
+    tensors = {name: tensor("U8", 4_000_001, seed=n) for n, name in enumerate("ab")}
+    keys = {"input": write("model.safetensors", tensors), "shard_size": "5MB", "workers": workers}
     run("shard", out="whole", **keys)
     later = interrupt(monkeypatch, reads=3)
     with pytest.raises(KeyboardInterrupt):
@@ -101,7 +101,7 @@ def test_an_interrupted_run_goes_on_inside_a_tensor(monkeypatch, workers):
     assert not shards_in("out")
     later.clear()
     run("shard", out="out", **keys)
-    assert sum(later) < 28_000_000
+    assert sum(later) < 8_000_000
     assert contents("out") == contents("whole")
 
 

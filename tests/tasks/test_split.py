@@ -128,14 +128,14 @@ def test_convert_in_place_feeds_split():
 
 
 def test_an_interrupted_split_resumes_and_ranks_complete_it(monkeypatch):
-    core = {"model.a": tensor("U8", 14_000_000)}
+    core = {"model.a": tensor("U8", 4_000_000)}
     ming(["bf16"], core)
     keys, later = {"input": "root", "variants": "bf16", "workers": 1}, interrupt(monkeypatch, reads=4)
     with pytest.raises(KeyboardInterrupt):
         run("split", **keys)
     for rank in (1, 0):
         run("split", layout={"rank": rank, "world_size": 2}, **keys)
-    assert sum(later) < 28_000_000
+    assert sum(later) < 8_000_000
     assert read(at(next(iter(OUTPUTS)))) == core
 
 
