@@ -17,7 +17,7 @@ PEER_SHARE = 8
 
 def rows(bench: Bench) -> Iterator[Row]:
     layers = max(2, round(2e9 * bench.scale / LAYER_BYTES + 0.49))
-    fewer = max(2, layers // PEER_SHARE)
+    fewer = min(layers, max(6, layers // PEER_SHARE))  # with fewer, the noise in their start-up decides
     large, small = _source(bench, "large", [WIDTH] * layers), _source(bench, "small", [WIDTH] * fewer)
     tiny, kept = _source(bench, "tiny", [256]), bench.work / "convert-to-quant.safetensors"
 
