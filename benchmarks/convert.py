@@ -77,7 +77,7 @@ def _source(bench: Bench, name: str, heights: Sequence[int]) -> Path:
                 for at in range(0, spec.bytes, LAYER_BYTES):
                     file.write(_layer()[: spec.bytes - at])
 
-    return bench.built(f"convert-{name}", build) / "model.safetensors"
+    return bench.built(f"convert-{name}-{sum(heights)}", build) / "model.safetensors"
 
 
 def _error(source: Path, output: Path) -> float:

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,18 +12,23 @@ from prep.core.names import printable
 
 Array = NDArray[Any]
 
-NUMPY: dict[str, Any] = {
-    "F64": np.float64,
-    "F32": np.float32,
-    "F16": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
-    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-    "I8": np.int8,
+_NATIVE = {"F64": "float64", "F32": "float32", "F16": "float16", "I8": "int8"}
+_EXTENDED = {
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
 }
+
+
+def numpy_type(dtype: str) -> Any:
+    if dtype in _NATIVE:
+        return np.dtype(_NATIVE[dtype])
+    import ml_dtypes  # slow to load, and bf16 to int8 does without it
+
+    return getattr(ml_dtypes, _EXTENDED[dtype])
 
 
 def to_float32(data: bytes | memoryview, dtype: str) -> Array:
@@ -35,13 +39,13 @@ def to_float32(data: bytes | memoryview, dtype: str) -> Array:
         # A table is several times as fast as numpy's conversions of these.
         return _table(dtype).take(np.frombuffer(data, np.uint16 if dtype == "F16" else np.uint8))
     with np.errstate(over="ignore", invalid="ignore"):
-        return np.frombuffer(data, NUMPY[dtype]).astype(np.float32, copy=False)
+        return np.frombuffer(data, numpy_type(dtype)).astype(np.float32, copy=False)
 
 
 def from_float32(values: Array, dtype: str) -> memoryview:
     """Rounds to nearest even, and keeps NaN."""
     with np.errstate(over="ignore", invalid="ignore"):
-        return values.astype(NUMPY[dtype]).reshape(-1).view(np.uint8).data
+        return values.astype(numpy_type(dtype)).reshape(-1).view(np.uint8).data
 
 
 def cast(data: bytes, source: Spec, dtype: str) -> memoryview:
@@ -61,4 +65,4 @@ def whole(tensor: Tensor) -> Array:
 def _table(dtype: str) -> Array:
     codes = np.arange(1 << 16, dtype=np.uint16) if dtype == "F16" else np.arange(256, dtype=np.uint8)
     with np.errstate(invalid="ignore"):
-        return np.asarray(codes.view(NUMPY[dtype]), np.float32)
+        return np.asarray(codes.view(numpy_type(dtype)), np.float32)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from prep.checkpoints.header import BITS
-from prep.checkpoints.numbers import NUMPY, Array, to_float32, whole
+from prep.checkpoints.numbers import Array, numpy_type, to_float32, whole
 from prep.checkpoints.variants import Unquantisable, group_size
 from prep.checkpoints.weights import Weight
 from prep.core.names import printable
@@ -78,7 +78,7 @@ def quantise(variant: str, rows: Rows, raw: bytes, start: int, largest: float = 
     """`largest` is the whole weight's largest magnitude, which fp8 needs."""
     row_bytes = rows.width * BITS[rows.weight.tensor.dtype] // 8
     count, step = len(raw) // row_bytes, max(1, _IN_CACHE // rows.width)
-    codes = np.empty((count, rows.width), NUMPY["F8_E4M3" if variant == "fp8" else "I8"])
+    codes = np.empty((count, rows.width), numpy_type("F8_E4M3" if variant == "fp8" else "I8"))
     scales = np.full(count, max(np.float32(largest) / np.float32(448), _SMALLEST_SCALE), np.float32)
     errors, norms = np.empty((2, count), np.float32)
     spare = np.empty((min(step, count), rows.width), np.float32)
