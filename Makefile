@@ -13,7 +13,7 @@ setup: .venv/.all
 test: .venv/.all
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
-peers: .venv/.all .peers/.installed
+peers: .venv/.all .peers/.installed .peers-llama/.installed
 	$(PEERS) $(BIN)/python -m pytest -q -n 2 --dist loadfile -m peer
 
 check: .venv/.all
@@ -26,7 +26,7 @@ format: .venv/.all
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-bench: .venv/.all .peers/.installed
+bench: .venv/.all .peers/.installed .peers-llama/.installed
 	$(PEERS) $(BIN)/python -m benchmarks $(ARGS)
 
 # Writes down what .venv holds. Upgrade there first.
@@ -50,4 +50,13 @@ $(BIN)/python:
 .peers/.installed: peers.txt | $(BIN)/python
 	rm -rf .peers
 	$(BIN)/python -m pip install --quiet --no-deps --target .peers --requirement peers.txt
+	@touch $@
+
+# llama.cpp makes real GGUF files, and its libggml is the reference decoder.
+.peers-llama/.installed:
+	@command -v micromamba > /dev/null || { \
+		echo "The peer checks and benchmarks need micromamba, to install llama.cpp from conda-forge." >&2; \
+		echo "Put it on your PATH and run make again: https://mamba.readthedocs.io" >&2; exit 1; }
+	rm -rf .peers-llama
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.peers-llama" --override-channels --channel conda-forge 'llama.cpp=*=cpu*'
 	@touch $@

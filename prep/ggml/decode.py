@@ -2,21 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from prep.ggml.fast import FAST, Array, half
 from prep.ggml.types import TYPES
 
-Array = NDArray[Any]
-
 _PLAIN = {"F32": "f4", "F16": "f2", "F64": "f8", "I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8"}
-
-
-def _half(blocks: Array) -> Array:
-    """The scale that leads each block."""
-    return blocks[:, :2].view("<f2").astype(np.float32)
 
 
 def _f8_e4m3(blocks: Array) -> Array:
@@ -26,16 +18,16 @@ def _f8_e4m3(blocks: Array) -> Array:
 
 
 def _q1_0(blocks: Array) -> Array:
-    return np.where(np.unpackbits(blocks[:, 2:], axis=1, bitorder="little"), _half(blocks), -_half(blocks))
+    return np.where(np.unpackbits(blocks[:, 2:], axis=1, bitorder="little"), half(blocks), -half(blocks))
 
 
 def _q2_0(blocks: Array) -> Array:
     codes = (blocks[:, 2:, None] >> np.arange(0, 8, 2, dtype=np.uint8) & 3).reshape(len(blocks), -1)
-    return np.multiply(codes.view(np.int8) - np.int8(1), _half(blocks), dtype=np.float32)
+    return np.multiply(codes.view(np.int8) - np.int8(1), half(blocks), dtype=np.float32)
 
 
 _LACKING: dict[str, Callable[[Array], Array]] = {
-    "Q8_1": lambda blocks: blocks[:, 4:].view(np.int8) * _half(blocks),
+    "Q8_1": lambda blocks: blocks[:, 4:].view(np.int8) * half(blocks),
     "Q8_K": lambda blocks: blocks[:, 4:260].view(np.int8) * blocks[:, :4].view("<f4"),
     "Q1_0": _q1_0,
     "Q2_0": _q2_0,
@@ -54,7 +46,7 @@ def decoder(type_id: int, big_endian: bool = False) -> Callable[[bytes | memoryv
         )
     if kind.name in _PLAIN:
         return lambda data: np.frombuffer(data, order + _PLAIN[kind.name]).astype(np.float32, copy=False)
-    decode = _LACKING.get(kind.name) or _from_package(type_id)
+    decode = (_LACKING | FAST).get(kind.name) or _from_package(type_id)
     return lambda data: decode(np.frombuffer(data, np.uint8).reshape(-1, kind.block_bytes)).reshape(-1)
 
 

@@ -14,7 +14,8 @@ from prep.core.progress import Progress
 from prep.core.stage import Stage
 from prep.core.threads import ordered_map
 from prep.core.workfile import WorkFile
-from prep.ggml.decode import Array, decoder
+from prep.ggml.decode import decoder
+from prep.ggml.fast import Array
 from prep.ggml.header import Tensor
 from prep.ggml.model import Model
 from prep.ggml.stats import Stats

@@ -68,12 +68,12 @@ def open_model(location: str, pins: Mapping[str, str] | None = None) -> Model:
     tensors = [tensor for header in headers for tensor in header.tensors]
     if repeated := [name for name, count in Counter(tensor.name for tensor in tensors).items() if count > 1]:
         raise InputError(f"{location} has more than one tensor called {some(repeated)}.")
-    if (stated := given.metadata.get("split.tensors.count", len(tensors))) != len(tensors) and len(
-        headers
-    ) > 1:
-        raise InputError(
-            f"The parts of {location} hold {len(tensors):,} tensors, but it states {stated}. Download them again."
-        )
+    for header in headers if len(headers) > 1 else ():
+        if (stated := header.metadata.get("split.tensors.count", len(tensors))) != len(tensors):
+            raise InputError(
+                f"The parts of {location} hold {len(tensors):,} tensors, but {header.file.input.path} "
+                f"states {stated!r}. Download them again."
+            )
     metadata = {name: value for header in reversed(headers) for name, value in header.metadata.items()}
     return Model(metadata, tensors, inputs or [header.file.input for header in headers])
 

@@ -13,6 +13,14 @@ from prep.ggml.header import Tensor
 log = logging.getLogger(__name__)
 
 _LONGEST_STEM = 200
+_DEVICES = {
+    "con",
+    "prn",
+    "aux",
+    "nul",
+    *(f"{port}{number}" for port in ("com", "lpt") for number in range(10)),
+}
+"""Windows takes these for devices, whatever their suffix."""
 
 
 def select(
@@ -53,7 +61,7 @@ def file_names(tensors: Sequence[Tensor], suffix: str) -> dict[str, str]:
     stems = {
         tensor.name: re.sub(r"[^A-Za-z0-9_+-]", "_", tensor.name)[:_LONGEST_STEM] or "_" for tensor in tensors
     }
-    found, taken = {}, set()
+    found, taken = {}, set(_DEVICES)
     # A name that loses only its dots has the first right to its file, since tests hard-code those.
     for name in sorted(stems, key=lambda name: stems[name] != name.replace(".", "_")):
         stem = stems[name]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from prep.ggml.decode import Array
+from prep.ggml.fast import Array
 
 _SAMPLE = 1 << 14
 _BINS = 32
