@@ -6,7 +6,17 @@ from pathlib import Path
 
 from benchmarks.measure import Bench
 
-NAMES = ["tokenize", "formats", "remote", "ranks", "shuffle", "checkpoints", "convert", "gguf"]
+NAMES = [
+    "tokenize",
+    "formats",
+    "remote",
+    "ranks",
+    "shuffle",
+    "checkpoints",
+    "convert",
+    "gguf",
+    "hidden_states",
+]
 
 
 def main() -> None:

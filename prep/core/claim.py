@@ -14,7 +14,7 @@ from prep.core.disk import write_atomic
 from prep.core.errors import ConflictError
 from prep.core.journal import read_journals
 from prep.core.names import some
-from prep.core.plan import Job, Target, digest, setting_differences
+from prep.core.plan import Job, Target, digest, same, setting_differences
 from prep.core.stage import WORK, stage_folder
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,10 @@ class Claim:
         """Makes the stage this request's. Work that cannot serve it is dropped."""
         if unusable := unusable_work(self.job, self.target):
             log.info("Starting afresh, without the unfinished work in %s: %s.", self.job.out, unusable)
-            if self.target.additive and stored_request(self.folder):
+            # A task that adopts judges each file, so a changed input alone need not cost them.
+            old = stored_request(self.folder)
+            judged = old and self.target.adopts and same(self.target.identity, old["identity"], old["cwd"])
+            if self.target.additive and old and not judged:
                 commit(self.job.out, self.folder, published_by(self.folder, adopted=False), [])
             self.clear()
         request = {

@@ -20,6 +20,12 @@ class Layout:
                 f"layout.world_size={self.world_size} has ranks 0 to {self.world_size - 1}."
             )
 
+    def contiguous_share(self, count: int) -> range:
+        """The first `count % world_size` ranks take one more."""
+        each, remainder = divmod(count, self.world_size)
+        start = self.rank * each + min(self.rank, remainder)
+        return range(start, start + each + (self.rank < remainder))
+
 
 def available_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

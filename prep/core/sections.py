@@ -43,3 +43,10 @@ class Passages:
 Section = Table | Bars | Passages
 Figures = dict[str, str]
 """The main figures of an artifact, by label, formatted for people."""
+
+
+def doubling_bars(title: str, counts: Sequence[int], x_label: str, y_label: str) -> Bars:
+    """A histogram whose entry i counts the values from 2**i to 2**(i+1) - 1."""
+    first = next((power for power, count in enumerate(counts) if count), 0)
+    labels = [f"{2**power:,}–{2 ** (power + 1) - 1:,}" for power in range(first, len(counts))]
+    return Bars(title, labels, counts[first:], x_label, y_label)

@@ -8,7 +8,7 @@ import time
 import uuid
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ class Stage:
         """Files of a superseded artifact. They go when this one is published, so they cannot be adopted."""
         self._make_way, self._first_publication = make_way, threading.Lock()
         self._replaceable: set[str] = set()
+        self._condemned: list[str] = []
         self.folder = stage_folder(job.out, target.name)
         self.process = f"{time.time_ns():x}-{uuid.uuid4().hex[:8]}"
         self._journal = Journal(self.folder, self.process)
@@ -107,9 +108,9 @@ class Stage:
         os.replace(file.path, final)
         return entry
 
-    def reject(self, name: str) -> None:
-        """Lets a file in the way be replaced, once the task has found it to be a bad one of its own kind."""
-        self._replaceable.add(name)
+    def condemn(self, names: Iterable[str]) -> None:
+        """Files in the way that the task has judged, and may replace. They go before the next is published."""
+        self._condemned += names
 
     def adopt(self, name: str, info: dict[str, Any] | None = None) -> FileEntry:
         """Takes a file that already lies under its final name, untouched, once the task has checked it."""
@@ -145,7 +146,12 @@ class Stage:
     def bytes_held(self) -> int:
         """How much of the artifact is on the disk already, staged or in place."""
         placed = sum(entry.bytes for entry, work in self._files.values() if work is None)
-        with contextlib.suppress(FileNotFoundError):  # another rank may be renaming its files
+        with contextlib.suppress(FileNotFoundError):  # a file may vanish meanwhile
+            if self.target.adopts and self.target.additive:
+                unknown = (
+                    set(os.listdir(self.job.out)).difference(self._files).intersection(self.target.files)
+                )
+                placed += sum(os.path.getsize(self.job.out / name) for name in unknown)
             placed += sum(path.stat().st_size for path in self.folder.glob("*@*"))
         return placed
 
@@ -209,6 +215,8 @@ class Stage:
             if self._make_way:
                 self._make_way()
                 self._make_way = None
+            while self._condemned:
+                (self.job.out / self._condemned.pop()).unlink(missing_ok=True)
 
     def _note(self, entry: FileEntry, work: str | None, adopted: bool = False) -> None:
         self.record("file", entry=entry.to_json(), work=work, adopted=adopted)

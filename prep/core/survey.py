@@ -9,7 +9,7 @@ from pathlib import Path
 from prep.core.errors import ConflictError
 from prep.core.manifest import SUFFIX, DamagedManifest, Manifest, manifests_in
 from prep.core.names import some
-from prep.core.plan import Job, Target, differences
+from prep.core.plan import Job, Target, differences, same
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,10 @@ def survey(job: Job, target: Target, ours: Collection[str] = (), names: Collecti
                 f"{job.out} holds another artifact, {old.name}{SUFFIX}: {some(why)}.\n"
                 "Choose another out, or replace it with force=true."
             )
+        if why and target.adopts and old.name == target.name and same(target.identity, old.identity, old.cwd):
+            # Only an input differs, perhaps just by its time. The task will judge each file.
+            files.difference_update(target.files)
+            old = replace(old, files=[entry for entry in old.files if entry.path in files])
         if why:
             superseded.append(old)
         listed |= files

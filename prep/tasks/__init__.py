@@ -2,10 +2,20 @@
 
 from typing import Any
 
-from prep.tasks import convert, gguf_extract, merge, mix, shard, split, tokenize
+from prep.tasks import convert, gguf_extract, hidden_states, merge, mix, samples, shard, split, tokenize
 from prep.tasks.task import Task
 
 TASKS: dict[str, Task[Any]] = {
     task.name: task
-    for task in (tokenize.TASK, mix.TASK, shard.TASK, merge.TASK, convert.TASK, split.TASK, gguf_extract.TASK)
+    for task in (
+        tokenize.TASK,
+        mix.TASK,
+        shard.TASK,
+        merge.TASK,
+        convert.TASK,
+        split.TASK,
+        gguf_extract.TASK,
+        samples.TASK,
+        hidden_states.TASK,
+    )
 }

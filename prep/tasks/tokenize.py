@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from prep.core.claim import pinned_commits
-from prep.core.errors import InputError
 from prep.core.layout import Layout
 from prep.core.manifest import Manifest
 from prep.core.plan import Job, Outcome, Plan
@@ -17,6 +16,7 @@ from prep.tasks.dataset import Dataset
 from prep.tasks.task import Task
 from prep.tasks.token_files import TokenFiles
 from prep.tasks.tokenizer import TokenizerSettings
+from prep.text.shown import refuse_skipped_rows
 from prep.text.source import SourceFile
 from prep.tokens import shown
 from prep.tokens.formats import TokenizerRecord
@@ -97,10 +97,8 @@ def _describe(settings: Settings, files: Sequence[SourceFile]) -> Iterator[str]:
 
 def accept(settings: Settings, manifest: Manifest) -> None:
     check_train(settings.tokens, manifest.stats["train"]["tokens"], settings.allow_short)
-    if (bad := manifest.stats["rows"]["bad"]) and settings.on_error == "stop":
-        raise InputError(
-            f"The source has {bad:,} bad rows, listed in {manifest.path}.\nPass on_error=skip to accept that."
-        )
+    if settings.on_error == "stop":
+        refuse_skipped_rows(manifest)
 
 
 def label(settings: Settings) -> str:

@@ -25,6 +25,8 @@ class ReadOptions:
     on_choice: Callable[[str], None] = lambda name: None
     """Hears which column a file offers when none is asked for, and may raise to refuse it."""
     where: Where | None = None
+    chats: bool = False
+    """Prefers a column of chats, and gives the rows of every format with columns as records."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Batch:
     """The lines that it spans, blank ones and headers included."""
     filtered: pa.BooleanArray | None = None
     """True for each row that `where` drops. Its text is null."""
+    records: bool = False
+    """Whether each text is a JSON record; see `records`."""
 
 
 @dataclass(frozen=True)

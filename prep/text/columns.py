@@ -7,6 +7,7 @@ from prep.core.errors import nearest
 from prep.core.names import printable, some
 from prep.text.batch import ReadOptions
 from prep.text.faults import Spoiled
+from prep.text.records import BESIDE, CHAT_COLUMNS
 
 STRING, NULL, RECORDS = "string", "null", "list of records"
 NUMERALS = "numbers"
@@ -25,10 +26,24 @@ def loosely(name: str) -> str:
 
 def choose(columns: Sequence[Column], options: ReadOptions) -> int:
     """The index of the wanted column; by default `text`, or else the only string column."""
-    index = _find(columns, options.column)
+    chat = _chat(columns, options.column) if options.chats else None
+    index = _find(columns, options.column) if chat is None else chat
     if options.column is None:
-        options.on_choice(columns[index].name)
+        options.on_choice(columns[index].name if chat is None else " or ".join(CHAT_COLUMNS))
     return index
+
+
+def _chat(columns: Sequence[Column], wanted: str | None) -> int | None:
+    names = [loosely(column.name) for column in columns]
+    lists = [i for i, column in enumerate(columns) if column.kind == RECORDS and names[i] not in BESIDE]
+    if wanted:
+        usual = loosely(wanted) in CHAT_COLUMNS
+        return next(
+            (i for i, name in enumerate(names) if name == loosely(wanted) and (usual or i in lists)), None
+        )
+    if named := [i for i, name in enumerate(names) if name in CHAT_COLUMNS]:
+        return named[0]
+    return lists[0] if len(lists) == 1 and "text" not in names else None
 
 
 def _find(columns: Sequence[Column], wanted: str | None) -> int:

@@ -16,9 +16,9 @@ from prep.text.batch import Batch, Chunk, Piece, ReadOptions
 from prep.text.columns import choose
 from prep.text.csv_dialect import Header, find_header
 from prep.text.faults import Spoiled, guarded
+from prep.text.records import as_record
 from prep.text.spans import BadRow
 from prep.text.streams import HEAD, Meter, Stream, unix_lines
-from prep.text.where import Where
 
 
 def csv_pieces(stream: Stream, options: ReadOptions, separator: str) -> list[Piece]:
@@ -34,7 +34,7 @@ def csv_pieces(stream: Stream, options: ReadOptions, separator: str) -> list[Pie
         if options.where:
             filters.check_names(options.where, (each.name for each in header.columns))
         for frame in framing.frames(unix_lines(stream.text(meter)), header.dialect.last_row):
-            yield partial(_decode, header, column, options.where, skip, frame, meter.take())
+            yield partial(_decode, header, column, options, skip, frame, meter.take())
             if skip:
                 skip = max(0, skip - len(header.dialect.breaks(frame)[0]))
 
@@ -57,7 +57,7 @@ def _head(stream: Stream) -> tuple[bytes, bool]:
 
 
 def _decode(
-    header: Header, column: int, where: Where | None, skip: int, data: bytes, source_bytes: int
+    header: Header, column: int, options: ReadOptions, skip: int, data: bytes, source_bytes: int
 ) -> Batch:
     breaks, tidy = header.dialect.breaks(data)
     offsets, newlines = spans.bounds(data, breaks)[skip:], spans.positions(data, b"\n")
@@ -67,12 +67,15 @@ def _decode(
     # Spreadsheets write a blank line as bare separators.
     at = spans.filled(pc.ascii_trim(rows, spans.SPACE + header.dialect.separator))
     rows = rows if len(at) == len(rows) else rows.take(at)
+    where, tidy = options.where, tidy and not options.chats
     if tidy and len(rows) and b"\r" not in data and (texts := _by_arrow(header, column, rows)) is not None:
         batch = Batch(texts, source_bytes, (), len(newlines))
     else:
         lines = np.searchsorted(newlines, offsets[at])
-        texts, faults = spans.row_by_row(rows, partial(_text, header, column), lines)
-        batch, tidy = Batch(texts, source_bytes, faults, len(newlines)), False
+        texts, faults = spans.row_by_row(
+            rows, partial(_chat if options.chats else _text, header, column), lines
+        )
+        batch, tidy = Batch(texts, source_bytes, faults, len(newlines), records=options.chats), False
     if not where:
         return batch
     names, cells = [each.name for each in header.columns], {}
@@ -94,6 +97,14 @@ def _text(header: Header, column: int, row: bytes) -> str:
             f"put quotes around a text that holds {header.dialect.separator!r} or a line break"
         )
     return fields[column]
+
+
+def _chat(header: Header, column: int, row: bytes) -> str | None:
+    cells = dict(
+        zip((each.name for each in header.columns), header.dialect.fields(row.decode()), strict=False)
+    )
+    name = header.columns[column].name
+    return as_record(name, cells | {name: _text(header, column, row) or None})
 
 
 def _by_arrow(header: Header, column: int, rows: pa.LargeStringArray) -> pa.LargeStringArray | None:

@@ -79,7 +79,7 @@ class _Search:
             return
         self._seen.add(identity)
         entries = self._entries(folder)
-        saved = _saved_files(folder) if any(e.name == "state.json" for e in entries) else None
+        saved = saved_files(folder) if any(e.name == "state.json" for e in entries) else None
         if saved is not None:
             yield from map(_file, saved)
         elif os.path.exists(os.path.join(folder, "dataset_dict.json")):
@@ -171,7 +171,7 @@ def _file(path: str) -> SourceFile:
     return SourceFile(Input(os.path.abspath(path), "data", status.st_size, status.st_mtime_ns))
 
 
-def _saved_files(folder: str) -> list[str] | None:
+def saved_files(folder: str) -> list[str] | None:
     """The shards of a `save_to_disk` folder, or None if its state.json is some other file."""
     path = os.path.join(folder, "state.json")
     try:

@@ -3,7 +3,6 @@
 import codecs
 import itertools
 import json
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -19,12 +18,12 @@ from prep.text.batch import Batch, Piece, ReadOptions
 from prep.text.columns import NULL, RECORDS, STRING, Column, choose, loosely
 from prep.text.faults import Spoiled
 from prep.text.json_arrays import as_lines
+from prep.text.records import CHAT_COLUMNS, SURROGATE, as_record
 from prep.text.spans import BadRow
 from prep.text.streams import HEAD, Meter, Stream
 from prep.text.where import Where
 
 _SAMPLE = 100
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _KINDS = {
     str: STRING,
     type(None): NULL,
@@ -48,8 +47,8 @@ def json_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
     if options.where and sample:
         filters.check_names(options.where, (name for row in sample for name in filters.record_names(row)))
     if layout == "lines":
-        return framing.line_pieces(stream, partial(_decode, key, options.where, True))
-    return [framing.serial_piece(stream, cut, partial(_decode, key, options.where, False))]
+        return framing.line_pieces(stream, partial(_decode, key, options, True))
+    return [framing.serial_piece(stream, cut, partial(_decode, key, options, False))]
 
 
 def json_layout(head: bytes) -> str:
@@ -129,15 +128,31 @@ def _text(key: str | None, line: bytes) -> str | None:
         return None
     if not isinstance(value, str):
         raise BadRow(f"its text is {_KINDS[type(value)]}, not a string; quote it, or set dataset.column")
-    return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+    return value if value.isascii() else SURROGATE.sub("\ufffd", value)
 
 
-def _decode(key: str | None, where: Where | None, numbered: bool, data: bytes, source_bytes: int) -> Batch:
+def _chat(key: str, line: bytes) -> str | None:
+    _record(line)  # for its messages
+    row = json.loads(line.removeprefix(codecs.BOM_UTF8), parse_int=lambda n: int(n) if len(n) < 4000 else n)
+    spellings = [loosely(key), *(CHAT_COLUMNS if loosely(key) in CHAT_COLUMNS else ())]
+    names = (
+        [name for each in spellings for name in row if loosely(name) == each] if isinstance(row, dict) else []
+    )
+    if not names:
+        raise BadRow(f"it has no key '{printable(key)}'; add it, or set dataset.column")
+    return as_record(next((name for name in names if row[name] is not None), names[0]), row)
+
+
+def _decode(key: str | None, options: ReadOptions, numbered: bool, data: bytes, source_bytes: int) -> Batch:
     lines = pc.ascii_trim(spans.strings(data, spans.bounds(data, spans.positions(data, b"\n"))), spans.SPACE)
     at = spans.filled(lines)
     rows = lines if len(at) == len(lines) else lines.take(at)
     count = len(lines) if numbered else 0
-    if key is not None and len(rows) and (texts := _by_arrow(key, data, rows)) is not None:
+    where = options.where
+    if key is not None and options.chats:
+        texts, faults = spans.row_by_row(rows, partial(_chat, key), at if numbered else None)
+        batch = Batch(texts, source_bytes, faults, count, records=True)
+    elif key is not None and len(rows) and (texts := _by_arrow(key, data, rows)) is not None:
         batch = Batch(texts, source_bytes, (), count)
         if where and (columns := _columns_by_arrow(where, data)):
             return filters.filtered(batch, where, columns)

@@ -36,7 +36,7 @@ def streamed_piece(file: SourceFile, streamed: Streamed, options: ReadOptions) -
                 # The stored bytes behind a table are not known. Its own size stands in.
                 share = min(left, table.nbytes)
                 left -= share
-                yield partial(table_batch, table, text_column(table.schema, options), options.where, share)
+                yield partial(table_batch, table, text_column(table.schema, options), options, share)
 
     return guarded(chunks, file.size)
 

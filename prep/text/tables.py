@@ -18,9 +18,9 @@ from prep.text.batch import Batch, Chunk, Piece, ReadOptions
 from prep.text.columns import NULL, RECORDS, STRING, Column, choose
 from prep.text.faults import Spoiled, guarded
 from prep.text.parquet_ranges import column_ranges
+from prep.text.records import BESIDE, as_record, without_nulls
 from prep.text.spans import checked
 from prep.text.streams import BLOCK, Meter, Stream
-from prep.text.where import Where
 
 # Parquet states the encoded size of a column, which says little when it repeats: rows are bounded too.
 _ROWS = 4096
@@ -36,7 +36,7 @@ def parquet_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
             return []
         name = text_column(parquet.schema_arrow, options)
         runs = _runs(metadata, stream.file.size)
-    names, decode = _needed(name, options), partial(_decode, name, options.where)
+    names, decode = _needed(name, options), partial(_decode, name, options)
 
     def piece(groups: list[int], rows: int, size: int, stored: int) -> Piece:
         ahead = Ahead(stream.file, partial(column_ranges, metadata, stream.file.size, groups, names))
@@ -74,7 +74,7 @@ def arrow_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
             tops = [top for top in reader.schema.names if any(f"{n}.".startswith(f"{top}.") for n in needed)]
             for run in _regrouped(batch.select(tops) for batch in batches):
                 position = max(done, stream.file.size * handle.tell() // length)
-                yield partial(_decode, name, options.where, run, position - done)
+                yield partial(_decode, name, options, run, position - done)
                 done = position
 
     return [guarded(chunks, stream.file.size)]
@@ -89,7 +89,11 @@ def text_column(schema: pa.Schema, options: ReadOptions) -> str:
 
 
 def _needed(name: str, options: ReadOptions) -> list[str]:
-    return list(dict.fromkeys([name, *(options.where.fields if options.where else ())]))
+    return list(
+        dict.fromkeys(
+            [name, *(BESIDE if options.chats else ()), *(options.where.fields if options.where else ())]
+        )
+    )
 
 
 def _kind(kind: pa.DataType) -> str:
@@ -102,15 +106,20 @@ def _kind(kind: pa.DataType) -> str:
     return NULL if pa.types.is_null(kind) else str(kind)
 
 
-def table_batch(table: pa.Table, name: str, where: Where | None, source_bytes: int) -> Batch:
+def table_batch(table: pa.Table, name: str, options: ReadOptions, source_bytes: int) -> Batch:
     with _damage("Arrow", "this batch of rows"):
-        parts = [_plain(part) for part in table.column(name).chunks]
-        batch = checked(parts[0] if len(parts) == 1 else pa.concat_arrays(parts), source_bytes)
+        where = options.where
+        if options.chats:
+            records = [as_record(name, {name: None} | without_nulls(row)) for row in table.to_pylist()]
+            batch = Batch(pa.array(records, pa.large_string()), source_bytes, records=True)
+        else:
+            parts = [_plain(part) for part in table.column(name).chunks]
+            batch = checked(parts[0] if len(parts) == 1 else pa.concat_arrays(parts), source_bytes)
         return filters.filtered(batch, where, filters.table_columns(where, table)) if where else batch
 
 
-def _decode(name: str, where: Where | None, batches: list[pa.RecordBatch], source_bytes: int) -> Batch:
-    return table_batch(pa.Table.from_batches(batches), name, where, source_bytes)
+def _decode(name: str, options: ReadOptions, batches: list[pa.RecordBatch], source_bytes: int) -> Batch:
+    return table_batch(pa.Table.from_batches(batches), name, options, source_bytes)
 
 
 def _plain(column: pa.Array) -> pa.LargeStringArray:
@@ -223,7 +232,7 @@ def _compressed_parquet(stream: Stream, options: ReadOptions) -> Iterator[Chunk]
         parquet = pq.ParquetFile(handle)
         if _row_count(parquet.metadata):
             name = text_column(parquet.schema_arrow, options)
-            names, decode = _needed(name, options), partial(_decode, name, options.where)
+            names, decode = _needed(name, options), partial(_decode, name, options)
             for groups, rows, size, stored in _runs(parquet.metadata, stream.file.size):
                 batches = _row_groups(handle, parquet.metadata, names, groups, _batch_rows(rows, size))
                 yield from _shares(decode, batches, rows, stored)

@@ -11,21 +11,9 @@ import pyarrow as pa
 from prep.core.errors import InputError
 from prep.text.batch import Batch, Fault, LongText
 from prep.text.corpus import Rows
+from prep.text.reading import FILTERED, Span
 from prep.tokens.documents import Array, Documents
 from prep.tokens.encoding.encoder import Encoder, text_sizes
-
-FILTERED = -1
-
-
-@dataclass(frozen=True)
-class Span:
-    """The rows of a block that come from one file."""
-
-    file: int
-    rows: int
-    lines: int
-    source_bytes: int
-    faults: tuple[Fault, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ from prep.core.stage import Stage
 from prep.core.workfile import WorkFile
 from prep.text.batch import Fault
 from prep.text.corpus import Position, Unit
-from prep.tokens.block import Block, Span
+from prep.text.reading import Span
+from prep.tokens.block import Block
 from prep.tokens.documents import Documents, FileIds, Ids, blocks, checksum
 
 C = TypeVar("C")

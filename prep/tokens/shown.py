@@ -5,7 +5,8 @@ import os
 from typing import Any
 
 from prep.core.manifest import Manifest
-from prep.core.sections import Bars, Figures, Passage, Passages, Section, Table
+from prep.core.sections import Bars, Figures, Passage, Passages, Section, Table, doubling_bars
+from prep.text.shown import bad_rows, rows_figure
 
 
 def figures(manifest: Manifest) -> Figures:
@@ -19,7 +20,7 @@ def figures(manifest: Manifest) -> Figures:
         )
     if "rows" not in stats:
         return found
-    found["rows"] = ", ".join(f"{count:,} {what}" for what, count in stats["rows"].items() if count)
+    found["rows"] = rows_figure(stats)
     found["bytes a token"] = f"{stats['bytes_per_token']:.2f}"
     found["engine"] = stats["engine"]
     return found
@@ -37,11 +38,7 @@ def sections(manifest: Manifest) -> list[Section]:
         for number, document in enumerate(stats["first_documents"][split])
     ]
     found.append(Passages("First documents", passages, "Decoded from the written files."))
-    if bad_rows := stats.get("bad_rows"):
-        columns = ["file", "row", "line", "cause"]
-        note = f"The first {len(bad_rows):,} of {stats['rows']['bad']:,}. Rows count from 0 in their file."
-        found.append(Table("Bad rows", columns, [[row[name] for name in columns] for row in bad_rows], note))
-    return found
+    return [*found, *bad_rows(stats)]
 
 
 def _inputs(inputs: list[dict[str, Any]]) -> Table:
@@ -59,9 +56,7 @@ def _lengths(stats: dict[str, Any]) -> Bars:
         a + b
         for a, b in itertools.zip_longest(stats["train"]["lengths"], stats["val"]["lengths"], fillvalue=0)
     ]
-    first = next(power for power, count in enumerate(counts) if count)
-    labels = [f"{2**power:,}–{2 ** (power + 1) - 1:,}" for power in range(first, len(counts))]
-    return Bars("Document lengths", labels, counts[first:], "tokens, with the EOT", "documents")
+    return doubling_bars("Document lengths", counts, "tokens, with the EOT", "documents")
 
 
 def _commonest(commonest: dict[str, Any]) -> Table:

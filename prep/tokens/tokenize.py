@@ -17,13 +17,13 @@ from prep.core.stream import Stream
 from prep.core.units import show_count
 from prep.text.batch import LongText
 from prep.text.corpus import Position, Rows, read_units
+from prep.text.reading import Reading
 from prep.tokens.block import Block, encode_long_row, encode_rows
 from prep.tokens.cut import Cut, cut_lone_document
 from prep.tokens.documents import Documents
 from prep.tokens.order import Order
 from prep.tokens.output import TokenOutput
 from prep.tokens.parts import Parts, Stored
-from prep.tokens.reading import Reading
 from prep.tokens.shortfall import check_budget
 
 log = logging.getLogger(__name__)
@@ -107,7 +107,7 @@ class Tokenization:
                 self._checkpoint()
 
     def _count(self, block: Block, read: int) -> None:
-        self._reading.add(block, read, self._order.corpus.files, self._order.skip_bad)
+        self._reading.add(block.spans, block.sizes, read, self._order.corpus.files, self._order.skip_bad)
         self._cut.rows += read
 
     def _after_lone_check(self, blocks: Blocks) -> Blocks:
@@ -157,7 +157,7 @@ class Tokenization:
 
     def _stats(self) -> dict[str, Any]:
         cut, reading = self._cut, self._reading
-        unwritten = {"empty": reading.empty, "filtered": reading.filtered, "bad": reading.bad}
+        unwritten = reading.unwritten()
         written = 1 if self._lone else cut.val.documents + cut.train.documents
         return {
             "bytes_per_token": (cut.train.text_bytes + cut.val.text_bytes)

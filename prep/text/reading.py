@@ -5,16 +5,31 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from numpy.typing import NDArray
+
 from prep.core.errors import InputError
 from prep.core.names import printable
 from prep.core.secrets import redact
+from prep.text.batch import Fault
 from prep.text.source import SourceFile
-from prep.tokens.block import FILTERED, Block
 
 log = logging.getLogger(__name__)
 
+FILTERED = -1
+"""Stands for the size of a row that `where` drops."""
 LISTED_BAD_ROWS = 100
 _LOGGED_BAD_ROWS = 10
+
+
+@dataclass(frozen=True)
+class Span:
+    """The rows of a run that come from one file."""
+
+    file: int
+    rows: int
+    lines: int
+    source_bytes: int
+    faults: tuple[Fault, ...] = ()
 
 
 @dataclass
@@ -28,11 +43,20 @@ class Reading:
     bad: int = 0
     bad_rows: list[dict[str, Any]] = field(default_factory=list)
 
-    def add(self, block: Block, read: int, files: Sequence[SourceFile], skip_bad: bool) -> None:
-        """Counts a block's first `read` rows. Where it raises, it has counted nothing."""
+    def add(
+        self,
+        spans: Sequence[Span],
+        sizes: NDArray[Any],
+        read: int,
+        files: Sequence[SourceFile],
+        skip_bad: bool,
+    ) -> None:
+        """Counts the first `read` of some rows, whose size is 0 if they are empty or bad.
+
+        Where it raises, it has counted nothing."""
         file, rows, lines = self.file, self.file_rows, self.file_lines
         start, found = 0, []
-        for span in block.spans:
+        for span in spans:
             if span.file != file:
                 file, rows, lines = span.file, 0, 0
             for fault in span.faults:
@@ -49,11 +73,14 @@ class Reading:
         for bad_row in found[: max(0, _LOGGED_BAD_ROWS - self.bad)]:
             log.warning("Skipping %s", describe_bad_row(bad_row))
         self.file, self.file_rows, self.file_lines = file, rows, lines
-        self.source_bytes += block.source_bytes
-        self.filtered += int((block.sizes[:read] == FILTERED).sum())
-        self.empty += int((block.sizes[:read] == 0).sum()) - len(found)
+        self.source_bytes += sum(span.source_bytes for span in spans)
+        self.filtered += int((sizes[:read] == FILTERED).sum())
+        self.empty += int((sizes[:read] == 0).sum()) - len(found)
         self.bad += len(found)
         self.bad_rows += found[: LISTED_BAD_ROWS - len(self.bad_rows)]
+
+    def unwritten(self) -> dict[str, int]:
+        return {"empty": self.empty, "filtered": self.filtered, "bad": self.bad}
 
 
 def describe_bad_row(bad_row: dict[str, Any]) -> str:

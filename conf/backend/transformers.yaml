@@ -1,0 +1,2 @@
+# Runs the model in this process.
+name: transformers

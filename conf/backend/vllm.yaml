@@ -1,0 +1,2 @@
+# Asks a running vLLM server, at backend.url.
+name: vllm

@@ -1,0 +1,180 @@
+"""One row's hidden states: reading them, checking them and writing them, all in chunks of tokens."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from prep.checkpoints.folders import Blob
+from prep.checkpoints.header import BITS, Metadata, Spec, encode_header, file_order, read_header
+from prep.checkpoints.numbers import Array, from_float32, to_float32, whole
+from prep.checkpoints.weights import WIDE_FLOATS
+from prep.core.errors import InputError
+from prep.core.workfile import WorkFile
+
+IDS, STATES, SCALES = "token_ids", "hidden_states", "hidden_states_scales"
+FP8 = "F8_E4M3"
+_CHUNK_VALUES = 1 << 20
+
+
+class BadPayload(Exception):
+    """Its message says what is wrong."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What every file of a job has in common."""
+
+    model: str
+    version: str
+    layers: tuple[int, ...]
+    hidden_size: int
+    dtype: str
+    fp8: bool = False
+
+    @property
+    def stored(self) -> str:
+        return FP8 if self.fp8 else self.dtype
+
+    @property
+    def metadata(self) -> Metadata:
+        return {"model": self.model, "model_version": self.version, "layers": json.dumps(self.layers)}
+
+    def bytes_a_token(self) -> int:
+        return len(self.layers) * self.hidden_size * BITS[self.stored] // 8 + 8 + 4 * self.fp8
+
+
+@dataclass(frozen=True)
+class Payload:
+    ids: Array
+    dtype: str
+    shape: tuple[int, ...]
+    read: Callable[[int, int], bytes | memoryview]
+    """The stored bytes of a range of tokens."""
+    scales: Array | None = None
+    metadata: Metadata = field(default_factory=dict)
+
+    @classmethod
+    def open(cls, path: Path) -> "Payload":
+        try:
+            blob = Blob.of(path)
+            metadata, listed = read_header(blob)
+        except InputError as error:
+            raise BadPayload(str(error).replace(str(path), "it").split(". ")[0].rstrip(".")) from None
+        tensors = {tensor.name: tensor for tensor in listed}
+        if missing := [name for name in (IDS, STATES) if name not in tensors]:
+            raise BadPayload(f"it has no {' and no '.join(missing)}")
+        ids, states, scales = tensors[IDS], tensors[STATES], tensors.get(SCALES)
+        if ids.dtype != "I64" or len(ids.shape) != 1:
+            raise BadPayload(f"its {IDS} are {ids.dtype} {list(ids.shape)}, not a row of I64")
+        if len(states.shape) != 3 or states.dtype not in (*WIDE_FLOATS, FP8):
+            raise BadPayload(
+                f"its {STATES} are {states.dtype} {list(states.shape)}, not floats of [tokens, slots, hidden]"
+            )
+        if (states.dtype == FP8) != bool(scales) or (
+            scales and (scales.dtype, scales.shape) != ("F32", (states.shape[0], 1, 1))
+        ):
+            raise BadPayload(f"its {SCALES} do not fit its {states.dtype} states")
+        step = states.bytes // max(1, states.shape[0])
+        return cls(
+            np.frombuffer(blob.read(ids.start, ids.bytes), "<i8"),
+            states.dtype,
+            states.shape,
+            lambda start, stop: blob.read(states.start + start * step, (stop - start) * step),
+            whole(scales) if scales else None,
+            metadata,
+        )
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        tokens, slots, hidden = self.shape
+        step = max(1, _CHUNK_VALUES // max(1, slots * hidden))
+        return ((start, min(start + step, tokens)) for start in range(0, tokens, step))
+
+    def values(self, start: int, stop: int) -> Array:
+        values = to_float32(self.read(start, stop), self.dtype).reshape(-1, *self.shape[1:])
+        with np.errstate(all="ignore"):
+            return values if self.scales is None else values * self.scales[start:stop]
+
+    def stored_as(self, dtype: str) -> "Payload":
+        if dtype == self.dtype:
+            return self
+        if dtype != FP8:
+            return replace(
+                self, dtype=dtype, scales=None, read=lambda *span: from_float32(self.values(*span), dtype)
+            )
+        peaks = np.concatenate(
+            [np.abs(self.values(*span)).max(axis=(1, 2), keepdims=True) for span in self.spans()]
+        )
+        scales = np.maximum(peaks / np.float32(448), np.float32(1e-30))
+        return replace(
+            self,
+            dtype=FP8,
+            scales=scales,
+            read=lambda a, b: from_float32(self.values(a, b) / scales[a:b], FP8),
+        )
+
+    def write(self, file: WorkFile, metadata: Metadata) -> None:
+        small = {IDS: self.ids} | ({} if self.scales is None else {SCALES: self.scales})
+        specs = [Spec(STATES, self.dtype, self.shape)]
+        specs = file_order(
+            specs + [Spec(name, "I64" if name == IDS else "F32", each.shape) for name, each in small.items()]
+        )
+        file.write(encode_header(specs, metadata))
+        for spec in specs:
+            for data in (
+                [small[spec.name]] if spec.name in small else (self.read(*span) for span in self.spans())
+            ):
+                file.write(data)
+
+
+def check(payload: Payload, ids: Array, slots: int, hidden_size: int) -> None:
+    """Raises BadPayload unless it can be the states of these tokens."""
+    shared = min(len(ids), len(payload.ids))
+    if len(differing := np.flatnonzero(ids[:shared] != payload.ids[:shared])):
+        at = differing[0]
+        raise BadPayload(
+            f"its token ids first differ from the row's at position {at}: {payload.ids[at]} for {ids[at]}"
+        )
+    if len(payload.ids) != len(ids):
+        raise BadPayload(
+            f"it has {len(payload.ids):,} token ids for the row's {len(ids):,}; they agree up to position {shared}"
+        )
+    for what, held, wanted in zip(
+        ("length", "number of slots", "hidden size"),
+        payload.shape,
+        (len(ids), slots, hidden_size),
+        strict=True,
+    ):
+        if held != wanted:
+            raise BadPayload(f"the {what} of its states is {held:,}, not {wanted:,}")
+    check_values(payload)
+
+
+def check_values(payload: Payload) -> None:
+    nans, infinities, used = np.zeros((3, payload.shape[1]), np.int64)
+    for span in payload.spans() if all(payload.shape) else ():
+        values = payload.values(*span)
+        high, low = values.max(axis=2), values.min(axis=2)
+        used += ((high != 0) | (low != 0)).sum(axis=0)
+        if not (np.isfinite(high).all() and np.isfinite(low).all()):
+            nans += np.isnan(values).sum(axis=(0, 2))
+            infinities += np.isinf(values).sum(axis=(0, 2))
+    if affected := np.flatnonzero(nans + infinities).tolist():
+        raise BadPayload(
+            f"it holds {nans.sum():,} NaN and {infinities.sum():,} infinite values, in slots {affected}"
+        )
+    if empty := np.flatnonzero(used == 0).tolist():
+        raise BadPayload(f"its slots {empty} are all zero")
+
+
+def distance(one: Payload, other: Payload) -> float:
+    """The mean relative error of a token, in the worst slot. A few huge activations would swamp a plain norm."""
+    errors = np.zeros(one.shape[1])
+    for span in one.spans():
+        ours, theirs = one.values(*span), other.values(*span)
+        errors += (
+            np.linalg.norm(ours - theirs, axis=2) / np.maximum(np.linalg.norm(ours, axis=2), 1e-30)
+        ).sum(axis=0)
+    return float(errors.max() / one.shape[0])

@@ -1,0 +1,199 @@
+"""The transformers back end: hooks on the blocks of a model without its head."""
+
+import functools
+import logging
+import os
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from prep.core.errors import InputError, SettingsError
+from prep.core.names import some
+from prep.core.threads import ordered_map
+from prep.hidden.backend import Accept
+from prep.hidden.batching import Family, families, take_batch, windows
+from prep.hidden.devices import own_gpus
+from prep.hidden.model import ModelFiles
+from prep.hidden.payload import BadPayload, Kind, Payload
+from prep.hidden.saved import Row
+
+log = logging.getLogger(__name__)
+
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_WINDOW = 512
+
+
+class TransformersBackend:
+    def __init__(
+        self,
+        model: ModelFiles,
+        kind: Kind,
+        devices: Sequence[str],
+        batch_tokens: int | None,
+        workers: int,
+        trust_remote_code: bool,
+    ) -> None:
+        self._kind, self._workers = kind, workers
+        devices = _resolved(devices)
+        log.info("Loading %s on %s.", model.name, ", ".join(devices))
+        self.model = _load(model, kind, devices, trust_remote_code)
+        self._budget = batch_tokens or (2048 if devices == ["cpu"] else 16_384)
+        self._captured: dict[int, torch.Tensor] = {}
+        blocks = _blocks(self.model, kind.layers[-1], model.name)
+        for layer in kind.layers[:-1]:
+            blocks[layer].register_forward_pre_hook(
+                functools.partial(self._on_input, layer), with_kwargs=True
+            )
+        # output_hidden_states would give this one after the final norm.
+        blocks[-1].register_forward_hook(self._on_output)
+        # These change every position's rotation with the length of the batch.
+        rope = str(getattr(self.model.config.get_text_config(), "rope_parameters", None))
+        self._alone = "dynamic" in rope or "longrope" in rope
+        self._check_causal(model.name)
+
+    def run(self, rows: Iterable[Row], accept: Accept) -> Generator[tuple[Row, str | None], None, None]:
+        def accepted(batch: list[tuple[Row, Payload | str]]) -> list[tuple[Row, str | None]]:
+            return [(row, _offer(accept, row, result)) for row, result in batch]
+
+        threads = torch.get_num_threads()
+        torch.set_num_threads(self._workers)
+        try:
+            # A batch is checked and written while the next is computed.
+            with closing(ordered_map(accepted, self._batches(iter(rows)), 2, ahead=1)) as results:
+                for row, fault in (each for batch in results for each in batch):
+                    yield (row, None) if fault is None else accepted(self._computed([[row]]))[0]
+        finally:
+            torch.set_num_threads(threads)
+
+    def _batches(self, rows: Iterator[Row]) -> Iterator[list[tuple[Row, Payload | str]]]:
+        for window in windows(rows, _WINDOW):
+            waiting = [[row] for row in window] if self._alone else families(window)
+            while waiting:
+                yield self._computed(take_batch(waiting, 1 if self._alone else self._budget))
+
+    def _computed(self, batch: list[Family]) -> list[tuple[Row, Payload | str]]:
+        try:
+            states = self._forward([family[0].ids for family in batch])
+            return [
+                (row, self._payload(row, states[at])) for at, family in enumerate(batch) for row in family
+            ]
+        except (RuntimeError, MemoryError, IndexError) as error:
+            cause = " ".join(str(error).split())[:300]
+            no_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "memory" in cause
+        # Outside the handler, whose traceback holds the failed pass's tensors.
+        self._captured.clear()
+        if no_memory and len(batch) > 1:
+            self._budget = min(self._budget, len(batch) // 2 * len(batch[0][0].ids))
+            log.warning("Out of memory; batches now hold %s tokens.", f"{self._budget:,}")
+        if len(batch) > 1:
+            return self._computed(batch[: len(batch) // 2]) + self._computed(batch[len(batch) // 2 :])
+        [[longest, *prefixes]] = batch
+        return [
+            (longest, f"the model fails on it ({cause})"),
+            *(self._computed([prefixes]) if prefixes else []),
+        ]
+
+    @torch.inference_mode()
+    def _forward(self, rows: Sequence[Any]) -> torch.Tensor:
+        """[rows, tokens, slots, hidden]. Padding on the right needs no mask: no token sees what follows it."""
+        ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
+        for padded, row in zip(ids, rows, strict=True):
+            padded[: len(row)] = row
+        self.model(
+            input_ids=torch.from_numpy(ids).to(self.model.get_input_embeddings().weight.device),
+            use_cache=False,
+        )
+        slots = [
+            self._captured.pop(layer).to("cpu", _DTYPES[self._kind.dtype]) for layer in self._kind.layers
+        ]
+        return torch.stack(slots, dim=2)
+
+    def _payload(self, row: Row, states: torch.Tensor) -> Payload:
+        raw = states[: len(row.ids)].view(torch.uint8).numpy()
+        shape = (len(row.ids), *states.shape[1:])
+        return Payload(row.ids, self._kind.dtype, shape, lambda start, stop: raw[start:stop].reshape(-1).data)
+
+    def _on_input(self, layer: int, block: Any, args: Any, kwargs: Any) -> None:
+        self._captured[layer] = (
+            args[0] if args else kwargs["hidden_states"]
+        ).clone()  # a block may add in place
+
+    def _on_output(self, block: Any, args: Any, output: Any) -> None:
+        self._captured[self._kind.layers[-1]] = output[0] if isinstance(output, tuple | list) else output
+
+    def _check_causal(self, name: str) -> None:
+        try:
+            one, other = self._forward([[1, 2, 3], [1, 2, 4]])[:, :2].float().nan_to_num(0, 0, 0)
+        except (RuntimeError, ValueError, TypeError, KeyError) as error:
+            raise InputError(f"{name} does not run as a decoder on token ids ({error}).") from None
+        if (one - other).norm() > 0.02 * one.norm():
+            raise InputError(f"{name} is no causal language model: its tokens see those that follow them.")
+
+
+def _offer(accept: Accept, row: Row, result: Payload | str) -> str | None:
+    if isinstance(result, str):
+        return result
+    try:
+        accept(row, result)
+    except BadPayload as fault:
+        return str(fault)
+    return None
+
+
+def _resolved(devices: Sequence[str]) -> list[str]:
+    if list(devices) in (["auto"], ["cuda"]) and torch.cuda.is_available():
+        return [f"cuda:{number}" for number in own_gpus(torch.cuda.device_count(), os.environ)]
+    if list(devices) == ["auto"]:
+        return ["mps" if torch.backends.mps.is_available() else "cpu"]
+    for device in devices:
+        try:
+            torch.empty(0, device=device)
+        except Exception as error:  # torch raises a different kind for each missing back end
+            raise SettingsError(
+                f"device={device} cannot be used: {str(error).splitlines()[0][:200]}"
+            ) from None
+    return list(devices)
+
+
+def _load(model: ModelFiles, kind: Kind, devices: list[str], trust_remote_code: bool) -> Any:
+    placement: dict[str, Any] = {} if devices == ["cpu"] else {"device_map": devices[0]}
+    if len(devices) > 1:
+        free = {torch.device(each).index: torch.cuda.mem_get_info(each)[0] for each in devices}
+        placement = {"device_map": "balanced", "max_memory": free}
+    logs: Any = transformers.utils.logging
+    verbosity = logs.get_verbosity()
+    logs.set_verbosity_error()  # it would report the unused head
+    logs.disable_progress_bar()
+    try:
+        loaded, report = transformers.AutoModel.from_pretrained(
+            model.name,
+            revision=model.commit,
+            dtype=_DTYPES[kind.dtype],
+            use_safetensors=True,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            **placement,
+        )
+    except Exception as error:  # transformers raises many kinds
+        raise InputError(f"Cannot load {model.name}: {' '.join(str(error).split())[:500]}") from None
+    finally:
+        logs.set_verbosity(verbosity)
+    if report["missing_keys"]:
+        raise InputError(
+            f"{model.name} lacks weights, which would be drawn at random: {some(sorted(report['missing_keys']))}."
+        )
+    return loaded.eval()
+
+
+def _blocks(model: Any, count: int, name: str) -> Any:
+    decoder = getattr(model, "language_model", model)
+    lists = (
+        each for each in decoder.modules() if isinstance(each, torch.nn.ModuleList) and len(each) == count
+    )
+    if (blocks := next(lists, None)) is None:
+        raise InputError(f"{name} has no list of {count} blocks, as its config states.")
+    return blocks

@@ -1,0 +1,186 @@
+"""`task=hidden_states`: a target model's residual stream for every sample, one file a row."""
+
+import functools
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from prep.core.claim import pinned_commits
+from prep.core.errors import InputError, SettingsError
+from prep.core.layout import Layout
+from prep.core.plan import Job, Outcome, Plan, Target
+from prep.core.settings import (
+    Role,
+    flag,
+    group,
+    key,
+    list_of,
+    location,
+    location_or_hub,
+    number,
+    one_of,
+    or_all,
+    positive,
+    set_of,
+    text,
+)
+from prep.core.stage import Stage
+from prep.core.units import parse_count, show_size
+from prep.hidden import shown
+from prep.hidden.folder import arrow_files, payload_name, samples_manifest
+from prep.hidden.model import WEIGHTS, Architecture, find_model, require
+from prep.hidden.server_command import server_command
+from prep.tasks.task import Task
+
+if TYPE_CHECKING:
+    from prep.hidden.backend import Backend
+    from prep.hidden.with_vllm import Server
+
+log = logging.getLogger(__name__)
+
+_DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+_SHORT = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "fp32": "float32", "f32": "float32"}
+
+
+def _dtype(value: Any) -> str:
+    return str(one_of(*_DTYPES)(_SHORT.get(text(value).lower(), value)))
+
+
+@dataclass(frozen=True)
+class BackendSettings:
+    name: str = key(
+        "transformers",
+        one_of("transformers", "vllm"),
+        "`transformers`, or `vllm` for a running server.",
+        Role.FREE,
+    )
+    batch_tokens: int | None = key(
+        None, positive, "transformers: tokens a batch. By default 16384; on a CPU 2048.", Role.FREE
+    )
+    url: str = key("http://localhost:8000", text, "vllm: the server.", Role.FREE)
+    api_key: str | None = key(None, text, "vllm: its key. By default VLLM_API_KEY.", Role.FREE)
+    concurrency: int = key(32, positive, "vllm: requests at once.", Role.FREE)
+    timeout: float = key(
+        120, lambda value: max(number(value), 0.01), "vllm: seconds to wait for a reply or a file.", Role.FREE
+    )
+    retries: int = key(3, parse_count, "vllm: further tries for a row.", Role.FREE)
+    pause: float = key(2, number, "vllm: seconds before the first retry; then it doubles.", Role.FREE)
+
+    def server(self) -> "Server":
+        from prep.hidden.with_vllm import Server
+
+        return Server(self.url, self.api_key, self.concurrency, self.timeout, self.retries, self.pause)
+
+
+@dataclass(frozen=True)
+class Settings:
+    input: str | None = key(None, location, "A folder of samples, from task=samples or from speculators.")
+    model: str | None = key(
+        None, location_or_hub, "A hub id or a folder. By default the one that the samples were made for."
+    )
+    layers: tuple[int, ...] = key(
+        (), list_of(parse_count), "Id i is the input of block i. By default 2, L//2, L-3; L is always added."
+    )
+    max_samples: int | None = key(None, or_all(positive), "Take only the first so many rows.", Role.SELECTION)
+    dtype: str = key("bfloat16", _dtype, "Of the computation and the files: bfloat16, float16 or float32.")
+    fp8: bool = key(False, flag, "Store the states as fp8, with a scale a token.")
+    device: tuple[str, ...] = key(
+        ("auto",),
+        set_of(text),
+        "auto, cpu, mps, cuda:0, or several GPUs to spread the model over.",
+        Role.FREE,
+    )
+    backend: BackendSettings = group(BackendSettings)
+    max_failures: int = key(32, positive, "Stop after so many failed rows in a row.", Role.FREE)
+    trust_remote_code: bool = key(False, flag, "Let the model's repository run its own code.", Role.FREE)
+
+
+def plan(settings: Settings, job: Job) -> Plan:
+    if not settings.input:
+        raise SettingsError("Say which samples, as in input=data/samples.")
+    from prep.hidden.payload import Kind
+    from prep.hidden.saved import SavedRows
+    from prep.hidden.states import States
+
+    paths, inputs = arrow_files(Path(settings.input))
+    model = find_model(
+        _model_name(settings, Path(settings.input)), "config.json", WEIGHTS, pinned_commits(job.out)
+    )
+    architecture, saved = Architecture.of(model.first), SavedRows(paths)
+    if not (count := min(settings.max_samples or len(saved), len(saved))):
+        raise InputError(f"{settings.input} has no rows.")
+    layers, lengths = architecture.layers(settings.layers), saved.lengths[:count]
+    kind = Kind(
+        model.name, model.version, layers, architecture.hidden_size, _DTYPES[settings.dtype], settings.fp8
+    )
+    size = int(lengths.sum(dtype="int64")) * kind.bytes_a_token() + 400 * count
+    command = server_command(
+        model.name, layers, settings.dtype, int(lengths.max()), job.out.parent / "vllm_staging"
+    )
+
+    @functools.cache
+    def backend() -> "Backend":
+        if settings.backend.name == "vllm":
+            from prep.hidden.with_vllm import VllmBackend
+
+            client = VllmBackend(settings.backend.server(), model.name, job.out, command)
+            log.info(
+                "vLLM does not name its layers. Its server must have been started like this:\n%s", command
+            )
+            return client
+        require("The transformers back end", "torch", "transformers")
+        from prep.hidden.with_transformers import TransformersBackend
+
+        batch_tokens = settings.backend.batch_tokens
+        return TransformersBackend(
+            model, kind, settings.device, batch_tokens, job.workers, settings.trust_remote_code
+        )
+
+    states = States(saved, kind, architecture, backend, settings.max_failures)
+
+    def share(stages: Sequence[Stage], layout: Layout) -> None:
+        states.make(stages[0], layout.contiguous_share(count))
+
+    def finish(stages: Sequence[Stage]) -> list[Outcome]:
+        return [states.finish(stages[0], count)]
+
+    def describe() -> Iterator[str]:
+        yield f"need   {show_size(size)} of disk: {count:,} rows, {int(lengths.sum()):,} tokens, layers {list(layers)} as {kind.stored}"
+        if job.layout.world_size > 1:
+            rows = job.layout.contiguous_share(count)
+            yield f"rank   {job.layout.rank} takes {len(rows):,} rows from row {rows.start:,}"
+        if settings.backend.name == "vllm":
+            yield f"server {command}"
+
+    # What was left to a default is spelt out, so that either way of asking is the same request.
+    asked, names = replace(settings, model=model.name, layers=layers), list(map(payload_name, range(count)))
+    target = Target(
+        "hidden_states", asked, [*inputs, *model.inputs], names, size=size, additive=True, adopts=True
+    )
+    return Plan([target], finish, share, describe, ("torch", "transformers"))
+
+
+def _model_name(settings: Settings, samples: Path) -> str:
+    if settings.model:
+        return settings.model
+    if made := samples_manifest(samples):
+        return str(made.settings["model"])
+    if settings.backend.name == "vllm":
+        return location_or_hub(settings.backend.server().model()["root"])
+    raise SettingsError("Say which model, as in model=HuggingFaceTB/SmolLM2-135M-Instruct.")
+
+
+TASK = Task(
+    name="hidden_states",
+    about="Compute a target model's hidden states for each sample.",
+    example="input=data/samples max_samples=100",
+    settings=Settings,
+    label=lambda settings: os.path.basename(settings.input or ""),
+    plan=plan,
+    figures=shown.states_figures,
+    sections=shown.states_sections,
+    default_out=lambda settings: settings.input and os.path.join(settings.input, "hidden_states"),
+)

@@ -1,0 +1,87 @@
+"""`task=samples`: chats or text as the token ids and loss masks that a draft model's trainer reads."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from prep.core.claim import pinned_commits
+from prep.core.errors import SettingsError
+from prep.core.inputs import Input
+from prep.core.manifest import Manifest
+from prep.core.plan import Job, Outcome, Plan, Target
+from prep.core.settings import Role, flag, group, key, location, location_or_hub, one_of, or_all, positive
+from prep.core.stage import Stage
+from prep.hidden import shown
+from prep.hidden.folder import DATA, FREQUENCIES, INFO, STATE
+from prep.hidden.model import TOKENIZER, find_model, require
+from prep.tasks.dataset import Dataset
+from prep.tasks.task import Task
+from prep.text.shown import refuse_skipped_rows
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    dataset: Dataset = group(Dataset)
+    model: str | None = key(
+        None, location_or_hub, "The target model, for its tokenizer and chat template: a hub id or a folder."
+    )
+    max_length: int = key(8192, positive, "Samples are cut to so many tokens.")
+    max_samples: int | None = key(None, or_all(positive), "Stop after so many samples.", Role.SELECTION)
+    chat_template: str | None = key(None, location, "A Jinja file to use in place of the model's template.")
+    on_error: str = key(
+        "stop", one_of("stop", "skip"), "At a bad row: `stop`, or `skip` and list it.", Role.FREE
+    )
+    trust_remote_code: bool = key(False, flag, "Let the model's repository run its own code.", Role.FREE)
+
+
+def plan(settings: Settings, job: Job) -> Plan:
+    if not settings.model:
+        raise SettingsError(
+            "Say which model the samples are for, as in model=HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    pins = pinned_commits(job.out)
+    files, inputs = settings.dataset.find(job, pins)
+    model = find_model(settings.model, "tokenizer_config.json", TOKENIZER, pins)
+    template = [Input.of_file(settings.chat_template, "model")] if settings.chat_template else []
+
+    def finish(stages: Sequence[Stage]) -> list[Outcome]:
+        require("task=samples", "transformers")
+        from prep.hidden.masks import Masker
+        from prep.hidden.sampling import write_samples
+        from prep.text.corpus import Corpus
+
+        if stages[0].doomed and (job.out / "hidden_states").exists():
+            log.warning(
+                "The hidden states in %s are of the samples being replaced. Make them again.", job.out
+            )
+        text = Path(template[0].path).read_text("utf-8-sig") if template else None
+        masker = Masker(model, text, settings.trust_remote_code)
+        corpus = Corpus(files, replace(settings.dataset.options(), chats=True))
+        skip_bad = settings.on_error == "skip"
+        return [write_samples(stages[0], corpus, masker, settings.max_length, settings.max_samples, skip_bad)]
+
+    target = Target(
+        "samples", settings, [*inputs, *model.inputs, *template], [DATA, FREQUENCIES, INFO, STATE]
+    )
+    return Plan([target], finish, libraries=("transformers", "tokenizers", "pyarrow"))
+
+
+def accept(settings: Settings, manifest: Manifest) -> None:
+    if settings.on_error == "stop":
+        refuse_skipped_rows(manifest)
+
+
+TASK = Task(
+    name="samples",
+    about="Turn chats into the samples that a draft model is trained on.",
+    example="dataset.path=my/chats.jsonl model=HuggingFaceTB/SmolLM2-135M-Instruct out=data/samples",
+    settings=Settings,
+    label=lambda settings: f"{settings.dataset.label()}-{Path(settings.model or '').name}",
+    plan=plan,
+    figures=shown.samples_figures,
+    sections=shown.samples_sections,
+    accept=accept,
+)
