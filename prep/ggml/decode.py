@@ -14,7 +14,8 @@ _PLAIN = {"F32": "f4", "F16": "f2", "F64": "f8", "I8": "i1", "I16": "i2", "I32":
 def _f8_e4m3(blocks: Array) -> Array:
     import ml_dtypes
 
-    return np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32).take(blocks)
+    table: Array = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    return table[blocks]
 
 
 def _q1_0(blocks: Array) -> Array:
@@ -23,7 +24,8 @@ def _q1_0(blocks: Array) -> Array:
 
 def _q2_0(blocks: Array) -> Array:
     codes = (blocks[:, 2:, None] >> np.arange(0, 8, 2, dtype=np.uint8) & 3).reshape(len(blocks), -1)
-    return np.multiply(codes.view(np.int8) - np.int8(1), half(blocks), dtype=np.float32)
+    values: Array = np.multiply(codes.view(np.int8) - np.int8(1), half(blocks), dtype=np.float32)
+    return values
 
 
 _LACKING: dict[str, Callable[[Array], Array]] = {

@@ -55,12 +55,11 @@ def _q8_0(blocks: Array) -> Array:
 def _q4_k(blocks: Array) -> Array:
     # Eight scales and eight minima of 6 bits. The last four of each borrow the top bits of the first four.
     words = blocks[:, 4:16].view(np.uint32)
-    values = _fields(blocks[:, 16:], 4, 32)
     scales, minima = (
         np.stack([first & 0x3F3F3F3F, last & 0x0F0F0F0F | first >> 2 & 0x30303030], axis=1).view(np.uint8)
         for first, last in ((words[:, 0], words[:, 2]), (words[:, 1], words[:, 2] >> 4))
     )
-    values = _scaled(values, half(blocks) * scales)
+    values = _scaled(_fields(blocks[:, 16:], 4, 32), half(blocks) * scales)
     values -= (half(blocks, 2) * minima).reshape(-1, 1)
     return values
 

@@ -1,6 +1,7 @@
 """A tensor's figures, gathered chunk by chunk in float64."""
 
 import math
+import threading
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,16 @@ from prep.ggml.fast import Array
 
 _SAMPLE = 1 << 14
 _BINS = 32
+_scratch = threading.local()
+
+
+def _widened(values: Array) -> Array:
+    """As float64, in this thread's own buffer: a new one for each chunk would cost its page faults again."""
+    if len(getattr(_scratch, "buffer", ())) < len(values):
+        _scratch.buffer = np.empty(len(values), np.float64)
+    wide: Array = _scratch.buffer[: len(values)]
+    wide[:] = values
+    return wide
 
 
 @dataclass
@@ -33,7 +44,7 @@ class Stats:
             if not len(values):
                 return cls(non_finite=size)
             low, high = float(values.min()), float(values.max())
-        wide = values.astype(np.float64)
+        wide = _widened(values)
         wide -= (mean := float(np.einsum("i->", wide)) / len(wide))
         # An odd step does not fall in with the blocks of a quantised type.
         sample = values[:: whole_size // _SAMPLE | 1].copy()

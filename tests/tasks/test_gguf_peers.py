@@ -46,8 +46,10 @@ def test_bf16_equals_the_original_weights_once_the_manual_has_undone_the_permuta
     "kind", ["Q4_K_M", "Q4_1", "Q2_K", "Q3_K_S", "Q5_K_S", "IQ4_XS", "IQ3_S", "TQ1_0", "TQ2_0", "F16"]
 )
 def test_quantised_and_split_files_decode_as_in_libggml(llama, bf16, kind):
-    pure = [] if (whole := kind == "Q4_K_M") else ["--pure"]
-    llama.tool("quantize", *pure, "--token-embedding-type", "q8_0", bf16, "whole.gguf", kind)
+    whole = kind == "Q4_K_M"
+    # Only ffn_down has rows of whole K blocks, and the Q2_K mix would make it Q3_K.
+    forced = ["--tensor-type", "ffn_down=q2_k"] if kind == "Q2_K" else []
+    llama.tool("quantize", *forced, "--token-embedding-type", "q8_0", bf16, "whole.gguf", kind)
     llama.tool("gguf-split", "--split-max-tensors", 7, "--no-tensor-first-split", "whole.gguf", "m")
     Path("whole.gguf").unlink()
     parts = sorted(Path().glob("m-*.gguf"))
