@@ -1,6 +1,9 @@
 """Chats, in either common spelling, as the messages and tools that a chat template takes."""
 
+import ast
 import json
+import re
+from contextlib import suppress
 from typing import Any
 
 from prep.core.names import printable
@@ -13,6 +16,7 @@ _ROLES = {
     "gpt": "assistant", "assistant": "assistant", "function_call": "assistant",
     "tool": "tool", "observation": "tool", "function": "tool",
 }  # fmt: skip
+_WRITTEN_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 class BadChat(Exception):
@@ -20,21 +24,19 @@ class BadChat(Exception):
 
 
 def is_chat(record: dict[str, Any]) -> bool:
-    return not isinstance(record["value"], str) or record["column"].lower() in CHAT_COLUMNS
+    """In a CSV a chat is a string, whatever its column is called."""
+    value = record["value"]
+    named = record["column"].strip().casefold() in CHAT_COLUMNS
+    return named or not isinstance(value, str) or _WRITTEN_TURNS.match(value) is not None
 
 
 def messages_of(record: dict[str, Any], renders_calls: bool) -> list[Message]:
     """Where the template has no place for tool calls they become the turn's text, so that none is lost."""
-    turns = _decoded(record["value"], "its chat")
+    turns, system = _decoded(record["value"], "its chat"), record["system"]
     if not isinstance(turns, list):
-        raise BadChat("its chat is not a list of turns")
+        raise BadChat("it holds neither text nor a list of turns")
     messages = [_message(_decoded(turn, f"turn {at}"), at, renders_calls) for at, turn in enumerate(turns)]
-    if (
-        isinstance(system := record["system"], str)
-        and system
-        and messages
-        and messages[0]["role"] != "system"
-    ):
+    if system and isinstance(system, str) and messages and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     return messages
 
@@ -50,16 +52,21 @@ def tools_of(record: dict[str, Any]) -> list[dict[str, Any]] | None:
 def _message(turn: Any, at: int, renders_calls: bool) -> Message:
     if not isinstance(turn, dict):
         raise BadChat(f"turn {at} is not an object with a role and a content")
-    spelt = str(turn.get("from") or turn.get("role")).strip().lower()
+    if not (role := turn.get("from") or turn.get("role")):
+        raise BadChat(f"turn {at} has no `role` and no `from`")
+    spelt = str(role).strip().lower()
     if spelt not in _ROLES:
-        raise BadChat(f"turn {at} has the role {printable(spelt)}, and prep knows {', '.join(_ROLES)}")
-    content = _text(turn.get("value") or turn.get("content"), at)
-    message = {"role": _ROLES[spelt], "content": content}
+        raise BadChat(f"turn {at} has the role {printable(spelt[:40])}, and prep knows {', '.join(_ROLES)}")
+    given = [turn[name] for name in ("value", "content", "refusal") if turn.get(name) is not None]
+    content = _text(next((each for each in given if each != ""), ""), at)
+    message: Message = {"role": _ROLES[spelt], "content": content}
     message |= {name: turn[name] for name in ("tool_call_id", "name") if turn.get(name)}
     if thinking := turn.get("thinking") or turn.get("reasoning_content"):
         message |= {"thinking": thinking, "reasoning_content": thinking}
     calls = turn.get("tool_calls") or turn.get("function_call")
-    if spelt == "function_call" and renders_calls:
+    if not (given or calls or thinking):  # an empty turn would teach the draft to stop
+        raise BadChat(f"turn {at} has no `content` and no `value`")
+    if spelt == "function_call" and renders_calls and not calls:
         calls, message["content"] = content, ""
     if calls and renders_calls:
         message["tool_calls"] = _calls(calls, at)
@@ -70,18 +77,19 @@ def _message(turn: Any, at: int, renders_calls: bool) -> Message:
 
 
 def _text(content: Any, at: int) -> str:
-    if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, dict) else part for part in content]
-        if not all(isinstance(part, str) for part in parts):
-            raise BadChat(f"turn {at} holds a part that is not text, such as an image")
-        return "\n".join(parts)
-    return (
-        content
-        if isinstance(content, str)
-        else ""
-        if content is None
-        else json.dumps(content, ensure_ascii=False)
-    )
+    """Anything but text and its typed parts, such as a tool's result, is written as JSON."""
+    if isinstance(content, str):
+        return content
+    if not (isinstance(content, list) and all(map(_is_part, content))):
+        return json.dumps(content, ensure_ascii=False)
+    parts = [part.get("text") if isinstance(part, dict) else part for part in content]
+    if not all(isinstance(part, str) for part in parts):
+        raise BadChat(f"turn {at} holds a part that is not text, such as an image")
+    return "\n".join(map(str, parts))
+
+
+def _is_part(part: Any) -> bool:
+    return isinstance(part, str) or (isinstance(part, dict) and ("type" in part or "text" in part))
 
 
 def _calls(value: Any, at: int) -> list[dict[str, Any]]:
@@ -105,4 +113,8 @@ def _decoded(value: Any, what: str) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
+        # pandas writes lists into a CSV as Python does. numpy's arrays lack the commas, and are refused.
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if isinstance(literal := ast.literal_eval(value.strip()), list | dict):
+                return json.loads(json.dumps(literal))
         raise BadChat(f"{what} is not valid JSON ({error})") from None

@@ -2,12 +2,15 @@
 
 import datetime
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from prep.core.errors import InputError, SettingsError
+from prep.core.names import printable
 from prep.hidden.chats import BadChat, Message, is_chat, messages_of, tools_of
 from prep.hidden.model import ModelFiles
+from prep.text.records import SURROGATE
 
 _DATE = datetime.datetime(2025, 1, 1)
 """What templates that print today's date are told, so that a rerun gives the same bytes."""
@@ -29,11 +32,14 @@ class Masker:
                 model.name, revision=model.commit, trust_remote_code=trust_remote_code
             )
         except Exception as error:  # transformers raises many kinds
-            raise InputError(
-                f"Cannot load the tokenizer of {model.name}: {' '.join(str(error).split())[:500]}"
-            ) from None
+            raise InputError(f"Cannot load the tokenizer of {model.name}: {_line(error)}") from None
         self._name = model.name
-        self.tokenizer.chat_template = template or self.tokenizer.chat_template
+        own = template or self.tokenizer.chat_template
+        self.tokenizer.chat_template = (
+            {name: _dated(each) for name, each in own.items()}
+            if isinstance(own, dict)
+            else own and _dated(own)
+        )
         self._renders_calls = "tool_calls" in str(self.tokenizer.chat_template)
         self._encode([""])  # its first call changes its settings, which threads must not do at once
 
@@ -43,7 +49,7 @@ class Masker:
         if record is None or not is_chat(record):
             plain = record["value"] if record else text
             return [Sample(self._encode([plain], special=True)[0], 0)] if plain else []
-        if not record["value"]:
+        if record["value"] in ("", []):
             return []
         if not self.tokenizer.chat_template:
             raise SettingsError(
@@ -60,28 +66,49 @@ class Masker:
         )
         if whole[: len(prompt)] == prompt:
             return Sample(whole, len(prompt))
-        # The prompt may open a reasoning block that the turn lacks, or its last token may merge with the turn's first.
+        # The prompt may open a reasoning block that the turn lacks, or its last token may merge
+        # with the turn's first.
         shared = next((i for i, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(whole))
         [history] = self._encode([self._render(messages[:at], tools)])
         if shared < len(history) or whole[: len(history)] != history:
             raise BadChat(
-                f"the template writes the history otherwise once turn {at} follows, so that turn cannot be masked"
+                f"the template rewrites the history once turn {at} follows, so that turn cannot be masked"
             )
         return Sample(whole, shared)
 
     def _render(self, messages: list[Message], tools: Any, prompt: bool = False) -> str:
+        from jinja2 import TemplateSyntaxError
+
         try:
             return str(
                 self.tokenizer.apply_chat_template(
-                    messages,
-                    tools=tools,
-                    add_generation_prompt=prompt,
-                    tokenize=False,
-                    strftime_now=_DATE.strftime,
+                    messages, tools=tools, add_generation_prompt=prompt, tokenize=False
                 )
             )
+        except TemplateSyntaxError as error:  # no row's fault
+            raise SettingsError(
+                f"The chat template is not valid Jinja, at line {error.lineno}: {_line(error)}"
+            ) from None
         except Exception as error:  # a template may raise anything
-            raise BadChat(f"the chat template refuses it ({' '.join(str(error).split())[:200]})") from None
+            raise BadChat(f"the chat template refuses it ({_line(error)})") from None
 
     def _encode(self, texts: list[str], special: bool = False) -> list[list[int]]:
-        return list(self.tokenizer(texts, add_special_tokens=special, verbose=False)["input_ids"])
+        # JSON within a string can spell half a character, on which the tokenizer raises.
+        texts = [text if text.isascii() else SURROGATE.sub("\ufffd", text) for text in texts]
+        encoded = self.tokenizer(
+            texts, add_special_tokens=special, return_attention_mask=False, verbose=False
+        )
+        return list(encoded["input_ids"])
+
+
+def _dated(template: str) -> str:
+    """Shadows `strftime_now` with a macro, since transformers turns a function passed in into a string."""
+    if "strftime_now" not in template:
+        return template
+    codes = sorted(set(re.findall(r"%-?[aAbBdeFHIjmMpSyY]", template)))
+    filled = "".join(f" | replace('{code}', '{_DATE.strftime(code)}')" for code in codes)
+    return "{% macro strftime_now(format) %}{{ format" + filled + " }}{% endmacro %}" + template
+
+
+def _line(error: Exception) -> str:
+    return printable(" ".join(str(error).split())[:400])

@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -28,6 +28,9 @@ from prep.text.corpus import Corpus, Position, read_units
 from prep.text.reading import FILTERED, Reading, Span
 
 log = logging.getLogger(__name__)
+
+_Rendered = list[Sample] | str | None
+"""A row's samples, or what is wrong with it, or None if it is empty."""
 
 _SLICE = 32
 _SHOWN_SAMPLES, _SHOWN_TOKENS = 5, 300
@@ -79,13 +82,14 @@ def write_samples(
             read_units(corpus.units(start[0]), lambda rows: rows, 1, lambda: max_samples and 1)
         ) as chunks,
         closing(
-            ordered_map(functools.partial(_rendered, masker), _slices(chunks, start, max_length), workers)
+            ordered_map(
+                functools.partial(_rendered, masker, max_length), _slices(chunks, start, max_length), workers
+            )
         ) as results,
     ):
         for piece, rendered in results:
-            if counts.samples and (
-                stream.due() or any(isinstance(row, str) for row in rendered) or piece.batch.faults
-            ):
+            may_stop = piece.batch.faults or any(isinstance(row, str) for row in rendered)
+            if counts.samples and (stream.due() or (may_stop and not skip_bad)):
                 stream.checkpoint({"place": piece.place, "counts": asdict(counts)})
             if kept := _count(counts, piece, rendered, corpus, max_length, max_samples, skip_bad):
                 stream.file(DATA).write(saved.record_batch(kept))
@@ -93,13 +97,20 @@ def write_samples(
             if counts.samples == max_samples:
                 break
     if not counts.samples:
-        raise InputError(
-            f"The {counts.rows:,} rows give no sample: {counts.without_turn:,} have no assistant turn, and "
-            f"{counts.dropped:,} turns begin past max_length={max_length:,}."
-        )
+        raise InputError(_why_none(counts, max_length))
     if max_samples and counts.samples < max_samples:
         log.warning("The source gives %s samples, fewer than max_samples.", f"{counts.samples:,}")
     return _close(stream, counts, masker)
+
+
+def _why_none(counts: _Counts, max_length: int) -> str:
+    reasons = {
+        "rows have no assistant turn": counts.without_turn,
+        f"turns have nothing to learn within max_length={max_length:,}": counts.dropped,
+        **{f"rows are {what}": count for what, count in counts.reading.unwritten().items()},
+    }
+    found = ", ".join(f"{count:,} {reason}" for reason, count in reasons.items() if count)
+    return f"The source gives no sample: {found or 'it has no rows'}."
 
 
 def _slices(chunks: Iterator[Any], start: tuple[Position, int], max_length: int) -> Iterator[_Slice]:
@@ -125,18 +136,19 @@ def _parts(batch: Batch | LongText, max_length: int) -> Iterator[Batch]:
             source_bytes=batch.source_bytes * last,
             faults=tuple(faults),
             lines=batch.lines * last,
+            row_lines=batch.row_lines and batch.row_lines[start : start + _SLICE],
             filtered=None if batch.filtered is None else batch.filtered.slice(start, _SLICE),
         )
 
 
-def _rendered(masker: Masker, piece: _Slice) -> tuple[_Slice, list[list[Sample] | str | None]]:
-    """For each row its samples, or what is wrong with it, or None if it is empty."""
-
-    def render(text: str | None) -> list[Sample] | str | None:
+def _rendered(masker: Masker, max_length: int, piece: _Slice) -> tuple[_Slice, list[_Rendered]]:
+    def render(text: str | None) -> _Rendered:
         try:
-            return masker.samples(text, piece.batch.records) if text else None
+            found = masker.samples(text, piece.batch.records) if text else None
         except BadChat as error:
             return str(error)
+        # One token more shows that it was cut.
+        return found and [Sample(each.ids[: max_length + 1], each.start) for each in found]
 
     return piece, list(map(render, piece.batch.texts.to_pylist()))
 
@@ -144,7 +156,7 @@ def _rendered(masker: Masker, piece: _Slice) -> tuple[_Slice, list[list[Sample] 
 def _count(
     counts: _Counts,
     piece: _Slice,
-    rendered: list[list[Sample] | str | None],
+    rendered: list[_Rendered],
     corpus: Corpus,
     max_length: int,
     max_samples: int | None,
@@ -157,15 +169,18 @@ def _count(
         read += 1
         counts.without_turn += row == []
         for sample in row if isinstance(row, list) else ():
+            if counts.samples == max_samples:
+                break
             if sample.start >= min(max_length, len(sample.ids)):
                 counts.dropped += 1
-            elif counts.samples != max_samples:
-                counts.samples, counts.truncated = (
-                    counts.samples + 1,
-                    counts.truncated + (len(sample.ids) > max_length),
-                )
+            else:
+                counts.samples += 1
+                counts.truncated += len(sample.ids) > max_length
                 kept.append(Sample(sample.ids[:max_length], sample.start))
-    refused = (Fault(number, row) for number, row in enumerate(rendered) if isinstance(row, str))
+    lines: Sequence[int | None] = batch.row_lines or [None] * len(rendered)
+    refused = (
+        Fault(number, row, lines[number]) for number, row in enumerate(rendered) if isinstance(row, str)
+    )
     faults = tuple(sorted([*batch.faults, *refused], key=lambda fault: fault.row))
     sizes = np.array([isinstance(row, list) for row in rendered], np.int64)
     if batch.filtered is not None:

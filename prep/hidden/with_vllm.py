@@ -1,8 +1,9 @@
 """The vLLM back end: a client of a running server, with which it shares a file system."""
 
-import contextlib
 import functools
+import logging
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
@@ -15,12 +16,23 @@ import requests
 
 from prep.core.errors import InputError, InputUnavailable
 from prep.core.names import printable
+from prep.core.secrets import redact
 from prep.core.threads import ordered_map
 from prep.hidden.backend import Accept
+from prep.hidden.folder import row_of
 from prep.hidden.payload import BadPayload, Payload
 from prep.hidden.saved import Row
 
+log = logging.getLogger(__name__)
+
 _POLL_SECONDS = 0.02
+_LATE_SECONDS = 5
+"""On a network file system, a written file may show a little later."""
+_GRACE_SECONDS = 1
+"""What requests under way get when the run stops, so that their files can still be removed."""
+_LONGEST_PAUSE = 60
+_AHEAD = 16
+"""Rows a thread may run ahead, so that one row's retries do not leave the server idle."""
 
 
 @dataclass(frozen=True)
@@ -35,18 +47,21 @@ class Server:
     def call(self, path: str, body: Any = None) -> Any:
         """Raises BadPayload, with a cause that holds no URL."""
         key = self.api_key or os.environ.get("VLLM_API_KEY")
+        url = self.url if "://" in self.url else f"http://{self.url}"
         try:
             reply = requests.request(
                 "GET" if body is None else "POST",
-                f"{self.url.rstrip('/').removesuffix('/v1')}/v1/{path}",
+                f"{url.rstrip('/').removesuffix('/v1')}/v1/{path}",
                 json=body,
                 headers={"Authorization": f"Bearer {key}"} if key else {},
                 timeout=self.timeout,
             )
+            if reply.status_code in (401, 403):
+                raise BadPayload(f"the server answered {reply.status_code}; set backend.api_key to its key")
             if not reply.ok:
                 raise BadPayload(f"the server answered {reply.status_code}: {printable(reply.text[:200])}")
             return reply.json()
-        except requests.RequestException as error:
+        except (requests.RequestException, ValueError) as error:
             raise BadPayload(f"the request failed ({type(error).__name__})") from None
 
     def model(self) -> dict[str, Any]:
@@ -54,9 +69,11 @@ class Server:
             served = self.call("models")["data"][0]
             return {"id": str(served["id"]), "root": str(served.get("root") or served["id"])}
         except BadPayload as fault:
-            raise InputUnavailable(f"There is no vLLM server at {self.url}: {fault}.") from None
+            raise InputUnavailable(f"No vLLM server can be used at {redact(self.url)}: {fault}.") from None
         except (LookupError, TypeError):
-            raise InputUnavailable(f"The server at {self.url} names no model, as vLLM would.") from None
+            raise InputUnavailable(
+                f"The server at {redact(self.url)} names no model, as vLLM would."
+            ) from None
 
 
 class VllmBackend:
@@ -65,26 +82,30 @@ class VllmBackend:
             served = server.model()
         except InputUnavailable as error:
             raise InputError(f"{error}\nStart one with:\n{command}") from None
-        # A server may know the model by a path of its own.
-        if not any(
-            os.path.basename(model).lower() in served[key].lower().replace("--", "/").split("/")
-            for key in served
-        ):
+        if _short_name(model) not in map(_short_name, served.values()):
             raise InputError(
                 f"The server runs {printable(served['id'])}, not {model}.\nStart one with:\n{command}"
             )
         self._server, self._served, self._out = server, served["id"], out.resolve()
+        self._overdue: list[Path] = []
+        self._warned = False
 
     def run(self, rows: Iterable[Row], accept: Accept) -> Generator[tuple[Row, str | None], None, None]:
         stopping = threading.Event()
         fetch = functools.partial(self._with_retries, accept, stopping)
-        return ordered_map(fetch, rows, self._server.concurrency, stopping=stopping)
+        try:
+            yield from ordered_map(fetch, rows, self._server.concurrency, _AHEAD, stopping)
+        finally:
+            while self._overdue:
+                self._remove(self._overdue.pop())
 
     def _with_retries(self, accept: Accept, stopping: threading.Event, row: Row) -> tuple[Row, str | None]:
-        cause = None
+        cause, pause = None, self._server.pause
         for attempt in range(self._server.retries + 1):
-            if stopping.wait(self._server.pause * 2 ** (attempt - 1) if attempt else 0):
+            if stopping.wait(pause if attempt else 0):
                 break
+            if attempt:
+                pause = max(pause, min(2 * pause, _LONGEST_PAUSE))
             try:
                 self._fetch(row, accept, stopping)
             except BadPayload as fault:
@@ -104,34 +125,77 @@ class VllmBackend:
                 "the reply names no file of hidden states; the server lacks the connector"
             ) from None
         # We delete what the reply names, so it must be what the protocol says, and none of our own.
-        if path.suffix != ".safetensors" or (
-            path.resolve().parent == self._out and path.name.startswith("hs_")
+        if (
+            path.suffix != ".safetensors"
+            or "\0" in str(path)
+            or (path.resolve().parent == self._out and row_of(path.name) is not None)
         ):
             raise BadPayload(f"the reply names {printable(str(path))}, which is no staged payload")
-        lock = Path(f"{path}.lock")
+        payload = None
         try:
-            self._wait_for(path, lock, stopping)
+            self._wait_for(path, stopping)
+            payload = Payload.open(path)
             if echoed != body["prompt"]:
                 raise BadPayload("the server ran other token ids than the row's")
-            accept(row, Payload.open(path))
-        finally:  # also a bad one, or the staging folder fills up
-            for each in (path, lock):
-                with contextlib.suppress(OSError):
-                    each.unlink()
+            accept(row, payload)
+        finally:
+            # Also a bad one, or the staging folder fills up. But a file that has no lock and is no payload
+            # is somebody else's.
+            if payload or os.path.exists(_lock_of(path)):
+                if not os.path.exists(path):  # the server may yet write it
+                    self._overdue.append(path)
+                self._remove(path)
 
-    def _wait_for(self, path: Path, lock: Path, stopping: threading.Event) -> None:
+    def _wait_for(self, path: Path, stopping: threading.Event) -> None:
         """The server replies first, and holds the lock until it has written the file or failed to."""
-        deadline = time.monotonic() + self._server.timeout
-        while (writing := _is_held(lock)) or not path.exists():
-            if not writing:  # on a network file system, a written file may show a little later
-                deadline = min(deadline, time.monotonic() + (5 if lock.exists() else 30))
-            if stopping.wait(_POLL_SECONDS) or time.monotonic() > deadline:
-                state = (
-                    "is still locked"
-                    if writing
-                    else "never appeared; the server's disk may be full, or not shared"
-                )
-                raise BadPayload(f"its file {printable(str(path))} {state}")
+        lock, start = _lock_of(path), time.monotonic()
+        last_held, patience = start, _Patience(stopping)
+        try:
+            while (writing := _is_held(lock)) or not path.exists():
+                now = time.monotonic()
+                last_held = now if writing else last_held
+                failed = now - last_held > _LATE_SECONDS and lock.exists()
+                if failed or now - start > self._server.timeout or patience.is_over():
+                    absent = "never appeared; the server's disk may be full, or not shared"
+                    raise BadPayload(
+                        f"its file {printable(str(path))} {'is still locked' if writing else absent}"
+                    )
+                time.sleep(_POLL_SECONDS)
+        except OSError as error:
+            raise BadPayload(f"its file {printable(str(path))} cannot be used ({error.strerror})") from None
+
+    def _remove(self, path: Path) -> None:
+        try:
+            path.unlink(missing_ok=True)
+            _lock_of(path).unlink(missing_ok=True)
+        except OSError as error:
+            if not self._warned:
+                folder = printable(str(path.parent))
+                log.warning("Cannot delete from %s (%s), so it will fill up.", folder, error.strerror)
+            self._warned = True
+
+
+@dataclass
+class _Patience:
+    """Ends a moment after the run is told to stop."""
+
+    stopping: threading.Event
+    since: float | None = None
+
+    def is_over(self) -> bool:
+        if self.since is None and self.stopping.is_set():
+            self.since = time.monotonic()
+        return self.since is not None and time.monotonic() - self.since > _GRACE_SECONDS
+
+
+def _short_name(model: str) -> str:
+    """Either side may know the model by a folder of its own, or by one in the hub's cache."""
+    cached = re.search(r"models--(?:[^/]+--)?([^/]+)/snapshots/", model)
+    return (cached[1] if cached else os.path.basename(model.rstrip("/"))).lower()
+
+
+def _lock_of(path: Path) -> Path:
+    return Path(f"{path}.lock")
 
 
 def _is_held(lock: Path) -> bool:
@@ -158,7 +222,8 @@ def _abandonable(call: Callable[[], Any], stopping: threading.Event) -> Any:
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    while not wait([future], 0.2).done:
-        if stopping.is_set():
+    patience = _Patience(stopping)
+    while not wait([future], 0.1).done:
+        if patience.is_over():
             raise BadPayload("the run was stopped")
     return future.result()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from prep.core.claim import pinned_commits
-from prep.core.errors import SettingsError
+from prep.core.errors import InputError, SettingsError
 from prep.core.inputs import Input
 from prep.core.manifest import Manifest
 from prep.core.plan import Job, Outcome, Plan, Target
@@ -57,7 +57,7 @@ def plan(settings: Settings, job: Job) -> Plan:
             log.warning(
                 "The hidden states in %s are of the samples being replaced. Make them again.", job.out
             )
-        text = Path(template[0].path).read_text("utf-8-sig") if template else None
+        text = _template_text(template[0].path) if template else None
         masker = Masker(model, text, settings.trust_remote_code)
         corpus = Corpus(files, replace(settings.dataset.options(), chats=True))
         skip_bad = settings.on_error == "skip"
@@ -67,6 +67,16 @@ def plan(settings: Settings, job: Job) -> Plan:
         "samples", settings, [*inputs, *model.inputs, *template], [DATA, FREQUENCIES, INFO, STATE]
     )
     return Plan([target], finish, libraries=("transformers", "tokenizers", "pyarrow"))
+
+
+def _template_text(path: str) -> str:
+    try:
+        text = Path(path).read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8. Save the template in that encoding.") from None
+    if "messages" not in text or "{%" not in text or text.lstrip().startswith(('{"', "{\n")):
+        raise InputError(f"{path} is no chat template: that is a Jinja file with a loop over `messages`.")
+    return text
 
 
 def accept(settings: Settings, manifest: Manifest) -> None:

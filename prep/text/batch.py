@@ -6,7 +6,7 @@ advancing to the next chunk does what must be serial (I/O, decompression), and c
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -53,6 +53,8 @@ class Batch:
     """True for each row that `where` drops. Its text is null."""
     records: bool = False
     """Whether each text is a JSON record; see `records`."""
+    row_lines: Sequence[int] | None = None
+    """For records, whose faults may show later: how many lines of the batch precede each row."""
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,8 @@ def choose(columns: Sequence[Column], options: ReadOptions) -> int:
     chat = _chat(columns, options.column) if options.chats else None
     index = _find(columns, options.column) if chat is None else chat
     if options.column is None:
+        if options.chats and loosely(columns[index].name) in BESIDE:
+            raise Spoiled(f"there is no column {', '.join(CHAT_COLUMNS)} or text; set dataset.column")
         options.on_choice(columns[index].name if chat is None else " or ".join(CHAT_COLUMNS))
     return index
 

@@ -75,7 +75,9 @@ def _decode(
         texts, faults = spans.row_by_row(
             rows, partial(_chat if options.chats else _text, header, column), lines
         )
-        batch, tidy = Batch(texts, source_bytes, faults, len(newlines), records=options.chats), False
+        batch, tidy = Batch(texts, source_bytes, faults, len(newlines)), False
+        if options.chats:
+            batch = replace(batch, records=True, row_lines=lines.tolist())
     if not where:
         return batch
     names, cells = [each.name for each in header.columns], {}
@@ -104,7 +106,7 @@ def _chat(header: Header, column: int, row: bytes) -> str | None:
         zip((each.name for each in header.columns), header.dialect.fields(row.decode()), strict=False)
     )
     name = header.columns[column].name
-    return as_record(name, cells | {name: _text(header, column, row) or None})
+    return as_record(name, cells | {name: _text(header, column, row)})
 
 
 def _by_arrow(header: Header, column: int, rows: pa.LargeStringArray) -> pa.LargeStringArray | None:

@@ -134,13 +134,13 @@ def _text(key: str | None, line: bytes) -> str | None:
 def _chat(key: str, line: bytes) -> str | None:
     _record(line)  # for its messages
     row = json.loads(line.removeprefix(codecs.BOM_UTF8), parse_int=lambda n: int(n) if len(n) < 4000 else n)
+    if not isinstance(row, dict):
+        raise BadRow(f"it is {_KINDS[type(_record(line))]}, not a JSON object; write one object a row")
     spellings = [loosely(key), *(CHAT_COLUMNS if loosely(key) in CHAT_COLUMNS else ())]
-    names = (
-        [name for each in spellings for name in row if loosely(name) == each] if isinstance(row, dict) else []
-    )
+    names = [key] if key in row else [name for each in spellings for name in row if loosely(name) == each]
     if not names:
         raise BadRow(f"it has no key '{printable(key)}'; add it, or set dataset.column")
-    return as_record(next((name for name in names if row[name] is not None), names[0]), row)
+    return as_record(names[0], row)
 
 
 def _decode(key: str | None, options: ReadOptions, numbered: bool, data: bytes, source_bytes: int) -> Batch:
@@ -151,7 +151,9 @@ def _decode(key: str | None, options: ReadOptions, numbered: bool, data: bytes, 
     where = options.where
     if key is not None and options.chats:
         texts, faults = spans.row_by_row(rows, partial(_chat, key), at if numbered else None)
-        batch = Batch(texts, source_bytes, faults, count, records=True)
+        batch = Batch(
+            texts, source_bytes, faults, count, records=True, row_lines=at.tolist() if numbered else None
+        )
     elif key is not None and len(rows) and (texts := _by_arrow(key, data, rows)) is not None:
         batch = Batch(texts, source_bytes, (), count)
         if where and (columns := _columns_by_arrow(where, data)):

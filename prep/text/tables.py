@@ -14,11 +14,11 @@ import pyarrow.parquet as pq
 from prep.core.names import printable
 from prep.text import filters, framing
 from prep.text.ahead import Ahead
-from prep.text.batch import Batch, Chunk, Piece, ReadOptions
+from prep.text.batch import Batch, Chunk, Fault, Piece, ReadOptions
 from prep.text.columns import NULL, RECORDS, STRING, Column, choose
-from prep.text.faults import Spoiled, guarded
+from prep.text.faults import NOT_UTF8, Spoiled, guarded
 from prep.text.parquet_ranges import column_ranges
-from prep.text.records import BESIDE, as_record, without_nulls
+from prep.text.records import as_record, companions, without_nulls
 from prep.text.spans import checked
 from prep.text.streams import BLOCK, Meter, Stream
 
@@ -89,11 +89,8 @@ def text_column(schema: pa.Schema, options: ReadOptions) -> str:
 
 
 def _needed(name: str, options: ReadOptions) -> list[str]:
-    return list(
-        dict.fromkeys(
-            [name, *(BESIDE if options.chats else ()), *(options.where.fields if options.where else ())]
-        )
-    )
+    beside = companions(name) if options.chats else ()
+    return list(dict.fromkeys([name, *beside, *(options.where.fields if options.where else ())]))
 
 
 def _kind(kind: pa.DataType) -> str:
@@ -110,12 +107,23 @@ def table_batch(table: pa.Table, name: str, options: ReadOptions, source_bytes: 
     with _damage("Arrow", "this batch of rows"):
         where = options.where
         if options.chats:
-            records = [as_record(name, {name: None} | without_nulls(row)) for row in table.to_pylist()]
-            batch = Batch(pa.array(records, pa.large_string()), source_bytes, records=True)
+            batch = _records(table, name, source_bytes)
         else:
             parts = [_plain(part) for part in table.column(name).chunks]
             batch = checked(parts[0] if len(parts) == 1 else pa.concat_arrays(parts), source_bytes)
         return filters.filtered(batch, where, filters.table_columns(where, table)) if where else batch
+
+
+def _records(table: pa.Table, name: str, source_bytes: int) -> Batch:
+    table = table.select([each for each in table.column_names if each in (name, *companions(name))])
+    texts, faults = list[str | None](), []
+    for index in range(len(table)):
+        try:
+            texts.append(as_record(name, without_nulls(table.slice(index, 1).to_pylist()[0])))
+        except UnicodeDecodeError:
+            texts.append(None)
+            faults.append(Fault(index, NOT_UTF8))
+    return Batch(pa.array(texts, pa.large_string()), source_bytes, tuple(faults), records=True)
 
 
 def _decode(name: str, options: ReadOptions, batches: list[pa.RecordBatch], source_bytes: int) -> Batch:
