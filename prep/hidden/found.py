@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
 from prep.core.errors import ConflictError, OutputError
 from prep.core.names import printable
@@ -11,7 +11,7 @@ from prep.core.progress import Progress
 from prep.core.stage import Stage
 from prep.core.threads import ordered_map
 from prep.hidden.backend import Backend
-from prep.hidden.folder import payload_name
+from prep.hidden.folder import payload_name, row_of
 from prep.hidden.payload import BadPayload, Kind, Payload, check, distance
 from prep.hidden.saved import Row, SavedRows
 
@@ -24,14 +24,25 @@ _LOGGED = 20
 
 
 def adopt_found(
-    stage: Stage, kind: Kind, saved: SavedRows, wanted: Sequence[int], backend: Callable[[], Backend]
+    stage: Stage,
+    kind: Kind,
+    saved: SavedRows,
+    wanted: Sequence[int],
+    backend: Callable[[], Backend],
+    end: int,
 ) -> None:
-    """Adopts the good ones, and lets the bad ones be redone. Nothing is replaced before all are judged."""
+    """Adopts the good ones, and lets the bad ones be redone. Nothing is replaced before all are judged.
+
+    Files from row `end` on are not wanted, but the trainer reads them too, so none may name another model.
+    """
     present = set(os.listdir(stage.job.out)) - stage.doomed
     numbers = [number for number in wanted if payload_name(number) in present]
-    if not numbers:
+    unknown = map(row_of, present.difference(stage.recorded()) if end < len(saved) else ())
+    beyond = sorted(number for number in unknown if number is not None and end <= number < len(saved))
+    if not (numbers or beyond):
         return
-    named, nameless, unlike, others, bad = [], [], [], dict[int, str](), dict[int, str]()
+    named, nameless, unlike = list[int](), list[int](), list[int]()
+    others, bad = dict[int, str](), dict[int, str]()
 
     def judge(row: Row) -> tuple[int, Payload | None, str | None]:
         payload = None
@@ -61,6 +72,10 @@ def adopt_found(
                 (named if {"model", "layers"} <= payload.metadata.keys() else nameless).append(number)
             else:
                 bad[number] = fault or ""
+    for number in beyond:
+        with suppress(BadPayload):
+            if why := _of_another(Payload.open(stage.job.out / payload_name(number)), kind):
+                others[number] = why
     # One odd file is a fault, but a folder of them is somebody's other job.
     if len(unlike) > max(1, len(numbers) // 2):
         others |= {number: bad.pop(number) for number in unlike}
@@ -91,9 +106,8 @@ def _of_another(payload: Payload, kind: Kind) -> str | None:
     theirs, ours = payload.metadata, kind.metadata
     telling = "model_version" if "model_version" in theirs else "model"
     if theirs.get(telling, ours[telling]) != ours[telling]:
-        return printable(
-            f"it is of {theirs.get('model')} ({theirs.get('model_version', '')[:8]}), not {kind.model} ({kind.version[:8]})"
-        )
+        named = f"{theirs.get('model')} ({theirs.get('model_version', 'no version')[:10]})"
+        return printable(f"it is of {named}, not {kind.model} ({kind.version[:10]})")
     if theirs.get("layers", ours["layers"]).replace(" ", "") != ours["layers"].replace(" ", ""):
         return printable(f"it holds the layers {theirs['layers']}, not {ours['layers']}")
     return None

@@ -43,7 +43,7 @@ def dataset_info() -> bytes:
 
 def state(data_file: str, sha256: str) -> bytes:
     """The trainer expects its rows as tensors, so the format is set."""
-    formats = {
+    formats: dict[str, Any] = {
         "_format_columns": None,
         "_format_kwargs": {},
         "_format_type": "torch",

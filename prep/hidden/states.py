@@ -33,18 +33,28 @@ class States:
     """Called only when some row must be computed."""
     max_failures: int
 
-    def make(self, stage: Stage, numbers: Sequence[int]) -> None:
-        adopt_found(stage, self.kind, self.saved, self._missing(stage, numbers), self.backend)
+    def make(self, stage: Stage, numbers: Sequence[int], end: int | None = None) -> None:
+        """`end` is where the whole request ends, for the one process that looks past it."""
+        end = len(self.saved) if end is None else end
+        adopt_found(stage, self.kind, self.saved, self._missing(stage, numbers), self.backend, end)
         if not (missing := self._missing(stage, numbers)):
             return
-        failed, in_a_row = dict[int, str](), 0
+        failed, in_a_row, impossible_in_a_row = dict[int, str](), 0, 0
+
+        def fail(row: Row, why: str) -> None:
+            failed[row.number] = why
+            log.warning("Row %s failed: %s.", row.number, why)
 
         def runnable() -> Iterator[Row]:
+            nonlocal impossible_in_a_row
             for row in self.saved.rows(missing):
                 if why := self._impossible(row):
-                    failed[row.number] = why
+                    fail(row, why)
                 else:
                     yield row
+                impossible_in_a_row = impossible_in_a_row + 1 if why else 0
+                if impossible_in_a_row >= self.max_failures:
+                    return  # the back end reads ahead, and raising would lose the good rows that it holds
 
         def accept(row: Row, payload: Payload) -> None:
             check(payload, row.ids, len(self.kind.layers), self.kind.hidden_size)
@@ -53,6 +63,8 @@ class States:
             file = stage.create(payload_name(row.number))
             stored.write(file, self.kind.metadata)
             stage.keep(file)
+            if row.number == 0:
+                stage.record("slots", figures=_slot_figures(stored))
 
         total = int(self.saved.lengths[missing].sum(dtype=np.int64))
         with (
@@ -63,10 +75,11 @@ class States:
                 progress.advance(len(row.ids))
                 in_a_row = in_a_row + 1 if fault else 0
                 if fault:
-                    failed[row.number] = fault
-                    log.warning("Row %s failed: %s.", row.number, fault)
+                    fail(row, fault)
                 if in_a_row >= self.max_failures:
-                    raise _failure(f"Stopped after {in_a_row} failures in a row", failed)
+                    break
+        if max(in_a_row, impossible_in_a_row) >= self.max_failures:
+            raise _failure(f"Stopped after {self.max_failures} failures in a row", failed)
         if failed:
             raise _failure(f"{len(failed):,} of {len(numbers):,} rows failed", failed)
 
@@ -78,7 +91,7 @@ class States:
                 *(n for n in map(row_of, stage.recorded()) if n is not None and n < len(self.saved)),
             }
         )
-        self.make(stage, numbers)
+        self.make(stage, numbers, count)
         stage.refresh()
         files = [entry for number in numbers if (entry := stage.finished(payload_name(number)))]
         redone = {record["row"]: record["cause"] for record in stage.records("redone")}
@@ -92,7 +105,7 @@ class States:
             "adopted": sum(record["count"] for record in stage.records("adopted")),
             "redone": len(redone),
             "redone_rows": sorted(redone.items())[:100],
-            "slots": _slot_figures(Payload.open(stage.path_of(files[0].path))),
+            "slots": _first_row_figures(stage),
         }
         return Outcome(files, stats)
 
@@ -105,7 +118,7 @@ class States:
         if not len(row.ids):
             return "it has no tokens"
         if row.ids.min() < 0 or (vocabulary and row.ids.max() >= vocabulary):
-            return f"it has ids outside the model's vocabulary of {vocabulary}; were the samples made for another model?"
+            return f"it has ids outside the model's vocabulary of {vocabulary}, as samples for another model would"
         if positions and len(row.ids) > positions:
             return f"its {len(row.ids):,} tokens are more than the model's {positions:,} positions"
         return None
@@ -117,6 +130,15 @@ def _failure(what: str, failed: dict[int, str]) -> OutputError:
     return OutputError(
         "\n".join([f"{what}:", *lines, "The good files are kept. The same command tries the others again."])
     )
+
+
+def _first_row_figures(stage: Stage) -> Any:
+    """From the record where there is one, so that a resume opens no file."""
+    if records := stage.records("slots"):
+        return records[-1]["figures"]
+    if stage.previous and "slots" in stage.previous.stats:
+        return stage.previous.stats["slots"]
+    return _slot_figures(Payload.open(stage.path_of(payload_name(0))))
 
 
 def _slot_figures(payload: Payload) -> list[dict[str, Any]]:

@@ -19,6 +19,7 @@ from prep.hidden.batching import Family, families, take_batch, windows
 from prep.hidden.devices import own_gpus
 from prep.hidden.model import ModelFiles
 from prep.hidden.payload import BadPayload, Kind, Payload
+from prep.hidden.products import fast_products
 from prep.hidden.saved import Row
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class TransformersBackend:
         log.info("Loading %s on %s.", model.name, ", ".join(devices))
         self.model = _load(model, kind, devices, trust_remote_code)
         self._budget = batch_tokens or (2048 if devices == ["cpu"] else 16_384)
+        self._products = fast_products(_DTYPES[kind.dtype], devices)
         self._captured: dict[int, torch.Tensor] = {}
         blocks = _blocks(self.model, kind.layers[-1], model.name)
         for layer in kind.layers[:-1]:
@@ -103,10 +105,9 @@ class TransformersBackend:
         ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
         for padded, row in zip(ids, rows, strict=True):
             padded[: len(row)] = row
-        self.model(
-            input_ids=torch.from_numpy(ids).to(self.model.get_input_embeddings().weight.device),
-            use_cache=False,
-        )
+        device = self.model.get_input_embeddings().weight.device
+        with self._products:
+            self.model(input_ids=torch.from_numpy(ids).to(device), use_cache=False)
         slots = [
             self._captured.pop(layer).to("cpu", _DTYPES[self._kind.dtype]) for layer in self._kind.layers
         ]
@@ -118,9 +119,8 @@ class TransformersBackend:
         return Payload(row.ids, self._kind.dtype, shape, lambda start, stop: raw[start:stop].reshape(-1).data)
 
     def _on_input(self, layer: int, block: Any, args: Any, kwargs: Any) -> None:
-        self._captured[layer] = (
-            args[0] if args else kwargs["hidden_states"]
-        ).clone()  # a block may add in place
+        # A copy, since a block may add in place.
+        self._captured[layer] = (args[0] if args else kwargs["hidden_states"]).clone()
 
     def _on_output(self, block: Any, args: Any, output: Any) -> None:
         self._captured[self._kind.layers[-1]] = output[0] if isinstance(output, tuple | list) else output
@@ -162,10 +162,12 @@ def _resolved(devices: Sequence[str]) -> list[str]:
 def _load(model: ModelFiles, kind: Kind, devices: list[str], trust_remote_code: bool) -> Any:
     placement: dict[str, Any] = {} if devices == ["cpu"] else {"device_map": devices[0]}
     if len(devices) > 1:
+        if not all(each.startswith("cuda:") for each in devices):
+            raise SettingsError("A model is spread over GPUs only, as in device=[cuda:0,cuda:1].")
         free = {torch.device(each).index: torch.cuda.mem_get_info(each)[0] for each in devices}
         placement = {"device_map": "balanced", "max_memory": free}
     logs: Any = transformers.utils.logging
-    verbosity = logs.get_verbosity()
+    verbosity, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
     logs.set_verbosity_error()  # it would report the unused head
     logs.disable_progress_bar()
     try:
@@ -182,6 +184,8 @@ def _load(model: ModelFiles, kind: Kind, devices: list[str], trust_remote_code: 
         raise InputError(f"Cannot load {model.name}: {' '.join(str(error).split())[:500]}") from None
     finally:
         logs.set_verbosity(verbosity)
+        if bars:
+            logs.enable_progress_bar()
     if report["missing_keys"]:
         raise InputError(
             f"{model.name} lacks weights, which would be drawn at random: {some(sorted(report['missing_keys']))}."

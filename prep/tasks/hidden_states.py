@@ -77,7 +77,10 @@ class BackendSettings:
 
 @dataclass(frozen=True)
 class Settings:
-    input: str | None = key(None, location, "A folder of samples, from task=samples or from speculators.")
+    # Free, because the Arrow data identifies the samples, wherever they lie.
+    input: str | None = key(
+        None, location, "A folder of samples, from task=samples or from speculators.", Role.FREE
+    )
     model: str | None = key(
         None, location_or_hub, "A hub id or a folder. By default the one that the samples were made for."
     )
@@ -98,6 +101,14 @@ class Settings:
     trust_remote_code: bool = key(False, flag, "Let the model's repository run its own code.", Role.FREE)
 
 
+class _Target(Target):
+    @functools.cached_property
+    def inputs_digest(self) -> str:
+        """Samples from prep count by their hash alone, so a copy on another disk is the same input."""
+        unplaced = [replace(each, path="") if each.role == "artifact" else each for each in self.inputs]
+        return Target(self.name, self.settings, unplaced).inputs_digest
+
+
 def plan(settings: Settings, job: Job) -> Plan:
     if not settings.input:
         raise SettingsError("Say which samples, as in input=data/samples.")
@@ -116,7 +127,8 @@ def plan(settings: Settings, job: Job) -> Plan:
     kind = Kind(
         model.name, model.version, layers, architecture.hidden_size, _DTYPES[settings.dtype], settings.fp8
     )
-    size = int(lengths.sum(dtype="int64")) * kind.bytes_a_token() + 400 * count
+    tokens = int(lengths.sum(dtype="int64"))
+    size = tokens * kind.bytes_a_token() + 400 * count
     command = server_command(
         model.name, layers, settings.dtype, int(lengths.max()), job.out.parent / "vllm_staging"
     )
@@ -148,7 +160,10 @@ def plan(settings: Settings, job: Job) -> Plan:
         return [states.finish(stages[0], count)]
 
     def describe() -> Iterator[str]:
-        yield f"need   {show_size(size)} of disk: {count:,} rows, {int(lengths.sum()):,} tokens, layers {list(layers)} as {kind.stored}"
+        yield (
+            f"need   {show_size(size)} of disk: {count:,} rows, {tokens:,} tokens, "
+            f"layers {list(layers)} as {kind.stored}"
+        )
         if job.layout.world_size > 1:
             rows = job.layout.contiguous_share(count)
             yield f"rank   {job.layout.rank} takes {len(rows):,} rows from row {rows.start:,}"
@@ -157,7 +172,7 @@ def plan(settings: Settings, job: Job) -> Plan:
 
     # What was left to a default is spelt out, so that either way of asking is the same request.
     asked, names = replace(settings, model=model.name, layers=layers), list(map(payload_name, range(count)))
-    target = Target(
+    target = _Target(
         "hidden_states", asked, [*inputs, *model.inputs], names, size=size, additive=True, adopts=True
     )
     return Plan([target], finish, share, describe, ("torch", "transformers"))

@@ -1,0 +1,427 @@
+import builtins
+import collections
+import io
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import prep
+from prep.core.manifest import manifests_in
+from prep.hidden import products, saved
+from prep.hidden.folder import DATA, INFO, STATE
+from prep.hidden.masks import Sample
+from prep.hidden.with_transformers import TransformersBackend
+
+ROWS = [[n + 1, *np.random.default_rng(n).integers(20, 60, 19 + n % 3).tolist()] for n in range(10)]
+"""A row's first id is its number plus one."""
+OUT = Path("samples/hidden_states")
+SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+
+
+def llama(folder, seed):
+    torch.manual_seed(seed)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=8, **SIZES))
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return llama(tmp_path_factory.mktemp("model"), 0)
+
+
+@pytest.fixture(scope="module")
+def other_model(tmp_path_factory):
+    return llama(tmp_path_factory.mktemp("other"), 1)
+
+
+def save_samples(rows):
+    """With no manifest, as speculators leaves them."""
+    (folder := Path("samples")).mkdir(exist_ok=True)
+    batches = [saved.record_batch([Sample(ids, 0) for ids in part]) for part in (rows[:4], rows[4:])]
+    (folder / DATA).write_bytes(b"".join([saved.SCHEMA.serialize(), *batches, saved.END_OF_STREAM]))
+    (folder / STATE).write_bytes(saved.state(DATA, "0" * 64))
+    (folder / INFO).write_bytes(saved.dataset_info())
+
+
+@pytest.fixture
+def run(model):
+    def run(**keys):
+        usual = {"input": "samples", "model": model, "device": "cpu", "workers": 1, "tracking": "none"}
+        return next(iter(prep.run("hidden_states", **usual | keys)), None)
+
+    save_samples(ROWS)
+    return run
+
+
+class Passes:
+    """Sees each forward pass as the numbers of its rows. `fault` may raise, or spoil the states."""
+
+    def __init__(self):
+        self.batches, self.fault = [], lambda numbers, states: None
+
+    def taken(self):
+        numbers, self.batches = sorted(number for batch in self.batches for number in batch), []
+        return numbers
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    seen, forward = Passes(), TransformersBackend._forward
+
+    def spy(self, rows):
+        states = forward(self, rows).clone()
+        if isinstance(rows[0], np.ndarray):  # not the probe for causality
+            seen.batches.append([int(row[0]) - 1 for row in rows])
+            seen.fault(seen.batches[-1], states)
+        return states
+
+    monkeypatch.setattr(TransformersBackend, "_forward", spy)
+    return seen
+
+
+def path(row, out=OUT):
+    return Path(out) / f"hs_{row}.safetensors"
+
+
+def states(row, out=OUT):
+    return load_file(path(row, out))["hidden_states"]
+
+
+def present():
+    return sorted(int(each.stem[3:]) for each in OUT.glob("hs_*.safetensors"))
+
+
+def times():
+    return {each.name: each.stat().st_mtime_ns for each in OUT.glob("hs_*")}
+
+
+def forget(nameless=False):
+    (OUT / "hidden_states.prep.json").unlink()
+    for row in present() if nameless else ():
+        rewrite(row)
+
+
+def rewrite(row, change=lambda values: values):
+    tensors = {name: each.clone() for name, each in load_file(path(row)).items()}
+    save_file(tensors | {"hidden_states": change(tensors["hidden_states"]).contiguous()}, path(row))
+
+
+def error(ours, theirs):
+    return float((ours.float() - theirs.float()).norm() / theirs.float().norm())
+
+
+def test_the_slots_are_the_residual_stream_of_each_row_run_alone(run, model, passes):
+    save_samples(rows := [*ROWS, ROWS[3][:7], ROWS[3]])
+    made = run(dtype="float32")
+    assert passes.taken() == list(range(10))
+    reference = transformers.AutoModel.from_pretrained(model)
+    reference.norm = torch.nn.Identity()
+    for number, ids in enumerate(rows):
+        with torch.inference_mode():
+            layers = reference(torch.tensor([ids]), output_hidden_states=True).hidden_states
+        assert load_file(path(number))["token_ids"].tolist() == ids
+        assert error(states(number), torch.stack([layers[at][0] for at in (2, 4, 5, 8)], dim=1)) < 1e-5
+    with safe_open(path(0), "pt") as file:
+        assert (file.metadata()["model"], file.metadata()["layers"]) == (model, "[2, 4, 5, 8]")
+    assert (made.stats["rows"], made.stats["tokens"]) == (12, sum(map(len, rows)))
+    assert len(os.listdir(OUT)) == 13
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_products_in_float32_agree_with_torchs_own(run, dtype, monkeypatch):
+    for out, native in {"wide": False, "native": True}.items():
+        has = {"amx_bf16": native, "amx_fp16": native}
+        monkeypatch.setattr(torch.cpu, "get_capabilities", has.copy)
+        mode = products.fast_products(getattr(torch, dtype), ["cpu"])
+        assert isinstance(mode, products.WideProducts) != native
+        run(dtype=dtype, out=out, max_samples=1)
+    assert states(0, "wide").dtype == getattr(torch, dtype)
+    assert error(states(0, "wide"), states(0, "native")) < 2 * torch.finfo(getattr(torch, dtype)).eps
+
+
+def test_no_slow_product_is_left_in_a_16_bit_pass(model):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if re.search(r"mm\.|linear|matmul|attention", str(func)):
+                seen.add(args[0].dtype)
+            return func(*args, **kwargs or {})
+
+    seen, loaded = set(), transformers.AutoModel.from_pretrained(model, dtype=torch.bfloat16)
+    with Watch(), products.WideProducts(torch.bfloat16):
+        loaded(torch.tensor([ROWS[0]]))
+    assert seen == {torch.float32}
+
+
+def test_fp8_is_stored_with_a_scale_a_token(run):
+    run(max_samples=1)
+    run(max_samples=1, fp8=True, out="fp8")
+    stored = load_file(path(0, "fp8"))
+    values, scales = stored["hidden_states"], stored["hidden_states_scales"]
+    assert (values.dtype, scales.dtype, scales.shape) == (torch.float8_e4m3fn, torch.float32, (20, 1, 1))
+    assert error(values.float() * scales, states(0)) < 0.04
+
+
+def test_ranks_take_contiguous_ranges_and_the_last_writes_the_manifest(run, passes):
+    for rank, rows in {2: [6, 7], 0: [0, 1, 2], 1: [3, 4, 5]}.items():
+        assert not manifests_in(OUT)
+        made = run(max_samples=8, layout={"rank": rank, "world_size": 3})
+        assert passes.taken() == rows
+        assert set(rows) <= set(present())
+    assert [entry.path for entry in made.files] == [path(row).name for row in range(8)]
+
+
+def test_more_rows_and_another_world_size_reuse_every_file(run, passes):
+    run(max_samples=4, layout={"rank": 1, "world_size": 2})
+    run(max_samples=6)
+    for rank in range(3):
+        made = run(max_samples=99, layout={"rank": rank, "world_size": 3})
+    assert len(made.files) == len(run(max_samples=2).files) == 10
+    assert passes.taken() == list(range(10))
+
+
+def test_a_rank_may_have_no_rows(run):
+    assert run(max_samples=1, layout={"rank": 1, "world_size": 2}) is None
+    assert len(run(max_samples=1, layout={"rank": 0, "world_size": 2}).files) == 1
+
+
+def test_spelling_out_the_default_layers_is_the_same_request(run):
+    assert run(max_samples=1).fingerprint == run(max_samples=1, layers=[2, 4, 5]).fingerprint
+
+
+@pytest.mark.parametrize("record", ["kept", "lost", "nameless"])
+def test_good_files_stay_and_bad_ones_are_redone_and_reported(run, passes, record):
+    run()
+    if record != "kept":
+        forget(nameless=record == "nameless")
+    good = states(1).clone()
+    rewrite(1, torch.zeros_like)
+    rewrite(2, lambda values: values * torch.nan)
+    rewrite(3, lambda values: values[:, :3])
+    shutil.copy(path(0), path(4))
+    os.truncate(path(5), 1000)
+    before, _ = times(), passes.taken()
+    made = run()
+    causes = dict(made.stats["redone_rows"])
+    for row, cause in {1: "all zero", 2: "NaN", 3: "slots", 4: "position 0: 1 for 5", 5: ""}.items():
+        assert cause in causes.pop(row)
+    assert not causes
+    assert [row for row in range(10) if times()[path(row).name] != before[path(row).name]] == [1, 2, 3, 4, 5]
+    assert made.stats["adopted"] == (0 if record == "kept" else 5)
+    assert len(passes.taken()) == (10 if record == "nameless" else 5)
+    assert error(states(1), good) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("record", "change"),
+    [
+        ("kept", "model"),
+        ("unfinished", "layers"),
+        *(("lost", change) for change in ["model", "layers", "dtype"]),
+        *(("nameless", change) for change in ["model", "layers", "slots"]),
+    ],
+)
+def test_files_of_another_job_are_refused_until_force(run, other_model, record, change):
+    keys = {
+        "model": {"model": other_model},
+        "layers": {"layers": [2, 3, 5]},
+        "slots": {"layers": [2]},
+        "dtype": {"dtype": "float32"},
+    }[change] | {"max_samples": 4}
+    run(max_samples=4, layout={"rank": 0, "world_size": 2 if record == "unfinished" else 1})
+    if record in ("lost", "nameless"):
+        forget(nameless=record == "nameless")
+    before = times()
+    with pytest.raises(prep.PrepError, match="force=true"):
+        run(**keys)
+    assert times() == before
+    run(**keys, force=True)
+    run(**keys, out="fresh")
+    assert all(torch.equal(states(row), states(row, "fresh")) for row in range(4))
+
+
+def test_force_leaves_no_file_of_the_old_model_beyond_max_samples(run, other_model):
+    run()
+    forget()
+    run(model=other_model, max_samples=2, force=True)
+    assert present() == [0, 1]
+
+
+def test_files_of_another_model_are_refused_beyond_max_samples_too(run, other_model):
+    run()
+    forget()
+    for row in range(5):
+        path(row).unlink()
+    with pytest.raises(prep.PrepError, match=r"hs_5\.safetensors: it is of"):
+        run(model=other_model, max_samples=2)
+
+
+def test_trainer_files_and_stray_names_change_nothing(run, passes):
+    OUT.mkdir()
+    strays = ["hs_007.safetensors", "hs_-1.safetensors", "hs_1_0.safetensors", "hs_1.safetensors.lock"]
+    strays += ["hs_99.safetensors", "../d2t-256.npy", "../cache-1234.arrow", "../token_freq.pt"]
+    run(max_samples=5)
+    for name in strays:
+        (OUT / name).write_text("mine")
+    assert len(run(force=True).files) == len(run().files) == 10
+    assert passes.taken() == list(range(10))
+    assert {(OUT / name).read_text() for name in strays} == {"mine"}
+
+
+def test_a_touched_or_changed_foreign_input_needs_force_and_keeps_the_rows_that_match(run, passes):
+    run()
+    passes.taken()
+    for rows, redone in [(ROWS, []), ([*ROWS[:9], [10, 5, 5]], [9])]:
+        save_samples(rows)
+        with pytest.raises(prep.PrepError, match="changed"):
+            run()
+        assert run(force=True).stats["adopted"] == 10 - len(redone)
+        assert passes.taken() == redone
+
+
+def test_samples_from_prep_may_be_touched_and_copied(run, model, passes):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({"?": 0, "a": 1, "b": 2, "c": 3}, "?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    shutil.copytree(model, "model")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="?").save_pretrained("model")
+    Path("text.jsonl").write_text('{"text": "a b c"}\n{"text": "b c a"}\n')
+    prep.run("samples", dataset={"path": "text.jsonl"}, model="./model", out="made", tracking="none")
+    first = run(input="made", model=None)
+    os.utime(Path("made") / DATA, (1, 1))
+    shutil.copytree("made", "copy", copy_function=shutil.copy)
+    assert {run(input=each, model=None).fingerprint for each in ("made", "copy")} == {first.fingerprint}
+    assert passes.taken() == [0, 1]
+
+
+@pytest.mark.parametrize("state", ["finished", "unfinished", "smaller"])
+def test_a_resume_stats_each_recorded_file_once_and_opens_none(run, monkeypatch, state):
+    halved = {"layout": {"rank": 0, "world_size": 2}}
+    run(**{"finished": {}, "unfinished": halved, "smaller": {"max_samples": 5}}[state])
+    calls = collections.Counter()
+
+    def counted(name, function):
+        def call(file, *args, **keys):
+            if found := re.search(r"hs_([0-4])\.safetensors$", str(file)):
+                calls[name, int(found[1])] += 1
+            return function(file, *args, **keys)
+
+        return call
+
+    for module, name in [(os, "stat"), (os, "lstat"), (os, "open"), (io, "open"), (builtins, "open")]:
+        monkeypatch.setattr(module, name, counted(name, getattr(module, name)))
+    assert len(run().files) == 10
+    assert calls == {("stat", row): 1 for row in range(5)}
+
+
+def spoiling(rows):
+    def fault(numbers, states):
+        states[[at for at, number in enumerate(numbers) if number in rows], 0, 1, 0] = torch.nan
+
+    return fault
+
+
+def test_a_failed_row_is_retried_and_listed_while_the_others_go_on(run, passes):
+    passes.fault = spoiling({4})
+    with pytest.raises(prep.PrepError, match=r"1 of 10 rows failed:\n  row 4: it holds 1 NaN .* slots \[1\]"):
+        run()
+    assert passes.taken().count(4) == 2
+    assert present() == [0, 1, 2, 3, 5, 6, 7, 8, 9]
+    assert not manifests_in(OUT)
+    passes.fault = spoiling(())
+    assert len(run().files) == 10
+    assert passes.taken() == [4]
+
+
+def test_a_fault_that_passes_costs_nothing(run, passes):
+    passes.fault = lambda numbers, states: len(numbers) > 1 and spoiling({4})(numbers, states)
+    assert len(run().files) == 10
+
+
+def test_many_failures_in_a_row_stop_the_run(run, passes):
+    passes.fault = spoiling(range(10))
+    with pytest.raises(prep.PrepError, match="Stopped after 3 failures in a row"):
+        run(max_failures=3, backend={"batch_tokens": 1})
+    assert len(set(passes.taken())) <= 4
+
+
+def test_rows_that_the_model_cannot_take_are_listed_and_count_as_failures(run):
+    save_samples([ROWS[0], [], ROWS[2], [64], [-1], ROWS[5]])
+    with pytest.raises(prep.PrepError, match="Stopped after 2 failures in a row"):
+        run(max_failures=2)
+    assert present() == [0, 2]
+    with pytest.raises(prep.PrepError, match=r"row 1: it has no tokens\n  row 3: .* vocabulary of 64"):
+        run()
+    assert present() == [0, 2, 5]
+
+
+def test_the_batch_is_halved_when_memory_runs_out_and_stays_so(run, passes):
+    def fault(numbers, states):
+        if len(numbers) > 2 or 9 in numbers:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    passes.fault = fault
+    assert len(run(max_samples=9, backend={"batch_tokens": 90}).files) == 9
+    assert [len(batch) for batch in passes.batches] == [4, 2, 2, 2, 2, 1]
+    with pytest.raises(prep.PrepError, match=r"row 9: the model fails on it \(CUDA out of memory"):
+        run()
+
+
+def test_without_torch_it_says_what_to_install_and_can_still_adopt(run, monkeypatch):
+    run(max_samples=2)
+    forget()
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert run(max_samples=2).stats["adopted"] == 2
+    with pytest.raises(prep.PrepError, match=r"(?s)needs torch.*prep\[torch\]"):
+        run()
+
+
+def test_a_dry_run_gives_the_disk_needed(run, capsys):
+    run(dry_run=True)
+    assert not OUT.exists()
+    said = capsys.readouterr()
+    kilobytes = float(re.search(r"need +([\d.]+) ?kB", said.out + said.err, re.I)[1])
+    assert kilobytes * 1000 == pytest.approx(run().bytes, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"layers": [9]}, "no layer 9"),
+        ({"layers": [3, 1]}, "must ascend"),
+        ({"model": None}, "Say which model"),
+        ({"input": "absent"}, "is no folder"),
+        ({"input": "."}, "no saved dataset"),
+        ({"device": "abacus"}, "device=abacus cannot be used"),
+    ],
+)
+def test_a_mistake_is_explained(run, keys, message):
+    with pytest.raises(prep.PrepError, match=message):
+        run(**keys)
+
+
+def test_samples_that_are_cut_off_are_refused(run):
+    os.truncate(data := Path("samples") / DATA, data.stat().st_size - 8)
+    with pytest.raises(prep.PrepError, match="damaged or cut off"):
+        run()
+
+
+def test_a_model_that_lacks_weights_is_refused(run, model):
+    shutil.copytree(model, "partial")
+    weights = load_file(f"{model}/model.safetensors")
+    del weights["model.layers.1.mlp.up_proj.weight"]
+    save_file(weights, "partial/model.safetensors", {"format": "pt"})
+    with pytest.raises(prep.PrepError, match=r"lacks weights.*up_proj"):
+        run(model="./partial")
