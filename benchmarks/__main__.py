@@ -16,6 +16,7 @@ NAMES = [
     "convert",
     "gguf",
     "hidden_states",
+    "verify",
 ]
 
 

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from prep.config.compose import compose_request
+from prep.batch.command import run_command
 from prep.config.overrides import from_python, rewrite
 from prep.config.presets import Presets
 from prep.core.manifest import Manifest
-from prep.runner import run_job
 
 
 def run(
@@ -17,4 +16,4 @@ def run(
 ) -> list[Manifest]:
     presets = Presets(Path(config_dir).absolute() if config_dir else None)
     overrides = rewrite(list(from_python({"task": task, **keys} if task else keys)), presets)
-    return run_job(compose_request(overrides, presets)).produced.manifests
+    return [manifest for result in run_command(overrides, presets) for manifest in result.manifests()]

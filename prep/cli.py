@@ -52,15 +52,18 @@ def _dispatch(argv: Sequence[str]) -> int:
         ]
         print(task_help(find_task(named[-1]), presets) if named else general_help())
         return 0
+    # Hydra itself would ignore a launcher without -m, and run a cluster's job on the login node.
+    sweep = arguments.multirun or any(
+        each.lstrip("+").startswith("hydra/launcher=") for each in arguments.overrides
+    )
     overrides = rewrite(arguments.overrides, presets, arguments.multirun)
 
-    from prep.config import compose, launch
-    from prep.runner import run_job
-
-    if arguments.multirun and not arguments.cfg:
-        return launch.sweep(compose.implied(overrides, presets), presets)
     if arguments.cfg:
-        print(compose.as_yaml(overrides, presets, arguments.cfg, arguments.resolve), end="")
+        from prep.config.compose import as_yaml
+
+        print(as_yaml(overrides, presets, arguments.cfg, arguments.resolve), end="")
     else:
-        run_job(compose.compose_request(overrides, presets))
+        from prep.batch.command import run_command
+
+        run_command(overrides, presets, sweep)
     return 0

@@ -7,10 +7,13 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 from prep.core.names import printable
 from prep.core.secrets import redact
 from prep.core.sections import Table
+
+H = TypeVar("H", bound=logging.Handler)
 
 _KEPT_LINES = 20_000
 
@@ -66,9 +69,18 @@ class JobLog(logging.Handler):
         return "".join(f"{line}\n" for line in self._lines)
 
 
+def job_log() -> contextlib.AbstractContextManager[JobLog]:
+    return _logging_to(JobLog())
+
+
+def quiet() -> contextlib.AbstractContextManager[logging.Handler]:
+    """For a look ahead, whose warnings the job itself will give."""
+    return _logging_to(logging.NullHandler())
+
+
 @contextlib.contextmanager
-def job_log() -> Iterator[JobLog]:
-    logger, handler = logging.getLogger("prep"), JobLog()
+def _logging_to(handler: H) -> Iterator[H]:
+    logger = logging.getLogger("prep")
     before = logger.level, logger.propagate, logger.handlers
     logger.setLevel(logging.INFO)
     logger.propagate, logger.handlers = False, [handler]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from prep.core.errors import SettingsError, nearest
-from prep.core.layout import Layout, available_cpus
+from prep.core.layout import Layout
 from prep.core.names import slug
 from prep.core.plan import Job, digest, portable
 from prep.core.settings import (
@@ -23,7 +23,8 @@ from prep.core.settings import (
     text,
 )
 from prep.tasks import TASKS
-from prep.tasks.task import Task
+from prep.tasks.task import Command, Task
+from prep.tracking.store import Store
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class Tracking:
     enabled: bool = key(True, flag, "Whether jobs are recorded in MLflow; `tracking=none` turns it off.")
     uri: str | None = key(None, text, "The store. By default MLFLOW_TRACKING_URI, else outputs/mlflow.db.")
     experiment: str = key("prep", text, "The MLflow experiment.")
+
+    def store(self) -> Store:
+        return Store(self.uri, self.experiment)
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Common:
 
 @dataclass(frozen=True)
 class Request:
-    task: Task[Any]
+    task: Command[Any]
     settings: Any
     common: Common
     job: Job
@@ -62,7 +66,7 @@ class Request:
         return {"task": self.task.name, **as_plain(self.settings), **as_plain(self.common), **used}
 
 
-def find_task(name: object) -> Task[Any]:
+def find_task(name: object) -> Command[Any]:
     if name is None:
         raise SettingsError(f"Say which task to run: task={'|'.join(TASKS)}.")
     if not isinstance(name, str) or name not in TASKS:
@@ -70,7 +74,7 @@ def find_task(name: object) -> Task[Any]:
     return TASKS[name]
 
 
-def check_keys(values: Mapping[str, Any], groups: list[str]) -> Task[Any]:
+def check_keys(values: Mapping[str, Any], groups: list[str]) -> Command[Any]:
     """The task, if it knows every key."""
     task = find_task(values.get("task"))
     known = {"task", *(name for kind in (Common, task.settings) for name, _ in keys_of(kind))}
@@ -88,12 +92,14 @@ def parse_request(values: Mapping[str, Any]) -> Request:
     settings = parse_settings(task.settings, {n: v for n, v in values.items() if n not in {*shared, "task"}})
     if common.out and "://" in common.out:
         raise SettingsError("out must be a folder on a file system, not a URL.")
-    out = Path(common.out or task.default_out(settings) or _default_out(task, settings)).absolute()
-    job = Job(task.name, out, common.workers or available_cpus(), common.force, common.layout)
+    out = Path(
+        common.out or (isinstance(task, Task) and task.default_out(settings)) or _default_out(task, settings)
+    ).absolute()
+    job = Job(task.name, out, common.workers or common.layout.cpus(), common.force, common.layout)
     return Request(task, settings, common, job)
 
 
-def _default_out(task: Task[Any], settings: Any) -> Path:
+def _default_out(task: Command[Any], settings: Any) -> Path:
     mark = digest(portable([chosen(settings, Role.IDENTITY), chosen(settings, Role.SELECTION)]))[:8]
     return Path.cwd() / "outputs" / task.name / f"{slug(task.label(settings)) or task.name}-{mark}"
 

@@ -15,6 +15,7 @@ from prep.checkpoints.metadata import joined
 from prep.core.errors import InputError, InputUnavailable, nearest
 from prep.core.impostors import HTML_PAGE, LFS_POINTER, impostor
 from prep.core.inputs import Input
+from prep.core.lineage import by_hash
 from prep.core.names import natural_key, printable, some, stays_inside
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class Checkpoint:
     """A model folder's config and tokenizer files."""
 
     def inputs(self, *more: Blob | None) -> list[Input]:
-        return list(dict.fromkeys(blob.input for blob in (*self.blobs, *more) if blob))
+        return by_hash(dict.fromkeys(blob.input for blob in (*self.blobs, *more) if blob))
 
     def lies_in(self, folder: Path) -> bool:
         home = os.path.dirname(self.blobs[0].input.path)

@@ -40,27 +40,27 @@ def register() -> None:
     OmegaConf.register_new_resolver("prep_data", lambda name: str(PACKAGE / "data" / name), replace=True)
 
 
+def search_path(presets: Presets) -> list[str]:
+    return [f"hydra.searchpath=[{quoted(f'file://{presets.config_dir}')}]"] if presets.config_dir else []
+
+
 def compose(overrides: Sequence[str], presets: Presets) -> DictConfig:
-    search = [f"hydra.searchpath=[{quoted(f'file://{presets.config_dir}')}]"] if presets.config_dir else []
-    with explained(), _own_hydra():
-        return hydra.compose("config", [*search, *overrides], return_hydra_config=True)
+    with explained(), own_hydra():
+        return hydra.compose("config", [*search_path(presets), *overrides], return_hydra_config=True)
 
 
 def implied(overrides: Sequence[str], presets: Presets) -> list[str]:
-    """The overrides, with the picks that they imply."""
+    """The picks that the overrides imply. They go before them."""
     typed = dict(each.lstrip("+").partition("=")[::2] for each in overrides)
-    experiment = typed.get("experiment", "null")
-    if experiment == "null":
+    if "experiment" not in typed:
         own_group = any(each.startswith("+") and not each.startswith("++") for each in overrides)
         if unquoted(typed.get("task", "")) == "tokenize" and not (
             {"dataset", "dataset.path"} & set(typed) or own_group
         ):
             console.complain(_BARE_TOKENIZE)
-            return ["experiment=fineweb_edu_3b", *(each for each in overrides if each != "experiment=null")]
-        return list(overrides)
-    if "," in experiment or "(" in experiment:
-        return list(overrides)
-    picks = []
+            return ["experiment=fineweb_edu_3b"]
+        return []
+    picks, experiment = [], typed["experiment"]
     if ("task" not in typed and presets.config_dir) or "dataset.path" in typed:
         alone = compose([f"experiment={experiment}"], presets)
         # A user's experiment may name its task as a plain key. Its groups exist only once it is picked.
@@ -69,7 +69,7 @@ def implied(overrides: Sequence[str], presets: Presets) -> list[str]:
         # Another path must not inherit the name, split or column of the experiment's dataset.
         if "dataset.path" in typed and "dataset" not in typed and alone.hydra.runtime.choices.get("dataset"):
             picks.append("dataset=no_preset")
-    return [*picks, *overrides]
+    return picks
 
 
 def resolve(config: DictConfig, presets: Presets, interpolate: bool = True) -> dict[str, Any]:
@@ -99,12 +99,12 @@ def _drop_foreign_shard_key(config: DictConfig) -> None:
 
 
 def compose_request(overrides: Sequence[str], presets: Presets) -> Request:
-    return parse_request(resolve(compose(implied(overrides, presets), presets), presets))
+    return parse_request(resolve(compose([*implied(overrides, presets), *overrides], presets), presets))
 
 
 def as_yaml(overrides: Sequence[str], presets: Presets, part: str, resolved: bool) -> str:
     """The configuration as `--cfg` shows it: the job's keys, Hydra's, or all."""
-    config = compose(implied(overrides, presets), presets)
+    config = compose([*implied(overrides, presets), *overrides], presets)
     values, own = resolve(config, presets, resolved), {"hydra": OmegaConf.to_container(config.hydra)}
     shown = {"job": values, "hydra": own, "all": own | values}[part]
     return yaml.safe_dump(redact_all(shown), sort_keys=False, allow_unicode=True)
@@ -130,7 +130,7 @@ def _explain(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def _own_hydra() -> Iterator[None]:
+def own_hydra() -> Iterator[None]:
     """The caller may be a Hydra app itself."""
     register()
     theirs, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None

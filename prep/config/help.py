@@ -11,7 +11,7 @@ from prep.core.names import natural_key
 from prep.core.settings import keys_of
 from prep.request import Common
 from prep.tasks import TASKS
-from prep.tasks.task import Task
+from prep.tasks.task import Command
 
 _USAGE = """\
 prep prepares what an ML experiment reads.
@@ -39,7 +39,7 @@ def general_help() -> str:
     )
 
 
-def task_help(task: Task[Any], presets: Presets) -> str:
+def task_help(task: Command[Any], presets: Presets) -> str:
     groups = [*task_groups(task.name), *COMMON_GROUPS]
     choices = [(group, ", ".join(sorted(presets.options(group), key=natural_key))) for group in groups]
     tables = {

@@ -1,43 +1,152 @@
-"""Hands the command line to Hydra itself, whose sweeper and launchers run the jobs."""
+"""Hydra's sweep grammar and its launchers, driven directly so that every job's result comes back."""
 
-import sys
+import contextlib
+import datetime
+import functools
+import itertools
+import math
 import tempfile
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-import hydra
-from omegaconf import DictConfig
+from hydra.core.global_hydra import GlobalHydra
+from hydra.types import RunMode
+from omegaconf import DictConfig, open_dict
 
 from prep import console
-from prep.config.compose import register, resolve
-from prep.config.overrides import quoted
-from prep.config.presets import CONF, Presets
-from prep.core.errors import PrepError
-from prep.request import parse_request
-from prep.runner import run_job
+from prep.config.compose import explained, own_hydra, search_path
+from prep.config.overrides import quoted, rewrite
+from prep.config.presets import Presets
+from prep.core.errors import SettingsError
+from prep.core.layout import available_cpus
+
+_JOB_LIMIT = 10_000
+_REQUEUES = 20
 
 
-def run_hydra(arguments: Sequence[str], presets: Presets, job: Callable[[DictConfig], None]) -> None:
-    register()
-    config_dir = ["--config-dir", str(presets.config_dir)] if presets.config_dir else []
-    typed, sys.argv = sys.argv, ["prep", *config_dir, *arguments]
-    try:
-        hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")(job)()
-    finally:
-        sys.argv = typed
+def combinations(overrides: Sequence[str], presets: Presets) -> list[list[str]]:
+    """The overrides of each job of a sweep."""
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+
+    with explained(), own_hydra():
+        parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+        named = {each.key_or_group for each in parser.parse_overrides(list(overrides))}
+        stored = _master(overrides, presets).hydra.sweeper.get("params") or {}
+        more = [f"{name}={value}" for name, value in stored.items() if name.lstrip("+") not in named]
+        choices = []
+        for each in parser.parse_overrides([*rewrite(more, presets, sweep=True), *overrides]):
+            if each.is_interval_sweep():
+                raise SettingsError(f"{each.key_or_group} needs values to try, not an interval.")
+            values = (
+                each.sweep_string_iterator()
+                if each.is_sweep_override()
+                else [each.get_value_element_as_str()]
+            )
+            lines = (f"{each.get_key_element()}={value}" for value in values)
+            choices.append(
+                [str(each.input_line)] if each.is_delete() else list(itertools.islice(lines, _JOB_LIMIT + 1))
+            )
+    if not 0 < math.prod(map(len, choices)) <= _JOB_LIMIT:
+        raise SettingsError(f"A sweep has from 1 to {_JOB_LIMIT:,} jobs, and this one does not.")
+    return list(map(list, itertools.product(*choices)))
 
 
-def sweep(overrides: Sequence[str], presets: Presets) -> int:
-    # Hydra writes the overrides, passwords included, into the sweep's folder.
-    with tempfile.TemporaryDirectory() as folder:
+class Launcher:
+    def __init__(self, config: DictConfig, folder: Path) -> None:
+        self._config, self.folder = config, folder
+        self._kind = str(config.hydra.launcher._target_).rpartition(".")[2]
 
-        def job(config: DictConfig) -> None:
-            register()
-            try:
-                run_job(parse_request(resolve(config, presets)))
-            except PrepError as error:
-                console.complain(f"error: {error}")
-                Path(folder, "failed").touch()
+    @property
+    def hides_output(self) -> bool:
+        return "submitit_folder" in self._config.hydra.launcher
 
-        run_hydra(["-m", f"hydra.sweep.dir={quoted(folder)}", *overrides], presets, job)
-        return int(Path(folder, "failed").exists())
+    def side_by_side(self, count: int) -> int | None:
+        """How many of so many jobs share this machine's cores. None where a scheduler gives each its own."""
+        if self._kind == "JoblibLauncher":
+            limit = self._config.hydra.launcher.n_jobs
+            return min(count, limit if limit > 0 else max(1, available_cpus() + 1 + limit))
+        return count if self._kind == "LocalLauncher" else None
+
+    def launch(self, job: Callable[[int], None], count: int) -> str:
+        """Calls `job` with each number, and waits for all. Returns what the launcher had to complain of."""
+        from hydra._internal.callbacks import Callbacks
+        from hydra.core.plugins import Plugins
+        from hydra.types import HydraContext
+
+        context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(self._config))
+        launcher = Plugins.instance().instantiate_launcher(
+            context, functools.partial(_numbered, job), self._config
+        )
+        logs = self.folder / ".submitit"
+        if self.hides_output:
+            console.complain(
+                f"Submitting {count} jobs and waiting for them. Their logs: {console.short_path(logs)}"
+            )
+        try:
+            for each in launcher.launch([[f"++number={number}"] for number in range(count)], 0):
+                _ = each.return_value
+        except Exception as error:  # each launcher has its own kinds
+            self._wait_for_the_rest(logs)
+            return " ".join(str(error).split())[:400]
+        return ""
+
+    def _wait_for_the_rest(self, logs: Path) -> None:
+        """submitit gives up on an array at its first dead job."""
+        if self.hides_output:
+            import submitit
+
+            kind: Any = submitit.SlurmJob if self._kind == "SlurmLauncher" else submitit.LocalJob
+            for path in logs.glob("*/*_submitted.pkl"):
+                kind(logs / "%j", path.name.removesuffix("_submitted.pkl")).wait()
+
+
+@contextlib.contextmanager
+def launcher_of(overrides: Sequence[str], presets: Presets) -> Iterator[Launcher | None]:
+    """None for Hydra's basic launcher, which would only call us back."""
+    with own_hydra(), contextlib.ExitStack() as stack:
+        with explained():
+            chosen = _master(overrides, presets).hydra
+        if chosen.launcher._target_.endswith("BasicLauncher"):
+            yield None
+            return
+        if "submitit_folder" in chosen.launcher:  # the nodes must see it, and it holds their logs
+            typed = any(each.lstrip("+").startswith("hydra.sweep.dir=") for each in overrides)
+            name = f"{datetime.datetime.now():%Y-%m-%d_%H-%M-%S}-{uuid.uuid4().hex[:4]}"
+            folder = Path(chosen.sweep.dir if typed else "outputs/sweeps", name).absolute()
+            folder.mkdir(mode=0o700, parents=True)
+            stack.callback(_delete_pickles, folder)
+                lambda: [path.unlink(missing_ok=True) for path in folder.glob(".submitit/*/*.pkl")]
+            )
+        else:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        config = _master(
+            [*overrides, f"hydra.sweep.dir={quoted(str(folder))}", "hydra.sweep.subdir=."], presets
+        )
+        with open_dict(config):
+            if config.hydra.launcher.get("max_num_timeout") == 0 and "max_num_timeout" not in " ".join(
+                overrides
+            ):
+                config.hydra.launcher.max_num_timeout = (
+                    _REQUEUES  # jobs resume, so a time limit need not end one
+                )
+        yield Launcher(config, folder)
+
+
+def _delete_pickles(folder: Path) -> None:
+    """They hold a job's settings, passwords included. One with no result yet may still be in the queue."""
+    for result in folder.glob(".submitit/*/*_result.pkl"):
+        for path in result.parent.glob("*.pkl"):
+            path.unlink(missing_ok=True)
+
+
+def _master(overrides: Sequence[str], presets: Presets) -> DictConfig:
+    """The configuration that holds the launcher's and the sweeper's keys."""
+    own = [each for each in overrides if each.lstrip("+~").startswith(("hydra.", "hydra/", "experiment="))]
+    loader = GlobalHydra.instance().config_loader()
+    return loader.load_configuration("config", [*search_path(presets), *own], RunMode.MULTIRUN)
+
+
+def _numbered(job: Callable[[int], None], config: DictConfig) -> None:
+    job(config.number)

@@ -11,6 +11,7 @@ from typing import Any
 
 from prep.config.presets import Presets
 from prep.core.errors import SettingsError, nearest
+from prep.core.secrets import redact
 from prep.core.settings import list_items, split_commas, unquoted
 
 _OVERRIDE = re.compile(r"(\+{0,2})([A-Za-z_][\w./@-]*)=(.*)", re.DOTALL | re.ASCII)
@@ -19,7 +20,10 @@ _SWEEP = re.compile(r"(range|choice|glob|sort|shuffle|interval|tag|int|float|str
 _MAPPING = re.compile(r"\{\s*([A-Za-z_]\w*\s*:.*)\}", re.DOTALL)
 LISTED = "listed"
 """Hydra takes any override of a group's name for a pick, so a list for such a key travels under this one."""
+STEP_DOT = "__"
+"""Stands for the dots in a step's key, so that `dataset.where` does not replace the pick `dataset`."""
 _SHORTHAND = {
+    "steps": "file",
     "dataset": "dataset.path",
     "tokenizer": "tokenizer.name",
     "recipe": "recipe.file",
@@ -46,8 +50,18 @@ def rewrite(typed: Sequence[str], presets: Presets, sweep: bool = False) -> list
             rewritten[name] = f"{plus}{name}={value if swept else ','.join(map(_value, values))}"
         else:
             name = _SHORTHAND.get(name, name) if not _MAPPING.fullmatch(value) else name
+            if name.startswith("steps.") and name.count(".") > 2:
+                _, step, key = name.split(".", 2)
+                name = f"steps.{step}.{key.replace('.', STEP_DOT)}"
             rewritten[name] = f"++{name}={value if swept else ','.join(map(_value, values))}"
     return list(rewritten.values())
+
+
+def as_typed(override: str) -> str:
+    """A rewritten override as people would write it."""
+    name, _, value = override.lstrip("+").removeprefix(f"{LISTED}.").partition("=")
+    plain = value.replace("'", "") if value.startswith(("[", "{")) else unquoted(value)
+    return f"{name.replace(STEP_DOT, '.')}={redact(plain)}"
 
 
 def from_python(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

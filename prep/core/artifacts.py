@@ -5,7 +5,8 @@ import datetime
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from prep.core.claim import Claim, gate, has_progress, published_by, unusable_wo
 from prep.core.commit import commit, commit_pending
 from prep.core.disk import sha256_of, write_atomic, write_synced
 from prep.core.errors import OutputError, PrepError
-from prep.core.inputs import check_unchanged
+from prep.core.inputs import Input, check_unchanged
 from prep.core.manifest import FileEntry, Manifest, manifests_in
 from prep.core.names import printable, some
 from prep.core.plan import Job, Outcome, Plan, Target, same
@@ -38,7 +39,8 @@ class Produced:
         return sorted(self.built + self.reused, key=lambda manifest: manifest.name)
 
 
-def produce(job: Job, plan: Plan) -> Produced:
+def produce(job: Job, plan: Plan, on_finishing: Callable[[], None] = lambda: None) -> Produced:
+    started = time.monotonic()
     found = {target.name: _reusable(job, target) for target in plan.targets}
     with contextlib.ExitStack() as stack:
         claims = [_enter(stack, job, target) for target in plan.targets if not found[target.name]]
@@ -57,13 +59,15 @@ def produce(job: Job, plan: Plan) -> Produced:
         _check_space(job, stages)
         if plan.share and job.layout.world_size > 1:
             plan.share(stages, job.layout)
+        seconds = time.monotonic() - started
         with gate(job.out):
-            missing = {rank for claim, _ in work for rank in claim.sign_off()}
+            missing = {rank for claim, stage in work for rank in claim.sign_off(seconds, stage.kept_bytes)}
         if missing:
             return Produced(reused=reused, complete=False, missing_ranks=sorted(missing))
         if job.layout.world_size > 1:
             for stage in stages:
                 stage.refresh()
+        on_finishing()
         outcomes = plan.finish(stages)
         for stage in stages:
             check_unchanged(stage.target.inputs)
@@ -192,14 +196,15 @@ def _publish(claim: Claim, stage: Stage, outcome: Outcome, versions: dict[str, s
         task=job.task,
         settings=as_plain(target.settings),
         fingerprint=target.fingerprint(job.task),
-        inputs=[replace(entry, path=entry.to_json()["path"]) for entry in target.inputs],
+        inputs=[Input(**entry.to_json()) for entry in target.inputs],
         files=list(outcome.files),
         stats=outcome.stats,
         identity=target.identity,
         selection=target.selection,
-        created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        created=datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
         cwd=os.getcwd(),
         versions=versions,
+        ranks=claim.ranks(),
     )
     in_place = set(stage.published())
     rename = [(stage.path_of(e.path).name, e) for e in outcome.files if e.path not in in_place]

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -87,10 +88,16 @@ class Claim:
         if stored_request(self.folder) != request:
             write_atomic(self.folder / REQUEST, [json.dumps(request).encode()])
 
-    def sign_off(self) -> list[int]:
+    def sign_off(self, seconds: float, written: int) -> list[int]:
         """Returns the ranks that are still missing. With none, this process is the one that finishes."""
         layout = self.job.layout
-        (self.folder / f"{self._name(layout.rank)}.done").touch()
+        figures = {
+            "rank": layout.rank,
+            "host": platform.node(),
+            "seconds": round(seconds, 3),
+            "bytes": written,
+        }
+        (self.folder / f"{self._name(layout.rank)}.done").write_text(json.dumps(figures))
         self._rank.release()
         done = {path.stem for path in self.folder.glob("*.done")} - set(locks.held_locks(self.folder))
         missing = [rank for rank in range(layout.world_size) if self._name(rank) not in done]
@@ -99,6 +106,14 @@ class Claim:
                 f"Another prep job is already finishing {self.target.name} in {self.job.out}."
             )
         return missing
+
+    def ranks(self) -> list[dict[str, Any]]:
+        """What each rank of a divided job said as it signed off."""
+        found = []
+        for rank in range(world) if (world := self.job.layout.world_size) > 1 else ():
+            with contextlib.suppress(OSError, ValueError):
+                found.append(json.loads((self.folder / f"{self._name(rank)}.done").read_bytes()))
+        return found
 
     def is_spent(self) -> bool:
         """Whether the stage holds only what this very request left behind, and no other work."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +34,16 @@ class Input:
     def changed(self) -> bool:
         """Whether a local file is no longer the one that was planned with."""
         try:
-            return self.mtime_ns is not None and Input.of_file(self.path, self.role) != self
+            return self.mtime_ns is not None and Input.of_file(self.path, self.role) != replace(
+                self, version=None
+            )
         except InputUnavailable:
             return True
 
     def to_json(self) -> dict[str, Any]:
         entry = {name: getattr(self, name) for name in self.__slots__} | {"path": redact(self.path)}
+        if self.version:
+            del entry["mtime_ns"]  # the time then serves only to notice a change during the run
         return {name: value for name, value in entry.items() if value is not None}
 
 

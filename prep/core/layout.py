@@ -20,6 +20,12 @@ class Layout:
                 f"layout.world_size={self.world_size} has ranks 0 to {self.world_size - 1}."
             )
 
+    def cpus(self) -> int:
+        """This rank's part of the machine. Neither torchrun nor every Slurm confines a process to it."""
+        granted, beside = (os.environ.get(name, "") for name in ("SLURM_CPUS_PER_TASK", "LOCAL_WORLD_SIZE"))
+        cpus = min(available_cpus(), int(granted)) if granted.isdecimal() else available_cpus()
+        return max(1, cpus // max(1, int(beside)) if beside.isdecimal() and self.world_size > 1 else cpus)
+
     def contiguous_share(self, count: int) -> range:
         """The first `count % world_size` ranks take one more."""
         each, remainder = divmod(count, self.world_size)

@@ -72,6 +72,13 @@ class Manifest:
     cwd: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     """Of prep and of the libraries that shape the bytes."""
+    ranks: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """For each rank of a divided job: its host, and the seconds and bytes of its share."""
+
+    @property
+    def key(self) -> str:
+        """Tells this artifact from every other, wherever its folder is moved."""
+        return hashlib.sha256(f"{self.fingerprint} {self.created}".encode()).hexdigest()[:24]
 
     @property
     def name(self) -> str:

@@ -46,6 +46,7 @@ class Stage:
         self.doomed = frozenset(doomed)
         """Files of a superseded artifact. They go when this one is published, so they cannot be adopted."""
         self._make_way, self._first_publication = make_way, threading.Lock()
+        self.kept_bytes = 0
         self._replaceable: set[str] = set()
         self._condemned: list[str] = []
         self.folder = stage_folder(job.out, target.name)
@@ -94,6 +95,7 @@ class Stage:
     def keep(self, file: WorkFile, info: dict[str, Any] | None = None) -> FileEntry:
         """Syncs a complete file and puts it on record. An additive artifact publishes it at once."""
         entry = file.seal(info)
+        self.kept_bytes += entry.bytes
         if not self.target.additive:
             self._note(entry, file.path.name)
             return entry

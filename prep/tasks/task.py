@@ -2,23 +2,34 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from prep.core.manifest import Manifest
 from prep.core.plan import Job, Plan
 from prep.core.sections import Figures, Section, Table
+from prep.core.units import show_seconds, show_size
+from prep.tracking.report import Report
+from prep.tracking.store import Store
 
 S = TypeVar("S")
 
 
 @dataclass(frozen=True)
-class Task(Generic[S]):
+class Command(Generic[S]):
+    """Anything that `task=` can name."""
+
     name: str
     about: str
     example: str
     settings: type[S]
     label: Callable[[S], str]
     """The readable part of the default `out`, and the name of the run."""
+
+
+@dataclass(frozen=True)
+class Task(Command[S]):
+    """Makes artifacts."""
+
     plan: Callable[[S, Job], Plan]
     figures: Callable[[Manifest], Figures]
     sections: Callable[[Manifest], Sequence[Section]]
@@ -30,3 +41,48 @@ class Task(Generic[S]):
     """For a task whose outputs belong with its input."""
     accept: Callable[[S, Manifest], None] = lambda settings, manifest: None
     """Raises if a finished artifact was made under an allowance that these settings do not give."""
+
+    def figures_of(self, manifests: Sequence[Manifest]) -> Figures:
+        several = sum(bool(manifest.stats) for manifest in manifests) > 1
+        return {
+            f"{manifest.name}: {label}" if several else label: value
+            for manifest in manifests
+            for label, value in self.figures(manifest).items()
+        }
+
+    def report(self, label: str, manifests: Sequence[Manifest]) -> Report:
+        sections = [section for manifest in manifests for section in self.sections(manifest)]
+        if ranks := manifests[0].ranks:
+            rows = [
+                [each["rank"], each["host"], show_seconds(each["seconds"]), show_size(each["bytes"])]
+                for each in ranks
+            ]
+            sections.append(
+                Table(
+                    "Ranks",
+                    ["rank", "host", "time", "written"],
+                    rows,
+                    "Each one's share, in its last attempt.",
+                )
+            )
+        return Report(f"{self.name}: {label}", self.figures_of(manifests), sections, manifests)
+
+
+@dataclass(frozen=True)
+class Answer:
+    data: Any
+    """What `json=true` prints."""
+    shown: Sequence[str | Table]
+    """What people read: lines and tables."""
+    figures: Figures
+    """For a sweep's or a pipeline's table."""
+    failure: str | None = None
+    """Printed after the answer, and makes the exit status non-zero."""
+
+
+@dataclass(frozen=True)
+class Query(Command[S]):
+    """Looks at files, writes none and is not recorded. Its settings have the key `json`."""
+
+    answer: Callable[[S, Job, Store], Answer]
+    changes_store: bool = False

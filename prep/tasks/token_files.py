@@ -18,6 +18,9 @@ class TokenFiles:
     )
     name: str = key("data", text, "The <name> in the shards of llmc, npy and datatrove.")
 
+    def __post_init__(self) -> None:
+        self.file_layout()
+
     def file_layout(self) -> FileLayout:
         return FileLayout(self.format, self.name, self.shard_tokens)
 

@@ -15,6 +15,8 @@ from prep.core.inputs import Input
 from prep.core.manifest import SUFFIX, Manifest
 from prep.core.secrets import redact, redact_all
 
+HOLDS = "prep.holds."
+"""With an artifact's key, the tag by which its runs are found."""
 KEY_LIMIT = 250
 VALUE_LIMIT = 6000
 DATASET_LIMIT = 20
@@ -40,6 +42,8 @@ class Opening(TypedDict):
     experiment: str
     name: str
     time_ms: int
+    parent_key: str | None
+    """An open run of the same process, whose id the job need not wait for."""
     params: dict[str, str]
     tags: dict[str, str]
     files: dict[str, str]
@@ -53,6 +57,8 @@ class Outcome(TypedDict):
     metrics: dict[str, float]
     tags: dict[str, str]
     datasets: list[Dataset]
+    made_from: dict[str, str]
+    """The keys and names of the artifacts that it read."""
     files: dict[str, str]
 
 
@@ -113,6 +119,8 @@ def metrics_of(manifests: Sequence[Manifest], own: Mapping[str, float]) -> dict[
     pairs: list[tuple[str, Any]] = []
     for name, manifest in named(manifests).items():
         pairs += leaves(manifest.stats, f"{name}." if len(manifests) > 1 else "")
+    for each in manifests[0].ranks if manifests else ():
+        pairs += [(f"rank.{each['rank']}.{name}", each[name]) for name in ("seconds", "bytes")]
     # MLflow would store an infinity as 1.8e308, and None raises.
     finite = [(key, float(value)) for key, value in pairs if _is_finite(value)][:METRIC_LIMIT]
     return keyed(finite + [(key, float(value)) for key, value in own.items() if _is_finite(value)])
@@ -127,6 +135,7 @@ def tags_of(manifests: Sequence[Manifest]) -> dict[str, str]:
     for name, manifest in named(manifests).items():
         tags[f"prep.artifact.{name}.path"] = str(manifest.path.absolute())
         tags[f"prep.artifact.{name}.fingerprint"] = manifest.fingerprint
+        tags[HOLDS + manifest.key] = "true"
         tags |= {f"prep.version.{library}": version for library, version in manifest.versions.items()}
     return tags
 

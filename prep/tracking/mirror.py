@@ -2,6 +2,7 @@
 
 import contextlib
 import getpass
+import itertools
 import os
 import tempfile
 import uuid
@@ -13,7 +14,8 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
-from prep.tracking.entries import Opening, Outcome
+from prep.core.names import slug
+from prep.tracking.entries import HOLDS, Opening, Outcome
 from prep.tracking.owner import died_here
 from prep.tracking.store import sqlite_path, sqlite_uri
 
@@ -58,11 +60,34 @@ class Mirror:
         ]
         # The status goes first: it must be true even if the rest is refused.
         self._client.set_terminated(run_id, outcome["status"], outcome["time_ms"])
-        self._client.log_batch(run_id, metrics, tags=[RunTag(*pair) for pair in outcome["tags"].items()])
+        tags = outcome["tags"] | self._links(outcome["made_from"])
+        self._client.log_batch(run_id, metrics, tags=[RunTag(*pair) for pair in tags.items()])
         if datasets:
             self._client.log_inputs(run_id, datasets)
         self.describe(run_id, opening)
         self._upload(run_id, outcome["files"])
+
+    def holder(self, key: str) -> dict[str, str]:
+        """The run that built an artifact, or else one that reused it, in any experiment."""
+        experiments = [each.experiment_id for each in self._client.search_experiments()]
+        runs = self._client.search_runs(
+            experiments, f"tags.`{HOLDS}{key}` = 'true'", max_results=1, order_by=["attributes.start_time"]
+        )
+        return {"run_id": runs[0].info.run_id, "experiment_id": runs[0].info.experiment_id} if runs else {}
+
+    def _links(self, made_from: Mapping[str, str]) -> dict[str, str]:
+        """Tags with the runs that made the inputs, and a description in which they can be clicked."""
+        found = [(name, ids) for key, name in made_from.items() if (ids := self.holder(key))]
+        links = (
+            f"[{slug(name)}](#/experiments/{ids['experiment_id']}/runs/{ids['run_id']})"
+            for name, ids in found
+        )
+        tags = {f"prep.input_run.{number}": ids["run_id"] for number, (_, ids) in enumerate(found)}
+        return (
+            tags | {"mlflow.note.content": f"Made from {', '.join(itertools.islice(links, 20))}."}
+            if found
+            else {}
+        )
 
     def kill(self, run_id: str) -> None:
         if self._client.get_run(run_id).info.status == "RUNNING":

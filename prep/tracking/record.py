@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal
 
+from prep.core.errors import PrepError
+from prep.core.lineage import makers
 from prep.core.manifest import Manifest
 from prep.core.names import printable
 from prep.core.secrets import redact
@@ -17,7 +19,7 @@ from prep.tracking.entries import Opening, Outcome
 from prep.tracking.report import Report, render
 from prep.tracking.store import Store, how_to_open
 
-__all__ = ["Run", "Status", "Store", "start_run"]
+__all__ = ["Run", "Status", "Store", "find_run", "start_run"]
 
 Status = Literal["FINISHED", "FAILED", "KILLED"]
 LOG_LIMIT = 5_000_000
@@ -62,18 +64,24 @@ class Run:
         log: str = "",
         reused: bool = False,
         error: str | None = None,
+        ended: float | None = None,
     ) -> str | None:
         """Ends the run and says how to open it, or warns and returns None. Only the first call counts."""
         if self._finished:
             return self._line
         self._finished = True
-        outcome = Outcome(status=status, time_ms=_now(), metrics={}, tags={}, datasets=[], files={})
+        outcome = Outcome(
+            status=status, time_ms=_ms(ended), metrics={}, tags={}, datasets=[], files={}, made_from={}
+        )
         try:
             own_tags = {"prep.reused": "true" if reused else None, "prep.error": error}
             tags = entries.tags_of(manifests) | {key: value for key, value in own_tags.items() if value}
             outcome["tags"] = entries.texts(tags.items())
             outcome["metrics"] = entries.metrics_of(manifests, metrics)
             outcome["datasets"] = entries.datasets_of(manifests)
+            outcome["made_from"] = {
+                made.key: entries.clean(made.folder.name) for made in makers(entries.inputs_of(manifests))
+            }
             if log:
                 outcome["files"]["prep.log"] = entries.clean(log)[-LOG_LIMIT:]
             outcome["files"] |= entries.manifest_files(manifests)
@@ -105,7 +113,7 @@ class Run:
         cause = str(failure) if isinstance(failure, TrackingError) else repr(failure)
         _logger.warning(
             "The MLflow record%s is missing or incomplete: %s. The job's files are not affected. "
-            "Check tracking.uri, or set tracking=none.",
+            "Check tracking.uri; task=sync records them later.",
             printable(redact(where)),
             entries.cut(printable(" ".join(redact(cause).split())), 400).rstrip("."),
         )
@@ -117,7 +125,8 @@ def start_run(
     name: str,
     task: str,
     settings: dict[str, Any],
-    parent: str | None = None,
+    parent: Run | str | None = None,
+    started: float | None = None,
     tags: Mapping[str, str] = {},
 ) -> Run:
     """Returns at once: the run is made while the job works. A failure is told by `Run.finish`."""
@@ -127,14 +136,15 @@ def start_run(
 
         config = entries.plain(settings)
         own_tags = {"prep.task": task, "mlflow.source.name": "prep", "prep.python": sys.version.split()[0]}
-        if parent:
+        if isinstance(parent, str):
             own_tags["mlflow.parentRunId"] = parent
         run._start(
             Opening(
                 uri=store.resolved_uri(),
                 experiment=store.experiment,
                 name=entries.cut(entries.clean(name), entries.KEY_LIMIT),
-                time_ms=_now(),
+                time_ms=_ms(started),
+                parent_key=parent._key if isinstance(parent, Run) else None,
                 params=entries.texts(entries.leaves(config)),
                 tags=entries.texts((entries.plain(dict(tags)) | own_tags).items()),
                 files={"config.yaml": yaml.safe_dump(config, sort_keys=False, allow_unicode=True)},
@@ -145,5 +155,15 @@ def start_run(
     return run
 
 
-def _now() -> int:
-    return time.time_ns() // 1_000_000
+def find_run(store: Store, manifest: Manifest) -> str | None:
+    """The run that holds an artifact. This one raises, since it is no part of a job's work."""
+    uri, channel = store.resolved_uri(), shared_channel()
+    try:
+        return channel.wait(channel.send({"uri": uri, "find": manifest.key})).get("run_id")
+    except TrackingError as error:
+        cause = " ".join(str(error).split())[:400].rstrip(".")
+        raise PrepError(f"Cannot ask MLflow at {uri}: {cause}.") from None
+
+
+def _ms(moment: float | None) -> int:
+    return int(1000 * (moment or time.time()))

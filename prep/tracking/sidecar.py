@@ -40,6 +40,8 @@ class Sidecar:
         """Of the open runs that have ended, but whose end the store has not taken."""
 
     def handle(self, request: Request) -> dict[str, str]:
+        if "find" in request:
+            return self._mirror(request["uri"]).holder(request["find"])
         began = time.monotonic()
         try:
             return self._attempt(request)
@@ -67,7 +69,9 @@ class Sidecar:
         key, opening = request["key"], request["opening"]
         if key not in self._open:
             known = request.get("run_id")
-            self._open[key] = opening, mirror.find(known) if known else mirror.create(opening, self._owner)
+            parent = self._open.get(opening["parent_key"])
+            tags = self._owner | ({"mlflow.parentRunId": parent[1]["run_id"]} if parent else {})
+            self._open[key] = opening, mirror.find(known) if known else mirror.create(opening, tags)
         ids = self._open[key][1]
         if "outcome" in request:
             self._outcomes[key] = request["outcome"]
@@ -77,7 +81,7 @@ class Sidecar:
 
     def tidy(self, request: Request) -> None:
         """What can follow the reply to a start."""
-        if "outcome" not in request and request["key"] in self._open:
+        if "outcome" not in request and request.get("key") in self._open:
             opening, ids = self._open[request["key"]]
             mirror = self._mirrors[opening["uri"]]
             mirror.describe(ids["run_id"], opening)

@@ -1,0 +1,7 @@
+# @package _global_
+# Describes a file, an artifact or a tree of them.
+defaults:
+  - /prep_keys/inspect
+  - _self_
+
+task: inspect

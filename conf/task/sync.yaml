@@ -1,0 +1,7 @@
+# @package _global_
+# Records in MLflow the artifacts that it lacks.
+defaults:
+  - /prep_keys/sync
+  - _self_
+
+task: sync

@@ -1,0 +1,76 @@
+"""Finds artifacts: those under a folder, and those that made another's inputs."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from prep.core.errors import InputError
+from prep.core.inputs import Input
+from prep.core.manifest import SUFFIX, FileEntry, Manifest, manifests_in
+from prep.core.names import natural_key
+
+_LEVELS = 2
+"""A manifest lists files in its own folder, or one below."""
+
+
+def manifest_paths(root: Path) -> Iterator[Path]:
+    """Those at any depth below a folder, less hidden folders and MLflow's copies; or the one named."""
+    if root.name.endswith(SUFFIX) and not root.is_dir():
+        yield root
+    for folder, folders, names in os.walk(root):
+        folders[:] = sorted(
+            (n for n in folders if n[0] != "." and n not in ("mlartifacts", "mlruns")), key=natural_key
+        )
+        yield from (Path(folder, name) for name in sorted(names) if name.endswith(SUFFIX))
+
+
+def makers(inputs: Iterable[Input]) -> list[Manifest]:
+    """The artifacts that these inputs were, or were files of, as far as they still are."""
+    owner, found = _Owners(), {}
+    for entry in inputs:
+        if entry.role == "artifact":
+            with contextlib.suppress(InputError, OSError):
+                made = Manifest.read(Path(entry.path))
+                if entry.version in (made.as_input().version, *(file.sha256 for file in made.files)):
+                    found[made.path] = made
+        elif (listed := owner(entry.path)) and (
+            entry.version == listed[1].sha256
+            or (entry.bytes, entry.mtime_ns) == (listed[1].bytes, listed[1].mtime_ns)
+        ):
+            found[listed[0].path] = listed[0]
+    return list(found.values())
+
+
+def by_hash(inputs: Iterable[Input]) -> list[Input]:
+    """A file that prep made is known by its hash, so making it again, or copying it, changes nothing."""
+    owner, found = _Owners(), []
+    for entry in inputs:
+        listed = owner(entry.path)
+        intact = listed and listed[1].checked(listed[0].folder)
+        found.append(replace(entry, version=intact.sha256) if intact else entry)
+    return found
+
+
+class _Owners:
+    """The manifest and entry of a local file, if some artifact lists it."""
+
+    def __init__(self) -> None:
+        self._listed = functools.cache(self._list)
+
+    def __call__(self, path: str) -> tuple[Manifest, FileEntry] | None:
+        folders = Path(path).parents[:_LEVELS] if os.path.isabs(path) else ()
+        return next((found for folder in folders if (found := self._listed(folder).get(path))), None)
+
+    @staticmethod
+    def _list(folder: Path) -> dict[str, tuple[Manifest, FileEntry]]:
+        try:
+            return {
+                str(folder / entry.path): (made, entry)
+                for made in manifests_in(folder)
+                for entry in made.files
+            }
+        except (InputError, OSError):  # a stranger's folder must not stop this job
+            return {}

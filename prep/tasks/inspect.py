@@ -1,0 +1,70 @@
+"""`task=inspect`: what a file, an artifact or a tree holds, and where it came from."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from prep.core.manifest import SUFFIX, Manifest
+from prep.core.plan import Job
+from prep.core.sections import Figures
+from prep.core.settings import flag, group, key, location, one_of
+from prep.core.units import show_size
+from prep.tasks.task import Answer, Query, Task
+from prep.tasks.tokenizer import TokenizerSettings
+from prep.tracking.store import Store
+
+if TYPE_CHECKING:
+    from prep.looking.tokens import Reading
+
+
+@dataclass(frozen=True)
+class Settings:
+    input: str | None = key(None, location, "A file or a folder.")
+    json: bool = key(False, flag, "Print JSON alone on stdout.")
+    tokenizer: TokenizerSettings = group(TokenizerSettings)
+    dtype: str | None = key(
+        None,
+        one_of("uint16", "uint32", "int32", "int64"),
+        "Of ids with no header or manifest. By default the narrowest that holds the vocabulary.",
+    )
+
+    def reading(self) -> "Reading":
+        from prep.looking.tokens import Reading
+
+        given = self.tokenizer
+        name = f"{given.name}@{given.revision}" if given.revision else given.name
+        return Reading(None if given == TokenizerSettings() else name, self.dtype, given.eos)
+
+
+def answer(settings: Settings, job: Job, store: Store) -> Answer:
+    from prep.looking.describing import describe
+    from prep.looking.shown import shown
+
+    found = describe(settings.input, settings.reading())
+    if artifact := found if found["kind"] == "artifact" else found.get("artifact"):
+        artifact["figures"] = _figures(artifact)
+    figures = {name: found[name] for name in ("kind", "state") if name in found}
+    figures |= {"size": show_size(found["bytes"])} if "bytes" in found else {}
+    return Answer(found, list(shown(found)), figures)
+
+
+def _figures(artifact: dict[str, Any]) -> Figures:
+    """Those that its job ended with."""
+    from prep.tasks import TASKS
+
+    if isinstance(task := TASKS.get(artifact["task"]), Task):
+        with contextlib.suppress(KeyError):  # a manifest of another version may lack one
+            return task.figures(Manifest.read(Path(artifact["folder"], artifact["name"] + SUFFIX)))
+    return {}
+
+
+TASK = Query(
+    name="inspect",
+    about="Describe an artifact, a checkpoint, a GGUF or token file, or a tree of artifacts.",
+    example="input=outputs",
+    settings=Settings,
+    label=lambda settings: os.path.basename(settings.input or ""),
+    answer=answer,
+)

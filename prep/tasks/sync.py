@@ -1,0 +1,84 @@
+"""`task=sync`: records in MLflow the artifacts that it lacks."""
+
+import datetime
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from prep.core.errors import InputError, InputUnavailable, SettingsError
+from prep.core.lineage import manifest_paths
+from prep.core.manifest import Manifest
+from prep.core.plan import Job
+from prep.core.sections import Table
+from prep.core.settings import flag, key, location
+from prep.core.survey import intact
+from prep.tasks.task import Answer, Query, Task
+from prep.tracking.record import find_run, start_run
+from prep.tracking.store import Store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    input: str | None = key(None, location, "A folder, searched to any depth, or one manifest.")
+    json: bool = key(False, flag, "Print JSON alone on stdout.")
+
+
+def answer(settings: Settings, job: Job, store: Store) -> Answer:
+    if not settings.input:
+        raise SettingsError("Say where to look, as in input=outputs.")
+    if not os.path.exists(settings.input):
+        raise InputUnavailable(f"{settings.input} does not exist.")
+    states, manifests = dict[Path, tuple[str, str | None]](), []
+    for path in manifest_paths(Path(settings.input)):
+        try:
+            manifests.append(Manifest.read(path))
+        except InputError as error:
+            log.warning("%s", error)
+            states[path] = "damaged", None
+    # The oldest first, so that a run finds those that made its inputs.
+    for manifest in sorted(manifests, key=lambda each: each.created):
+        states[manifest.path] = _sync(manifest, store)
+    rows = [{"manifest": str(path), "state": state, "run_id": run} for path, (state, run) in states.items()]
+    counts = {
+        name: sum(row["state"] == name for row in rows) for name in ("recorded", "known", "damaged", "failed")
+    }
+    table = Table("Artifacts", ["manifest", "state", "run"], [list(row.values()) for row in rows])
+    said = f"sync: recorded {counts['recorded']:,} of {len(rows):,} artifacts; MLflow had {counts['known']:,} already"
+    left = counts["damaged"] + counts["failed"]
+    figures = {name: f"{count:,}" for name, count in counts.items() if count}
+    failure = f"{left:,} artifacts are not on record." if left else None
+    return Answer({"artifacts": rows, **counts}, [table, said] if rows else [said], figures, failure)
+
+
+def _sync(manifest: Manifest, store: Store) -> tuple[str, str | None]:
+    from prep.tasks import TASKS
+
+    if known := find_run(store, manifest):
+        return "known", known
+    if intact(manifest) is None:
+        log.warning("Files of %s are damaged or missing, so it is not recorded as finished.", manifest.path)
+        return "damaged", None
+    task, made = TASKS.get(manifest.task), datetime.datetime.fromisoformat(manifest.created).timestamp()
+    settings = {"task": manifest.task, **manifest.settings, "out": str(manifest.folder)}
+    name = manifest.folder.name
+    run = start_run(
+        store, name=name, task=manifest.task, settings=settings, tags={"prep.synced": "true"}, started=made
+    )
+    report = task.report(name, [manifest]) if isinstance(task, Task) else None
+    if run.finish("FINISHED", manifests=[manifest], report=report, ended=made) is None:
+        return "failed", None
+    return "recorded", run.run_id()
+
+
+TASK = Query(
+    name="sync",
+    about="Record in MLflow the artifacts under a folder that it lacks.",
+    example="input=data",
+    settings=Settings,
+    label=lambda settings: os.path.basename(settings.input or ""),
+    answer=answer,
+    changes_store=True,
+)
