@@ -117,8 +117,6 @@ def launcher_of(overrides: Sequence[str], presets: Presets) -> Iterator[Launcher
             folder = Path(chosen.sweep.dir if typed else "outputs/sweeps", name).absolute()
             folder.mkdir(mode=0o700, parents=True)
             stack.callback(_delete_pickles, folder)
-                lambda: [path.unlink(missing_ok=True) for path in folder.glob(".submitit/*/*.pkl")]
-            )
         else:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         config = _master(
