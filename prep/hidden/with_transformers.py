@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -55,21 +55,18 @@ class TransformersBackend:
         # These change every position's rotation with the length of the batch.
         rope = str(getattr(self.model.config.get_text_config(), "rope_parameters", None))
         self._alone = "dynamic" in rope or "longrope" in rope
-        self._check_causal(model.name)
+        with _threads(workers):
+            self._check_causal(model.name)
 
     def run(self, rows: Iterable[Row], accept: Accept) -> Generator[tuple[Row, str | None], None, None]:
         def accepted(batch: list[tuple[Row, Payload | str]]) -> list[tuple[Row, str | None]]:
             return [(row, _offer(accept, row, result)) for row, result in batch]
 
-        threads = torch.get_num_threads()
-        torch.set_num_threads(self._workers)
-        try:
-            # A batch is checked and written while the next is computed.
-            with closing(ordered_map(accepted, self._batches(iter(rows)), 2, ahead=1)) as results:
-                for row, fault in (each for batch in results for each in batch):
-                    yield (row, None) if fault is None else accepted(self._computed([[row]]))[0]
-        finally:
-            torch.set_num_threads(threads)
+        # A batch is checked and written while the next is computed.
+        batches = ordered_map(accepted, self._batches(iter(rows)), 2, ahead=1)
+        with _threads(self._workers), closing(batches):
+            for row, fault in (each for batch in batches for each in batch):
+                yield (row, None) if fault is None else accepted(self._computed([[row]]))[0]
 
     def _batches(self, rows: Iterator[Row]) -> Iterator[list[tuple[Row, Payload | str]]]:
         for window in windows(rows, _WINDOW):
@@ -132,6 +129,16 @@ class TransformersBackend:
             raise InputError(f"{name} does not run as a decoder on token ids ({error}).") from None
         if (one - other).norm() > 0.02 * one.norm():
             raise InputError(f"{name} is no causal language model: its tokens see those that follow them.")
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _offer(accept: Accept, row: Row, result: Payload | str) -> str | None:
