@@ -1,5 +1,6 @@
 """A recipe for split: sources, groups of tensors by key prefix, and where each group goes."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from prep.core.errors import SettingsError, nearest
 from prep.core.names import stays_inside
-from prep.core.settings import flag, list_of, location, text
+from prep.core.settings import as_plain, flag, list_of, location, text
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Recipe:
 
 def parse_recipe(value: Any) -> Recipe:
     if isinstance(value, Mapping) and value.get("file"):
-        value = _load(Path(location(value["file"])))
+        given = text(value["file"])
+        value = _inline(given) if given.startswith('{"') else _load(Path(location(given)))
     body = _table(value, "a recipe", {"auto", "sources", "groups", "file"})
     if body.get("auto"):
         return Recipe({}, ())
@@ -51,6 +53,28 @@ def parse_recipe(value: Any) -> Recipe:
     if recipe.by_variant and not all("{variant}" in path for path in paths):
         raise SettingsError("its sources have {variant} in their paths, so every output must too")
     return recipe
+
+
+def typed_recipe(stored: Mapping[str, Any]) -> str:
+    """What to type after `recipe=` for the recipe in a manifest: a preset's name, or the recipe as JSON."""
+    package = Path(__file__).parent.parent
+    # The presets lie inside an installed package, and beside it in a checkout.
+    for preset in (*package.glob("conf/recipe/*.yaml"), *package.parent.glob("conf/recipe/*.yaml")):
+        if as_plain(parse_recipe(_load(preset))) == stored:
+            return preset.stem
+    groups = {
+        group["name"]: {name: group[name] for name in ("prefixes", "shared", "metadata") if group[name]}
+        | {"path": next(iter(group["paths"].values())) if group["shared"] else group["paths"]}
+        for group in stored["groups"]
+    }
+    return json.dumps({"sources": stored["sources"], "groups": groups}, separators=(",", ":"))
+
+
+def _inline(given: str) -> Any:
+    try:
+        return json.loads(given)
+    except ValueError as error:
+        raise SettingsError(f"it is not valid JSON: {error}") from None
 
 
 def _load(path: Path) -> Any:

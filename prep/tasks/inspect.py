@@ -11,6 +11,7 @@ from prep.core.plan import Job
 from prep.core.sections import Figures
 from prep.core.settings import flag, group, key, location, one_of
 from prep.core.units import show_size
+from prep.tasks import task_named
 from prep.tasks.task import Answer, Query, Task
 from prep.tasks.tokenizer import TokenizerSettings
 from prep.tracking.store import Store
@@ -45,16 +46,14 @@ def answer(settings: Settings, job: Job, store: Store) -> Answer:
     found = describe(settings.input, settings.reading())
     if artifact := found if found["kind"] == "artifact" else found.get("artifact"):
         artifact["figures"] = _figures(artifact)
-    figures = {name: found[name] for name in ("kind", "state") if name in found}
+    figures: Figures = {name: found[name] for name in ("kind", "state") if name in found}
     figures |= {"size": show_size(found["bytes"])} if "bytes" in found else {}
     return Answer(found, list(shown(found)), figures)
 
 
 def _figures(artifact: dict[str, Any]) -> Figures:
     """Those that its job ended with."""
-    from prep.tasks import TASKS
-
-    if isinstance(task := TASKS.get(artifact["task"]), Task):
+    if isinstance(task := task_named(artifact["task"]), Task):
         with contextlib.suppress(KeyError):  # a manifest of another version may lack one
             return task.figures(Manifest.read(Path(artifact["folder"], artifact["name"] + SUFFIX)))
     return {}

@@ -1,0 +1,1 @@
+"""Describes and checks files of every kind that prep writes, whoever made them."""

@@ -1,0 +1,84 @@
+"""Reads a file once, and gives the same blocks to its hash and to the checks of its content."""
+
+import hashlib
+import itertools
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from prep.core.errors import InputError
+from prep.core.threads import prefetched
+
+BLOCK = 1 << 21
+
+
+@dataclass
+class Span:
+    """A range of a file in which `count` finds the bad values of a block of whole units."""
+
+    start: int
+    length: int
+    unit: int
+    count: Callable[[memoryview], int]
+    fault: Callable[[int], str]
+    bad: int = 0
+
+
+@dataclass(frozen=True)
+class Content:
+    """What a file's header promises of the rest."""
+
+    spans: Sequence[Span] = ()
+    faults: Sequence[str] = ()
+    afterwards: Callable[[], Sequence[str]] = field(default=tuple)
+
+    def all_faults(self) -> list[str]:
+        return [*self.faults, *(span.fault(span.bad) for span in self.spans if span.bad), *self.afterwards()]
+
+
+@dataclass(frozen=True)
+class Scanner:
+    advance: Callable[[int], None]
+    stopping: threading.Event
+    overlap: bool
+    """One hash cannot be divided, so reading and checking go to a second thread."""
+
+    def scan(self, path: Path, size: int, spans: Sequence[Span], hashed: bool) -> str:
+        digest, blocks = hashlib.sha256(), _checked_blocks(path, size, spans)
+        ahead = self.overlap and hashed and size > 4 * BLOCK
+        with closing(blocks), closing(prefetched(blocks) if ahead else blocks) as source:
+            for block in source:
+                if self.stopping.is_set():
+                    break
+                if hashed:
+                    digest.update(block)
+                self.advance(len(block))
+        return digest.hexdigest()
+
+
+def _checked_blocks(path: Path, size: int, spans: Sequence[Span]) -> Generator[memoryview, None, None]:
+    room = min(size, max([BLOCK, *(span.unit for span in spans)]))
+    buffers = itertools.cycle([np.empty(room, np.uint8).data for _ in range(2)])
+    with open(path, "rb") as file:
+        for length, span in _regions(size, spans):
+            step = room - room % span.unit if span else room
+            for at in range(0, length, max(1, step)):
+                block = next(buffers)[: min(step, length - at)]
+                if file.readinto(block) != len(block):
+                    raise InputError("it shrank while it was being read")
+                if span:
+                    span.bad += span.count(block)
+                yield block
+
+
+def _regions(size: int, spans: Sequence[Span]) -> Iterator[tuple[int, Span | None]]:
+    end = 0
+    for span in sorted((each for each in spans if each.length), key=lambda each: each.start):
+        yield span.start - end, None
+        yield span.length, span
+        end = span.start + span.length
+    yield size - end, None

@@ -1,0 +1,99 @@
+"""A description as people read it. Long lists are cut; the JSON has them whole."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from prep.core.names import printable
+from prep.core.sections import Table
+from prep.core.units import show_size
+
+_ROWS, _INPUTS, _CELL, _TEXT = 40, 10, 100, 400
+_APART = {"lineage", "rebuild", "rebuild_pinned", "notes", "samples", "artifact"}
+_JSON_ALONE = {"settings", "stats", "fingerprint", "sha256", "folder"}
+
+
+def near(path: str) -> str:
+    """From where the user stands, if it lies below."""
+    below = (path + os.sep).startswith(os.getcwd() + os.sep)
+    return printable(os.path.relpath(path) if below else path)
+
+
+def shown(found: Mapping[str, Any]) -> Iterator[str | Table]:
+    facts = {
+        name: value
+        for name, value in found.items()
+        if name not in _APART | _JSON_ALONE and value not in (None, [], {}, "")
+    }
+    tables = {name: rows for name, value in facts.items() if (rows := _rows(value))}
+    lines = {
+        name.replace("_", " "): _cell(name, value) for name, value in facts.items() if name not in tables
+    }
+    width = max(map(len, lines), default=0)
+    yield from (f"{label:<{width}}  {value}" for label, value in lines.items())
+    for name, rows in tables.items():
+        hidden = _JSON_ALONE - {"folder"}
+        columns = [column for column in rows[0] if column not in hidden]
+        limit = len(rows) if name == "artifacts" else _ROWS
+        yield f"\n{name.replace('_', ' ')} ({len(rows):,})"
+        cells = [[_cell(column, row.get(column)) for column in columns] for row in rows[:limit]]
+        yield Table("", ["size" if column == "bytes" else column for column in columns], cells)
+        yield from _more(len(rows) - limit, "  ")
+    if found.get("kind") == "tree" and not tables:
+        yield "\nThere is no artifact here, and no file of a known kind."
+    if found.get("samples"):
+        yield "\nsamples"
+    for sample in found.get("samples", ()):
+        text = printable(str(sample.get("text", sample.get("ids"))))
+        cut = len(text) > _TEXT or not sample.get("whole", True)
+        yield f"  {printable(str(sample.get('split', '-')))} {text[:_TEXT]}{'…' * cut}"
+    if found.get("lineage"):
+        yield "\nmade from"
+        yield from _lineage(found["lineage"], "  ")
+    for name, title in {
+        "rebuild": "rebuild",
+        "rebuild_pinned": "rebuild at the hub commit that was read",
+    }.items():
+        if found.get(name):
+            yield f"\n{title}\n  {printable(found[name])}"
+    yield from (f"\n{printable(note)}" for note in found.get("notes", ()))
+    if "artifact" in found:
+        yield "\nIt is a file of this artifact:"
+        yield from shown({name: value for name, value in found["artifact"].items() if name != "samples"})
+
+
+def _rows(value: Any) -> Sequence[Mapping[str, Any]]:
+    if isinstance(value, dict):
+        return [{"key": name, "value": item} for name, item in value.items()]
+    return value if isinstance(value, list) and isinstance(value[0], dict) else []
+
+
+def _cell(name: str, value: Any) -> str:
+    if isinstance(value, int) and not isinstance(value, bool):
+        return show_size(value) if name == "bytes" else f"{value:,}"
+    if name in ("path", "folder"):
+        return near(value)
+    if isinstance(value, list) and all(isinstance(item, str) for item in value) and name != "shape":
+        value = ", ".join(value)
+    text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return printable(text if len(text) <= _CELL or name == "name" else text[:_CELL] + "…")
+
+
+def _more(count: int, indent: str) -> list[str]:
+    return [f"{indent}and {count:,} more; json=true lists all"] * (count > 0)
+
+
+def _lineage(nodes: Sequence[Mapping[str, Any]], indent: str) -> Iterator[str]:
+    # What is gone or has changed, and what leads further back, is never among those cut.
+    ordered = sorted(
+        nodes, key=lambda node: node["state"] in ("unchanged", "not checked") and not node.get("inputs")
+    )
+    for node in ordered[:_INPUTS]:
+        facts = [f"task={node['made_by']['task']}" if "made_by" in node else node["role"]]
+        facts += [f"commit {node['version']}"] * (node["role"] == "hub")
+        facts += [show_size(node["bytes"])] if node["bytes"] is not None else []
+        facts += [node["state"]] * (node["state"] != "not checked")
+        yield f"{indent}{near(node['path'])} ({printable(', '.join(facts))})"
+        yield from _lineage(node.get("inputs", ()), indent + "  ")
+    yield from _more(len(nodes) - _INPUTS, indent)

@@ -1,0 +1,114 @@
+"""A folder of hidden states, one file a row of the samples."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from prep.checkpoints.folders import Blob
+from prep.checkpoints.header import read_header
+from prep.checkpoints.numbers import Array
+from prep.core.errors import InputError
+from prep.core.manifest import Manifest
+from prep.hidden.folder import payload_name, row_of
+from prep.hidden.payload import STATES, BadPayload, Payload
+from prep.looking.finite import finite_spans, non_finite
+from prep.looking.scan import Content, Span
+
+
+def rows_in(folder: Path) -> list[int]:
+    return sorted(row for name in os.listdir(folder) if (row := row_of(name)) is not None)
+
+
+def describe(folder: Path) -> dict[str, Any]:
+    """From the names, the sizes and one header, since there may be a million files."""
+    rows = rows_in(folder)
+    first = _opened(folder / payload_name(rows[0]))
+    return {
+        "kind": "hidden_states",
+        "rows": len(rows),
+        "first_row": rows[0],
+        "last_row": rows[-1],
+        "missing_rows": rows[-1] + 1 - len(rows),
+        "bytes": sum(os.path.getsize(folder / payload_name(row)) for row in rows),
+        "dtype": first.dtype,
+        "slots": first.shape[1],
+        "hidden_size": first.shape[2],
+        "metadata": first.metadata,
+    }
+
+
+def _opened(path: Path) -> Payload:
+    try:
+        return Payload.open(path)
+    except BadPayload as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def samples_of(folder: Path, manifest: Manifest | None) -> Path | None:
+    """Where the manifest says, or else the folder above, which is where they lie after a move."""
+    from prep.looking.samples import holds_samples
+
+    named = [Path(manifest.settings["input"])] if manifest else []
+    inside = manifest is None or manifest.folder.name == "hidden_states"
+    places = [*named, folder.parent] if inside else named
+    return next((place for place in places if holds_samples(place)), None)
+
+
+def wanted_ids(samples: Path, rows: Sequence[int]) -> Iterator[Array | None]:
+    """The ids of each row, or None for one that the samples lack."""
+    from prep.hidden.saved import SavedRows
+    from prep.looking.samples import data_files
+
+    saved = SavedRows(data_files(samples))
+    found = saved.rows(row for row in rows if row < len(saved))
+    return (next(found).ids if row < len(saved) else None for row in rows)
+
+
+def usual_form(paths: Sequence[Path]) -> tuple[int, ...] | None:
+    """The slots and hidden size of most of the first files."""
+    forms = []
+    for path in paths[:9]:
+        try:
+            forms.append(Payload.open(path).shape[1:])
+        except (BadPayload, OSError):
+            continue
+    return max(forms, key=forms.count, default=None)
+
+
+def content(path: Path, ids: Array | None, form: tuple[int, ...] | None) -> Content:
+    payload, faults = _opened(path), []
+    tokens, slots, _ = payload.shape
+    if ids is not None and len(ids) != len(payload.ids):
+        faults.append(f"it has {len(payload.ids):,} token ids for its row's {len(ids):,}")
+    elif ids is not None and len(differing := np.flatnonzero(ids != payload.ids)):
+        faults.append(f"its token ids first differ from its row's at position {differing[0]}")
+    if tokens != len(payload.ids):
+        faults.append(f"it has states for {tokens:,} tokens, and {len(payload.ids):,} token ids")
+    if form and payload.shape[1:] != form:
+        faults.append(f"its slots and hidden size are {list(payload.shape[1:])}, not {list(form)}")
+    if not all(payload.shape):
+        return Content(faults=[*faults, "it holds no states"])
+    used = np.zeros(slots, bool)
+    spans = []
+    for tensor in read_header(Blob.of(path))[1]:
+        found = finite_spans(tensor.name, tensor.dtype, tensor.start, tensor.bytes)
+        if tensor.name == STATES:
+            step = tensor.bytes // tokens
+
+            def count(block: memoryview, step: int = step) -> int:
+                if not used.all():
+                    used[:] |= (
+                        np.frombuffer(block, np.uint8).reshape(-1, slots, step // slots).max((0, 2)) > 0
+                    )
+                return non_finite(block, payload.dtype)
+
+            found = [Span(tensor.start, tensor.bytes, step, count, found[0].fault)]
+        spans += found
+    return Content(
+        spans,
+        faults,
+        lambda: [] if used.all() else [f"its slots {np.flatnonzero(~used).tolist()} are all zero"],
+    )

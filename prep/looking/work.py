@@ -1,0 +1,49 @@
+"""Unfinished work under `.prep/`, seen without touching it."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from prep.core import locks
+from prep.core.claim import published_by, stored_request
+from prep.core.stage import WORK
+
+
+def work_in(folder: Path) -> list[dict[str, Any]]:
+    found = []
+    for stage in sorted((folder / WORK).glob("*/")):
+        running = any(map(_held, stage.glob(f"*{locks.SUFFIX}")))
+        files = list(stage.glob("*"))
+        with contextlib.suppress(OSError, KeyError, TypeError):  # a job may be finishing just now
+            files += [folder / name for name in set(published_by(stage))]
+        if files:
+            task, state = (stored_request(stage) or {}).get("task"), "running" if running else "unfinished"
+            size = sum(map(_size, files))
+            found.append(
+                {"folder": str(folder), "name": stage.name, "task": task, "state": state, "bytes": size}
+            )
+    return found
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def _held(lock: Path) -> bool:
+    """Unlike `locks.held_locks`, this neither makes nor clears a file. Without flock, the file is the lock."""
+    if os.name == "nt":
+        return lock.exists()
+    import fcntl
+
+    try:
+        with open(lock, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return True
+    return False
