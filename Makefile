@@ -39,11 +39,13 @@ $(BIN)/python:
 .venv/.base: pyproject.toml pins.txt | $(BIN)/python
 	@echo "Installing prep into .venv; the first time takes a minute or two."
 	$(INSTALL) --editable .
+	$(BIN)/python -m compileall -q prep
 	@touch $@
 
 .venv/.all: pyproject.toml pins.txt | $(BIN)/python
 	@echo "Installing prep and every extra into .venv; the first time takes a few minutes."
 	$(INSTALL) --editable '.[torch,dev]'
+	$(BIN)/python -m compileall -q prep
 	@touch $@ .venv/.base
 
 # Apart from .venv and without their dependencies, since their pins conflict with ours.

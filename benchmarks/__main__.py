@@ -1,6 +1,7 @@
 """Runs the chosen benchmarks, or all, and prints one table."""
 
 import argparse
+import compileall
 import importlib
 from pathlib import Path
 
@@ -35,6 +36,7 @@ def main() -> None:
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"no benchmark is called {unknown.pop()}")
     bench = Bench(arguments.work.absolute(), arguments.corpus.absolute(), arguments.scale, arguments.repeats)
+    compileall.compile_dir(Path(__file__).parents[1] / "prep", quiet=1)  # as an installed package is
     print("| case | prep | beside | result | goal | met |\n| --- | --- | --- | --- | --- | --- |")
     for name in arguments.names or NAMES:
         for row in importlib.import_module(f"benchmarks.{name}").rows(bench):

@@ -39,6 +39,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("-cd", "--config-dir", type=lambda path: Path(path).expanduser().absolute())
     parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"])
+    parser.add_argument("--completion", action="store_true")
+    parser.add_argument("--complete")
     parser.add_argument("--resolve", action="store_true")
     return parser.parse_intermixed_args(argv)
 
@@ -46,6 +48,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 def _dispatch(argv: Sequence[str]) -> int:
     arguments = _parse(argv)
     presets = Presets(arguments.config_dir)
+    if arguments.completion or arguments.complete is not None:
+        from prep.config.completion import SCRIPT, complete
+
+        print(SCRIPT if arguments.completion else "\n".join(complete(arguments.complete)))
+        return 0
     if arguments.help or not (arguments.overrides or arguments.cfg):
         named = [
             each.partition("=")[2] for each in arguments.overrides if each.lstrip("+").startswith("task=")

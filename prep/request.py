@@ -22,7 +22,7 @@ from prep.core.settings import (
     positive,
     text,
 )
-from prep.tasks import TASKS
+from prep.tasks import NAMES, task_named
 from prep.tasks.task import Command, Task
 from prep.tracking.store import Store
 
@@ -68,10 +68,10 @@ class Request:
 
 def find_task(name: object) -> Command[Any]:
     if name is None:
-        raise SettingsError(f"Say which task to run: task={'|'.join(TASKS)}.")
-    if not isinstance(name, str) or name not in TASKS:
-        raise SettingsError(f"Unknown task {name}.{nearest(str(name), TASKS)} The tasks: {', '.join(TASKS)}.")
-    return TASKS[name]
+        raise SettingsError(f"Say which task to run: task={'|'.join(NAMES)}.")
+    if (task := task_named(name)) is None:
+        raise SettingsError(f"Unknown task {name}.{nearest(str(name), NAMES)} The tasks: {', '.join(NAMES)}.")
+    return task
 
 
 def check_keys(values: Mapping[str, Any], groups: list[str]) -> Command[Any]:

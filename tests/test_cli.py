@@ -16,7 +16,7 @@ from prep.cli import main
 from prep.config.compose import compose, compose_request
 from prep.config.overrides import quoted, rewrite
 from prep.config.presets import CONF, Presets, task_groups
-from prep.tasks import TASKS
+from prep.tasks import NAMES
 from tests.corpora import expected, texts, write_jsonl, written
 
 
@@ -33,7 +33,7 @@ def test_the_quickstart_runs_and_then_does_nothing(cli):
 def test_help_lists_tasks_and_explains_keys(capsys):
     assert main([]) == main(["tokens=1", "--help", "task=tokenize"]) == 0
     shown = capsys.readouterr().out
-    assert all(word in shown for word in [*TASKS, "Example:", "val_every=100", "dataset.column", "nanogpt"])
+    assert all(word in shown for word in [*NAMES, "Example:", "val_every=100", "dataset.column", "nanogpt"])
 
 
 @pytest.mark.parametrize(
@@ -119,10 +119,10 @@ def test_a_config_dir_adds_presets(tmp_path):
 def test_every_preset_composes_and_says_what_it_is_for(preset):
     group, option = preset.removesuffix(".yaml").split("/")
     assert (CONF / preset).read_text().removeprefix("# @package _global_\n").startswith("# ")
-    task = next((name for name in TASKS if group in task_groups(name)), "tokenize")
+    task = next((name for name in NAMES if group in task_groups(name)), "tokenize")
     picks = [f"{group}={option}", *([] if group in ("task", "experiment") else [f"task={task}"])]
     assert main([*picks, "--cfg", "job"]) == 0
-    assert compose(rewrite(picks, Presets()), Presets()).task in TASKS
+    assert compose(rewrite(picks, Presets()), Presets()).task in NAMES
 
 
 def test_cfg_shows_every_key_and_no_password(capsys):
@@ -208,3 +208,31 @@ def test_another_dataset_inherits_nothing_of_a_preset():
         "tokenize",
     )
     assert request("experiment=fineweb_edu_3b", "dataset.path=mine").settings.dataset.name is None
+
+
+@pytest.mark.parametrize(
+    "line, offered",
+    [
+        ("prep ta", ["task="]),
+        ("prep task=s", ["samples ", "shard ", "split ", "sync "]),
+        ("prep task=tokenize val", ["val_every=", "val_tokens="]),
+        ("prep experiment=quickstart format=n", ["nanogpt ", "npy "]),
+        ("prep task=mix shuffle=t", ["true "]),
+        ("prep task=shard input=mod", ["models/"]),
+    ],
+)
+def test_bash_completes(line, offered):
+    Path("models").mkdir()
+    script = (
+        'eval "$(prep --completion)"; COMP_LINE=$0; COMP_POINT=${#0}; _prep; printf "%s\\n" "${COMPREPLY[@]}"'
+    )
+    env = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "COMP_WORDBREAKS": " =",
+    }
+    assert (
+        subprocess.run(
+            ["bash", "-c", script, line], env=env, capture_output=True, text=True
+        ).stdout.splitlines()
+        == offered
+    )

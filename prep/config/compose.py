@@ -20,7 +20,7 @@ from prep.core.errors import SettingsError
 from prep.core.secrets import redact_all
 from prep.core.settings import keys_of, unquoted
 from prep.request import Common, Request, check_keys, find_task, parse_request
-from prep.tasks import TASKS
+from prep.tasks import NAMES, task_named
 
 _BARE_TOKENIZE = (
     "No dataset is named, so this is experiment=fineweb_edu_3b: 3B GPT-2 tokens of FineWeb-Edu from the hub, "
@@ -28,9 +28,9 @@ _BARE_TOKENIZE = (
 )
 
 
-def register() -> None:
+def _register(tasks: Sequence[str]) -> None:
     """Shows Hydra each task's keys and defaults, which its settings dataclass holds."""
-    kinds = {"common": Common} | {name: task.settings for name, task in TASKS.items()}
+    kinds = {"common": Common} | {name: find_task(name).settings for name in tasks}
     for name, kind in kinds.items():
         node = OmegaConf.create()
         for dotted, key in keys_of(kind):
@@ -45,24 +45,29 @@ def search_path(presets: Presets) -> list[str]:
 
 
 def compose(overrides: Sequence[str], presets: Presets) -> DictConfig:
-    with explained(), own_hydra():
+    typed = _typed(overrides)
+    task = typed.get("task") or presets.task_of(typed.get("experiment", ""))
+    with explained(), own_hydra([task] if task and task in NAMES else NAMES):
         return hydra.compose("config", [*search_path(presets), *overrides], return_hydra_config=True)
+
+
+def _typed(overrides: Sequence[str]) -> dict[str, str]:
+    pairs = (each.lstrip("+").partition("=") for each in overrides)
+    return {name: unquoted(value) for name, _, value in pairs}
 
 
 def implied(overrides: Sequence[str], presets: Presets) -> list[str]:
     """The picks that the overrides imply. They go before them."""
-    typed = dict(each.lstrip("+").partition("=")[::2] for each in overrides)
+    typed = _typed(overrides)
     if "experiment" not in typed:
         own_group = any(each.startswith("+") and not each.startswith("++") for each in overrides)
-        if unquoted(typed.get("task", "")) == "tokenize" and not (
-            {"dataset", "dataset.path"} & set(typed) or own_group
-        ):
+        if typed.get("task") == "tokenize" and not ({"dataset", "dataset.path"} & set(typed) or own_group):
             console.complain(_BARE_TOKENIZE)
             return ["experiment=fineweb_edu_3b"]
         return []
     picks, experiment = [], typed["experiment"]
     if ("task" not in typed and presets.config_dir) or "dataset.path" in typed:
-        alone = compose([f"experiment={experiment}"], presets)
+        alone = compose([f"experiment={quoted(experiment)}"], presets)
         # A user's experiment may name its task as a plain key. Its groups exist only once it is picked.
         if "task" not in typed and alone.task and alone.hydra.runtime.choices.task is None:
             picks.append(f"task={find_task(alone.task).name}")
@@ -91,8 +96,10 @@ def resolve(config: DictConfig, presets: Presets, interpolate: bool = True) -> d
 def _drop_foreign_shard_key(config: DictConfig) -> None:
     """A preset of `shards` sets both keys, and a task has only one of them."""
     keys = ("shard_size", "shard_tokens")
-    if config.task in TASKS and all(name in config and config[name] is not None for name in keys):
-        own = {name for name, _ in keys_of(TASKS[config.task].settings)}
+    if (task := task_named(config.task)) and all(
+        name in config and config[name] is not None for name in keys
+    ):
+        own = {name for name, _ in keys_of(task.settings)}
         with open_dict(config):
             for name in set(keys) - own:
                 del config[name]
@@ -130,9 +137,9 @@ def _explain(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def own_hydra() -> Iterator[None]:
+def own_hydra(tasks: Sequence[str] = NAMES) -> Iterator[None]:
     """The caller may be a Hydra app itself."""
-    register()
+    _register(tasks)
     theirs, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
     try:
         with hydra.initialize_config_dir(str(CONF), job_name="prep", version_base="1.3"):

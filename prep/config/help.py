@@ -9,8 +9,8 @@ from prep.config.presets import COMMON_GROUPS, Presets, task_groups
 from prep.console import aligned
 from prep.core.names import natural_key
 from prep.core.settings import keys_of
-from prep.request import Common
-from prep.tasks import TASKS
+from prep.request import Common, find_task
+from prep.tasks import NAMES
 from prep.tasks.task import Command
 
 _USAGE = """\
@@ -29,13 +29,14 @@ _FLAGS = {
     "task=NAME --help": "The keys of a task, with an example.",
     "-m": "Sweep over the values between commas: -m tokens=10M,100M.",
     "--config-dir DIR": "Add your own presets.",
+    "--completion": 'Tab completion for bash and zsh: eval "$(prep --completion)".',
     "--cfg job": "Print the composed configuration, and run nothing.",
 }
 
 
 def general_help() -> str:
     return _USAGE.format(
-        tasks=aligned({name: task.about for name, task in TASKS.items()}), flags=aligned(_FLAGS)
+        tasks=aligned({name: find_task(name).about for name in NAMES}), flags=aligned(_FLAGS)
     )
 
 

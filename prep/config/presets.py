@@ -31,6 +31,14 @@ class Presets:
         found = {p.relative_to(root / group) for root in self._roots for p in (root / group).rglob("*.yaml")}
         return sorted(path.with_suffix("").as_posix() for path in found)
 
+    def task_of(self, experiment: str) -> str | None:
+        """The task that an experiment's own file picks."""
+        paths = [
+            path for root in self._roots if (path := root / "experiment" / f"{experiment}.yaml").is_file()
+        ]
+        found = paths and re.search(rb"(?m)^(?:\s*- override /)?task: *(\w+)", paths[0].read_bytes())
+        return found[1].decode() if found else None
+
 
 def task_groups(task: str) -> list[str]:
     """The groups that a task's YAML file brings in."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from pathlib import Path
 
 from prep.core.errors import InputError, InputUnavailable
@@ -14,6 +15,8 @@ class NotOnHub(InputUnavailable):
 
 
 def cached_file(repo: str, name: str, revision: str | None = None) -> Path:
+    if cached_here := _in_cache(repo, name, revision):
+        return cached_here
     import huggingface_hub
 
     try:
@@ -26,6 +29,16 @@ def cached_file(repo: str, name: str, revision: str | None = None) -> Path:
     except Exception as error:  # the client lets errors of several HTTP libraries through
         raise _explained(error, repo, name, revision) from None
     raise NotOnHub(f"{repo} has no {name}.")
+
+
+def _in_cache(repo: str, name: str, revision: str | None) -> Path | None:
+    """The client's own look-up imports its HTTP stack, which takes a third of an up-to-date rerun."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    root, commit = Path(HF_HUB_CACHE, f"models--{repo.replace('/', '--')}"), revision or "main"
+    with contextlib.suppress(OSError):
+        commit = (root / "refs" / commit).read_text()
+    return path if os.path.isfile(path := root / "snapshots" / commit / name) else None
 
 
 def file_beside(known: Path, repo: str, name: str) -> Path | None:

@@ -13,6 +13,7 @@ from prep.core.plan import Job
 from prep.core.sections import Table
 from prep.core.settings import flag, key, location
 from prep.core.survey import intact
+from prep.tasks import task_named
 from prep.tasks.task import Answer, Query, Task
 from prep.tracking.record import find_run, start_run
 from prep.tracking.store import Store
@@ -54,14 +55,12 @@ def answer(settings: Settings, job: Job, store: Store) -> Answer:
 
 
 def _sync(manifest: Manifest, store: Store) -> tuple[str, str | None]:
-    from prep.tasks import TASKS
-
     if known := find_run(store, manifest):
         return "known", known
     if intact(manifest) is None:
         log.warning("Files of %s are damaged or missing, so it is not recorded as finished.", manifest.path)
         return "damaged", None
-    task, made = TASKS.get(manifest.task), datetime.datetime.fromisoformat(manifest.created).timestamp()
+    task, made = task_named(manifest.task), datetime.datetime.fromisoformat(manifest.created).timestamp()
     settings = {"task": manifest.task, **manifest.settings, "out": str(manifest.folder)}
     name = manifest.folder.name
     run = start_run(
