@@ -22,6 +22,7 @@ from prep.core.settings import keys_of, unquoted
 from prep.request import Common, Request, check_keys, find_task, parse_request
 from prep.tasks import NAMES, task_named
 
+_DEFAULT_JOB = "experiment=fineweb_edu_3b"
 _BARE_TOKENIZE = (
     "No dataset is named, so this is experiment=fineweb_edu_3b: 3B GPT-2 tokens of FineWeb-Edu from the hub, "
     "6 GB, into data/fineweb, less what other keys change.\nFor your own text, pass dataset.path=..."
@@ -62,8 +63,10 @@ def implied(overrides: Sequence[str], presets: Presets) -> list[str]:
     if "experiment" not in typed:
         own_group = any(each.startswith("+") and not each.startswith("++") for each in overrides)
         if typed.get("task") == "tokenize" and not ({"dataset", "dataset.path"} & set(typed) or own_group):
+            # A mistyped key may be the dataset that seems to be missing, so that is said instead.
+            parse_request(resolve(compose([_DEFAULT_JOB, *overrides], presets), presets))
             console.complain(_BARE_TOKENIZE)
-            return ["experiment=fineweb_edu_3b"]
+            return [_DEFAULT_JOB]
         return []
     picks, experiment = [], typed["experiment"]
     if ("task" not in typed and presets.config_dir) or "dataset.path" in typed:
