@@ -27,9 +27,7 @@ def shown(found: Mapping[str, Any]) -> Iterator[str | Table]:
         if name not in _APART | _JSON_ALONE and value not in (None, [], {}, "")
     }
     tables = {name: rows for name, value in facts.items() if (rows := _rows(value))}
-    lines = {
-        name.replace("_", " "): _cell(name, value) for name, value in facts.items() if name not in tables
-    }
+    lines = {_label(name): _cell(name, value) for name, value in facts.items() if name not in tables}
     width = max(map(len, lines), default=0)
     yield from (f"{label:<{width}}  {value}" for label, value in lines.items())
     for name, rows in tables.items():
@@ -38,7 +36,7 @@ def shown(found: Mapping[str, Any]) -> Iterator[str | Table]:
         limit = len(rows) if name == "artifacts" else _ROWS
         yield f"\n{name.replace('_', ' ')} ({len(rows):,})"
         cells = [[_cell(column, row.get(column)) for column in columns] for row in rows[:limit]]
-        yield Table("", ["size" if column == "bytes" else column for column in columns], cells)
+        yield Table("", list(map(_label, columns)), cells)
         yield from _more(len(rows) - limit, "  ")
     if found.get("kind") == "tree" and not tables:
         yield "\nThere is no artifact here, and no file of a known kind."
@@ -61,6 +59,10 @@ def shown(found: Mapping[str, Any]) -> Iterator[str | Table]:
     if "artifact" in found:
         yield "\nIt is a file of this artifact:"
         yield from shown({name: value for name, value in found["artifact"].items() if name != "samples"})
+
+
+def _label(name: str) -> str:
+    return "size" if name == "bytes" else name.replace("_", " ")
 
 
 def _rows(value: Any) -> Sequence[Mapping[str, Any]]:
