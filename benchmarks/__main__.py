@@ -3,6 +3,7 @@
 import argparse
 import compileall
 import importlib
+import sys
 from pathlib import Path
 
 from benchmarks.measure import Bench
@@ -18,6 +19,8 @@ NAMES = [
     "gguf",
     "hidden_states",
     "verify",
+    "overhead",
+    "scaling",
 ]
 
 
@@ -38,9 +41,11 @@ def main() -> None:
     bench = Bench(arguments.work.absolute(), arguments.corpus.absolute(), arguments.scale, arguments.repeats)
     compileall.compile_dir(Path(__file__).parents[1] / "prep", quiet=1)  # as an installed package is
     print("| case | prep | beside | result | goal | met |\n| --- | --- | --- | --- | --- | --- |")
+    # Building an input may print, and stdout is for the table alone.
+    table, sys.stdout = sys.stdout, sys.stderr
     for name in arguments.names or NAMES:
         for row in importlib.import_module(f"benchmarks.{name}").rows(bench):
-            print(row, flush=True)
+            print(row, file=table, flush=True)
 
 
 if __name__ == "__main__":

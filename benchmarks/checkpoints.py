@@ -89,7 +89,7 @@ def _rows(bench: Bench, folder: Path) -> Iterator[Row]:
         case, work = f"{task} of {size / 1e9:g} GB", ours.seconds - start.seconds
         shown = f"{work:.2f} s and {start.seconds:.2f} s of start-up"
         beside = f"cp and sync {copy.seconds:.2f} s, sha256 {hashing.seconds:.2f} s"
-        yield Row(case, shown, beside, work / max(copy.seconds, hashing.seconds), "× the limit", at_most=1.4)
+        yield Row(case, shown, beside, work / max(copy.seconds, hashing.seconds), "× the limit", at_most=1.15)
         beside = (
             f"save_torch_state_dict, {theirs.seconds - peer_start:.2f} s and {peer_start:.2f} s of start-up, "
             f"{theirs.megabytes:.0f} MB"

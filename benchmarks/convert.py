@@ -40,7 +40,7 @@ def rows(bench: Bench) -> Iterator[Row]:
         f"({peer.seconds:.1f} s, {their_start.seconds:.1f} s of it start-up)",
         peer_seconds / whole.seconds,
         "× as fast",
-        at_least=20,
+        at_least=40,
     )
     yield Row(
         "int8_convrot, relative error of the first layer",

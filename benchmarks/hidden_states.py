@@ -23,7 +23,7 @@ def _samples(bench: Bench, count: int | str) -> Path:
     return bench.built(f"samples-{count}", lambda out: prep.run("samples", out=out, **keys))
 
 
-def _thin_model(folder: Path) -> None:
+def thin_model(folder: Path) -> None:
     """Quick enough for every row, and so light that anything kept of a row would show."""
     from transformers import AutoConfig, LlamaConfig, LlamaForCausalLM
 
@@ -50,7 +50,7 @@ def rows(bench: Bench) -> Iterator[Row]:
         at_least=1.25,
     )
 
-    thin, tenth = bench.built("thin-model", _thin_model), len(lengths) // 10
+    thin, tenth = bench.built("thin-model", thin_model), len(lengths) // 10
     few, many = bench.best(
         *(task(everything, f"model={thin}", "layers=0", f"max_samples={n}") for n in (tenth, 10 * tenth))
     )

@@ -1,6 +1,5 @@
 """Times whole processes, and sets a result beside its goal."""
 
-import contextlib
 import os
 import shutil
 import subprocess
@@ -77,8 +76,7 @@ class Bench:
             partial = self.work / "partial"
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-            with contextlib.redirect_stdout(sys.stderr):
-                build(partial)
+            build(partial)
             partial.rename(folder)
         return folder
 

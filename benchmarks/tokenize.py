@@ -39,7 +39,7 @@ def rows(bench: Bench) -> Iterator[Row]:
     bare, ours = bench.best(bench.peer("bare_gigatoken", whole, ranks, bench.out), tokenize(whole))
     tokens, case = tokens_written(bench), f"tokenize, {4 * bench.scale:g} GB of parquet"
     beside = f"bare gigatoken, {speed(tokens, bare)}"
-    yield Row(case, speed(tokens, ours), beside, bare.seconds / ours.seconds, "× as fast", at_least=0.7)
+    yield Row(case, speed(tokens, ours), beside, bare.seconds / ours.seconds, "× as fast", at_least=1)
 
     loop = bench.once(bench.peer("plain_loop", corpus.first_files(bench, 1), ranks, bench.out))
     looped = tokens_written(bench)

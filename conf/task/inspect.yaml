@@ -2,6 +2,7 @@
 # Describes a file, an artifact or a tree of them.
 defaults:
   - /prep_keys/inspect
+  - /tokenizer: null
   - _self_
 
 task: inspect

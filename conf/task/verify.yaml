@@ -2,6 +2,7 @@
 # Checks every artifact under a folder.
 defaults:
   - /prep_keys/verify
+  - /tokenizer: null
   - _self_
 
 task: verify

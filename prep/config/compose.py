@@ -64,7 +64,7 @@ def implied(overrides: Sequence[str], presets: Presets) -> list[str]:
         own_group = any(each.startswith("+") and not each.startswith("++") for each in overrides)
         if typed.get("task") == "tokenize" and not ({"dataset", "dataset.path"} & set(typed) or own_group):
             # A mistyped key may be the dataset that seems to be missing, so that is said instead.
-            parse_request(resolve(compose([_DEFAULT_JOB, *overrides], presets), presets))
+            compose_request([_DEFAULT_JOB, *overrides], presets)
             console.complain(_BARE_TOKENIZE)
             return [_DEFAULT_JOB]
         return []

@@ -1,0 +1,34 @@
+"""What prep costs around the work: starting, finding that there is nothing to do, and tracking."""
+
+import dataclasses
+import shutil
+import sys
+from collections.abc import Iterator
+
+import prep
+from benchmarks import corpus
+from benchmarks.measure import Bench, Row
+
+
+def rows(bench: Bench) -> Iterator[Row]:
+    done = bench.work / "quickstart"
+    shutil.rmtree(done, ignore_errors=True)
+    prep.run(experiment="quickstart", out=done, tracking="none")
+    empty, *ours = dataclasses.replace(bench, repeats=5 * bench.repeats).best(
+        bench.peer("empty_hydra_app", f"hydra.run.dir={bench.out}"),
+        [sys.executable, "-m", "prep", "--help"],
+        bench.prep("experiment=quickstart", f"out={done}"),
+    )
+    for case, timing in zip(["--help", "an up-to-date rerun"], ours, strict=True):
+        beside, ratio = f"an empty Hydra app, {empty.seconds:.2f} s", timing.seconds / empty.seconds
+        yield Row(case, f"{timing.seconds:.2f} s", beside, ratio, "× the time", at_most=1.5)
+
+    tracked = ["tracking=local", f"tracking.uri=sqlite:///{bench.work}/store/mlflow.db"]
+    bench.once(bench.prep("experiment=quickstart", *tracked))  # creates the store
+    for case, files, keys in ("on every core", 12, []), ("with a core to spare", 6, ["workers=1"]):
+        job = ["task=tokenize", f"dataset.path={corpus.first_files(bench, files)}", *keys]
+        without, with_it = bench.best(bench.prep(*job), bench.prep(*job, *tracked))
+        ours, beside = f"{with_it.seconds:.1f} s", f"tracking off, {without.seconds:.1f} s"
+        yield Row(
+            f"tracking a job {case}", ours, beside, with_it.seconds - without.seconds, "s more", at_most=1
+        )
