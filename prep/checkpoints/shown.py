@@ -1,5 +1,7 @@
 """A checkpoint artifact as people see it: the summary's figures and the report's sections."""
 
+import re
+
 from prep.core.manifest import Manifest
 from prep.core.sections import Bars, Figures, Section, Table
 from prep.core.units import show_size
@@ -26,9 +28,9 @@ def sections(manifest: Manifest) -> list[Section]:
     stats, found = manifest.stats, list[Section]()
     if errors := stats.get("errors"):
         variant, note = stats["variant"], "The norm of the difference over the norm of the weight."
-        layers, percent = [layer for layer, _ in errors], [100 * error for _, error in errors]
+        layers, percent = _from_block([layer for layer, _ in errors]), [100 * error for _, error in errors]
         found.append(Bars(f"{variant}: relative error of each layer", layers, percent, "layer", "%", note))
-        worst = [[layer, f"{error:.3%}"] for layer, error in sorted(errors, key=lambda pair: -pair[1])[:10]]
+        worst = [[layer, f"{error:.3%}"] for layer, error in sorted(errors, key=lambda pair: -pair[1])[:5]]
         found.append(Table(f"{variant}: the worst layers", ["layer", "relative error"], worst))
         if stats["left"]:
             found.append(Table(f"{variant}: layers left as they were", ["reason", "layers"], stats["left"]))
@@ -40,3 +42,9 @@ def sections(manifest: Manifest) -> list[Section]:
             )
         )
     return found
+
+
+def _from_block(layers: list[str]) -> list[str]:
+    """The names from their block's number on, which an axis has room for, unless that makes two alike."""
+    short = [re.sub(r"^\D*\.(?=\d+\.)", "", layer) for layer in layers]
+    return short if len(set(short)) == len(short) else layers

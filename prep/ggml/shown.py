@@ -1,6 +1,7 @@
 """Extracted tensors as people see them: the summary's figures and the report's sections."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from prep.core.manifest import Manifest
@@ -42,18 +43,19 @@ def table(manifest: Manifest) -> Table:
 
 def sections(manifest: Manifest) -> list[Section]:
     plotted = [info for info in _tensors(manifest) if info["histogram"]]
-    rest = f" The manifest has all {len(plotted):,} histograms." if len(plotted) > _HISTOGRAMS else ""
-    return [table(manifest), *(_histogram(info, rest) for info in plotted[:_HISTOGRAMS])]
+    listed = table(manifest)
+    if len(plotted) > _HISTOGRAMS:
+        rest = f"The first {_HISTOGRAMS} histograms follow; the manifest has all {len(plotted):,}."
+        listed = replace(listed, note=f"{listed.note} {rest}")
+    return [listed, *map(_histogram, plotted[:_HISTOGRAMS])]
 
 
 def _tensors(manifest: Manifest) -> list[dict[str, Any]]:
     return [entry.info for entry in manifest.files if entry.info]
 
 
-def _histogram(info: dict[str, Any], rest: str) -> Bars:
+def _histogram(info: dict[str, Any]) -> Bars:
     counts = info["histogram"]
     width = (info["max"] - info["min"]) / len(counts)
     labels = [f"{info['min'] + (number + 0.5) * width:.3g}" for number in range(len(counts))]
-    return Bars(
-        info["tensor"], labels, counts, "value", "count", f"Of {sum(counts):,} evenly spaced values.{rest}"
-    )
+    return Bars(info["tensor"], labels, counts, "value", "count", f"Of {sum(counts):,} evenly spaced values.")

@@ -8,10 +8,25 @@ from prep.core.secrets import redact
 from prep.core.sections import Bars
 from prep.core.units import show_count
 
-WIDTH, HEIGHT = 880, 280
-LEFT, RIGHT, TOP, BOTTOM = 76, 852, 12, 230
 _CHARACTER_WIDTH = 7
-_LONGEST_LABEL = 22
+_LONGEST_LABEL = 26
+_MOST_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The picture's size, and the edges of the plot inside it."""
+
+    width: int
+    height: int
+    left: int
+    right: int
+    top: int
+    bottom: int
+
+
+WIDE = Frame(880, 250, 76, 852, 12, 200)
+SMALL = Frame(400, 170, 64, 380, 10, 122)
 
 
 @dataclass(frozen=True)
@@ -32,15 +47,27 @@ class Chart:
     zero: float
 
 
-def lay_out(section: Bars) -> Chart:
+def as_rows(section: Bars) -> list[tuple[str, float, float]]:
+    """Each label, value and percentage of the largest, if the labels are names too long for an axis."""
+    pairs = list(zip(map(str, section.labels), section.values, strict=False))
+    has_names = any(len(label) > 10 and any(map(str.isalpha, label)) for label, _ in pairs)
+    if not has_names or len(pairs) > _MOST_ROWS or not all(0 <= value < math.inf for _, value in pairs):
+        return []
+    largest = max(value for _, value in pairs) or 1
+    return [(label, value, round(100 * value / largest, 2)) for label, value in pairs]
+
+
+def lay_out(section: Bars, frame: Frame) -> Chart:
     pairs = list(zip(section.labels, section.values, strict=False))
     finite = [value for _, value in pairs if math.isfinite(value)]
     ticks = _round_ticks(min([0, *finite]), max([0, *finite]), all(v == int(v) for v in finite))
 
     def y_of(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 2)
+        return round(
+            frame.bottom - (frame.bottom - frame.top) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 2
+        )
 
-    slot = (RIGHT - LEFT) / max(len(pairs), 1)
+    slot = (frame.right - frame.left) / max(len(pairs), 1)
     width = min(slot * 0.8, 72) if slot > 4 else slot
     bars = []
     for index, (label, value) in enumerate(pairs):
@@ -48,12 +75,16 @@ def lay_out(section: Bars) -> Chart:
             # A rare value stays visible beside a common one.
             height = max(round(abs(y_of(value) - y_of(0)), 2), 1)
             top = round(y_of(0) - height if value > 0 else y_of(0), 2)
-            left = round(LEFT + slot * (index + 0.5) - width / 2, 2)
+            left = round(frame.left + slot * (index + 0.5) - width / 2, 2)
             bars.append(Bar(left, top, round(width, 2), height, label, value))
 
     labels = [_short(printable(redact(str(label)))) for label, _ in pairs]
     every = math.ceil((max(map(len, labels), default=0) * _CHARACTER_WIDTH + 12) / slot)
-    x_ticks = [(round(LEFT + slot * (i + 0.5), 2), labels[i]) for i in range(0, len(labels), every)]
+    x_ticks = [(round(frame.left + slot * (i + 0.5), 2), labels[i]) for i in range(0, len(labels), every)]
+    # A label that would cross the picture's edge is left out, not clipped.
+    x_ticks = [
+        (x, text) for x, text in x_ticks if len(text) * _CHARACTER_WIDTH / 2 <= min(x, frame.width - x)
+    ]
     return Chart(bars, x_ticks, [(y_of(tick), _tick_label(tick)) for tick in ticks], y_of(0))
 
 

@@ -22,6 +22,8 @@ VALUE_LIMIT = 6000
 DATASET_LIMIT = 20
 """More inputs of one role are recorded as one dataset."""
 METRIC_LIMIT = 1000
+_NOT_MEASURES = ("tokenizer", "commonest")
+"""Stats whose numbers, such as the EOT's id, mean nothing in a plot."""
 
 T = TypeVar("T")
 
@@ -118,7 +120,8 @@ def named(manifests: Sequence[Manifest]) -> dict[str, Manifest]:
 def metrics_of(manifests: Sequence[Manifest], own: Mapping[str, float]) -> dict[str, float]:
     pairs: list[tuple[str, Any]] = []
     for name, manifest in named(manifests).items():
-        pairs += leaves(manifest.stats, f"{name}." if len(manifests) > 1 else "")
+        measures = {key: value for key, value in manifest.stats.items() if key not in _NOT_MEASURES}
+        pairs += leaves(measures, f"{name}." if len(manifests) > 1 else "")
     for each in manifests[0].ranks if manifests else ():
         pairs += [(f"rank.{each['rank']}.{name}", each[name]) for name in ("seconds", "bytes")]
     # MLflow would store an infinity as 1.8e308, and None raises.
@@ -158,6 +161,9 @@ def datasets_of(manifests: Sequence[Manifest]) -> list[Dataset]:
 def _dataset(role: str, inputs: Sequence[Input]) -> Dataset:
     path = clean(inputs[0].path)
     name = posixpath.basename(path) if posixpath.isabs(path) else path
+    if name.endswith(SUFFIX):
+        # Manifests of one kind share a name; their folders tell them apart.
+        name = "/".join(path.removesuffix(SUFFIX).split("/")[-2:])
     profile: dict[str, object] = {"files": len(inputs), "bytes": sum(entry.bytes or 0 for entry in inputs)}
     if len(inputs) > 1:
         # Redacted first: a common prefix could end inside a password.

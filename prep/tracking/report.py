@@ -1,18 +1,20 @@
 """One self-contained HTML page about a job: no scripts, no network, and all text stays text."""
 
 import functools
+import itertools
 import math
 import numbers
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from importlib import resources
 from typing import TYPE_CHECKING, Any
 
 from prep.core.manifest import Manifest
 from prep.core.names import printable
 from prep.core.secrets import redact
-from prep.core.sections import Figures, Section, Table
+from prep.core.sections import Bars, Figures, Section, Table
 from prep.core.units import show_size
 from prep.tracking import charts, entries
 
@@ -23,9 +25,12 @@ LIST_LIMIT = 50
 """Files and inputs shown. The manifest has them all."""
 ROW_LIMIT = 1000
 VALUE_LIMIT = 500
+_GALLERY = 3
+"""So many charts in a row are drawn small, side by side."""
 
 # Controls but for tab and newline, marks that reorder text, and lone surrogates.
 _UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]")
+_FORMATTED_NUMBER = re.compile(r"-?\d[\d,.]*(e[-+]\d+)?(%| [kMGT]?B)?")
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,25 @@ def render(report: Report) -> str:
     manifests = report.manifests
     return _template().render(
         report=report,
+        groups=_groups(report.sections),
         artifacts=entries.named(manifests),
         settings=_settings(manifests),
         inputs=entries.inputs_of(manifests),
         versions={name: version for manifest in manifests for name, version in manifest.versions.items()},
     )
+
+
+def _groups(sections: Sequence[Section]) -> list[tuple[bool, list[Section]]]:
+    """Runs of sections, each with whether it is a gallery."""
+    runs = [list(run) for _, run in itertools.groupby(sections, lambda each: isinstance(each, Bars))]
+    return [(isinstance(run[0], Bars) and len(run) >= _GALLERY, run) for run in runs]
+
+
+def _moment(created: str) -> str:
+    try:
+        return f"{datetime.fromisoformat(created).astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+    except ValueError:
+        return created
 
 
 def _settings(manifests: Sequence[Manifest]) -> dict[str, list[str]]:
@@ -62,7 +81,7 @@ def _shown(value: Any) -> Any:
     """Sees every value that the template prints, before it is escaped."""
     if not isinstance(value, str) or hasattr(value, "__html__"):
         return value
-    return _UNSEEN.sub(lambda match: printable(match[0]), redact(value))
+    return _UNSEEN.sub(lambda match: printable(match[0]), redact(value).replace("\r\n", "\n"))
 
 
 def _cell(value: Any) -> str:
@@ -77,8 +96,11 @@ def _cell(value: Any) -> str:
 
 
 def _numeric_columns(table: Table) -> set[int]:
+    """Those that hold only numbers, be they already formatted, and blanks."""
     cells = [(column, cell) for row in table.rows[:ROW_LIMIT] for column, cell in enumerate(row)]
-    return {column for column, cell in cells if isinstance(cell, numbers.Real)}
+    filled = [(column, cell) for column, cell in cells if cell not in (None, "", "-")]
+    worded = {at for at, cell in filled if isinstance(cell, str) and not _FORMATTED_NUMBER.fullmatch(cell)}
+    return {column for column, _ in filled} - worded
 
 
 @functools.cache
@@ -92,7 +114,12 @@ def _template() -> "jinja2.Template":
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"cell": _cell, "size": show_size, "numeric_columns": _numeric_columns}
+    environment.filters |= {
+        "cell": _cell,
+        "size": show_size,
+        "moment": _moment,
+        "numeric_columns": _numeric_columns,
+    }
     environment.globals |= {"charts": charts, "LIST_LIMIT": LIST_LIMIT, "ROW_LIMIT": ROW_LIMIT}
     return environment.from_string(
         resources.files("prep.tracking").joinpath("report.html.j2").read_text("utf-8")

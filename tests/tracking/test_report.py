@@ -32,7 +32,8 @@ def page_full_of(text):
     made = manifest(settings={text: text}, inputs=[Input(text, text)], files=[FileEntry(text, 1, text)])
     return Page(
         Table(text, [text], [[text]], text),
-        Bars(text, [text], [1], text, text, text),
+        Bars(text, [text], [-1], text, text, text),
+        Bars(text, [f"a long name, {text}"], [1], text, text, text),
         Passages(text, [Passage(text, [(text, True), (text, False)])]),
         title=text,
         manifests=[made],
@@ -62,6 +63,18 @@ def test_bars_are_as_high_as_their_values():
 def test_any_values_give_a_chart_with_few_labels(values):
     page = Page(Bars("b", [str(value) for value in values], values))
     assert 4 <= len(page.all("text")) < 40
+
+
+def test_long_names_of_bars_are_shown_whole_with_their_values():
+    names = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    page = Page(Bars("b", names, [2000, 500], "file", "MB"))
+    assert f"{names[0]}2,000 MB" in page.text
+    assert [bar["style"] for bar in page.all("i")] == ["width: 100.0%", "width: 25.0%"]
+
+
+def test_formatted_numbers_align_as_numbers():
+    page = Page(Table("t", "abcd", [["7", "5.2%", "-3e-05", "65.5 kB"], ["word", "1%", "-", "1 B"]]))
+    assert [cell["class"] for cell in page.all("td")[:4]] == ["text", "number", "number", "number"]
 
 
 def test_long_lists_are_cut_and_counted():
