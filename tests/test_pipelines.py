@@ -178,3 +178,17 @@ def test_the_draft_data(run):
     assert run("experiment=draft_data", "out=o", "steps.samples.dataset=chats.jsonl") == ["built"] * 2
     with safe_open("o/samples/hidden_states/hs_0.safetensors", "numpy") as file:
         assert file.get_slice("hidden_states").get_shape()[1:] == [4, 576]
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        ["layout.world_size=2", "steps.cut.layout=single"],
+        ["layout.world_size=2", "layout.rank=0,1", "steps.cut.layout=single"],
+        ["steps.a.layout.world_size=2"],
+        ["layout=single", "layout.world_size=2"],
+    ],
+)
+def test_one_command_starts_all_ranks_of_each_step_whatever_its_world_size(run, typed):
+    assert run("-m", "out=o", *typed) == ["built"] * 4
+    assert written("o/cut") == expected(ROWS, tokens=1000, val_every=10)

@@ -135,3 +135,25 @@ def test_a_swept_password_is_not_shown(capsys):
     main(["-m", *JOB, uris, "tracking=none"])
     said = capsys.readouterr()
     assert "localhost" in said.err and "hunter2" not in said.out + said.err
+
+
+@pytest.mark.parametrize(
+    "key, message",
+    [
+        ("tasks_per_node=2", "layout.world_size=N"),
+        ("nodes=2", "layout.world_size=N"),
+        ("timeout_min=2", "would do no work"),
+        ("submitit_folder=logs", "hydra.sweep.dir"),
+    ],
+)
+def test_submitit_keys_that_cannot_work_are_refused(key, message, capsys):
+    # A dry run, so that nothing is submitted even if the check is lost.
+    typed = [*JOB, "hydra/launcher=submitit_slurm", f"hydra.launcher.{key}", "dry_run=true", "tracking=none"]
+    assert main(typed) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_dry_run_under_submitit_leaves_nothing():
+    write_jsonl("in.jsonl", ROWS)
+    assert main([*JOB, "hydra/launcher=submitit_local", "dry_run=true", "tracking=none"]) == 0
+    assert not Path("outputs").exists()

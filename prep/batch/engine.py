@@ -68,17 +68,17 @@ class Batch:
                 self._run_here(job, index)
             return
         for wave in _waves(ready, index):
-            results = iter(self._launch([rank[index] for job in wave for rank in job.ranks]))
+            results = iter(self._launch([rank for job in wave for rank in job.ranks[index]]))
             for job in wave:
-                self._conclude(job, index, list(itertools.islice(results, len(job.ranks))))
+                self._conclude(job, index, list(itertools.islice(results, len(job.ranks[index]))))
 
     def _run_here(self, job: BatchJob, index: int) -> None:
-        step, results = job.steps[index], []
+        step, ranks, results = job.steps[index], job.ranks[index], []
         if title := " ".join(filter(None, [step.name, job.varied])):
             console.complain(f"[{title}]")
-        for rank in job.ranks[:1] if step.request.common.dry_run else job.ranks:
+        for rank in ranks[:1] if step.request.common.dry_run else ranks:
             result, error, where = attempt(
-                rank[index].request, self._recorder(job, step) if len(job.ranks) == 1 else None
+                rank.request, self._recorder(job, step) if len(ranks) == 1 else None
             )
             self._where = where or self._where
             if isinstance(error, InputError) and step.after and step.request.common.dry_run:
@@ -88,11 +88,11 @@ class Batch:
                 result, error = Result("dry run"), None
             results.append(result)
             if error and not isinstance(error, Exception):
-                self._conclude(job, index, results, recorded=len(job.ranks) == 1)
+                self._conclude(job, index, results, recorded=len(ranks) == 1)
                 raise error
             if error:
                 tell(error)
-        self._conclude(job, index, results, recorded=len(job.ranks) == 1)
+        self._conclude(job, index, results, recorded=len(ranks) == 1)
 
     def _launch(self, steps: Sequence[Step]) -> list[Result]:
         assert self._launcher
@@ -100,7 +100,12 @@ class Batch:
         share = side_by_side and max(1, available_cpus() // side_by_side)
         values = [step.values | {"workers": step.values["workers"] or share} for step in steps]
         wave, started = Wave(values, self._launcher.folder, next(self._waves), os.getcwd()), time.time()
-        trouble = self._launcher.launch(wave, len(steps))
+        with contextlib.ExitStack() as stack:
+            if self._launcher.is_slurm:
+                from prep.batch.squeue import followed
+
+                stack.enter_context(followed())
+            trouble = self._launcher.launch(wave, len(steps))
         lost = Result(
             "failed",
             error=f"Its process ended without a result. {trouble}".strip(),
@@ -108,9 +113,9 @@ class Batch:
             ended=time.time(),
         )
         results = [wave.result(number) or lost for number in range(len(steps))]
-        for result in results:
-            if result is lost or (result.error and self._launcher.hides_output):
-                console.complain(f"error: {result.error}")
+        unseen = (result.error for result in results if result is lost or self._launcher.hides_output)
+        for error in dict.fromkeys(filter(None, unseen)):  # ranks tend to fail alike
+            console.complain(f"error: {error}")
         return results
 
     def _conclude(self, job: BatchJob, index: int, ranks: list[Result], recorded: bool = False) -> None:

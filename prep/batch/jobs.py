@@ -21,14 +21,14 @@ class BatchJob:
     """What tells it from the others of its sweep."""
     request: Request
     ranks: list[list[Step]]
-    """Its steps, for each of the ranks that this command starts."""
+    """For each step, the ranks of it that this command starts."""
     results: list[Result] = field(default_factory=list)
     run: Run | None = None
     """A pipeline's own run, the parent of its steps'."""
 
     @property
     def steps(self) -> list[Step]:
-        return self.ranks[0]
+        return [ranks[0] for ranks in self.ranks]
 
     @property
     def is_pipeline(self) -> bool:
@@ -37,7 +37,7 @@ class BatchJob:
     @property
     def is_whole(self) -> bool:
         """False where other commands run its other ranks."""
-        return len(self.ranks) == self.request.job.layout.world_size
+        return all(len(ranks) == ranks[0].request.job.layout.world_size for ranks in self.ranks)
 
 
 def jobs_of(overrides: Sequence[str], presets: Presets, sweep: bool) -> list[BatchJob]:
@@ -49,13 +49,18 @@ def jobs_of(overrides: Sequence[str], presets: Presets, sweep: bool) -> list[Bat
     for shared, members in teams.items():
         picks = implied(shared, presets)
         request, steps = steps_of([*picks, *members[0]], presets)
-        by_hand = not any(o.startswith((_RANK, "layout=")) for o in members[0])
-        if sweep and by_hand and request.job.layout.rank == 0:  # a world size alone asks for all its ranks
-            members = [[*members[0], f"{_RANK}{rank}"] for rank in range(request.job.layout.world_size)]
-        # Ranks differ in one key, so they are not composed again.
-        numbers = [
-            as_typed(o).partition("=")[2] for member in members[1:] for o in member if o.startswith(_RANK)
-        ]
-        ranks = [steps, *([step.for_rank(number) for step in steps] for number in numbers)]
+        placed = any(o.startswith((_RANK, "layout=")) and as_typed(o) != "layout=single" for o in members[0])
+        numbers = [as_typed(o).partition("=")[2] for each in members[1:] for o in each if o.startswith(_RANK)]
+        all_ranks = sweep and not placed and request.job.layout.rank == 0
+        ranks = [_ranks_of(step, request, numbers, all_ranks) for step in steps]
         jobs.append(BatchJob(" ".join(as_typed(o) for o in shared if o not in constant), request, ranks))
     return jobs
+
+
+def _ranks_of(step: Step, job: Request, numbers: Sequence[str], all_ranks: bool) -> list[Step]:
+    """A world size alone asks for all its ranks. A step may have a world size of its own."""
+    world = step.request.job.layout.world_size
+    if step.request.job.layout.rank == 0 and (all_ranks or (numbers and world != job.job.layout.world_size)):
+        numbers = [str(rank) for rank in range(1, world)]
+    # Ranks differ in one key, so they are not composed again.
+    return [step, *map(step.for_rank, numbers)]

@@ -62,6 +62,10 @@ class Launcher:
     def hides_output(self) -> bool:
         return "submitit_folder" in self._config.hydra.launcher
 
+    @property
+    def is_slurm(self) -> bool:
+        return self._kind == "SlurmLauncher"
+
     def side_by_side(self, count: int) -> int | None:
         """How many of so many jobs share this machine's cores. None where a scheduler gives each its own."""
         if self._kind == "JoblibLauncher":
@@ -81,23 +85,32 @@ class Launcher:
         )
         logs = self.folder / ".submitit"
         if self.hides_output:
-            console.complain(
-                f"Submitting {count} jobs and waiting for them. Their logs: {console.short_path(logs)}"
-            )
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            jobs = f"{count} jobs" if count > 1 else "1 job"
+            console.complain(f"Submitting {jobs} and waiting. Logs: {console.short_path(logs)}")
         try:
             for each in launcher.launch([[f"++number={number}"] for number in range(count)], 0):
                 _ = each.return_value
         except Exception as error:  # each launcher has its own kinds
             self._wait_for_the_rest(logs)
-            return " ".join(str(error).split())[:400]
+            return self._complaint(error, logs)
+        finally:
+            # They hold a job's settings, passwords included.
+            for path in list(logs.rglob("*.pkl")):
+                path.unlink(missing_ok=True)
         return ""
+
+    def _complaint(self, error: Exception, logs: Path) -> str:
+        if type(error).__name__ == "UncompletedJobError":  # its own text is a page long
+            return f"It was cancelled or killed, or ran out of time. See {console.short_path(logs)}."
+        return " ".join(str(error).split())[:400]
 
     def _wait_for_the_rest(self, logs: Path) -> None:
         """submitit gives up on an array at its first dead job."""
         if self.hides_output:
             import submitit
 
-            kind: Any = submitit.SlurmJob if self._kind == "SlurmLauncher" else submitit.LocalJob
+            kind: Any = submitit.SlurmJob if self.is_slurm else submitit.LocalJob
             for path in logs.glob("*/*_submitted.pkl"):
                 kind(logs / "%j", path.name.removesuffix("_submitted.pkl")).wait()
 
@@ -115,8 +128,8 @@ def launcher_of(overrides: Sequence[str], presets: Presets) -> Iterator[Launcher
             typed = any(each.lstrip("+").startswith("hydra.sweep.dir=") for each in overrides)
             name = f"{datetime.datetime.now():%Y-%m-%d_%H-%M-%S}-{uuid.uuid4().hex[:4]}"
             folder = Path(chosen.sweep.dir if typed else "outputs/sweeps", name).absolute()
-            folder.mkdir(mode=0o700, parents=True)
-            stack.callback(_delete_pickles, folder)
+            with explained():
+                _check_submitit(chosen.launcher)
         else:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         config = _master(
@@ -132,11 +145,20 @@ def launcher_of(overrides: Sequence[str], presets: Presets) -> Iterator[Launcher
         yield Launcher(config, folder)
 
 
-def _delete_pickles(folder: Path) -> None:
-    """They hold a job's settings, passwords included. One with no result yet may still be in the queue."""
-    for result in folder.glob(".submitit/*/*_result.pkl"):
-        for path in result.parent.glob("*.pkl"):
-            path.unlink(missing_ok=True)
+def _check_submitit(keys: DictConfig) -> None:
+    if not keys.submitit_folder.endswith("/.submitit/%j"):
+        raise SettingsError("Move submitit's folder with hydra.sweep.dir=DIR, not with submitit_folder.")
+    if keys.nodes > 1 or keys.tasks_per_node > 1:
+        raise SettingsError(
+            "Under submitit each rank is a job of its own, so nodes and tasks_per_node stay 1.\n"
+            "Ask for N ranks with layout.world_size=N."
+        )
+    if keys.timeout_min * 60 <= keys.get("signal_delay_s", 0):
+        raise SettingsError(
+            f"A job is requeued hydra.launcher.signal_delay_s={keys.signal_delay_s} seconds before its limit, "
+            f"and timeout_min={keys.timeout_min} gives it {keys.timeout_min * 60}, so it would do no work.\n"
+            "Raise the limit or lower the delay."
+        )
 
 
 def _master(overrides: Sequence[str], presets: Presets) -> DictConfig:

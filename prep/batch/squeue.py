@@ -1,0 +1,51 @@
+"""Follows submitit's jobs in Slurm's queue, and cancels them if the command is stopped."""
+
+import contextlib
+import os
+import subprocess
+from collections.abc import Iterator
+
+from submitit.slurm.slurm import SlurmInfoWatcher, SlurmJob
+
+from prep import console
+
+_POLL_SECONDS = 30
+_ANSWER_SECONDS = 120
+
+
+class _Queue(SlurmInfoWatcher):
+    """submitit asks sacct, and where there is no accounting it waits for a dead job for ever."""
+
+    def __init__(self) -> None:
+        super().__init__(delay_s=_POLL_SECONDS)
+
+    def unfinished(self) -> list[str]:
+        """Whole arrays, by their ids."""
+        return sorted({job.partition("_")[0] for job in self._registered - self._finished})
+
+    def _make_command(self) -> list[str] | None:
+        # A user's defaults for squeue could hide jobs. By id it fails once a job is forgotten.
+        unset = [f"-u{name}" for name in os.environ if name.startswith("SQUEUE_")]
+        listing = ["squeue", "--noheader", "--all", "--array", f"--user={os.getuid()}", "--format=%i"]
+        return ["env", *unset, *listing] if self.unfinished() else None
+
+    def read_info(self, string: bytes | str) -> dict[str, dict[str, str]]:
+        queued = set(os.fsdecode(string).split())
+        return {job: {"State": "RUNNING" if job in queued else "ENDED"} for job in self._registered}
+
+
+@contextlib.contextmanager
+def followed() -> Iterator[None]:
+    before, queue = SlurmJob.watcher, _Queue()
+    SlurmJob.watcher = queue
+    try:
+        yield
+    except KeyboardInterrupt:
+        # Left running, they would go unrecorded and refuse the same command.
+        if jobs := queue.unfinished():
+            console.complain(f"Cancelling Slurm job {', '.join(jobs)}.")
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                subprocess.run(["scancel", *jobs], timeout=_ANSWER_SECONDS, check=False)
+        raise
+    finally:
+        SlurmJob.watcher = before
