@@ -43,10 +43,7 @@ def states_figures(manifest: Manifest) -> Figures:
 def states_sections(manifest: Manifest) -> list[Section]:
     stats = manifest.stats
     layers, note = [f"layer {layer}" for layer in stats["layers"]], "Over the first tokens of the first row."
-    slots = [
-        [layer, f"{slot['rms']:.4g}", f"{slot['peak']:.4g}"]
-        for layer, slot in zip(layers, stats["slots"], strict=True)
-    ]
+    slots = [[layer, slot["rms"], slot["peak"]] for layer, slot in zip(layers, stats["slots"], strict=True)]
     found: list[Section] = [
         Bars(
             "Size of the residual stream",

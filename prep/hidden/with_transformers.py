@@ -124,7 +124,7 @@ class TransformersBackend:
 
     def _check_causal(self, name: str) -> None:
         try:
-            one, other = self._forward([[1, 2, 3], [1, 2, 4]])[:, :2].float().nan_to_num(0, 0, 0)
+            one, other = self._forward([[1, 2, 0], [1, 2, 3]])[:, :2].float().nan_to_num(0, 0, 0)
         except (RuntimeError, ValueError, TypeError, KeyError) as error:
             raise InputError(f"{name} does not run as a decoder on token ids ({error}).") from None
         if (one - other).norm() > 0.02 * one.norm():
