@@ -81,7 +81,8 @@ def check_keys(values: Mapping[str, Any], groups: list[str]) -> Command[Any]:
     for name in _unknown(values, known):
         within = sorted(other for other in known if other.endswith(f".{name}"))
         hint = f" Did you mean {within[0]}?" if within else nearest(name, [*known, *groups])
-        raise SettingsError(f"task={task.name} has no key {name}.{hint}\nSee prep task={task.name} --help.")
+        example = f"Example: prep task={task.name} {task.example}\nSee prep task={task.name} --help."
+        raise SettingsError(f"task={task.name} has no key {name}.{hint}\n{example}")
     return task
 
 

@@ -31,7 +31,7 @@ def select(
         raise InputError(f"{source} holds no tensors.")
     if not patterns:
         raise SettingsError(
-            f"Say which tensors, as in patterns=[attn_q,ffn_up] or tensors=all.\n{_offer(names)}"
+            f"Say which tensors, as in patterns=attn_q,ffn_up or tensors=all.\n{_offer(names)}"
         )
     for pattern in patterns:
         if not any(matches([pattern], name) for name in names):

@@ -86,7 +86,7 @@ class Architecture:
             if last < 7:
                 raise SettingsError(
                     f"The default layers 2, {last // 2} and {last - 3} collide in a model of {last} blocks. "
-                    f"Choose some from 0 to {last}, as in layers=[0,1]."
+                    f"Choose some from 0 to {last}, as in layers=0,1."
                 )
             asked = [2, last // 2, last - 3]
         if max(asked) > last:

@@ -170,7 +170,7 @@ def _load(model: ModelFiles, kind: Kind, devices: list[str], trust_remote_code: 
     placement: dict[str, Any] = {} if devices == ["cpu"] else {"device_map": devices[0]}
     if len(devices) > 1:
         if not all(each.startswith("cuda:") for each in devices):
-            raise SettingsError("A model is spread over GPUs only, as in device=[cuda:0,cuda:1].")
+            raise SettingsError("A model is spread over GPUs only, as in device=cuda:0,cuda:1.")
         free = {torch.device(each).index: torch.cuda.mem_get_info(each)[0] for each in devices}
         placement = {"device_map": "balanced", "max_memory": free}
     logs: Any = transformers.utils.logging

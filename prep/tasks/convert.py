@@ -144,7 +144,7 @@ def _describe(variants: Sequence[Variant], max_error: float | None) -> Iterator[
 TASK = Task(
     name="convert",
     about="Make bf16, int8_convrot, int8 and fp8 variants of a checkpoint.",
-    example="input=model.safetensors variants=[bf16,int8_convrot] out=variants",
+    example="input=model.safetensors variants=bf16,int8_convrot out=variants",
     settings=Settings,
     label=lambda settings: settings.name or label_of(settings.input),
     plan=plan,

@@ -66,7 +66,7 @@ def plan(settings: Settings, job: Job) -> Plan:
 TASK = Task(
     name="gguf_extract",
     about="Decode chosen tensors of a GGUF file to float32 files.",
-    example="input=model.gguf patterns=[blk.0.ffn_gate,attn_q] out=weights",
+    example="input=model.gguf patterns=blk.0.ffn_gate,attn_q out=weights",
     settings=Settings,
     label=lambda settings: (settings.input or "").partition("?")[0].rpartition("/")[2].removesuffix(".gguf"),
     plan=plan,

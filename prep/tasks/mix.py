@@ -34,7 +34,7 @@ class Settings(TokenFiles):
 
 def plan(settings: Settings, job: Job) -> Plan:
     if not settings.inputs:
-        raise SettingsError("Say what to mix, as in inputs=[data/web,data/code].")
+        raise SettingsError("Say what to mix, as in inputs=data/web,data/code.")
     recipe = Recipe(
         [TokenArtifact.open(each) for each in settings.inputs],
         settings.weights,
@@ -71,7 +71,7 @@ def label(settings: Settings) -> str:
 TASK = Task(
     name="mix",
     about="Blend, shuffle, cut or convert finished token files.",
-    example="inputs=[data/web,data/code] weights=[0.7,0.3] tokens=1B shuffle=true",
+    example="inputs=data/web,data/code weights=0.7,0.3 tokens=1M shuffle=true",
     settings=Settings,
     label=label,
     plan=plan,

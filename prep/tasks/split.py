@@ -125,7 +125,7 @@ def _located(path: Path) -> Path:
 def _auto(settings: Settings, job: Job) -> _Part:
     if len(settings.input) < 2:
         raise SettingsError(
-            "recipe=auto takes two or more checkpoints, as in input=[a.safetensors,b.safetensors]."
+            "recipe=auto takes two or more checkpoints, as in input=a.safetensors,b.safetensors."
         )
     sources = [open_input(each, job) for each in settings.input]
     names, companions = [f"shared{SUFFIX}"], dict[str, Blob]()
@@ -153,7 +153,7 @@ def _labels(locations: Sequence[str]) -> list[str]:
 TASK = Task(
     name="split",
     about="Split the shared parts out of related checkpoints.",
-    example="input=[base.safetensors,tuned.safetensors] recipe=auto out=parts",
+    example="input=base.safetensors,tuned.safetensors recipe=auto out=parts",
     settings=Settings,
     label=lambda settings: "-".join(map(label_of, settings.input[:2])),
     plan=plan,

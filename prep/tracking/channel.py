@@ -22,6 +22,7 @@ BOOT_SECONDS = 60
 """The same, before the first pulse."""
 LONGEST_SECONDS = 300
 _POLL_SECONDS = 0.25
+_POLLS_UNANNOUNCED = 12
 
 # Loads this very prep, and leaves the user's folder off the path: it may hold a `random.py` or `mlflow/`.
 _BOOT = """
@@ -75,7 +76,9 @@ class Channel:
     def wait(self, answer: Future[Reply]) -> Reply:
         # Polls are counted, not the clock, so that time spent suspended is not held against the store.
         heard, silence = self._heard, 0.0
-        for _ in range(int(LONGEST_SECONDS / _POLL_SECONDS)):
+        for poll in range(int(LONGEST_SECONDS / _POLL_SECONDS)):
+            if poll == _POLLS_UNANNOUNCED and os.isatty(2):
+                print("Waiting for MLflow to record the job. tracking=none skips this.", file=sys.stderr)
             with contextlib.suppress(TimeoutError):
                 return answer.result(_POLL_SECONDS)
             if self.dead and not answer.done():
