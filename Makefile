@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint pins.txt
 PEERS := PYTHONPATH=$(CURDIR)/.peers
 
-.PHONY: demo setup test peers check format bench pins
+.PHONY: demo setup test peers check format docs bench pins
 
 demo: .venv/.base
 	$(BIN)/python -m prep experiment=quickstart
@@ -25,6 +25,9 @@ check: .venv/.all
 format: .venv/.all
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+docs: .venv/.base
+	$(BIN)/python -c 'from prep.config.help import key_reference; print(key_reference())' > docs/keys.md
 
 bench: .venv/.all .peers/.installed .peers-llama/.installed
 	$(PEERS) $(BIN)/python -m benchmarks $(ARGS)

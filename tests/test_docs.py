@@ -1,0 +1,262 @@
+"""The manual is true: its examples run, its links resolve and its key reference is current."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from huggingface_hub.constants import HF_HUB_CACHE
+from safetensors.numpy import save_file
+
+import prep
+from prep.batch.jobs import jobs_of
+from prep.cli import main
+from prep.config.help import key_reference
+from prep.config.overrides import rewrite
+from prep.config.presets import Presets
+from prep.tasks import NAMES
+from tests.conftest import ROOT
+from tests.corpora import gpt2, texts, write_jsonl, write_parquet
+from tests.gguf_made import write_gguf
+from tests.hub_server import HubServer
+from tests.tokenizers_made import byte_level
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDE = ROOT / "docs/adding-a-task.md"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+ONLY_COMPOSED = ["hydra/launcher=submitit_slurm"]
+"""A command with one of these words is not run."""
+HUB_DATASETS = {"allenai/c4": "en", "HuggingFaceFW/fineweb-edu": "sample-10BT"}
+"""What the stand-in hub serves."""
+RANK_VARIABLES = {
+    "layout=torchrun": ("RANK", "WORLD_SIZE"),
+    "layout=slurm": ("SLURM_PROCID", "SLURM_NTASKS"),
+    "layout=slurm_array": ("SLURM_ARRAY_TASK_ID", "SLURM_ARRAY_TASK_COUNT"),
+}
+_TOKENS = "task=tokenize dataset.path=my/corpus tokens=100k val_tokens=1k out=data/corpus"
+MADE_EARLIER = {
+    "input=data": _TOKENS,
+    "input=data/corpus": _TOKENS,
+    "input=data/samples": f"task=samples dataset.path=my/chats.jsonl model={MODEL} out=data/samples",
+}
+"""Inputs that a page takes from another page's job."""
+
+_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def blocks(page):
+    """Each code block as (language, text), and then the commands that stand in the prose."""
+    text = page.read_text()
+    inline = re.findall(r"`((?:python -m )?prep \S+=[^`]*)`", _BLOCK.sub("", text))
+    return _BLOCK.findall(text) + [("sh", command) for command in inline]
+
+
+def commands(script):
+    """The arguments of each call of prep, whatever starts it."""
+    for line in script.replace("\\\n", " ").splitlines():
+        if "prep" in (words := shlex.split(line, comments=True)):
+            yield words[words.index("prep") + 1 :]
+
+
+def path_of(block):
+    """The file that a block's opening comments name."""
+    found = re.match(r"(?:# @.*\n)?# (\S+\.(?:yaml|py))\n", block)
+    return found and Path(found[1])
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", _BLOCK.sub("", page.read_text()))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    found = re.findall(r"\]\((?!\w+://)([^)#]*)#?([^)]*)\)", _BLOCK.sub("", page.read_text()))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+def test_the_key_reference_is_current():
+    assert (ROOT / "docs/keys.md").read_text() == key_reference() + "\n", "Run make docs."
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_resolve(page):
+    for target, anchor in links(page):
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_readme_links_every_page_and_names_every_task():
+    assert set(PAGES[1:]) <= {target for target, _ in links(PAGES[0])}
+    assert [name for name in NAMES if f"`{name}`" not in PAGES[0].read_text()] == []
+
+
+def test_the_architecture_names_every_package():
+    packages = [path.parent.name for path in ROOT.glob("prep/*/__init__.py")]
+    page = (ROOT / "docs/architecture.md").read_text()
+    assert [name for name in packages if f"`{name}/`" not in page] == []
+
+
+def write_chats(path):
+    turns = [("user", "Count to {}."), ("assistant", "I count to {}.")]
+    write_jsonl(
+        path, [{"messages": [{"role": r, "content": c.format(n)} for r, c in turns]} for n in range(3)]
+    )
+
+
+def write_corpus(path, copies):
+    """About half a million tokens a copy, and no two rows alike."""
+    rows = [f"{path} {n} {text}" for n, text in enumerate(texts(100, words=600) * 15 * copies)]
+    numbers = range(len(rows))
+    write_parquet(path, rows, title=[f"Page {n}" for n in numbers], int_score=[n % 6 for n in numbers])
+
+
+def write_checkpoints(root):
+    def weights(seed, *names):
+        rng = np.random.default_rng(seed)
+        return {f"{name}.weight": rng.normal(size=(256, 256)).astype(np.float32) for name in names}
+
+    trunk = weights(0, *(f"model.layers.{n}.self_attn.{p}_proj" for n in range(2) for p in "qkv"))
+    for seed, name in enumerate(["model", "base", "tuned"]):
+        save_file(trunk | weights(seed, "lm_head"), root / f"{name}.safetensors")
+    save_file(weights(0, "visual.patch"), root / "tower.safetensors")
+    for seed, name in enumerate(["BailingMM2-Ming-Image", "BailingMM2-Ming-Image-Layer"]):
+        (folder := root / "ckpts" / name).mkdir(parents=True)
+        tensors = trunk | weights(0, "vision.patch", "linear_proj") | weights(seed, "connector")
+        save_file(tensors, folder / f"{name}_bf16.safetensors")
+    write_gguf(root / "model.gguf", weights(0, "blk.0.ffn_gate", "blk.0.attn_q"))
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("inputs")
+    write_corpus(root / "my/corpus/0.parquet", 24)
+    write_corpus(root / "my/code/0.parquet", 3)
+    write_chats(root / "my/chats.jsonl")
+    byte_level(added=["</s>"]).save(str(root / "my/tokenizer.json"))
+    write_checkpoints(root)
+    return root
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return f"sqlite:///{tmp_path_factory.mktemp('store')}/mlflow.db"
+
+
+@contextlib.contextmanager
+def stand_in_hub():
+    """The environment of a process that finds only the stand-in, and GPT-2's cached files."""
+    gpt2()
+    (cache := Path(".hub/home/hub").absolute()).mkdir(parents=True)
+    (cache / "models--openai-community--gpt2").symlink_to(
+        Path(HF_HUB_CACHE, "models--openai-community--gpt2")
+    )
+    with HubServer(Path(".hub/served").absolute()) as hub:
+        for repo, config in HUB_DATASETS.items():
+            write_corpus((folder := hub.commit(repo)) / config / "0.parquet", 3)
+            card = {"configs": [{"config_name": config, "data_files": f"{config}/*"}]}
+            (folder / "README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
+        where = {"HF_ENDPOINT": hub.url, "HF_HOME": str(cache.parent), "HF_HUB_CACHE": str(cache)}
+        yield where | {"HF_TOKEN": "", "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    shutil.rmtree(".hub")
+
+
+def requests_of(words):
+    """Composes a command, which checks its keys."""
+    folder = Path(words[words.index("--config-dir") + 1]).absolute() if "--config-dir" in words else None
+    presets, sweep = Presets(folder), "-m" in words
+    overrides = rewrite([word for word in words if "=" in word], presets, sweep)
+    return [step.request for job in jobs_of(overrides, presets, sweep) for step in job.steps]
+
+
+def hub_datasets_of(words):
+    """Fails on an example that would reach anything but hub models and the stand-ins."""
+    found = set()
+    for request in requests_of(words):
+        keys = request.resolved()
+        keys.pop("backend", None)
+        assert "://" not in json.dumps(keys), "A URL needs a stand-in, or a line in ONLY_COMPOSED."
+        assert not keys.get("tokenizer", {}).get("name", "").endswith("k_base")
+        found |= {path for path in keys.get("dataset", {}).get("path") or () if not os.path.exists(path)}
+    assert found <= set(HUB_DATASETS)
+    return found
+
+
+def run(words, cli, monkeypatch):
+    for word in set(words) & set(MADE_EARLIER):
+        if not Path(word.removeprefix("input=")).exists():
+            assert main([*MADE_EARLIER[word].split(), "tracking=none"]) == 0
+    untracked = words if "task=sync" in words else [*words, "tracking=none"]
+    variables = next((RANK_VARIABLES[word] for word in words if word in RANK_VARIABLES), None)
+    if not words or "--help" in words:
+        assert main(words) == 0
+    elif set(words) & set(ONLY_COMPOSED):
+        assert requests_of(words)
+        assert main([*words, "--cfg", "hydra"]) == 0
+    elif variables:
+        for rank in "01":
+            with monkeypatch.context() as patch:
+                patch.setenv(variables[0], rank)
+                patch.setenv(variables[1], "2")
+                assert not hub_datasets_of(words)
+                assert main(untracked) == 0, words
+    elif hub_datasets_of(words):
+        with stand_in_hub() as env:
+            cli(*words, env=env)  # the clients read HF_ENDPOINT at import
+    elif "backend=vllm" in words:
+        from tests.vllm_server import VllmServer
+
+        with VllmServer(MODEL, [2, 15, 27, 30], Path("staging").absolute()) as server:
+            assert main([*untracked, f"backend.url={server.url}"]) == 0, words
+    else:
+        assert main(untracked) == 0, words
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("page", [p for p in PAGES if p != GUIDE and blocks(p)], ids=lambda page: page.stem)
+def test_the_examples_run(page, inputs, store, cli, monkeypatch):
+    shutil.copytree(inputs, ".", copy_function=os.link, dirs_exist_ok=True)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
+    tracked = prep.run
+    monkeypatch.setattr(prep, "run", lambda *task, **keys: tracked(*task, **keys, tracking="none"))
+    for language, block in blocks(page):
+        if path := path_of(block):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(block)
+        elif language == "python":
+            exec(block, {})
+        elif language == "sh":
+            for words in commands(block):
+                run(words, cli, monkeypatch)
+
+
+@pytest.mark.peer
+def test_the_guide_adds_a_task_that_runs(cli):
+    for folder in ("prep", "conf"):
+        shutil.copytree(ROOT / folder, folder)
+    write_chats("my/chats.jsonl")
+    for language, block in blocks(GUIDE):
+        if language == "diff":
+            lines = block.splitlines(keepends=True)[1:]
+            before, after = ("".join(x[1:] for x in lines if x[0] in signs) for signs in (" -", " +"))
+            path_of(block).write_text(path_of(block).read_text().replace(before, after))
+        elif language == "sh":
+            for words in commands(block):
+                cli(*words)  # python -m finds the copy, in the current folder, first
+        else:
+            path_of(block).write_text(block)
+
+    lines = Path("my/chats.jsonl").read_text().splitlines()
+    assert Path("data/thin/chats.jsonl").read_text().splitlines() == lines[::2]
+    again = ["task=thin", "input=my/chats.jsonl", "out=data/thin"]
+    assert "up to date" in cli(*again, "every=2").stdout.lower()
+    assert "every was 2" in cli.fails(*again, "every=3")
+    cli("-m", "task=thin", "input=my/chats.jsonl", "every=1,3")
+    subprocess.run([sys.executable, "-m", "ruff", "check", "--isolated", "prep/tasks/thin.py"], check=True)
