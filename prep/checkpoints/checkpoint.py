@@ -16,13 +16,16 @@ from prep.core.errors import InputError, InputUnavailable, nearest
 from prep.core.impostors import HTML_PAGE, LFS_POINTER, impostor
 from prep.core.inputs import Input
 from prep.core.lineage import by_hash
+from prep.core.manifest import can_be_path
 from prep.core.names import natural_key, printable, some, stays_inside
+from prep.core.settings import check_nesting
 
 log = logging.getLogger(__name__)
 
 SUFFIX = ".safetensors"
 INDEX = ".safetensors.index.json"
 _SHARD = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5,6})\.safetensors")
+_MOST_SHARDS = 99_999
 _COMPANION = re.compile(
     r"(?!\.)(?!.*\.(index(\.\w+)?|prep)\.json$).*\.(json|txt|model|jinja|tiktoken|py|spm|bpe)|LICENSE.*"
 )
@@ -75,7 +78,9 @@ def open_checkpoint(location: str, pins: Mapping[str, str] | None = None) -> Che
     index = _blob(folder, name) if name.endswith(".json") else None
     weight_map, index_metadata = read_index(index) if index else ({}, {})
     names = sorted(set(weight_map.values()), key=natural_key) if index else _set_of(name)
-    if missing := [each for each in names if folder.blob(each) is None]:
+    # A shard's name may claim far more fellows than it pays to ask the disk for.
+    possible = set(names if index or len(names) == 1 else folder.names)
+    if missing := [each for each in names if each not in possible or folder.blob(each) is None]:
         raise InputUnavailable(
             f"A shard of {folder.shown}/{name} is missing: {some(missing)}. Download it again."
         )
@@ -110,6 +115,7 @@ def read_json(blob: Blob) -> dict[str, Any]:
     content = blob.peek(0, blob.size)
     try:
         if isinstance(body := json.loads(content), dict):
+            check_nesting(body)
             return body
         cause = "no JSON object"
     except (ValueError, RecursionError) as error:
@@ -130,6 +136,8 @@ def read_index(blob: Blob) -> tuple[dict[str, str], dict[str, Any]]:
             raise InputError(
                 f"{blob.shown} names {printable(name)}, outside its folder. Give it bare file names."
             )
+        if not can_be_path(name):
+            raise InputError(f"{blob.shown} names {printable(name[:100])}, which no file can be called.")
     return weight_map, metadata if isinstance(metadata, dict) else {}
 
 
@@ -151,6 +159,10 @@ def _companion(folder: Folder, name: str) -> Blob:
 def _set_of(name: str) -> list[str]:
     if not (shard := _SHARD.fullmatch(name)):
         return [name]
+    if int(shard[3]) > _MOST_SHARDS:
+        raise InputError(
+            f"{printable(name)} is one of more than {_MOST_SHARDS:,} shards, by its name. Rename it."
+        )
     return sorted({name, *(f"{shard[1]}-{n:05d}-of-{shard[3]}{SUFFIX}" for n in range(1, int(shard[3]) + 1))})
 
 

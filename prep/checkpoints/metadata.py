@@ -8,6 +8,7 @@ from typing import Any
 from prep.checkpoints.header import Metadata, Spec
 from prep.core.errors import InputError
 from prep.core.names import some
+from prep.core.settings import check_nesting
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ def joined(parts: Sequence[Metadata]) -> Metadata:
 def _parsed(metadata: Metadata) -> dict[str, Any]:
     try:
         body = json.loads(metadata.get(LAYERS, "{}"))
+        check_nesting(body)
         if isinstance(body, dict) and isinstance(body.get("layers", {}), dict):
             return body
     except (ValueError, RecursionError):

@@ -4,6 +4,7 @@ Hydra would read `1.10` as a float, refuse brackets and accents, and treat `+key
 So values reach it as quoted text, and each key's own parser gives them their type.
 """
 
+import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +19,9 @@ _OVERRIDE = re.compile(r"(\+{0,2})([A-Za-z_][\w./@-]*)=(.*)", re.DOTALL | re.ASC
 _PLAIN = re.compile(r"null|true|false|0|[1-9][0-9]{0,17}")
 _SWEEP = re.compile(r"(range|choice|glob|sort|shuffle|interval|tag|int|float|str)\(.*\)")
 _MAPPING = re.compile(r"\{\s*([A-Za-z_]\w*\s*:.*)\}", re.DOTALL)
+_QUOTED = re.compile(r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?""", re.DOTALL)
+_NESTING = 16
+"""Hydra's and OmegaConf's parsers recurse, by many frames a level."""
 LISTED = "listed"
 """Hydra takes any override of a group's name for a pick, so a list for such a key travels under this one."""
 STEP_DOT = "__"
@@ -54,7 +58,18 @@ def rewrite(typed: Sequence[str], presets: Presets, sweep: bool = False) -> list
                 _, step, key = name.split(".", 2)
                 name = f"steps.{step}.{key.replace('.', STEP_DOT)}"
             rewritten[name] = f"++{name}={value if swept else ','.join(map(_value, values))}"
+    for override in rewritten.values():
+        name, _, value = override.partition("=")
+        # OmegaConf parses an interpolation even inside quotes.
+        parsed = value if "${" in value else _QUOTED.sub("", value)
+        depths = itertools.accumulate(1 if char in "[({" else -1 for char in re.findall(r"[][(){}]", parsed))
+        _check_nesting(max(name.count(".") + name.count("["), max(depths, default=0)))
     return list(rewritten.values())
+
+
+def _check_nesting(depth: int) -> None:
+    if depth > _NESTING:
+        raise SettingsError(f"A key or a value is nested more than {_NESTING} deep.")
 
 
 def as_typed(override: str) -> str:
@@ -100,16 +115,19 @@ def _are_presets(group: str, values: list[str], presets: Presets) -> bool:
     return not unknown
 
 
-def _value(value: str) -> str:
+def _value(value: str, depth: int = 0) -> str:
+    _check_nesting(depth)
     if _PLAIN.fullmatch(value):
         return value
     if (items := list_items(value)) is not None and not os.path.lexists(value):
-        return f"[{','.join(map(_value, items))}]"
+        return f"[{','.join(_value(item, depth + 1) for item in items)}]"
     if mapping := _MAPPING.fullmatch(value):
         pairs = (item.partition(":") for item in split_commas(mapping[1]))
         return (
             "{"
-            + ",".join(f"{name.strip()}:{_value(unquoted(item.strip()))}" for name, _, item in pairs)
+            + ",".join(
+                f"{name.strip()}:{_value(unquoted(item.strip()), depth + 1)}" for name, _, item in pairs
+            )
             + "}"
         )
     return quoted(value)
@@ -117,4 +135,4 @@ def _value(value: str) -> str:
 
 def quoted(value: str) -> str:
     # Backslashes are special only before a quote, the closing one included.
-    return "'" + re.sub(r"(\\*)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), value) + "'"
+    return "'" + re.sub(r"(?<!\\)(\\*+)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), value) + "'"

@@ -4,6 +4,7 @@ import builtins
 import functools
 import hashlib
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields, replace
@@ -14,6 +15,7 @@ from prep.core.disk import sha256_of
 from prep.core.errors import InputError
 from prep.core.inputs import Input
 from prep.core.names import stays_inside
+from prep.core.settings import check_nesting
 
 SCHEMA = 1
 SUFFIX = ".prep.json"
@@ -130,9 +132,47 @@ class Manifest:
         texts = self.task, self.fingerprint, self.created, self.cwd, *(entry.path for entry in self.inputs)
         if not all(isinstance(t, dict) for t in tables) or not all(isinstance(t, str) for t in texts):
             raise TypeError("a field has the wrong type")
+        if not (isinstance(self.ranks, list) and all(isinstance(rank, dict) for rank in self.ranks)):
+            raise TypeError("its ranks are no list of tables")
+        f"{self.fingerprint}{self.created}".encode()  # a lone surrogate would break `key`
         for entry in self.files:
-            if not (stays_inside(entry.path) and isinstance(entry.bytes, int)):
-                raise ValueError(f"bad entry for {entry.path}")
+            if not (
+                stays_inside(entry.path)
+                and can_be_path(entry.path)
+                and _is_size(entry.bytes)
+                and isinstance(entry.sha256, str)
+                and isinstance(entry.mtime_ns, int)
+                and (entry.info is None or isinstance(entry.info, dict))
+            ):
+                raise ValueError(f"bad entry for {entry.path[:200]}")
+        for source in self.inputs:
+            if not (
+                isinstance(source.role, str)
+                and (source.bytes is None or _is_size(source.bytes))
+                and (source.mtime_ns is None or isinstance(source.mtime_ns, int))
+                and (source.version is None or isinstance(source.version, str))
+            ):
+                raise ValueError(f"bad entry for {source.path[:200]}")
+        check_nesting([entry.info for entry in self.files])
+
+
+def can_be_path(name: str) -> bool:
+    """Whether a file system would look for this relative path, rather than refuse it."""
+    try:
+        raw = os.fsencode(name)
+    except UnicodeEncodeError:
+        return False
+    return len(raw) <= 255 or (len(raw) <= 1024 and max(map(len, raw.split(b"/"))) <= 255)
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, int) and 0 <= value < 2**64
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:20]} is no finite number")
+    return number
 
 
 _STORED = [f.name for f in fields(Manifest) if f.name != "path"]
@@ -143,7 +183,8 @@ _LISTS: dict[str, type[Input | FileEntry]] = {"inputs": Input, "files": FileEntr
 def _parse(path: Path, content: bytes, lists: object) -> Manifest:
     """Cached, since a job looks at its manifest several times and a long one takes seconds."""
     try:
-        body = json.loads(content)
+        body = json.loads(content, parse_float=_finite, parse_constant=_finite)
+        check_nesting(body)
         if body["schema"] > SCHEMA:
             raise InputError(f"{path} has schema {body['schema']}, from a newer prep. Upgrade to read it.")
         for key, entry_type in _LISTS.items():
@@ -159,15 +200,15 @@ def _entries(folder: Path, stored: Any) -> Iterator[Any]:
     if isinstance(stored, list):
         yield from stored
         return
-    if not stays_inside(stored["path"]) or not (folder / stored["path"]).is_file():
-        raise ValueError(f"its list {stored['path']} is missing")
+    if not (stays_inside(name := stored["path"]) and can_be_path(name) and (folder / name).is_file()):
+        raise ValueError(f"its list {name[:200]} is missing")
     count = 0
-    with open(folder / stored["path"], "rb") as lines:
+    with open(folder / name, "rb") as lines:
         for line in lines:
             count += 1
             yield json.loads(line)
     if count != stored["count"]:
-        raise ValueError(f"{stored['path']} has {count} entries, not {stored['count']}")
+        raise ValueError(f"{name} has {count} entries, not {stored['count']}")
 
 
 def manifests_in(folder: Path) -> list[Manifest]:

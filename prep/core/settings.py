@@ -16,6 +16,8 @@ from prep.core.units import parse_count, parse_size, show_size
 
 T = TypeVar("T")
 Parser = Callable[[Any], Any]
+NESTING = 64
+"""Of the JSON that prep reads. Whatever copies, prints or stores it recurses."""
 
 
 class Role(enum.Enum):
@@ -83,6 +85,19 @@ def as_plain(value: Any) -> Any:
     if is_dataclass(value):
         return redact_all({each.name: as_plain(getattr(value, each.name)) for each in fields(value)})
     return [as_plain(item) for item in value] if isinstance(value, tuple) else redact_all(value)
+
+
+def check_nesting(value: Any) -> None:
+    """Raises ValueError, as the JSON parser does for other faults."""
+    level = [value]
+    for _ in range(NESTING + 1):
+        inside = [
+            each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)
+        ]
+        if not inside:
+            return
+        level = list(itertools.chain.from_iterable(inside))
+    raise ValueError(f"nested more than {NESTING} deep")
 
 
 def chosen(settings: Any, role: Role) -> dict[str, Any]:

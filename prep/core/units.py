@@ -1,7 +1,7 @@
 """Counts and sizes, as people type them and as people read them."""
 
 import re
-from decimal import Decimal
+from decimal import Context, Decimal
 
 from prep.core.errors import SettingsError
 
@@ -14,6 +14,7 @@ _SIZE_UNITS = (
     | {f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)}
     | {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
 )
+_EXACT = Context(prec=128)  # the default of 28 digits would round a long fraction to a whole number
 _LARGEST = 2**63 - 1
 _LARGEST_BARE_SIZE = 1_000_000
 
@@ -28,11 +29,11 @@ def parse_count(value: object) -> int:
     quantity = _quantity(value)
     if quantity is None or quantity[1] not in _COUNT_UNITS:
         raise SettingsError("expected a count such as 3e9, 3B, 500M, 10k or 3_000_000")
-    count = quantity[0] * _COUNT_UNITS[quantity[1]]
+    count = _EXACT.multiply(quantity[0], _COUNT_UNITS[quantity[1]])
     if count > _LARGEST:
         raise SettingsError("the count does not fit in 64 bits")
     if count != int(count):
-        raise SettingsError(f"a count must be whole, and this is {count.normalize():f}")
+        raise SettingsError(f"a count must be whole, and this is {count.normalize(_EXACT):f}")
     return int(count)
 
 

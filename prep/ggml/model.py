@@ -51,10 +51,15 @@ class Model:
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         """As numpy has it: the row length last. ComfyUI reshapes some tensors, and notes what they were."""
         noted = self.metadata.get(f"comfy.gguf.orig_shape.{tensor.name}")
-        whole = isinstance(noted, list) and all(type(length) is int and length >= 0 for length in noted)
-        return (
-            tuple(noted) if noted and whole and math.prod(noted) == tensor.size else tensor.dimensions[::-1]
-        )
+        if (
+            isinstance(noted, list)
+            and noted
+            and all(type(length) is int and length >= 0 for length in noted)
+            and math.prod(noted) == tensor.size
+            and math.prod(filter(None, noted)) < 2**63  # numpy's limit, even for an empty array
+        ):
+            return tuple(noted)
+        return tensor.dimensions[::-1]
 
 
 def open_model(location: str, pins: Mapping[str, str] | None = None) -> Model:
@@ -83,7 +88,7 @@ def _all_parts(location: str, given: Header, pins: Mapping[str, str]) -> list[He
     if count in (0, 1):
         return [given]
     named = _PART.fullmatch(location)
-    if not named or int(named["count"]) != count:
+    if not named or type(count) is not int or int(named["count"]) != count:
         raise InputError(
             f"{location} is one of {count!r} parts, but is not named like one, so the others cannot be found.\n"
             "Name them <stem>-00001-of-0000N.gguf."

@@ -21,6 +21,7 @@ _COMPARISONS: dict[type[ast.cmpop], tuple[str, str]] = {
 }
 """Arrow's function, and the one for swapped sides."""
 _WORDS = {"true": True, "false": False, "null": None}
+_NESTING = 64
 _EXAMPLE = "write a condition such as \"score >= 3 and meta.lang in ['en', 'de']\""
 
 
@@ -77,14 +78,15 @@ def parse_where(source: str) -> Where:
     return Where(root, fields)
 
 
-def _condition(node: ast.expr) -> Logic | Test:
+def _condition(node: ast.expr, depth: int = 0) -> Logic | Test:
+    if depth > _NESTING:
+        raise SettingsError(f"`and`, `or` and `not` are nested more than {_NESTING} deep")
     match node:
         case ast.BoolOp(op, values):
-            return Logic(
-                "and_kleene" if isinstance(op, ast.And) else "or_kleene", tuple(map(_condition, values))
-            )
+            parts = tuple(_condition(value, depth + 1) for value in values)
+            return Logic("and_kleene" if isinstance(op, ast.And) else "or_kleene", parts)
         case ast.UnaryOp(ast.Not(), operand):
-            return Logic("invert", (_condition(operand),))
+            return Logic("invert", (_condition(operand, depth + 1),))
         case ast.Compare(left, ops, rest):
             return Logic("and_kleene", tuple(map(_comparison, [left, *rest], ops, rest)))
     if field := _field(node):
@@ -121,7 +123,7 @@ def _field(node: ast.expr) -> str | None:
         case ast.Attribute(value, name) if parent := _field(value):
             return f"{parent}.{name}"
         case ast.Call(ast.Name("column"), [ast.Constant(str(name))], []):
-            return name
+            return _utf8(name)
     return None
 
 
@@ -133,7 +135,9 @@ def _constant(node: ast.expr) -> Any:
             raise SettingsError(f"a column is compared with a value; if {name} is one, write '{name}'")
         case ast.Constant(""):
             raise SettingsError("an empty string counts as null; write `is null` or `is not null`")
-        case ast.Constant(value) if value is None or isinstance(value, bool | str):
+        case ast.Constant(str(text)):
+            return _utf8(text)
+        case ast.Constant(value) if value is None or isinstance(value, bool):
             return value
         case ast.Constant(value) if isinstance(value, int | float):
             if isinstance(value, int) and value >= 2**53:
@@ -142,6 +146,12 @@ def _constant(node: ast.expr) -> Any:
         case ast.UnaryOp(ast.USub(), operand) if isinstance(number := _constant(operand), float):
             return -number
     raise _refused(node)
+
+
+def _utf8(text: str) -> str:
+    if any("\ud800" <= char <= "\udfff" for char in text):
+        raise SettingsError(f"'{printable(text)}' holds a surrogate; write the character itself")
+    return text
 
 
 def _kind(value: Constant) -> Kind:
