@@ -8,19 +8,19 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from prep.core.claim import Claim, gate, has_progress, published_by, unusable_work
 from prep.core.commit import commit, commit_pending
 from prep.core.disk import sha256_of, write_atomic, write_synced
 from prep.core.errors import OutputError, PrepError
-from prep.core.inputs import Input, check_unchanged
+from prep.core.inputs import Input
 from prep.core.manifest import FileEntry, Manifest, manifests_in
 from prep.core.names import printable, some
 from prep.core.plan import Job, Outcome, Plan, Target, same
 from prep.core.settings import Role, as_plain, chosen
 from prep.core.stage import Stage, stage_folder
-from prep.core.survey import Survey, answering, in_the_way, intact, survey, survey_to_begin
+from prep.core.survey import Checks, Survey, answering, in_the_way, intact, survey, survey_to_begin
 from prep.core.units import show_size
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,8 @@ class Produced:
 
 def produce(job: Job, plan: Plan, on_finishing: Callable[[], None] = lambda: None) -> Produced:
     started = time.monotonic()
-    found = {target.name: _reusable(job, target) for target in plan.targets}
+    checks = Checks(job.out)
+    found = {target.name: _reusable(job, target, checks) for target in plan.targets}
     with contextlib.ExitStack() as stack:
         claims = [_enter(stack, job, target) for target in plan.targets if not found[target.name]]
         work = []
@@ -49,9 +50,10 @@ def produce(job: Job, plan: Plan, on_finishing: Callable[[], None] = lambda: Non
             if claim is None:
                 return Produced(complete=False)
             # A commit may have ended while we waited, or been completed at our admission.
-            found[claim.target.name] = _reusable(job, claim.target, claim)
+            found[claim.target.name] = _reusable(job, claim.target, checks, claim)
             if not found[claim.target.name]:
-                work.append((claim, stack.enter_context(contextlib.closing(_open_stage(claim)))))
+                work.append((claim, stage := _open_stage(claim, checks)))
+                stack.callback(_close_stage, stage)
         reused = [manifest for manifest in found.values() if manifest]
         if not work:
             return Produced(reused=reused)
@@ -70,19 +72,32 @@ def produce(job: Job, plan: Plan, on_finishing: Callable[[], None] = lambda: Non
         on_finishing()
         outcomes = plan.finish(stages)
         for stage in stages:
-            check_unchanged(stage.target.inputs)
+            stage.watch.check()
         versions = _versions(plan.libraries)
         built = [_publish(*pair, outcome, versions) for pair, outcome in zip(work, outcomes, strict=True)]
         return Produced(built, reused)
 
 
+@runtime_checkable
+class SpeltOut(Protocol):
+    """Settings whose defaults the plan fills in from the inputs."""
+
+    def as_in(self, made: Manifest) -> Any:
+        """What the plan would make of them, had it the inputs behind this manifest."""
+
+
 def reuse_unplanned(job: Job, settings: Sequence[Any]) -> list[Manifest] | None:
     """The intact artifacts that these settings made, for when their inputs cannot be looked at."""
+
+    def made_by(each: Any, old: Manifest) -> bool:
+        each = each.as_in(old) if isinstance(each, SpeltOut) else each
+        asked = [chosen(each, Role.IDENTITY), chosen(each, Role.SELECTION)]
+        return same(asked, [old.identity, old.selection], old.cwd)
+
     candidates = [old for old in manifests_in(job.out) if old.task == job.task]
     found = []
     for each in settings:
-        asked = [chosen(each, Role.IDENTITY), chosen(each, Role.SELECTION)]
-        old = next((m for m in candidates if same(asked, [m.identity, m.selection], m.cwd)), None)
+        old = next((m for m in candidates if made_by(each, m)), None)
         if old is None or (old := intact(old)) is None:
             return None
         found.append(old)
@@ -128,9 +143,10 @@ def _enter(stack: contextlib.ExitStack, job: Job, target: Target) -> Claim | Non
         return claim if claim.admit() else None
 
 
-def _reusable(job: Job, target: Target, claim: Claim | None = None) -> Manifest | None:
+def _reusable(job: Job, target: Target, checks: Checks, claim: Claim | None = None) -> Manifest | None:
     stage = stage_folder(job.out, target.name)
-    if commit_pending(stage) or (old := answering(job, target)) is None or (now := intact(old)) is None:
+    old = None if commit_pending(stage) else answering(job, target)
+    if old is None or (now := intact(old, checks)) is None:
         return None
     if claim:
         _tidy(claim, old, now)
@@ -152,7 +168,7 @@ def _tidy(claim: Claim, old: Manifest, now: Manifest) -> None:
             claim.clear()
 
 
-def _open_stage(claim: Claim) -> Stage:
+def _open_stage(claim: Claim, checks: Checks) -> Stage:
     job, target = claim.job, claim.target
 
     def look() -> Survey:
@@ -169,13 +185,21 @@ def _open_stage(claim: Claim) -> Stage:
         found = look()
         claim.settle()
     doomed = found.removals()
-    stage = Stage(job, target, found.previous, doomed, make_way if doomed and target.additive else None)
+    stage = Stage(
+        job, target, found.previous, doomed, make_way if doomed and target.additive else None, checks
+    )
     if found.manifest_damaged:
         log.warning("The manifest %s is damaged; rebuilding.", target.manifest_path(job.out))
     previous = found.previous.files if found.previous else []
     if damaged := [entry.path for entry in previous if not stage.finished(entry.path)]:
         log.warning("Rebuilding what is damaged or missing in %s: %s.", job.out, some(damaged))
     return stage
+
+
+def _close_stage(stage: Stage) -> None:
+    if has_progress(stage.folder):
+        stage.watch.leave_note(stage.folder)
+    stage.close()
 
 
 def _check_space(job: Job, stages: Sequence[Stage]) -> None:

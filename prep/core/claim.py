@@ -17,6 +17,7 @@ from prep.core.journal import read_journals
 from prep.core.names import some
 from prep.core.plan import Job, Target, digest, same, setting_differences
 from prep.core.stage import WORK, stage_folder
+from prep.core.watch import drop_unsettled_work
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +78,8 @@ class Claim:
             if self.target.additive and old and not judged:
                 commit(self.job.out, self.folder, published_by(self.folder, adopted=False), [])
             self.clear()
+        if drop_unsettled_work(self.folder, self.target):
+            log.info("Redoing the unfinished work in %s: an input changed while it was read.", self.job.out)
         request = {
             "task": self.job.task,
             "identity": self.target.identity,

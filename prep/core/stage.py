@@ -14,12 +14,12 @@ from typing import Any
 
 from prep.core.disk import sha256_of
 from prep.core.errors import OutputError
-from prep.core.inputs import check_unchanged
 from prep.core.journal import Journal, Record, read_journals
 from prep.core.manifest import FileEntry, Manifest
 from prep.core.names import printable, stays_inside
 from prep.core.plan import Job, Target
-from prep.core.survey import in_the_way
+from prep.core.survey import Checks, in_the_way
+from prep.core.watch import Watch
 from prep.core.workfile import Prefix, ScratchFile, WorkFile
 
 WORK = ".prep"
@@ -39,8 +39,11 @@ class Stage:
         previous: Manifest | None = None,
         doomed: Collection[str] = (),
         make_way: Callable[[], None] | None = None,
+        checks: Checks | None = None,
     ) -> None:
         self.job, self.target = job, target
+        self._checks = checks or Checks(job.out)
+        self.watch = Watch(target.inputs)
         self.previous = previous
         """The finished artifact of this same request, if it is being mended or extended."""
         self.doomed = frozenset(doomed)
@@ -57,10 +60,14 @@ class Stage:
         # A file's work name, or None once it lies under its final name.
         self._files: dict[str, tuple[FileEntry, str | None]] = {}
         self._records: dict[str, list[Record]] = {}
-        self.refresh()
+        self._read_records()
 
     def refresh(self) -> None:
         """Takes in what other processes have recorded."""
+        self._checks.forget_failures()
+        self._read_records()
+
+    def _read_records(self) -> None:
         found: dict[str, tuple[FileEntry, str | None]] = {
             entry.path: (entry, None) for entry in (self.previous.files if self.previous else ())
         }
@@ -130,7 +137,7 @@ class Stage:
         entry, work = self._files[name]
         if name in self._checked:
             return entry
-        intact = entry.checked(self.folder, work) if work else entry.checked(self.job.out)
+        intact = entry.checked(self.folder, work) if work else self._checks.checked(entry)
         if intact is None:
             return None
         self._files[name] = intact, work
@@ -212,7 +219,7 @@ class Stage:
         return self.folder / f"{_work_stem(name)}@{self.process}"
 
     def _before_publishing(self) -> None:
-        check_unchanged(self.target.inputs)
+        self.watch.check()
         with self._first_publication:
             if self._make_way:
                 self._make_way()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from prep.core.errors import ConflictError
-from prep.core.manifest import SUFFIX, DamagedManifest, Manifest, manifests_in
+from prep.core.manifest import SUFFIX, DamagedManifest, FileEntry, Manifest, manifests_in
 from prep.core.names import some
 from prep.core.plan import Job, Target, differences, same
 
@@ -29,11 +29,30 @@ class Survey:
         return names + self.strangers[::-1]
 
 
-def intact(manifest: Manifest) -> Manifest | None:
+class Checks:
+    """Verdicts on the files under their final names, so that a run looks at each one once."""
+
+    def __init__(self, out: Path) -> None:
+        self._out = out
+        self._verdicts: dict[str, tuple[FileEntry, FileEntry | None]] = {}
+
+    def checked(self, entry: FileEntry) -> FileEntry | None:
+        # Whoever replaces a file records another entry, which is then judged anew.
+        known = self._verdicts.get(entry.path)
+        if known is None or known[0] != entry:
+            known = self._verdicts[entry.path] = entry, entry.checked(self._out)
+        return known[1]
+
+    def forget_failures(self) -> None:
+        """A rank records a file just before it renames it, so a missing one may have come since."""
+        self._verdicts = {name: known for name, known in self._verdicts.items() if known[1]}
+
+
+def intact(manifest: Manifest, checks: Checks | None = None) -> Manifest | None:
     """The manifest with its files' present times, if every one of them is intact."""
-    files = []
+    files, checks = [], checks or Checks(manifest.folder)
     for entry in manifest.files:
-        if (checked := entry.checked(manifest.folder)) is None:
+        if (checked := checks.checked(entry)) is None:
             return None
         files.append(checked)
     return manifest if files == manifest.files else replace(manifest, files=files)

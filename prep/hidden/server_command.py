@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 
-def server_command(model: str, layers: Sequence[int], dtype: str, longest: int, staging: Path) -> str:
+def server_command(
+    model: str, layers: Sequence[int], dtype: str, longest: int, staging: Path, commit: str | None = None
+) -> str:
     speculative = {
         "method": "extract_hidden_states",
         "num_speculative_tokens": 1,
@@ -18,7 +20,8 @@ def server_command(model: str, layers: Sequence[int], dtype: str, longest: int, 
         "kv_connector_extra_config": {"shared_storage_path": str(staging)},
     }
     flags = {"speculative_config": speculative, "kv_transfer_config": transfer}
-    words = ["vllm", "serve", model, "--dtype", dtype, "--max-model-len", str(longest + 1)]
+    revision = ["--revision", commit] if commit else []
+    words = ["vllm", "serve", model, *revision, "--dtype", dtype, "--max-model-len", str(longest + 1)]
     return shlex.join(
         [*words, *(word for name, value in flags.items() for word in (f"--{name}", json.dumps(value)))]
     )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from prep.core.claim import pinned_commits
 from prep.core.errors import InputError, SettingsError
 from prep.core.layout import Layout
+from prep.core.manifest import Manifest
 from prep.core.plan import Job, Outcome, Plan, Target
 from prep.core.settings import (
     Role,
@@ -100,6 +101,15 @@ class Settings:
     max_failures: int = key(32, positive, "Stop after so many failed rows in a row.", Role.FREE)
     trust_remote_code: bool = key(False, flag, "Let the model's repository run its own code.", Role.FREE)
 
+    def as_in(self, made: Manifest) -> "Settings":
+        """With the model out of reach, the last layer on record says how many blocks it has."""
+        samples = samples_manifest(Path(self.input)) if self.input else None
+        try:
+            layers = Architecture(made.identity["layers"][-1], 0, None, None).layers(self.layers)
+            return replace(self, model=self.model or (samples or made).settings["model"], layers=layers)
+        except (SettingsError, LookupError, TypeError):
+            return self
+
 
 class _Target(Target):
     @functools.cached_property
@@ -130,7 +140,7 @@ def plan(settings: Settings, job: Job) -> Plan:
     tokens = int(lengths.sum(dtype="int64"))
     size = tokens * kind.bytes_a_token() + 400 * count
     command = server_command(
-        model.name, layers, settings.dtype, int(lengths.max()), job.out.parent / "vllm_staging"
+        model.name, layers, settings.dtype, int(lengths.max()), job.out.parent / "vllm_staging", model.commit
     )
 
     @functools.cache

@@ -294,3 +294,24 @@ def test_a_rank_that_meets_its_own_jobs_finisher_is_no_error(toy):
 def test_signing_off_a_smaller_request_does_not_count_for_a_larger_one(toy):
     toy.run(rank=0, world=2, count=2, target=ADDITIVE)
     assert toy.run(rank=1, world=2, count=8, target=ADDITIVE).missing_ranks == [0]
+
+
+def test_work_from_a_changed_input_is_not_resumed_when_the_input_is_put_back(toy):
+    shutil.copy2("source", "backup")
+    toy.before_each = lambda name: name == "1.txt" and Path("source").write_text("changed")
+    with pytest.raises(PrepError, match="changed or vanished"):
+        toy.run()
+    os.replace("backup", "source")
+    Toy().run()
+    assert contents("out") == files()
+
+
+def test_mending_an_artifact_hashes_each_touched_file_once(toy, monkeypatch):
+    toy.run()
+    Path("out/1.txt").write_text("b 1.txt x")
+    for name in files():
+        os.utime(Path("out", name), (1, 1))
+    hashed, real = [], manifest.sha256_of
+    monkeypatch.setattr(manifest, "sha256_of", lambda path: hashed.append(path.name) or real(path))
+    toy.run()
+    assert (sorted(hashed), contents("out")) == (list(files()), files())
