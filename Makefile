@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint pins.txt
 PEERS := PYTHONPATH=$(CURDIR)/.peers
 
-.PHONY: demo setup test peers check format docs bench pins
+.PHONY: demo setup test peers faults check format docs bench pins
 
 demo: .venv/.base
 	$(BIN)/python -m prep experiment=quickstart
@@ -15,6 +15,9 @@ test: .venv/.all
 
 peers: .venv/.all .peers/.installed .peers-llama/.installed
 	$(PEERS) $(BIN)/python -m pytest -q -n 2 --dist loadfile -m peer
+
+faults: .venv/.all
+	$(BIN)/python -m tests.faults $(ARGS)
 
 check: .venv/.all
 	$(BIN)/ruff check .

@@ -1,0 +1,164 @@
+"""A tiny job of each task that writes. `{}` in a key stands for the folder of its inputs."""
+
+import json
+import random
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from prep.batch.jobs import jobs_of
+from prep.config.overrides import rewrite
+from prep.config.presets import Presets
+from prep.runner import run_job
+from tests.gguf_made import write_gguf
+from tests.safetensors_made import write
+
+EOS = "<|endoftext|>"
+WORDS = "the a rank shard token file reads writes keeps loses whole half old new and then".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class Job:
+    keys: str
+    victim: str
+    """The input that changes or vanishes."""
+    needs: list = field(default_factory=list)
+    additive: bool = False
+
+
+def request(line):
+    presets = Presets(None)
+    untracked = [] if "tracking" in line else ["tracking=none"]
+    return jobs_of(rewrite([*line.split(), *untracked], presets), presets, False)[0].request
+
+
+def line_of(task, inputs, out):
+    return f"task={task} {JOBS[task].keys.replace('{}', str(inputs))} out={out} workers=1"
+
+
+def make_inputs(task, folder, seed):
+    for make in JOBS[task].needs:
+        make(Path(folder), seed)
+
+
+def _text(rng):
+    return " ".join(rng.choices(WORDS, k=rng.randint(3, 12)))
+
+
+def _lines(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def texts(folder, seed):
+    rng = random.Random(seed)
+    for name in "ab":
+        _lines(folder / f"texts/{name}.jsonl", [{"text": _text(rng)} for _ in range(45)])
+
+
+def chats(folder, seed):
+    rng = random.Random(seed)
+    turns = ([{"role": role, "content": _text(rng)} for role in ("user", "assistant")] for _ in range(24))
+    _lines(folder / "chats.jsonl", [{"messages": each} for each in turns])
+
+
+def tokenizer(folder, seed):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    merges = [("t", "h"), ("th", "e"), ("Ġ", "a")]
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    made = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, merges))
+    made.pre_tokenizer, made.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    made.add_special_tokens([EOS])
+    (folder / "tokenizer").mkdir(parents=True, exist_ok=True)
+    made.save(str(folder / "tokenizer/tokenizer.json"))
+    template = (
+        "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant:\n{% endif %}"
+    )
+    config = {"eos_token": EOS, "tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
+    (folder / "tokenizer/tokenizer_config.json").write_text(json.dumps(config))
+
+
+def tokens(folder, seed):
+    for name in "ab":
+        keys = f"dataset.path={folder}/texts/{name}.jsonl tokenizer.name={folder}/tokenizer val_every=5"
+        run_job(request(f"task=tokenize {keys} out={folder}/tokens_{name}"))
+
+
+def _floats(*shape, seed):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def checkpoints(folder, seed):
+    def layer(number, seed):
+        values = _floats(2, 256, seed=[number, seed])
+        return {f"model.layers.{number}.mlp.up_proj.weight": ("F32", [2, 256], values.tobytes())}
+
+    common = layer(0, seed) | layer(1, seed)
+    write(folder / "base.safetensors", common | layer(2, seed), {"format": "pt"})
+    write(folder / "tuned.safetensors", common | layer(2, seed + 100), {"format": "pt"})
+
+
+def shards(folder, seed):
+    run_job(request(f"task=shard input={folder}/base.safetensors shard_size=3kB out={folder}/shards"))
+
+
+def gguf(folder, seed):
+    folder.mkdir(parents=True, exist_ok=True)
+    tensors = {f"blk.{n}.weight": _floats(4, 32, seed=[n, seed]).astype("f2") for n in range(4)}
+    write_gguf(folder / "model.gguf", tensors)
+
+
+def model(folder, seed):
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 260, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, **sizes)).save_pretrained(folder / "model")
+
+
+def samples(folder, seed):
+    keys = f"dataset.path={folder}/chats.jsonl model={folder}/tokenizer max_samples=3"
+    run_job(request(f"task=samples {keys} out={folder}/samples"))
+
+
+JOBS = {
+    "tokenize": Job(
+        "dataset.path={}/texts tokenizer.name={}/tokenizer val_every=5", "texts/b.jsonl", [texts, tokenizer]
+    ),
+    "mix": Job(
+        "inputs=[{}/tokens_a,{}/tokens_b] shuffle=true format=llmc shard_tokens=1000",
+        "tokens_b/train.bin",
+        [texts, tokenizer, tokens],
+    ),
+    "shard": Job("input={}/base.safetensors shard_size=3kB", "base.safetensors", [checkpoints]),
+    "merge": Job(
+        "input={}/shards name=whole", "shards/base-00003-of-00003.safetensors", [checkpoints, shards]
+    ),
+    "convert": Job("input={}/base.safetensors include=*up_proj*", "base.safetensors", [checkpoints]),
+    "split": Job(
+        "input=[{}/base.safetensors,{}/tuned.safetensors] recipe=auto", "tuned.safetensors", [checkpoints]
+    ),
+    "gguf_extract": Job("input={}/model.gguf patterns=blk.*", "model.gguf", [gguf], additive=True),
+    "samples": Job("dataset.path={}/chats.jsonl model={}/tokenizer", "chats.jsonl", [chats, tokenizer]),
+    # A batch of one row, since activations are the same to the bit only in the same batch.
+    "hidden_states": Job(
+        "input={}/samples model={}/model layers=[1] device=cpu dtype=float32 backend.batch_tokens=1",
+        "samples/data-00000-of-00001.arrow",
+        [chats, tokenizer, samples, model],
+        additive=True,
+    ),
+}
+
+
+def shrink_units():
+    """So that a job of a few kB has checkpoints and parts, as a large one does."""
+    from prep.core import stream
+    from prep.text import corpus, framing
+    from prep.tokens import parts
+
+    stream.CHECKPOINT_SECONDS = parts.PART_SECONDS = corpus.SMALL_FILE = 0
+    framing.CHUNK = 1000
