@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint pins.txt
 PEERS := PYTHONPATH=$(CURDIR)/.peers
 
-.PHONY: demo setup test peers faults check format docs bench pins
+.PHONY: fuzz demo setup test peers faults check format docs bench pins
 
 demo: .venv/.base
 	$(BIN)/python -m prep experiment=quickstart
@@ -18,6 +18,10 @@ peers: .venv/.all .peers/.installed .peers-llama/.installed
 
 faults: .venv/.all
 	$(BIN)/python -m tests.faults $(ARGS)
+
+fuzz: .venv/.all
+	$(INSTALL) atheris==3.0.0
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 check: .venv/.all
 	$(BIN)/ruff check .
