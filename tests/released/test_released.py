@@ -1,0 +1,77 @@
+"""What an earlier version wrote still opens. A failure here is mended in prep, never by a new archive."""
+
+import contextlib
+import shutil
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from prep import PrepError
+from prep.core.manifest import manifests_in
+from prep.core.workfile import WorkFile
+from prep.runner import run_job
+from prep.tokens.encoding.encoder import Encoder
+from tests.faults.jobs import JOBS, request
+from tests.faults.promises import Folder
+from tests.looking.made import faults
+from tests.released.archive import ARCHIVES, STORE, unpack
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name.removesuffix(".tar.xz"))
+def stored(request):
+    return unpack(request.param)
+
+
+def run(line):
+    return run_job(request(line))
+
+
+@pytest.mark.parametrize("task", JOBS)
+def test_a_finished_artifact_is_read_verified_and_reused(stored, task):
+    out = Path("finished", task)
+    assert {manifest.task for manifest in manifests_in(out)} == {task}
+    assert faults(str(out)) == []
+    assert run(stored["finished"][task]).state == "reused"
+
+
+@pytest.mark.parametrize("task", JOBS)
+def test_it_is_reused_with_its_inputs_gone(stored, task):
+    shutil.rmtree("in")
+    assert run(stored["finished"][task]).state == "reused"
+
+
+def test_with_the_model_gone_a_default_matches_and_other_layers_do_not(stored):
+    shutil.rmtree("in")
+    line = stored["finished"]["hidden_states"]
+    assert run(line.replace("model=in/hidden_states/model", "")).state == "reused"
+    with pytest.raises(PrepError, match="no folder"):
+        run(line.replace("layers=[1]", "layers=[0]"))
+
+
+@pytest.mark.parametrize("name", ["checkpoints", "parts", "shards", "additive"])
+def test_unfinished_work_goes_on_without_starting_over(stored, name, monkeypatch):
+    line, done = stored["unfinished"][name], []
+    task = request(line).task.name
+    kind, method = (Encoder, "encode") if task == "tokenize" else (WorkFile, "write")
+    real = getattr(kind, method)
+
+    def counted(self, data):
+        done.append(len(data) if task == "tokenize" else memoryview(data).nbytes)
+        return real(self, data)
+
+    monkeypatch.setattr(kind, method, counted)
+    assert run(line).state == "built"
+    resumed, now = sum(done), Folder(f"unfinished/{name}")
+    assert (now.files, now.has_work) == (Folder(f"finished/{task}").files, False)
+    done.clear()
+    run(stored["finished"][task].replace("out=finished", "out=afresh"))
+    assert resumed < 0.8 * sum(done)
+
+
+def test_a_new_run_joins_the_old_store(stored, cli):
+    cli(*stored["finished"]["shard"].split(), "tracking=local")
+    with contextlib.closing(sqlite3.connect(STORE)) as store:
+        runs = store.execute("select experiment_id, status from runs").fetchall()
+    assert runs == [(runs[0][0], "FINISHED")] * 2
+    assert len(list(Path("outputs").rglob("report.html"))) == 2
