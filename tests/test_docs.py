@@ -134,6 +134,16 @@ def write_checkpoints(root):
     write_gguf(root / "model.gguf", weights(0, "blk.0.ffn_gate", "blk.0.attn_q"))
 
 
+def write_model(folder):
+    """A tiny Llama with the real tokenizer. A folder of a hub id's name stands in for the hub's model."""
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 8}
+    LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(folder)
+
+
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     root = tmp_path_factory.mktemp("inputs")
@@ -142,6 +152,7 @@ def inputs(tmp_path_factory):
     write_chats(root / "my/chats.jsonl")
     byte_level(added=["</s>"]).save(str(root / "my/tokenizer.json"))
     write_checkpoints(root)
+    write_model(root / MODEL)
     return root
 
 
@@ -213,7 +224,7 @@ def run(words, cli, monkeypatch):
     elif "backend=vllm" in words:
         from tests.vllm_server import VllmServer
 
-        with VllmServer(MODEL, [2, 15, 27, 30], Path("staging").absolute()) as server:
+        with VllmServer(MODEL, [2, 4, 5, 8], Path("staging").absolute()) as server:
             assert main([*untracked, f"backend.url={server.url}"]) == 0, words
     else:
         assert main(untracked) == 0, words
