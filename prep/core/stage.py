@@ -222,6 +222,8 @@ class Stage:
         self.watch.check()
         with self._first_publication:
             if self._make_way:
+                # A stage without a journal is cleared on failure, and with it the only new file.
+                self.record("replacing")
                 self._make_way()
                 self._make_way = None
             while self._condemned:

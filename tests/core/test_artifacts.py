@@ -315,3 +315,14 @@ def test_mending_an_artifact_hashes_each_touched_file_once(toy, monkeypatch):
     monkeypatch.setattr(manifest, "sha256_of", lambda path: hashed.append(path.name) or real(path))
     toy.run()
     assert (sorted(hashed), contents("out")) == (list(files()), files())
+
+
+def test_a_full_disk_never_leaves_an_additive_artifact_without_old_or_new(toy, monkeypatch):
+    def full(self, record):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    toy.run(target=ADDITIVE)
+    monkeypatch.setattr("prep.core.journal.Journal.append", full)
+    with pytest.raises(OSError, match="No space"):
+        toy.run(word="b", force=True, target=ADDITIVE)
+    assert contents("out") == files()
