@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
 
 from prep.core.claim import Claim, gate, has_progress, published_by, unusable_work
-from prep.core.commit import commit, commit_pending
+from prep.core.commit import commit, commit_pending, complete_commit
 from prep.core.disk import sha256_of, write_atomic, write_synced
 from prep.core.errors import OutputError, PrepError
 from prep.core.inputs import Input
@@ -178,6 +178,8 @@ def _open_stage(claim: Claim, checks: Checks) -> Stage:
     def make_way() -> None:
         # New files appear one by one, and must never stand beside those of another request.
         with gate(job.out):
+            if commit_pending(claim.folder):  # another rank died while it was making way
+                complete_commit(job.out, claim.folder)
             if removals := look().removals():
                 commit(job.out, claim.folder, removals, [])
 

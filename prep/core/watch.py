@@ -57,6 +57,8 @@ def _files_of(artifact: Input) -> list[Input]:
     try:
         made = Manifest.read(Path(artifact.path))
         read = [entry for entry in made.files if entry.sha256 == artifact.version] or made.files
-        return [Input.of_file(made.folder / entry.path) for entry in read]
+        # One that has changed since the plan keeps its recorded time, and so counts as changed.
+        read = [entry.checked(made.folder) or entry for entry in read]
+        return [Input(os.path.abspath(made.folder / e.path), "data", e.bytes, e.mtime_ns) for e in read]
     except (PrepError, OSError):
         return []  # the task will say what is missing when it reads
