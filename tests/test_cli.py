@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import prep
+from prep.batch.jobs import jobs_of
 from prep.cli import main
-from prep.config.compose import compose, compose_request
+from prep.config.compose import compose
 from prep.config.overrides import quoted, rewrite
 from prep.config.presets import CONF, Presets, task_groups
 from prep.tasks import NAMES
@@ -22,7 +23,7 @@ from tests.corpora import expected, texts, write_jsonl, written
 
 def request(*typed, config_dir=None):
     presets = Presets(config_dir)
-    return compose_request(rewrite(typed, presets), presets)
+    return jobs_of(rewrite(typed, presets), presets, sweep=False)[0].request
 
 
 def test_the_quickstart_runs_and_then_does_nothing(cli):

@@ -19,7 +19,7 @@ from prep.config.presets import CONF, PACKAGE, Presets
 from prep.core.errors import SettingsError
 from prep.core.secrets import redact_all
 from prep.core.settings import keys_of, unquoted
-from prep.request import Common, Request, check_keys, find_task, parse_request
+from prep.request import Common, check_keys, find_task
 from prep.tasks import NAMES, task_named
 
 _DEFAULT_JOB = "experiment=fineweb_edu_3b"
@@ -64,7 +64,7 @@ def implied(overrides: Sequence[str], presets: Presets) -> list[str]:
         own_group = any(each.startswith("+") and not each.startswith("++") for each in overrides)
         if typed.get("task") == "tokenize" and not ({"dataset", "dataset.path"} & set(typed) or own_group):
             # A mistyped key may be the dataset that seems to be missing, so that is said instead.
-            compose_request([_DEFAULT_JOB, *overrides], presets)
+            resolve(compose([_DEFAULT_JOB, *overrides], presets), presets, interpolate=False)
             console.complain(_BARE_TOKENIZE)
             return [_DEFAULT_JOB]
         return []
@@ -106,10 +106,6 @@ def _drop_foreign_shard_key(config: DictConfig) -> None:
         with open_dict(config):
             for name in set(keys) - own:
                 del config[name]
-
-
-def compose_request(overrides: Sequence[str], presets: Presets) -> Request:
-    return parse_request(resolve(compose([*implied(overrides, presets), *overrides], presets), presets))
 
 
 def as_yaml(overrides: Sequence[str], presets: Presets, part: str, resolved: bool) -> str:

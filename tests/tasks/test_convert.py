@@ -214,7 +214,7 @@ def test_max_error_leaves_the_worst_layers_and_the_report_lists_them(source):
     source["layers.2.mlp.weight"][:, 0] = 100
     save_file(source, "model.safetensors")
     bars, worst, *_ = shown.sections(convert(variants="int8", out="all")[0])
-    assert all(layer in repr(bars) for layer in LINEAR) and worst.rows[0][0] == "layers.2.mlp"
+    assert [f"layers.{label}" for label in bars.labels] == LINEAR and worst.rows[0][0] == "layers.2.mlp"
     convert(variants=["int8", "int8_convrot"], max_error=0.01)
     assert quantised("int8") == [LINEAR[0], LINEAR[1], LINEAR[3]] and quantised() == LINEAR
     assert torch.equal(

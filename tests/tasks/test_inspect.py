@@ -10,14 +10,13 @@ import pytest
 import yaml
 
 from prep import PrepError
-from prep.config.compose import compose_request
+from prep.batch.command import run_command
 from prep.config.overrides import rewrite
 from prep.config.presets import Presets
 from prep.core.inputs import Input
 from prep.core.locks import Lock
 from prep.core.manifest import Manifest
 from prep.looking import artifact
-from prep.runner import run_job
 from prep.tasks import inspect
 from prep.tokens.formats import FORMATS
 from tests.corpora import expected, texts, write_jsonl
@@ -31,7 +30,7 @@ def rebuilds(made):
     program, *keys = shlex.split(described(made.path)["rebuild"])
     for name in [*(entry.path for entry in made.files), made.path.name]:
         (made.folder / name).unlink()
-    run_job(compose_request(rewrite([*keys, "tracking=none"], Presets()), Presets()))
+    run_command(rewrite([*keys, "tracking=none"], Presets()), Presets())
     again = Manifest.read(made.path)
     assert (program, again.as_input(), again.fingerprint) == ("prep", made.as_input(), made.fingerprint)
     assert faults(made.path) == []
