@@ -10,6 +10,7 @@ from benchmarks.measure import Bench
 
 NAMES = [
     "tokenize",
+    "serial",
     "formats",
     "remote",
     "ranks",

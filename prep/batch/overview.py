@@ -62,5 +62,13 @@ def _numbers(result: Result) -> dict[str, float]:
         manifests = result.manifests()
         size = {"megabytes": sum(each.bytes for each in manifests) / 1e6} if manifests else {}
         own = metrics_of([each for each in manifests if each.stats], {})
-        return size | {name: value for name, value in result.metrics.items() if name == "seconds"} | own
+        return (
+            size
+            | {
+                name: value
+                for name, value in result.metrics.items()
+                if name == "seconds" and result.state == "built"
+            }
+            | own
+        )
     return {}
