@@ -15,17 +15,21 @@ os.environ.update(
 )
 
 from tests.faults.child import DONE, Child, mount_tmpfs
-from tests.faults.jobs import JOBS, shrink_units
+from tests.faults.jobs import JOBS, LARGE, SIZES, shrink_units
 from tests.faults.kinds import KINDS
 from tests.faults.sabotage import SAFEGUARDS
 from tests.faults.scene import Scene
 
+SIGNALS = ["kill -9", "SIGTERM", "Ctrl-C"]
 TRACKED = ["tokenize", "convert", "gguf_extract"]
 
 
 def parse():
     parser = argparse.ArgumentParser(prog="python -m tests.faults", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="one fault of each kind for each task")
+    parser.add_argument(
+        "--large", action="store_true", help="large jobs in units of the real size; signals alone"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tasks", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
@@ -67,10 +71,16 @@ def table(made, tasks, kinds):
 
 def main():
     asked, made, broken = parse(), Counter(), 0
-    shrink_units()
+    if asked.large:
+        SIZES.update(LARGE)
+        asked.kinds = [kind for kind in asked.kinds if kind in SIGNALS]
+    else:
+        shrink_units()
     if asked.without:
         SAFEGUARDS[asked.without]()
-    memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # a busy disk would set the pace
+    memory = (
+        "/dev/shm" if os.access("/dev/shm", os.W_OK) and not asked.large else None
+    )  # a busy disk would set the pace
     with tempfile.TemporaryDirectory(prefix="prep-faults-", dir=memory) as folder:
         os.chdir(root := Path(folder).resolve())
         if "full tmpfs" in asked.kinds and Child(lambda: mount_tmpfs(root, 4096)).wait().status != DONE:

@@ -16,6 +16,9 @@ from tests.safetensors_made import write
 
 EOS = "<|endoftext|>"
 WORDS = "the a rank shard token file reads writes keeps loses whole half old new and then".split()  # noqa: SIM905
+SIZES = {"texts": 45, "chats": 24, "rows": 2, "samples": 3, "shard_tokens": 1000}
+LARGE = {"texts": 200_000, "chats": 3000, "rows": 50_000, "samples": 200, "shard_tokens": 3_000_000}
+"""Tens to hundreds of MB, so that a job has many blocks in flight when a signal comes."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,8 @@ def request(line):
 
 
 def line_of(task, inputs, out):
-    return f"task={task} {JOBS[task].keys.replace('{}', str(inputs))} out={out} workers=1"
+    keys = JOBS[task].keys.replace("{}", "{0}").format(inputs, **SIZES)
+    return f"task={task} {keys} out={out} workers={2 if SIZES == LARGE else 1}"
 
 
 def make_inputs(task, folder, seed):
@@ -54,12 +58,15 @@ def _lines(path, rows):
 def texts(folder, seed):
     rng = random.Random(seed)
     for name in "ab":
-        _lines(folder / f"texts/{name}.jsonl", [{"text": _text(rng)} for _ in range(45)])
+        _lines(folder / f"texts/{name}.jsonl", [{"text": _text(rng)} for _ in range(SIZES["texts"])])
 
 
 def chats(folder, seed):
     rng = random.Random(seed)
-    turns = ([{"role": role, "content": _text(rng)} for role in ("user", "assistant")] for _ in range(24))
+    turns = (
+        [{"role": role, "content": _text(rng)} for role in ("user", "assistant")]
+        for _ in range(SIZES["chats"])
+    )
     _lines(folder / "chats.jsonl", [{"messages": each} for each in turns])
 
 
@@ -93,8 +100,8 @@ def _floats(*shape, seed):
 
 def checkpoints(folder, seed):
     def layer(number, seed):
-        values = _floats(2, 256, seed=[number, seed])
-        return {f"model.layers.{number}.mlp.up_proj.weight": ("F32", [2, 256], values.tobytes())}
+        values = _floats(SIZES["rows"], 256, seed=[number, seed])
+        return {f"model.layers.{number}.mlp.up_proj.weight": ("F32", [*values.shape], values.tobytes())}
 
     common = layer(0, seed) | layer(1, seed)
     write(folder / "base.safetensors", common | layer(2, seed), {"format": "pt"})
@@ -107,7 +114,9 @@ def shards(folder, seed):
 
 def gguf(folder, seed):
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = {f"blk.{n}.weight": _floats(4, 32, seed=[n, seed]).astype("f2") for n in range(4)}
+    tensors = {
+        f"blk.{n}.weight": _floats(2 * SIZES["rows"], 32, seed=[n, seed]).astype("f2") for n in range(4)
+    }
     write_gguf(folder / "model.gguf", tensors)
 
 
@@ -121,7 +130,7 @@ def model(folder, seed):
 
 
 def samples(folder, seed):
-    keys = f"dataset.path={folder}/chats.jsonl model={folder}/tokenizer max_samples=3"
+    keys = f"dataset.path={folder}/chats.jsonl model={folder}/tokenizer max_samples={SIZES['samples']}"
     run_job(request(f"task=samples {keys} out={folder}/samples"))
 
 
@@ -130,7 +139,7 @@ JOBS = {
         "dataset.path={}/texts tokenizer.name={}/tokenizer val_every=5", "texts/b.jsonl", [texts, tokenizer]
     ),
     "mix": Job(
-        "inputs=[{}/tokens_a,{}/tokens_b] shuffle=true format=llmc shard_tokens=1000",
+        "inputs=[{}/tokens_a,{}/tokens_b] shuffle=true format=llmc shard_tokens={shard_tokens}",
         "tokens_b/train.bin",
         [texts, tokenizer, tokens],
     ),
