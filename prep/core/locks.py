@@ -81,6 +81,20 @@ def held_locks(folder: Path) -> list[str]:
     return held
 
 
+def is_flocked(lock: Path) -> bool:
+    """Unlike `held_locks`, this neither makes nor clears a file."""
+    import fcntl
+
+    try:
+        with open(lock, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
 def _has_flock(folder: Path) -> bool:
     import fcntl
 

@@ -1,6 +1,5 @@
 """Writes tensors as float32 files: this thread reads and writes, some decode, and others sync."""
 
-import io
 import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from prep.core.npy import npy_header
 from prep.core.progress import Progress
 from prep.core.stage import Stage
 from prep.core.threads import ordered_map
@@ -95,8 +95,4 @@ def _decode(chunk: _Chunk) -> tuple[_Chunk, list[tuple[Array, Stats]]]:
 def _header(name: str, tensor: Tensor, model: Model) -> bytes:
     if name.endswith(".f32bin"):
         return struct.pack("<2q", math.prod(tensor.dimensions[1:]), (tensor.dimensions or (1,))[0])
-    header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(
-        header, {"descr": "<f4", "fortran_order": False, "shape": model.shape(tensor)}
-    )
-    return header.getvalue()
+    return npy_header("<f4", model.shape(tensor))

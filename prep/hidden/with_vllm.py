@@ -15,6 +15,7 @@ from typing import Any
 import requests
 
 from prep.core.errors import InputError, InputUnavailable
+from prep.core.locks import is_flocked
 from prep.core.names import printable
 from prep.core.secrets import redact
 from prep.core.threads import ordered_map
@@ -151,7 +152,7 @@ class VllmBackend:
         lock, start = _lock_of(path), time.monotonic()
         last_held, patience = start, _Patience(stopping)
         try:
-            while (writing := _is_held(lock)) or not path.exists():
+            while (writing := is_flocked(lock)) or not path.exists():
                 now = time.monotonic()
                 last_held = now if writing else last_held
                 failed = now - last_held > _LATE_SECONDS and lock.exists()
@@ -196,19 +197,6 @@ def _short_name(model: str) -> str:
 
 def _lock_of(path: Path) -> Path:
     return Path(f"{path}.lock")
-
-
-def _is_held(lock: Path) -> bool:
-    import fcntl
-
-    try:
-        with open(lock, "rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False
 
 
 def _abandonable(call: Callable[[], Any], stopping: threading.Event) -> Any:

@@ -34,16 +34,8 @@ def _size(path: Path) -> int:
 
 
 def _held(lock: Path) -> bool:
-    """Unlike `locks.held_locks`, this neither makes nor clears a file. Without flock, the file is the lock."""
-    if os.name == "nt":
-        return lock.exists()
-    import fcntl
-
+    """Without flock, the file is the lock."""
     try:
-        with open(lock, "rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except FileNotFoundError:
-        return False
+        return lock.exists() if os.name == "nt" else locks.is_flocked(lock)
     except OSError:
         return True
-    return False

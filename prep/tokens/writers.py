@@ -1,13 +1,13 @@
 """Writes one split's documents as shards. Where a shard ends never depends on how they were batched."""
 
 import abc
-import io
 import struct
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from prep.core.npy import npy_header
 from prep.core.stream import Stream
 from prep.core.workfile import WorkFile
 from prep.tokens.documents import Documents, FileIds, Ids, blocks
@@ -150,9 +150,4 @@ class PackedWriter(Writer):
         if self.layout.format == "llmc":
             magic, version = (20240520, 1) if self.dtype.itemsize == 2 else (20240801, 7)
             return struct.pack("<3i", magic, version, tokens).ljust(1024, b"\0")
-        # numpy pads the header so that its length does not depend on the count.
-        header = io.BytesIO()
-        np.lib.format.write_array_header_1_0(
-            header, {"descr": self.dtype.str, "fortran_order": False, "shape": (tokens,)}
-        )
-        return header.getvalue()
+        return npy_header(self.dtype.str, (tokens,))
