@@ -14,6 +14,7 @@ _BLOCK = 4 << 20
 _WORTH_A_THREAD = 256 << 10
 _HASHES_AHEAD = 2
 _WRITEBACK = 16 << 20
+_TRAIL = 256 << 20
 
 
 class WorkFile:
@@ -41,10 +42,11 @@ class WorkFile:
             self._hashing.append(self._hasher.submit(self._hash.update, view))
         self._put(view)
         if self.size - self._flushed >= _WRITEBACK and hasattr(os, "posix_fadvise"):
-            # This starts the write-back without waiting for it, which leaves little for the last fsync.
+            # This starts the write-back of new pages, which leaves little for the last fsync,
+            # and frees the written ones behind them, which are cheaper to fill again than fresh ones.
+            start = max(0, self._flushed - _TRAIL)
             with contextlib.suppress(OSError):
-                span = self._flushed, self.size - self._flushed
-                os.posix_fadvise(self._file.fileno(), *span, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(self._file.fileno(), start, self.size - start, os.POSIX_FADV_DONTNEED)
             self._flushed = self.size
 
     def _put(self, view: memoryview) -> None:

@@ -34,9 +34,14 @@ def strings(data: bytes, offsets: Indices) -> pa.LargeStringArray:
     return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
 
 
+def as_numpy(counts: pa.Array) -> Indices:
+    """Of 64-bit counts without nulls. Arrow's `to_numpy` would spend a third of a second on importing pandas."""
+    return np.frombuffer(counts.buffers()[1] or b"", np.int64, len(counts), 8 * counts.offset)
+
+
 def filled(trimmed: pa.LargeStringArray) -> Indices:
     """The indices of the strings that are not empty."""
-    return np.flatnonzero(pc.binary_length(trimmed).to_numpy()).astype(np.int64, copy=False)
+    return np.flatnonzero(as_numpy(pc.binary_length(trimmed))).astype(np.int64, copy=False)
 
 
 def is_utf8(texts: pa.LargeStringArray) -> bool:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from prep.core.errors import InputError
 
 Array = NDArray[Any]
+_LONG_RUN = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -60,19 +61,25 @@ class Documents:
     ended: bool = True
     """False for the train part of a lone document, whose EOT lies in val."""
 
-    def take(self, rows: Array) -> "Documents":
-        """The given rows, which ascend. Neighbours are copied as one run, and a single run not at all."""
-        lengths = self.lengths[rows]
+    clean: bool = False
+    """Whether it is known that no text gave the EOT's id."""
+
+    def take(self, rows: Array) -> list["Documents"]:
+        """The given rows, which ascend. Long runs of neighbours are not copied, and short ones are joined."""
         if not len(rows):
-            return Documents(self.ids[:0], lengths)
+            return []
+        lengths = self.lengths[rows]
         ends = np.cumsum(self.lengths)[rows]
         starts = ends - lengths
         gaps = np.flatnonzero(starts[1:] != ends[:-1])
         spans = zip(starts[np.r_[0, gaps + 1]].tolist(), ends[np.r_[gaps, -1]].tolist(), strict=True)
         runs = [self.ids[start:end] for start, end in spans]
-        if len(runs) == 1:
-            return Documents(runs[0], lengths)
-        return Documents(np.concatenate([block for run in runs for block in blocks(run)]), lengths)
+        if lengths.sum() >= _LONG_RUN * len(gaps):
+            pairs = zip(runs, np.split(lengths, gaps + 1), strict=True)
+            return [Documents(*pair, clean=self.clean) for pair in pairs]
+        return [
+            Documents(np.concatenate([b for run in runs for b in blocks(run)]), lengths, clean=self.clean)
+        ]
 
 
 def batches(documents: Iterator[bytes], size: int) -> Iterator[list[bytes]]:

@@ -1,7 +1,7 @@
 """A token artifact being written: both splits in one format, and the figures that describe them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -31,13 +31,22 @@ class TokenOutput:
         }
         layout.warn_of_misfits(vocabulary.size)
 
-    def write(self, split: str, documents: Documents, text_bytes: int = 0) -> None:
-        self._writers[split].write(documents)
-        self.tallies[split].add(documents.lengths, text_bytes)
-        # mix finds documents by their EOTs, so it must know of any that a text itself gave.
+    def write(self, split: str, runs: Sequence[Documents], text_bytes: int = 0) -> None:
+        for documents in runs:
+            self._writers[split].write(documents)
+            self._stray_eots += 0 if documents.clean else self._strays(documents)
+        if runs:
+            self.tallies[split].add(np.concatenate([documents.lengths for documents in runs]), text_bytes)
+
+    def vetted(self, documents: Documents) -> Documents:
+        """Any thread may call this, to spare the writing one a pass over the ids."""
+        return replace(documents, clean=not self._strays(documents))
+
+    def _strays(self, documents: Documents) -> int:
+        """mix finds documents by their EOTs, so it must know of any that a text itself gave."""
         eot, bos = self._vocabulary.eot, self._vocabulary.bos
         found = sum(int(np.count_nonzero(block == eot)) for block in blocks(documents.ids))
-        self._stray_eots += max(0, found - len(documents.lengths) * (1 + (bos == eot)))
+        return max(0, found - int(np.count_nonzero(documents.lengths)) * (1 + (bos == eot)))
 
     def state(self) -> Record:
         writers = {split: [writer.shard, writer.held] for split, writer in self._writers.items()}

@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -72,10 +72,12 @@ class Tokenization:
     def _encode_ahead(self, rows: Rows | Stored) -> Block | Rows:
         """In a worker. Once train is full, which rows are needed depends on their numbers, not yet known."""
         if isinstance(rows, Stored):
-            return rows.load(self._order.encoder.dtype)
-        if self._cut.train_full or isinstance(rows[0][1], LongText):
+            block = rows.load(self._order.encoder.dtype)
+        elif self._cut.train_full or isinstance(rows[0][1], LongText):
             return rows
-        return encode_rows(self._order.encoder, rows)
+        else:
+            block = encode_rows(self._order.encoder, rows)
+        return replace(block, documents=self._output.vetted(block.documents))
 
     def _encode_in_turn(self, rows: Block | Rows) -> Block:
         if isinstance(rows, Block):
@@ -129,7 +131,7 @@ class Tokenization:
                 part = Documents(
                     block.documents.ids[span], np.array([size], np.int64), span.stop == block.tokens
                 )
-                self._output.write(split, part, int(block.sizes.max()) * size // block.tokens)
+                self._output.write(split, [part], int(block.sizes.max()) * size // block.tokens)
         return iter(())
 
     def _done(self) -> int:

@@ -23,8 +23,17 @@ def test_the_cut_equals_a_plain_loop_however_rows_are_batched(batches, tokens, v
         documents = Documents(np.array([i for row in ids for i in row], np.int64), np.array(batch, np.int64))
         val, train, read = cut.choose(documents.lengths)
         for split, chosen in ("val", val), ("train", train):
-            ours[split] += documents.take(chosen).ids.tolist()
+            ours[split] += [i for run in documents.take(chosen) for i in run.ids.tolist()]
             getattr(cut, split).add(documents.lengths[chosen], 0)
         cut.rows += read
     plain = cut_documents(rows, tokens, val_tokens, val_every, encode=lambda row: row[:-1], eot=-1)
     assert ours == {split: [i for row in documents for i in row] for split, documents in plain.items()}
+
+
+def test_long_runs_of_rows_are_taken_without_a_copy():
+    size = 100_000
+    documents = Documents(np.repeat(np.arange(6), size), np.full(6, size))
+    runs = documents.take(np.array([0, 1, 3, 5]))
+    assert [run.ids[::size].tolist() for run in runs] == [[0, 1], [3], [5]]
+    assert [run.lengths.tolist() for run in runs] == [[size, size], [size], [size]]
+    assert all(np.shares_memory(run.ids, documents.ids) for run in runs)

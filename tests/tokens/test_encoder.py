@@ -59,6 +59,13 @@ def test_any_rows_equal_tiktoken(encoder, rows):
     assert ids_of(encoder, rows) == reference(rows)
 
 
+@given(st.integers(0, 5000), st.lists(st.integers(0, 5000)))
+def test_every_wide_code_point_is_found_be_they_rare_or_common(size, places):
+    data = np.full(size, 0xDF, np.uint8)
+    data[[at for at in places if at < size]] = 0xE0
+    assert sorted(fast._wide_starts(data)) == sorted({at for at in places if at < size})
+
+
 @given(st.lists(TRICKY.map("".join)))
 def test_a_long_text_is_the_same_however_it_arrives(encoder, tmp_path, parts):
     documents = encoder.encode_long([part.encode() for part in parts], tmp_path)

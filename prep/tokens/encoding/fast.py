@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from prep.core.errors import OutputError
+from prep.text.spans import as_numpy
 from prep.tokens.documents import Array, buffers_of, joined
 from prep.tokens.encoding.probes import probe
 from prep.tokens.encoding.tokenizer import Tokenizer, panics_as_errors
@@ -25,6 +26,7 @@ _FIRST_WIDE = 0x800
 _PROBES_AN_ENGINE = 1 << 14
 _MAYBE_NOT_NFC = r"[^\x00-\x{2ff}\x{2010}-\x{2027}]"
 _CACHE_BYTES = 96 << 20
+_FOLDS = 16
 _CHECK_EVERY = 16
 _CHECK_BYTES = 64 << 10
 
@@ -74,7 +76,7 @@ class FastPath:
         doubtful = np.union1d(self._doubtful(offsets, data), self._altered(texts))
         if len(doubtful):
             parts = np.split(ids, bounds[1:-1])
-            redone = self._tokenizer.encode(texts.take(doubtful).to_pylist())
+            redone = self._tokenizer.encode(_picked(texts, doubtful))
             for row, right in zip(doubtful, redone, strict=True):
                 parts[row] = right
             ids, bounds = joined(parts)
@@ -89,12 +91,12 @@ class FastPath:
         rows = _matching(texts, self._avoided) if self._avoided else np.empty(0, np.int64)
         if self._fast.nfc:
             maybe = _matching(texts, _MAYBE_NOT_NFC)
-            normal = [unicodedata.is_normalized("NFC", text) for text in texts.take(maybe).to_pylist()]
+            normal = [unicodedata.is_normalized("NFC", text) for text in _picked(texts, maybe)]
             rows = np.union1d(rows, maybe[~np.array(normal, bool)])
         return rows
 
     def _doubtful(self, offsets: Array, data: Array) -> Array:
-        at = np.flatnonzero(data >= 0xE0)
+        at = _wide_starts(data)
         if not len(at):
             return at
         lead = data[at].astype(np.uint32)
@@ -126,7 +128,7 @@ class FastPath:
     ) -> None:
         rows = np.flatnonzero((sizes > 0) & (sizes <= _CHECK_BYTES))
         rows = rows[np.cumsum(sizes[rows]) <= _CHECK_BYTES] if first else rows[:1]
-        sample = texts.take(rows).to_pylist()
+        sample = _picked(texts, rows)
         fast = [ids[bounds[row] : bounds[row + 1]] for row in rows]
         if first and not sample:
             sample = [texts[int(sizes.argmax())].as_py()[:_CHECK_BYTES]]
@@ -150,7 +152,9 @@ def _encode_with(engine: Any, offsets: Array, data: Array) -> tuple[Array, Array
 
 
 def _same(engine: Any, texts: list[str], right: list[Array]) -> list[bool]:
-    ids, bounds = _encode_with(engine, *buffers_of(pa.array(texts, pa.large_string())))
+    encoded = [text.encode() for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+    ids, bounds = _encode_with(engine, offsets, np.frombuffer(b"".join(encoded), np.uint8))
     fast = ids.tobytes()
     spans = itertools.pairwise((bounds * ids.itemsize).tolist())
     return [fast[start:end] == each.tobytes() for (start, end), each in zip(spans, right, strict=True)]
@@ -161,7 +165,24 @@ def _any_of(texts: Iterable[str]) -> str:
 
 
 def _matching(texts: pa.LargeStringArray, regex: str) -> Array:
-    return np.flatnonzero(pc.match_substring_regex(texts, regex).to_numpy(zero_copy_only=False))
+    return as_numpy(pc.indices_nonzero(pc.match_substring_regex(texts, regex)))
+
+
+def _picked(texts: pa.LargeStringArray, rows: Array) -> list[str]:
+    return [texts[row].as_py() for row in rows.tolist()]
+
+
+def _wide_starts(data: Array) -> Array:
+    """Where the code points of three or four bytes begin, in no order.
+
+    They are rare in most text, so the bytes are folded, and only the columns that hold one are searched.
+    """
+    width = len(data) // _FOLDS
+    folded, rest = data[: _FOLDS * width].reshape(_FOLDS, width), data[_FOLDS * width :]
+    if len(columns := np.flatnonzero(folded.max(axis=0) >= 0xE0)) > width // _FOLDS:
+        return np.flatnonzero(data >= 0xE0)
+    fold, column = np.nonzero(folded[:, columns] >= 0xE0)
+    return np.append(fold * width + columns[column], _FOLDS * width + np.flatnonzero(rest >= 0xE0))
 
 
 class _Engines:

@@ -60,7 +60,7 @@ def mix(stage: Stage, recipe: Recipe, layout: FileLayout) -> Outcome:
             left = itertools.islice(documents, output.tallies[split].documents, None)
             joined = (_joined(batch, dtype, vocabulary.eot) for batch in batches(left, _BATCH_BYTES))
             for batch in stack.enter_context(contextlib.closing(prefetched(joined))):
-                output.write(split, batch)
+                output.write(split, [batch])
                 progress.advance(len(batch.ids) * dtype.itemsize * (split == "train"))
                 if stream.due():
                     stream.checkpoint({"tokens": recipe.tokens, "output": output.state()})
