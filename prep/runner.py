@@ -11,10 +11,12 @@ from dataclasses import replace
 from typing import Any
 
 from prep import console
-from prep.core.artifacts import Produced, produce, rehearse, reuse_unplanned
+from prep.core.artifacts import Produced, produce
 from prep.core.errors import InputUnavailable, OutputError, PrepError
+from prep.core.rehearsal import rehearse
 from prep.core.secrets import redact_all
 from prep.core.signals import terminable
+from prep.core.unplanned import reuse_unplanned
 from prep.recording import Recorder
 from prep.request import Request
 from prep.result import Result, State

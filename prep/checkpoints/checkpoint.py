@@ -12,13 +12,13 @@ from typing import Any
 from prep.checkpoints.folders import Blob, Folder, HubFolder, LocalFolder
 from prep.checkpoints.header import HEADER_LIMIT, Metadata, Tensor, read_header
 from prep.checkpoints.metadata import joined
-from prep.core.errors import InputError, InputUnavailable, nearest
+from prep.core.errors import InputError, InputUnavailable, not_found
 from prep.core.impostors import HTML_PAGE, LFS_POINTER, impostor
 from prep.core.inputs import Input
 from prep.core.lineage import by_hash
 from prep.core.manifest import can_be_path
 from prep.core.names import natural_key, printable, some, stays_inside
-from prep.core.settings import check_nesting
+from prep.core.nesting import check_nesting
 
 log = logging.getLogger(__name__)
 
@@ -66,10 +66,7 @@ def open_checkpoint(location: str, pins: Mapping[str, str] | None = None) -> Che
     elif path.is_file():
         folder, name = LocalFolder(path.parent), path.name
     else:
-        hint = nearest(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""
-        raise InputUnavailable(
-            f"{path} {'is a broken link' if path.is_symlink() else 'does not exist'}.{hint}"
-        )
+        raise not_found(path)
     whole = name is None
     name = name or _main_file(folder)
     if (shard := _SHARD.fullmatch(name)) and shard[1] + INDEX in folder.names:

@@ -13,12 +13,13 @@ from threadpoolctl import threadpool_limits
 from prep.checkpoints.checkpoint import INDEX, Checkpoint
 from prep.checkpoints.copying import write_small
 from prep.checkpoints.header import Spec
-from prep.checkpoints.numbers import Array, from_float32
+from prep.checkpoints.numbers import from_float32
 from prep.checkpoints.quantise import Quantised, Rows, quantise
 from prep.checkpoints.shards import index_of
 from prep.checkpoints.sink import Sink, TensorFile
 from prep.checkpoints.variants import Variant, marker
 from prep.checkpoints.weights import Weight
+from prep.core.arrays import Array
 from prep.core.plan import Outcome
 from prep.core.progress import Progress
 from prep.core.stage import Stage

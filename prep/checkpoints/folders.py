@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from prep.core.errors import InputError, InputUnavailable
-from prep.core.hub import cached_file
+from prep.core.hub import cache_of, cached_file
 from prep.core.inputs import Input
 
 log = logging.getLogger(__name__)
@@ -78,13 +78,11 @@ class HubFolder:
     """A repository at one commit. Without the network, the cache's copy stands in."""
 
     def __init__(self, repo: str, pins: Mapping[str, str]) -> None:
-        from huggingface_hub import constants
-
-        from prep.core.remote_hub import Repository
-        from prep.core.remote_retry import RemoteError
+        from prep.core.remote.hub import Repository
+        from prep.core.remote.retry import RemoteError
 
         self.shown, self._repository = repo, Repository("model", repo)
-        cache = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+        cache = cache_of(repo)
         commit = pins.get(self._repository.url)
         try:
             commit = commit or self._repository.commit(None)

@@ -8,7 +8,7 @@ from typing import Any
 from prep.checkpoints.header import Metadata, Spec
 from prep.core.errors import InputError
 from prep.core.names import some
-from prep.core.settings import check_nesting
+from prep.core.nesting import check_nesting
 
 log = logging.getLogger(__name__)
 

@@ -4,13 +4,11 @@ import functools
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from prep.checkpoints.header import Spec, Tensor
+from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.core.names import printable
-
-Array = NDArray[Any]
 
 _NATIVE = {"F64": "float64", "F32": "float32", "F16": "float16", "I8": "int8"}
 _EXTENDED = {

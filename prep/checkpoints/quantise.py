@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from prep.checkpoints.header import BITS
-from prep.checkpoints.numbers import Array, numpy_type, to_float32, whole
+from prep.checkpoints.numbers import numpy_type, to_float32, whole
 from prep.checkpoints.variants import Unquantisable, group_size
 from prep.checkpoints.weights import Weight
+from prep.core.arrays import Array
 from prep.core.names import printable
 
 _IN_CACHE = 1 << 17

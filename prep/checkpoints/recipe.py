@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prep.core.errors import SettingsError, nearest
+from prep.core.errors import SettingsError, nearest, one_line
 from prep.core.names import stays_inside
 from prep.core.settings import as_plain, flag, list_of, location, text
 
@@ -87,7 +87,7 @@ def _load(path: Path) -> Any:
             f"there is no such preset (ming, auto), and as a file: {error.strerror}"
         ) from None
     except yaml.YAMLError as error:
-        raise SettingsError(f"it is not valid YAML: {' '.join(str(error).split())}") from None
+        raise SettingsError(f"it is not valid YAML: {one_line(error)}") from None
 
 
 def _group(name: str, value: Any, sources: list[str]) -> Group:

@@ -17,8 +17,9 @@ from prep import console
 from prep.config.overrides import LISTED, quoted
 from prep.config.presets import CONF, PACKAGE, Presets
 from prep.core.errors import SettingsError
+from prep.core.lists import unquoted
 from prep.core.secrets import redact_all
-from prep.core.settings import keys_of, unquoted
+from prep.core.settings import keys_of
 from prep.request import Common, check_keys, find_task
 from prep.tasks import NAMES, task_named
 

@@ -19,7 +19,7 @@ from prep import console
 from prep.config.compose import explained, own_hydra, search_path
 from prep.config.overrides import quoted, rewrite
 from prep.config.presets import Presets
-from prep.core.errors import SettingsError
+from prep.core.errors import SettingsError, one_line
 from prep.core.layout import available_cpus
 
 _JOB_LIMIT = 10_000
@@ -103,7 +103,7 @@ class Launcher:
     def _complaint(self, error: Exception, logs: Path) -> str:
         if type(error).__name__ == "UncompletedJobError":  # its own text is a page long
             return f"It was cancelled or killed, or ran out of time. See {console.short_path(logs)}."
-        return " ".join(str(error).split())[:400]
+        return one_line(error)
 
     def _wait_for_the_rest(self, logs: Path) -> None:
         """submitit gives up on an array at its first dead job."""

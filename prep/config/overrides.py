@@ -12,8 +12,8 @@ from typing import Any
 
 from prep.config.presets import Presets
 from prep.core.errors import SettingsError, nearest
+from prep.core.lists import list_items, split_commas, unquoted
 from prep.core.secrets import redact
-from prep.core.settings import list_items, split_commas, unquoted
 
 _OVERRIDE = re.compile(r"(\+{0,2})([A-Za-z_][\w./@-]*)=(.*)", re.DOTALL | re.ASCII)
 _PLAIN = re.compile(r"null|true|false|0|[1-9][0-9]{0,17}")

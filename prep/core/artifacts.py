@@ -6,19 +6,18 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, runtime_checkable
 
-from prep.core.claim import Claim, gate, has_progress, published_by, unusable_work
+from prep.core.claim import Claim, gate, has_progress, published_by
 from prep.core.commit import commit, commit_pending, complete_commit
 from prep.core.disk import sha256_of, write_atomic, write_synced
 from prep.core.errors import OutputError, PrepError
 from prep.core.inputs import Input
-from prep.core.manifest import FileEntry, Manifest, manifests_in
-from prep.core.names import printable, some
-from prep.core.plan import Job, Outcome, Plan, Target, same
-from prep.core.settings import Role, as_plain, chosen
+from prep.core.manifest import FileEntry, Manifest
+from prep.core.names import some
+from prep.core.plan import Job, Outcome, Plan, Target
+from prep.core.settings import as_plain
 from prep.core.stage import Stage, stage_folder
 from prep.core.survey import Checks, Survey, answering, in_the_way, intact, survey, survey_to_begin
 from prep.core.units import show_size
@@ -76,56 +75,6 @@ def produce(job: Job, plan: Plan, on_finishing: Callable[[], None] = lambda: Non
         versions = _versions(plan.libraries)
         built = [_publish(*pair, outcome, versions) for pair, outcome in zip(work, outcomes, strict=True)]
         return Produced(built, reused)
-
-
-@runtime_checkable
-class SpeltOut(Protocol):
-    """Settings whose defaults the plan fills in from the inputs."""
-
-    def as_in(self, made: Manifest) -> Any:
-        """What the plan would make of them, had it the inputs behind this manifest."""
-
-
-def reuse_unplanned(job: Job, settings: Sequence[Any]) -> list[Manifest] | None:
-    """The intact artifacts that these settings made, for when their inputs cannot be looked at."""
-
-    def made_by(each: Any, old: Manifest) -> bool:
-        each = each.as_in(old) if isinstance(each, SpeltOut) else each
-        asked = [chosen(each, Role.IDENTITY), chosen(each, Role.SELECTION)]
-        return same(asked, [old.identity, old.selection], old.cwd)
-
-    candidates = [old for old in manifests_in(job.out) if old.task == job.task]
-    found = []
-    for each in settings:
-        old = next((m for m in candidates if made_by(each, m)), None)
-        if old is None or (old := intact(old)) is None:
-            return None
-        found.append(old)
-    return found
-
-
-def rehearse(job: Job, plan: Plan) -> Iterator[str]:
-    """What `produce` would do, line by line, or the error that it would stop with."""
-    for target in plan.targets:
-        for entry in target.inputs[:10]:
-            size = "" if entry.bytes is None else f" ({show_size(entry.bytes)})"
-            yield f"read   {printable(entry.path)}{size}"
-        if len(target.inputs) > 10:
-            total = show_size(sum(entry.bytes or 0 for entry in target.inputs))
-            yield f"read   {len(target.inputs) - 10:,} more files ({total} in all)"
-        stage = stage_folder(job.out, target.name)
-        if (old := answering(job, target)) and intact(old):
-            yield f"skip   {some(entry.path for entry in old.files)} ({show_size(old.bytes)}): up to date"
-        elif commit_pending(stage):
-            yield f"finish the interrupted commit of {target.name}"
-        else:
-            if removals := survey_to_begin(job, target, published_by(stage)).removals():
-                yield f"remove {some(removals)}"
-            if not unusable_work(job, target) and has_progress(stage):
-                yield f"resume the unfinished work in {stage}"
-            size = "" if target.size is None else f" ({show_size(target.size)})"
-            yield f"write  {some(target.files or target.patterns, 20)}{size} in {job.out}"
-    yield from plan.describe()
 
 
 def _enter(stack: contextlib.ExitStack, job: Job, target: Target) -> Claim | None:

@@ -1,7 +1,11 @@
 """The errors a user can act on. They are printed without a traceback; anything else is our bug."""
 
+import contextlib
 import difflib
+import os
 from collections.abc import Iterable
+
+from prep.core.names import printable
 
 
 class PrepError(Exception):
@@ -32,3 +36,18 @@ def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the closest known word, or nothing."""
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def not_found(path: str | os.PathLike[str], suggest: bool = True) -> InputUnavailable:
+    """For a local input that is not there."""
+    (folder, name), hint = os.path.split(path), ""
+    if os.path.islink(path):
+        return InputUnavailable(printable(f"{path} is a broken link."))
+    with contextlib.suppress(OSError):
+        hint = nearest(name, os.listdir(folder)) if suggest else ""
+    return InputUnavailable(printable(f"{path} does not exist.{hint}"))
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's message, short enough to stand inside one of ours."""
+    return " ".join(str(error).split())[:500]

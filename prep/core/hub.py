@@ -31,11 +31,15 @@ def cached_file(repo: str, name: str, revision: str | None = None) -> Path:
     raise NotOnHub(f"{repo} has no {name}.")
 
 
-def _in_cache(repo: str, name: str, revision: str | None) -> Path | None:
-    """The client's own look-up imports its HTTP stack, which takes a third of an up-to-date rerun."""
+def cache_of(repo: str) -> Path:
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    root, commit = Path(HF_HUB_CACHE, f"models--{repo.replace('/', '--')}"), revision or "main"
+    return Path(HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+
+
+def _in_cache(repo: str, name: str, revision: str | None) -> Path | None:
+    """The client's own look-up imports its HTTP stack, which takes a third of an up-to-date rerun."""
+    root, commit = cache_of(repo), revision or "main"
     with contextlib.suppress(OSError):
         commit = (root / "refs" / commit).read_text()
     return path if os.path.isfile(path := root / "snapshots" / commit / name) else None

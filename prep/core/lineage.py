@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,19 +12,39 @@ from prep.core.inputs import Input
 from prep.core.manifest import SUFFIX, FileEntry, Manifest, manifests_in
 from prep.core.names import natural_key
 
+_STORES = ("mlartifacts", "mlruns")
 _LEVELS = 2
 """A manifest lists files in its own folder, or one below."""
 
 
+def walk(root: Path, unreadable: Callable[[OSError], None] | None = None) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder with its files, less what is hidden and MLflow's copies."""
+    for folder, names in _folders(root, unreadable):
+        yield folder, sorted((name for name in names if name[0] != "."), key=natural_key)
+
+
+def _folders(root: Path, unreadable: Callable[[OSError], None] | None) -> Iterator[tuple[Path, list[str]]]:
+    for folder, folders, names in os.walk(root, onerror=unreadable):
+        folders[:] = sorted((n for n in folders if n[0] != "." and n not in _STORES), key=natural_key)
+        yield Path(folder), names
+
+
 def manifest_paths(root: Path) -> Iterator[Path]:
-    """Those at any depth below a folder, less hidden folders and MLflow's copies; or the one named."""
+    """Those at any depth below a folder, or the one named."""
     if root.name.endswith(SUFFIX) and not root.is_dir():
         yield root
-    for folder, folders, names in os.walk(root):
-        folders[:] = sorted(
-            (n for n in folders if n[0] != "." and n not in ("mlartifacts", "mlruns")), key=natural_key
-        )
-        yield from (Path(folder, name) for name in sorted(names) if name.endswith(SUFFIX))
+    for folder, names in _folders(root, None):
+        yield from (folder / name for name in sorted(names) if name.endswith(SUFFIX))
+
+
+def owner_of(path: Path) -> tuple[Manifest, FileEntry] | None:
+    for folder in path.parents[:_LEVELS]:
+        name = path.relative_to(folder).as_posix()
+        with contextlib.suppress(InputError, OSError):
+            for manifest in manifests_in(folder):
+                if entry := next((each for each in manifest.files if each.path == name), None):
+                    return manifest, entry
+    return None
 
 
 def makers(inputs: Iterable[Input]) -> list[Manifest]:

@@ -15,7 +15,7 @@ from prep.core.disk import sha256_of
 from prep.core.errors import InputError
 from prep.core.inputs import Input
 from prep.core.names import stays_inside
-from prep.core.settings import check_nesting
+from prep.core.nesting import check_nesting
 
 SCHEMA = 1
 SUFFIX = ".prep.json"

@@ -1,7 +1,6 @@
 """Typed settings: frozen dataclasses whose fields carry their help, their parser and their role."""
 
 import enum
-import itertools
 import math
 import os
 import re
@@ -10,14 +9,13 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, TypeVar
 
 from prep.core.errors import SettingsError, nearest
+from prep.core.lists import list_items, split_commas
 from prep.core.names import printable
 from prep.core.secrets import redact_all
 from prep.core.units import parse_count, parse_size, show_size
 
 T = TypeVar("T")
 Parser = Callable[[Any], Any]
-NESTING = 64
-"""Of the JSON that prep reads. Whatever copies, prints or stores it recurses."""
 
 
 class Role(enum.Enum):
@@ -85,19 +83,6 @@ def as_plain(value: Any) -> Any:
     if is_dataclass(value):
         return redact_all({each.name: as_plain(getattr(value, each.name)) for each in fields(value)})
     return [as_plain(item) for item in value] if isinstance(value, tuple) else redact_all(value)
-
-
-def check_nesting(value: Any) -> None:
-    """Raises ValueError, as the JSON parser does for other faults."""
-    level = [value]
-    for _ in range(NESTING + 1):
-        inside = [
-            each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)
-        ]
-        if not inside:
-            return
-        level = list(itertools.chain.from_iterable(inside))
-    raise ValueError(f"nested more than {NESTING} deep")
 
 
 def chosen(settings: Any, role: Role) -> dict[str, Any]:
@@ -194,38 +179,3 @@ def set_of(parse: Parser) -> Parser:
         return items
 
     return parse_set
-
-
-def list_items(value: str) -> list[str] | None:
-    """The items of `[a,b]`, or None for any other text, such as the glob `[ab]*[cd]`."""
-    if not (value.startswith("[") and value.endswith("]")):
-        return None
-    if any(depth < 1 for _, depth in _depths(value[:-1])):
-        return None
-    return split_commas(value[1:-1])
-
-
-def split_commas(value: str) -> list[str]:
-    """Splits at commas outside brackets and quotes, and takes the quotes off."""
-    cuts = [-1, *(at for at, depth in _depths(value) if depth == 0 and value[at] == ","), len(value)]
-    items = [value[start + 1 : end].strip() for start, end in itertools.pairwise(cuts)]
-    return [unquoted(item) for item in items if item]
-
-
-def unquoted(value: str) -> str:
-    quoted = len(value) > 1 and value[0] in "'\"" and value.find(value[0], 1) == len(value) - 1
-    return value[1:-1] if quoted else value
-
-
-def _depths(value: str) -> Iterator[tuple[int, int]]:
-    """Each position outside quotes, with the depth of brackets after it."""
-    depth, quote, previous = 0, "", ","
-    for at, char in enumerate(value):
-        if quote:
-            quote = "" if char == quote else quote
-        elif char in "'\"" and previous in ",[({:":
-            quote = char
-        else:
-            depth += (char in "[({") - (char in "])}")
-            yield at, depth
-        previous = previous if char == " " else char

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from prep.ggml.fast import FAST, Array, half
+from prep.core.arrays import Array
+from prep.ggml.fast import FAST, half
 from prep.ggml.types import TYPES
 
 _PLAIN = {"F32": "f4", "F16": "f2", "F64": "f8", "I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8"}

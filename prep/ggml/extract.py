@@ -9,13 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from prep.core.npy import npy_header
+from prep.core.arrays import Array, npy_header
 from prep.core.progress import Progress
 from prep.core.stage import Stage
 from prep.core.threads import ordered_map
 from prep.core.workfile import WorkFile
 from prep.ggml.decode import decoder
-from prep.ggml.fast import Array
 from prep.ggml.header import Tensor
 from prep.ggml.model import Model
 from prep.ggml.stats import Stats

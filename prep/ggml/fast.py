@@ -1,12 +1,10 @@
 """The types of a Q4_K_M model, with the gguf package's arithmetic but their bits unpacked a word at a time."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from prep.core.arrays import Array
 
 
 def half(blocks: Array, at: int = 0) -> Array:

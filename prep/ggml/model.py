@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prep.core.errors import InputError, InputUnavailable, nearest
+from prep.core.errors import InputError, InputUnavailable, not_found
 from prep.core.inputs import Input
-from prep.core.names import natural_key, printable, some
+from prep.core.names import natural_key, some
 from prep.ggml.header import File, Header, Tensor, read_header
 
 _PART = re.compile(r"(?P<stem>.*?)-[0-9]{5}-of-(?P<count>[0-9]{5})(?P<rest>\.gguf(?:[?#].*)?)", re.I)
@@ -108,7 +108,7 @@ def _all_parts(location: str, given: Header, pins: Mapping[str, str]) -> list[He
 
 def _find(location: str, pins: Mapping[str, str]) -> File:
     if "://" in location:
-        from prep.core.remote import find
+        from prep.core.remote.files import find
 
         if len(files := find(location, pins)) != 1:
             files = [file for file in files if file.url.lower().endswith(".gguf")]
@@ -117,18 +117,14 @@ def _find(location: str, pins: Mapping[str, str]) -> File:
             raise InputError(f"{location} must name one GGUF file. It has {names}.")
         return files[0]
     if not os.path.isfile(location):
-        folder, name = os.path.split(location)
-        hint = (
-            nearest(name, os.listdir(folder)) if os.path.isdir(folder) and not _PART.fullmatch(name) else ""
-        )
-        raise InputUnavailable(f"{location} does not exist.{printable(hint)}")
+        raise not_found(location, suggest=not _PART.fullmatch(location))
     return LocalFile(Input.of_file(location))
 
 
 def _hub_commit(url: str, pins: dict[str, str]) -> Input:
     """Resolves the revision once, for all parts."""
-    from prep.core.remote_hub import parse_hub_url
-    from prep.core.remote_retry import RemoteError
+    from prep.core.remote.hub import parse_hub_url
+    from prep.core.remote.retry import RemoteError
 
     try:
         repository, revision, _ = parse_hub_url(url)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from prep.ggml.fast import Array
+from prep.core.arrays import Array
 
 _SAMPLE = 1 << 14
 _BINS = 32

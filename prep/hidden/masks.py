@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from prep.core.errors import InputError, SettingsError
+from prep.core.errors import InputError, SettingsError, one_line
 from prep.core.names import printable
 from prep.hidden.chats import BadChat, Message, is_chat, messages_of, tools_of
 from prep.hidden.model import ModelFiles
@@ -111,4 +111,4 @@ def _dated(template: str) -> str:
 
 
 def _line(error: Exception) -> str:
-    return printable(" ".join(str(error).split())[:400])
+    return printable(one_line(error))

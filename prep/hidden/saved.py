@@ -12,12 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
+from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.hidden.masks import Sample
-
-Array = NDArray[Any]
 
 _LIST = {"feature": {"dtype": "int64", "_type": "Value"}, "_type": "Sequence"}
 _FEATURES = {"input_ids": _LIST, "loss_mask": _LIST, "seq_len": {"dtype": "int64", "_type": "Value"}}

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import transformers
 
-from prep.core.errors import InputError, SettingsError
+from prep.core.errors import InputError, SettingsError, one_line
 from prep.core.names import some
 from prep.core.threads import ordered_map
 from prep.hidden.backend import Accept
@@ -81,7 +81,7 @@ class TransformersBackend:
                 (row, self._payload(row, states[at])) for at, family in enumerate(batch) for row in family
             ]
         except (RuntimeError, MemoryError, IndexError) as error:
-            cause = " ".join(str(error).split())[:300]
+            cause = one_line(error)
             no_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "memory" in cause
         # Outside the handler, whose traceback holds the failed pass's tensors.
         self._captured.clear()
@@ -188,7 +188,7 @@ def _load(model: ModelFiles, kind: Kind, devices: list[str], trust_remote_code: 
             **placement,
         )
     except Exception as error:  # transformers raises many kinds
-        raise InputError(f"Cannot load {model.name}: {' '.join(str(error).split())[:500]}") from None
+        raise InputError(f"Cannot load {model.name}: {one_line(error)}") from None
     finally:
         logs.set_verbosity(verbosity)
         if bars:

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from prep.core.inputs import Input
-from prep.core.lineage import makers
+from prep.core.lineage import makers, owner_of
 from prep.core.manifest import FileEntry, Manifest
 from prep.core.secrets import MASK
 from prep.looking import rebuild
-from prep.looking.kinds import owner_of
 
 
 def file_state(folder: Path, entry: FileEntry) -> str:

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from prep.core.errors import InputError, PrepError
+from prep.core.lineage import owner_of, walk
 from prep.core.manifest import SUFFIX, FileEntry, Manifest
 from prep.hidden.folder import STATE, row_of
 from prep.looking import arrays, gguf, states, tokens, weights
 from prep.looking.describing import trusting
-from prep.looking.kinds import kind_of, owner_of, walk
+from prep.looking.kinds import kind_of
 from prep.looking.scan import Content
 from prep.looking.tokens import Reading
 from prep.looking.work import work_in

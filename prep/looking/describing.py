@@ -11,11 +11,12 @@ from typing import Any
 
 from prep.core.errors import InputError, PrepError
 from prep.core.impostors import impostor
+from prep.core.lineage import owner_of, walk
 from prep.core.manifest import SUFFIX, DamagedManifest, Manifest
 from prep.core.names import printable
 from prep.hidden.folder import STATE, row_of
 from prep.looking import arrays, artifact, gguf, states, tokens, weights
-from prep.looking.kinds import existing, head_of, kind_of, owner_of, walk
+from prep.looking.kinds import existing, head_of, kind_of
 from prep.looking.tokens import Reading
 from prep.looking.work import work_in
 from prep.tokens.formats import FORMATS

@@ -9,7 +9,7 @@ import numpy as np
 
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import read_header
-from prep.checkpoints.numbers import Array
+from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.core.manifest import Manifest
 from prep.hidden.folder import payload_name, row_of

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.looking.kinds import head_of
-from prep.tokens.documents import Array
 
 _MEGATRON = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}

@@ -11,9 +11,10 @@ from typing import Any, Literal
 from prep.core.errors import InputUnavailable, SettingsError
 from prep.core.inputs import Input
 from prep.core.plan import Job
-from prep.core.remote import is_http, without_query
-from prep.core.remote_hub import Repository, parse_hub_url
-from prep.core.remote_retry import Call, RemoteError
+from prep.core.remote.calls import Call
+from prep.core.remote.files import is_http, without_query
+from prep.core.remote.hub import Repository, parse_hub_url
+from prep.core.remote.retry import RemoteError
 from prep.core.secrets import redact
 from prep.core.settings import is_hub_id, key, list_of, location, location_or_hub, one_of, text
 from prep.text.batch import ReadOptions

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from prep.core.errors import InputError, InputUnavailable, SettingsError
+from prep.core.errors import InputError, SettingsError, not_found
 from prep.core.lineage import manifest_paths
 from prep.core.manifest import Manifest
 from prep.core.plan import Job
@@ -31,7 +31,7 @@ def answer(settings: Settings, job: Job, store: Store) -> Answer:
     if not settings.input:
         raise SettingsError("Say where to look, as in input=outputs.")
     if not os.path.exists(settings.input):
-        raise InputUnavailable(f"{settings.input} does not exist.")
+        raise not_found(settings.input)
     states, manifests = dict[Path, tuple[str, str | None]](), []
     for path in manifest_paths(Path(settings.input)):
         try:

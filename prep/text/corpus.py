@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from prep.core.names import printable
 from prep.core.plan import digest, portable
-from prep.core.remote_retry import Scope
+from prep.core.remote.calls import Scope
 from prep.text.ahead import SMALL_FILE, Openings, Window
 from prep.text.batch import Batch, LongText, Piece, ReadOptions
 from prep.text.columns import loosely

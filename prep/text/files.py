@@ -10,7 +10,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from prep.core.errors import InputError, InputUnavailable, nearest
+from prep.core.errors import InputError, InputUnavailable, not_found
 from prep.core.inputs import Input
 from prep.core.manifest import SUFFIX, manifests_in
 from prep.core.names import natural_key, printable, some, stays_inside
@@ -66,13 +66,7 @@ class _Search:
         elif glob.has_magic(path):
             yield from self._glob(path)
         else:
-            folder, name = os.path.split(path)
-            hint = (
-                nearest(name, os.listdir(folder))
-                if os.path.isdir(folder) and os.access(folder, os.R_OK)
-                else ""
-            )
-            raise InputUnavailable(f"{printable(path)} does not exist.{printable(hint)}")
+            raise not_found(path)
 
     def _folder(self, folder: str) -> Iterator[SourceFile]:
         if (identity := _identity(folder)) in self._seen:

@@ -7,7 +7,7 @@ from typing import Any
 from prep.core.errors import SettingsError, nearest
 from prep.core.inputs import Input
 from prep.core.names import printable, some
-from prep.core.remote_hub import Repository, parse_hub_url
+from prep.core.remote.hub import Repository, parse_hub_url
 from prep.text.source import SourceFile, Streamed
 
 _OUR_FORMATS = {"parquet", "arrow", "json", "csv", "text"}

@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from prep.text.arrow_rows import arrow_pieces
 from prep.text.batch import Piece, ReadOptions
 from prep.text.columns import loosely
 from prep.text.csv_rows import csv_pieces
 from prep.text.faults import Spoiled, one_fault
 from prep.text.json_rows import json_pieces
+from prep.text.parquet_rows import parquet_pieces
 from prep.text.plain import plain_pieces
 from prep.text.source import FORMATS, SourceFile, extensions
 from prep.text.streams import Stream
-from prep.text.tables import arrow_pieces, parquet_pieces
 
 _READERS: dict[str, Callable[[Stream, ReadOptions], Sequence[Piece]]] = {
     "parquet": parquet_pieces,

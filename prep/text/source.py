@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from prep.core.inputs import Input
-from prep.core.remote import Fetch, RemoteFile, without_query
+from prep.core.remote.files import Fetch, RemoteFile, without_query
 
 FORMATS = {
     "parquet": "parquet", "pq": "parquet", "parq": "parquet",

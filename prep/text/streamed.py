@@ -16,7 +16,9 @@ from typing import IO
 
 import pyarrow as pa
 
-from prep.core.remote_retry import Backoff, Call, RemoteError, Scope, Transient, as_transient
+from prep.core.errors import one_line
+from prep.core.remote.calls import Call, Scope
+from prep.core.remote.retry import Backoff, RemoteError, Transient, as_transient
 from prep.text.batch import Chunk, Piece, ReadOptions
 from prep.text.faults import guarded
 from prep.text.hub import load_builder
@@ -118,7 +120,7 @@ def _serve(streamed: Streamed, out: IO[bytes]) -> None:
         send(_END, b"")
     except Exception as error:
         fault = as_transient(error)
-        cause = str(fault or f"{' '.join(str(error).split())[:400]} ({type(error).__name__})")
+        cause = str(fault or f"{one_line(error)} ({type(error).__name__})")
         send(_PASSING if fault else _FAILED, cause.encode(errors="replace"))
 
 

@@ -5,9 +5,9 @@ import os
 import re
 from collections.abc import Mapping
 
-from prep.core import remote
 from prep.core.errors import InputUnavailable
 from prep.core.names import natural_key, printable, some
+from prep.core.remote.files import find, is_http
 from prep.core.secrets import redact
 from prep.text.files import NOT_DATA
 from prep.text.source import SourceFile
@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 
 
 def find_url(url: str, pins: Mapping[str, str]) -> list[SourceFile]:
-    files = [SourceFile(file.input, file) for file in remote.find(url, pins)]
+    files = [SourceFile(file.input, file) for file in find(url, pins)]
     last = url.rstrip("/").rpartition("/")[2]
-    if remote.is_http(url) or (len(files) == 1 and os.path.basename(files[0].path) == last):
+    if is_http(url) or (len(files) == 1 and os.path.basename(files[0].path) == last):
         return files
     # The folders that were typed may have any name.
     depth = re.split(r"[*?\[]", url.rstrip("/") + "/")[0].count("/")

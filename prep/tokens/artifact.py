@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from prep.core.errors import InputError, InputUnavailable
+from prep.core.errors import InputError, not_found
 from prep.core.inputs import Input
 from prep.core.manifest import SUFFIX, Manifest
 from prep.core.survey import intact
@@ -27,7 +27,7 @@ class TokenArtifact:
         """From its folder, its manifest, or one of its files."""
         path = Path(location)
         if not path.exists():
-            raise InputUnavailable(f"{path} does not exist.")
+            raise not_found(path)
         found = (
             path
             if path.name.endswith(SUFFIX)

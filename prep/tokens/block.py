@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.text.batch import Batch, Fault, LongText
 from prep.text.corpus import Rows
 from prep.text.reading import FILTERED, Span
-from prep.tokens.documents import Array, Documents
+from prep.tokens.documents import Documents
 from prep.tokens.encoding.encoder import Encoder, text_sizes
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from prep.tokens.documents import Array
+from prep.core.arrays import Array
 
 
 @dataclass(frozen=True)

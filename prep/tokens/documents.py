@@ -8,11 +8,10 @@ from typing import IO, Any
 
 import numpy as np
 from isal import isal_zlib
-from numpy.typing import NDArray
 
+from prep.core.arrays import Array
 from prep.core.errors import InputError
 
-Array = NDArray[Any]
 _LONG_RUN = 1 << 17
 
 

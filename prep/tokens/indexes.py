@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from prep.core.arrays import Array
 from prep.core.errors import OutputError
 from prep.core.units import show_count
-from prep.tokens.documents import Array, Ids, blocks
+from prep.tokens.documents import Ids, blocks
 from prep.tokens.formats import TokenizerRecord
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from prep.core.arrays import Array
 from prep.core.manifest import FileEntry
-from prep.tokens.documents import Array
 
 Decode = Callable[[Sequence[int]], str]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from prep.core.npy import npy_header
+from prep.core.arrays import npy_header
 from prep.core.stream import Stream
 from prep.core.workfile import WorkFile
 from prep.tokens.documents import Documents, FileIds, Ids, blocks

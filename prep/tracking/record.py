@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal
 
-from prep.core.errors import PrepError
+from prep.core.errors import PrepError, one_line
 from prep.core.lineage import makers
 from prep.core.manifest import Manifest
 from prep.core.names import printable
@@ -161,7 +161,7 @@ def find_run(store: Store, manifest: Manifest) -> str | None:
     try:
         return channel.wait(channel.send({"uri": uri, "find": manifest.key})).get("run_id")
     except TrackingError as error:
-        cause = " ".join(str(error).split())[:400].rstrip(".")
+        cause = one_line(error).rstrip(".")
         raise PrepError(f"Cannot ask MLflow at {uri}: {cause}.") from None
 
 

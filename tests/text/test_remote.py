@@ -12,8 +12,8 @@ import pyarrow.feather as feather
 import pyarrow.parquet as pq
 import pytest
 
-from prep.core import remote_retry
 from prep.core.errors import InputError, InputUnavailable
+from prep.core.remote import retry
 from prep.text.batch import ReadOptions
 from prep.text.corpus import Corpus, Position, read_units
 from prep.text.urls import find_url
@@ -25,7 +25,7 @@ ROWS = [random.Random(i).randbytes(500).hex() for i in range(9000)]
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(remote_retry, "FIRST_PAUSE", 0.0002)
+    monkeypatch.setattr(retry, "FIRST_PAUSE", 0.0002)
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +100,7 @@ def test_closing_waits_for_no_request(root, fault):
 
 
 def test_a_timeout_is_retried_and_retry_after_is_obeyed(root, monkeypatch):
-    monkeypatch.setattr(remote_retry, "TIMEOUT", 0.2)
+    monkeypatch.setattr(retry, "TIMEOUT", 0.2)
     with FileServer(root) as server:
         server.faults, server.retry_after, started = ["hang", 429], "1", time.monotonic()
         find_url(f"{server.url}/a.csv", {})

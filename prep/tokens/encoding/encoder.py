@@ -13,8 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from prep.core.arrays import Array
 from prep.core.threads import ordered_map
-from prep.tokens.documents import Array, Documents, FileIds, buffers_of, joined
+from prep.tokens.documents import Documents, FileIds, buffers_of, joined
 from prep.tokens.encoding.tokenizer import Tokenizer, check_eos
 
 log = logging.getLogger(__name__)

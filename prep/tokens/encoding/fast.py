@@ -14,9 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from prep.core.arrays import Array
 from prep.core.errors import OutputError
 from prep.text.spans import as_numpy
-from prep.tokens.documents import Array, buffers_of, joined
+from prep.tokens.documents import buffers_of, joined
 from prep.tokens.encoding.probes import probe
 from prep.tokens.encoding.tokenizer import Tokenizer, panics_as_errors
 

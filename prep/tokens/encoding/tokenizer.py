@@ -16,7 +16,7 @@ from prep.core.inputs import Input
 from prep.core.settings import is_hub_id, location
 
 if TYPE_CHECKING:
-    from prep.tokens.documents import Array
+    from prep.core.arrays import Array
 
 GPT2_REPO = "openai-community/gpt2"
 NO_EOS = -1

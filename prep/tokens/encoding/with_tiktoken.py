@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import tiktoken
 
+from prep.core.arrays import Array
 from prep.core.errors import InputError
-from prep.tokens.documents import Array
 from prep.tokens.encoding import probes
 from prep.tokens.encoding.patterns import CL100K, GPT2, IN_TIKTOKEN, Pattern
 from prep.tokens.encoding.tokenizer import NO_EOS, Engines, Fast, Tokenizer, panics_as_errors

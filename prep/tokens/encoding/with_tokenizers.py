@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from prep.core.arrays import Array
 from prep.core.errors import InputError
-from prep.tokens.documents import Array
 from prep.tokens.encoding import probes
 from prep.tokens.encoding.patterns import GPT2, IN_TOKENIZERS, SPACE_SEAM
 from prep.tokens.encoding.tokenizer import NO_EOS, Engines, Fast, Tokenizer, panics_as_errors

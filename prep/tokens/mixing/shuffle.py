@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from prep.core.arrays import Array
 from prep.core.stage import Stage
-from prep.tokens.documents import Array, batches, checksum
+from prep.tokens.documents import batches, checksum
 
 RUN_BYTES = 96 << 20
 _HEADER = struct.Struct("<3Q")

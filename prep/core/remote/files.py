@@ -9,7 +9,8 @@ from typing import BinaryIO, Protocol, cast
 
 from prep.core.errors import InputUnavailable
 from prep.core.inputs import Input
-from prep.core.remote_retry import Backoff, Call, RemoteError, Scope, Transient
+from prep.core.remote.calls import Call, Scope
+from prep.core.remote.retry import Backoff, RemoteError, Transient
 
 _FIRST_STEP = 256 << 10
 _STEP = 4 << 20
@@ -77,11 +78,11 @@ def find(url: str, pins: Mapping[str, str] | None = None) -> list[RemoteFile]:
     """The file at a URL, or those below a folder or matching a glob. `pins` holds hub commits."""
     try:
         if is_http(url):
-            from prep.core.remote_http import http_file
+            from prep.core.remote.over_http import http_file
 
             return [http_file(url)]
-        from prep.core.remote_fsspec import fsspec_files
-        from prep.core.remote_hub import hub_files
+        from prep.core.remote.hub import hub_files
+        from prep.core.remote.over_fsspec import fsspec_files
 
         return hub_files(url, pins or {}) if url.startswith("hf://") else fsspec_files(url)
     except RemoteError as error:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from prep.core.remote import CHANGED, RemoteFile
-from prep.core.remote_retry import RemoteError, as_transient, retried
+from prep.core.remote.files import CHANGED, RemoteFile
+from prep.core.remote.retry import RemoteError, as_transient, retried
 
 T = TypeVar("T")
 

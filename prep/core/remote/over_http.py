@@ -10,9 +10,9 @@ from contextlib import contextmanager
 import requests
 import urllib3
 
-from prep.core import remote_retry
-from prep.core.remote import CHANGED, RemoteFile
-from prep.core.remote_retry import RemoteError, Transient, passing_status, retried
+from prep.core.remote import retry
+from prep.core.remote.files import CHANGED, RemoteFile
+from prep.core.remote.retry import RemoteError, Transient, passing_status, retried
 
 _BLOCK = 4 << 20
 _FROM_START = " (no ranges)"
@@ -73,7 +73,7 @@ class Http:
 
     def _send(self, headers: dict[str, str]) -> requests.Response:
         session = _session(os.getpid())
-        get = functools.partial(session.get, stream=True, timeout=remote_retry.TIMEOUT)
+        get = functools.partial(session.get, stream=True, timeout=retry.TIMEOUT)
         # Going straight to the target saves a round trip and the hub's rate limit, until it expires.
         if target := self._redirect:
             try:

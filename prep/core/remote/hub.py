@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from prep.core.errors import PrepError
-from prep.core.remote import RemoteFile
-from prep.core.remote_retry import RemoteError, as_transient, retried
+from prep.core.errors import PrepError, one_line
+from prep.core.remote.files import RemoteFile
+from prep.core.remote.retry import RemoteError, as_transient, retried
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class Repository:
         from huggingface_hub.hf_api import RepoFile
         from huggingface_hub.utils._headers import build_hf_headers
 
-        from prep.core.remote_http import Http
+        from prep.core.remote.over_http import Http
 
         def entries() -> list[RepoFile]:
             tree = HfApi().list_repo_tree(
@@ -88,7 +88,7 @@ class Repository:
             return cause
         if "scripts are no longer supported" in str(error):
             return "it is a script, and prep runs no remote code. Try dataset.revision=refs/convert/parquet"
-        return f"{' '.join(str(error).split()).rstrip('.')[:400]} ({type(error).__name__})"
+        return f"{one_line(error).rstrip('.')} ({type(error).__name__})"
 
 
 def parse_hub_url(url: str) -> tuple[Repository, str | None, str]:

@@ -1,8 +1,12 @@
-"""The header of a `.npy` file, for arrays that are written as they are made."""
+"""numpy arrays: their type, and the `.npy` header for those that are written as they are made."""
 
 import io
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
 
 
 def npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:

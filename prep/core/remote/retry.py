@@ -1,16 +1,16 @@
-"""Network calls that are retried with back-off, and that nobody waits for once they are not wanted."""
+"""Network calls that are retried with back-off."""
 
 import email.utils
 import logging
 import random
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Generic, TypeVar
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
 
 from prep.core.errors import InputError
 from prep.core.names import printable
+from prep.core.remote.calls import Cancelled, Scope
 from prep.core.secrets import redact
 
 log = logging.getLogger(__name__)
@@ -21,11 +21,6 @@ FIRST_PAUSE = 0.25
 TIMEOUT = 30.0
 _LONGEST_PAUSE = 30.0
 _LONGEST_RETRY_AFTER = 600.0
-_local = threading.local()
-
-
-class Cancelled(Exception):
-    """The reader has gone."""
 
 
 class Transient(Exception):
@@ -41,66 +36,6 @@ class RemoteError(InputError):
 
     def __init__(self, url: str, cause: str) -> None:
         super().__init__(f"Cannot read {printable(redact(url))}: {printable(redact(cause))}.")
-
-
-class Scope:
-    """The calls of one reader, on whatever threads, so that they can be dropped together."""
-
-    def __init__(self) -> None:
-        self.cancelled = threading.Event()
-        self.on_cancel: list[Callable[[], None]] = []
-        self.demand: int | None = None
-        """How many more bytes the reader expects to need; None means all."""
-
-    @staticmethod
-    def current() -> "Scope":
-        return getattr(_local, "scope", None) or Scope()
-
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        before, _local.scope = getattr(_local, "scope", None), self
-        try:
-            yield
-        finally:
-            _local.scope = before
-
-    def cancel(self) -> None:
-        self.cancelled.set()
-        for end in self.on_cancel:
-            end()
-
-    def check(self) -> None:
-        if self.cancelled.is_set():
-            raise Cancelled
-
-    def allows(self, size: int) -> bool:
-        return self.demand is None or size <= self.demand
-
-
-class Call(Generic[T]):
-    """Runs at once on a daemon thread. For I/O alone: a daemon inside Arrow would abort the exit."""
-
-    _result: T
-
-    def __init__(self, function: Callable[[], T]) -> None:
-        self._done = threading.Event()
-        self._error: BaseException | None = None
-        threading.Thread(target=self._run, args=(function, Scope.current()), daemon=True).start()
-
-    def _run(self, function: Callable[[], T], scope: Scope) -> None:
-        try:
-            with scope.entered():
-                self._result = function()
-        except BaseException as error:
-            self._error = error
-        self._done.set()
-
-    def result(self) -> T:
-        while not self._done.wait(0.05):
-            Scope.current().check()
-        if self._error:
-            raise self._error
-        return self._result
 
 
 class Backoff:

@@ -1,0 +1,75 @@
+"""Arrow files and streams."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import pyarrow as pa
+
+from prep.text import framing
+from prep.text.batch import Chunk, Piece, ReadOptions
+from prep.text.faults import guarded
+from prep.text.streams import Stream
+from prep.text.tables import ROWS, batch_rows, damage, decode_batches, needed_columns, text_column, unpacked
+
+
+def arrow_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
+    def chunks() -> Iterator[Chunk]:
+        with unpacked(stream) as handle, damage("Arrow"):
+            length, done = handle.seek(0, 2), 0
+            handle.seek(0)
+            reading = pa.ipc.IpcReadOptions(use_threads=False)
+            if stream.magic.startswith(b"ARROW1"):
+                reader = pa.ipc.open_file(handle, options=reading)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                # Bounded by the file, or a damaged length would be allocated before it is read.
+                bounded = pa.PythonFile(handle, "r").get_stream(0, length)
+                batches = reader = pa.ipc.open_stream(bounded, options=reading)
+            name = text_column(reader.schema, options)
+            needed = needed_columns(name, options)
+            tops = [top for top in reader.schema.names if any(f"{n}.".startswith(f"{top}.") for n in needed)]
+            for run in _regrouped(batch.select(tops) for batch in batches):
+                position = max(done, stream.file.size * handle.tell() // length)
+                yield partial(decode_batches, name, options, run, position - done)
+                done = position
+
+    return [guarded(chunks, stream.file.size)]
+
+
+def _regrouped(batches: Iterator[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
+    """Joins small record batches and slices large ones."""
+    held, size = [], 0
+    try:
+        for batch in batches:
+            for column in batch.columns:
+                _check_offsets(column)
+            step = batch_rows(len(batch), batch.nbytes)
+            for start in range(0, len(batch), step):
+                held.append(batch.slice(start, step))
+                size += batch.nbytes * len(held[-1]) // len(batch)
+                if size >= framing.CHUNK // 2 or len(held[-1]) == ROWS or len(held) == ROWS:
+                    yield held
+                    held, size = [], 0
+    except (pa.ArrowException, OSError):
+        if held:
+            yield held
+        raise
+    if held:
+        yield held
+
+
+def _check_offsets(column: pa.Array) -> None:
+    """The IPC reader trusts offsets. Viewed as binary, bad UTF-8 is left to spoil only its row."""
+    column.validate()
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary
+    binary = {
+        pa.string(): pa.binary(),
+        pa.large_string(): pa.large_binary(),
+        pa.string_view(): pa.binary_view(),
+    }
+    if column.type in binary:
+        column.view(binary[column.type]).validate(full=True)
+    elif pa.types.is_struct(column.type):
+        for child in column.flatten():
+            _check_offsets(child)
