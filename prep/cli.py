@@ -1,6 +1,8 @@
 """The command line: argv, then Hydra, then the runner. Help is answered before Hydra is imported."""
 
 import argparse
+import atexit
+import gc
 import itertools
 import signal
 import sys
@@ -13,6 +15,7 @@ from prep.config.help import general_help, task_help
 from prep.config.overrides import rewrite
 from prep.config.presets import Presets
 from prep.core.errors import PrepError, SettingsError
+from prep.core.loading import loading
 from prep.core.secrets import redact
 from prep.core.signals import Terminated
 from prep.request import find_task
@@ -20,6 +23,7 @@ from prep.tasks import NAMES
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # or the exit would search every library for garbage
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except PrepError as error:
@@ -98,7 +102,8 @@ def _dispatch(argv: Sequence[str]) -> int:
 
         print(as_yaml(overrides, presets, arguments.cfg, arguments.resolve), end="")
     else:
-        from prep.batch.command import run_command
+        with loading():
+            from prep.batch.command import run_command
 
         run_command(overrides, presets, sweep)
     return 0

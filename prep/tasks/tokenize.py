@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from prep.core.claim import pinned_commits
 from prep.core.layout import Layout
+from prep.core.loading import loading
 from prep.core.manifest import Manifest
 from prep.core.plan import Job, Outcome, Plan
 from prep.core.settings import Role, flag, group, key, one_of, or_all, positive
@@ -49,6 +50,7 @@ def plan(settings: Settings, job: Job) -> Plan:
     target = settings.target([*inputs, tokenizer.input], size, tracks_inputs=True)
 
     @functools.cache
+    @loading()
     def order() -> "Order":
         from prep.text.corpus import Corpus
         from prep.tokens.cut import Budget
@@ -74,7 +76,8 @@ def plan(settings: Settings, job: Job) -> Plan:
         encode_share(stages[0], order(), ranks)
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
-        from prep.tokens.tokenize import Tokenization
+        with loading():
+            from prep.tokens.tokenize import Tokenization
 
         return [Tokenization(stages[0], order()).run()]
 

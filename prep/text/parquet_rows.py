@@ -31,13 +31,13 @@ def parquet_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
     def piece(groups: list[int], rows: int, size: int, stored: int) -> Piece:
         ahead = Ahead(stream.file, partial(column_ranges, metadata, stream.file.size, groups, names))
 
-        def batches(step: int) -> Iterator[pa.RecordBatch]:
+        def batches(step: int, buffer: int = BLOCK) -> Iterator[pa.RecordBatch]:
             with damage("parquet", "the rest of this row group"), ahead.take().open() as handle:
-                yield from _row_groups(handle, metadata, names, groups, step)
+                yield from _row_groups(handle, metadata, names, groups, step, buffer)
 
         def chunks() -> Iterator[Chunk]:
             if size <= 4 * framing.CHUNK and rows <= 4 * ROWS:
-                yield lambda: decode(list(batches(rows)), stored)
+                yield lambda: decode(list(batches(rows, buffer=0)), stored)
             else:
                 yield from _shares(decode, batches(batch_rows(rows, size)), rows, stored)
 
@@ -87,10 +87,16 @@ def _shares(
 
 
 def _row_groups(
-    handle: IO[bytes], metadata: pq.FileMetaData, names: list[str], groups: list[int], rows: int
+    handle: IO[bytes],
+    metadata: pq.FileMetaData,
+    names: list[str],
+    groups: list[int],
+    rows: int,
+    buffer: int = BLOCK,
 ) -> Iterator[pa.RecordBatch]:
+    """Without a buffer, a group is read whole, which saves a copy."""
     parquet = pq.ParquetFile(
-        handle, metadata=metadata, buffer_size=BLOCK, pre_buffer=False, page_checksum_verification=True
+        handle, metadata=metadata, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True
     )
     missing = sum(metadata.row_group(index).num_rows for index in groups)
     # A group at a time: a batch cannot span the dictionaries of two.

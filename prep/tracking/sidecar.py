@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from prep.core.loading import loading
 from prep.tracking.channel import LONGEST_SECONDS
 from prep.tracking.entries import Opening, Outcome
 from prep.tracking.owner import owner_tags
@@ -100,16 +101,15 @@ class Sidecar:
         path = sqlite_path(uri)
         if uri not in self._mirrors or (path and not path.exists()):
             self.starting = True
-            gc.disable()  # Collections during MLflow's import only cost time.
             try:
-                from prep.tracking.mirror import Mirror
+                with loading():
+                    from prep.tracking.mirror import Mirror
 
-                self.starting = path is not None
-                self._mirrors[uri] = Mirror(uri)
+                    self.starting = path is not None
+                    self._mirrors[uri] = Mirror(uri)
+                    gc.freeze()
             finally:
                 self.starting = False
-                gc.freeze()
-                gc.enable()
         return self._mirrors[uri]
 
 
