@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from threadpoolctl import threadpool_limits
 from prep.checkpoints.checkpoint import INDEX, Checkpoint
 from prep.checkpoints.copying import write_small
 from prep.checkpoints.header import Spec
+from prep.checkpoints.kernel import Kernel
 from prep.checkpoints.numbers import from_float32
-from prep.checkpoints.quantise import Quantised, Rows, quantise
+from prep.checkpoints.quantise import Quantised, Rows, proven_kernel, quantise
 from prep.checkpoints.shards import index_of
 from prep.checkpoints.sink import Sink, TensorFile
 from prep.checkpoints.variants import Variant, marker
@@ -26,7 +28,14 @@ from prep.core.stage import Stage
 from prep.core.threads import ordered_map
 
 _CHUNK_VALUES = 1 << 20
+_WORTH_A_KERNEL = 1 << 27  # values; with fewer, compiling it takes longer than it saves
 _MOST_THREADS = 8  # more would outrun the hashing, and each holds chunks in memory
+
+
+@dataclass(frozen=True)
+class _Machine:
+    workers: int
+    kernel: Kernel | None
 
 
 @dataclass
@@ -126,22 +135,26 @@ def convert(
     weights: Sequence[Weight],
     work: Sequence[tuple[Stage, Variant]],
     max_error: float | None,
+    fast: bool = True,
 ) -> list[Outcome]:
     outputs = [_Output(stage, variant, _known_errors(stage)) for stage, variant in work]
     workers = min(work[0][0].job.workers, _MOST_THREADS)
     # Our threads are the parallelism. BLAS's own would only fight them.
     with threadpool_limits(1, "blas"):
+        to_int8 = (w for w in weights for _, v in work if v.name != "fp8" and v.quantises(w))
+        large = sum(weight.tensor.size for weight in to_int8) >= _WORTH_A_KERNEL
+        machine = _Machine(workers, proven_kernel() if fast and large else None)
         if max_error is not None:
-            _measure(weights, outputs, workers)
+            _measure(weights, outputs, machine)
             for output in outputs:
                 worse = [layer for layer, error in output.errors.items() if error > max_error]
                 output.variant = output.variant.leaving(worse, "an error above max_error")
         for output in outputs:
             output.lay_out(weights, source)
         needed = ((weight, [output for output in outputs if output.needs(weight)]) for weight in weights)
-        for weight, output, result, last in _computed(needed, weights, workers, "Converting"):
+        for weight, output, result, last in _computed(needed, weights, machine, "Converting"):
             output.take(weight, result, last)
-        _measure(weights, outputs, workers)  # only where a journal lost what a finished file had cost
+        _measure(weights, outputs, machine)  # only where a journal lost what a finished file had cost
     return [output.close(weights, source) for output in outputs]
 
 
@@ -150,13 +163,13 @@ def _known_errors(stage: Stage) -> dict[str, float]:
     return earlier | {record["layer"]: record["error"] for record in stage.records("layer")}
 
 
-def _measure(weights: Sequence[Weight], outputs: Sequence[_Output], workers: int) -> None:
+def _measure(weights: Sequence[Weight], outputs: Sequence[_Output], machine: _Machine) -> None:
     """The error of each layer that has none on record. With max_error, the header depends on them."""
     needed = (
         (w, [o for o in outputs if o.variant.quantises(w) and w.layer not in o.errors]) for w in weights
     )
     layers = {output: _Layer() for output in outputs}
-    for weight, output, result, last in _computed(needed, weights, workers, "Measuring errors"):
+    for weight, output, result, last in _computed(needed, weights, machine, "Measuring errors"):
         layers[output].add(result)
         if last:
             output.note(weight, layers[output].error)
@@ -173,7 +186,7 @@ class _Chunk:
 
 
 def _computed(
-    needed: Iterator[tuple[Weight, list[_Output]]], weights: Sequence[Weight], workers: int, label: str
+    needed: Iterator[tuple[Weight, list[_Output]]], weights: Sequence[Weight], machine: _Machine, label: str
 ) -> Iterator[tuple[Weight, _Output, Any, bool]]:
     def chunks() -> Iterator[_Chunk]:
         for weight, outputs in needed:
@@ -184,13 +197,13 @@ def _computed(
             rows = Rows(weight, flat=not (quantising or weight.scale))
             step = max(1, _CHUNK_VALUES // rows.width)
             spans = [(start, min(start + step, rows.count)) for start in range(0, max(1, rows.count), step)]
-            largest = _largest(rows, spans, workers) if "fp8" in quantising else 0
+            largest = _largest(rows, spans, machine.workers) if "fp8" in quantising else 0
             yield from (_Chunk(rows, *span, outputs, largest) for span in spans)
 
     total = sum(weight.tensor.size for weight in weights)
     with (
         Progress(label, total, "values") as progress,
-        closing(ordered_map(_compute, chunks(), workers)) as done,
+        closing(ordered_map(partial(_compute, machine.kernel), chunks(), machine.workers)) as done,
     ):
         for chunk, results in done:
             for output, result in zip(chunk.outputs, results, strict=True):
@@ -205,12 +218,12 @@ def _largest(rows: Rows, spans: list[tuple[int, int]], workers: int) -> float:
     return float(np.max(list(ordered_map(peak, spans, min(workers, len(spans))))))  # unlike max, it keeps NaN
 
 
-def _compute(chunk: _Chunk) -> tuple[_Chunk, list[Any]]:
+def _compute(kernel: Kernel | None, chunk: _Chunk) -> tuple[_Chunk, list[Any]]:
     rows, weight = chunk.rows, chunk.rows.weight
     raw, results = rows.raw(chunk.start, chunk.stop), list[Any]()
     for variant in (output.variant for output in chunk.outputs):
         if variant.quantises(weight):
-            results.append(quantise(variant.name, rows, raw, chunk.start, chunk.largest))
+            results.append(quantise(variant.name, rows, raw, chunk.start, chunk.largest, kernel))
         elif not raw or (weight.scale is None and variant.specs(weight)[0].dtype == weight.tensor.dtype):
             results.append(raw)
         else:

@@ -42,11 +42,13 @@ class Blob:
     def _read(self, start: int, length: int) -> bytes:
         if not length:
             return b""
-        with open(self.local(), "rb", buffering=0) as file:
-            file.seek(start)
-            data = file.read(length)
-            while len(data) < length and (more := file.read(length - len(data))):
+        file = os.open(self.local(), os.O_RDONLY)  # each further system call would cost a wait for the GIL
+        try:
+            data = os.pread(file, length, start)
+            while len(data) < length and (more := os.pread(file, length - len(data), start + len(data))):
                 data += more
+        finally:
+            os.close(file)
         return data
 
 

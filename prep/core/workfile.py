@@ -14,6 +14,7 @@ _BLOCK = 4 << 20
 _WORTH_A_THREAD = 256 << 10
 _HASHES_AHEAD = 2
 _WRITEBACK = 16 << 20
+_SYNC_AHEAD = 128 << 20
 _TRAIL = 256 << 20
 
 
@@ -23,7 +24,9 @@ class WorkFile:
         self.path = path
         self._file = open(path, "r+b" if kept else "w+b", buffering=0)  # noqa: SIM115
         self.size, self._hash = (kept.size, kept.hash) if kept else (0, hashlib.sha256())
-        self._flushed = self.size
+        self._flushed = self._synced = self.size
+        self._syncer = ThreadPoolExecutor(1)
+        self._syncing: Future[None] | None = None
         self._hasher, self._hashing = ThreadPoolExecutor(1), deque[Future[None]]()
         if kept:
             self._file.truncate(self.size)
@@ -41,13 +44,27 @@ class WorkFile:
             self._catch_up(_HASHES_AHEAD)
             self._hashing.append(self._hasher.submit(self._hash.update, view))
         self._put(view)
-        if self.size - self._flushed >= _WRITEBACK and hasattr(os, "posix_fadvise"):
-            # This starts the write-back of new pages, which leaves little for the last fsync,
+        if self.size - self._flushed >= _WRITEBACK:
+            self._write_back()
+
+    def _write_back(self) -> None:
+        """Leaves little for the last fsync, and waits for nothing."""
+        if hasattr(os, "posix_fadvise"):
+            # This starts the write-back of new pages,
             # and frees the written ones behind them, which are cheaper to fill again than fresh ones.
             start = max(0, self._flushed - _TRAIL)
             with contextlib.suppress(OSError):
                 os.posix_fadvise(self._file.fileno(), start, self.size - start, os.POSIX_FADV_DONTNEED)
-            self._flushed = self.size
+        self._flushed = self.size
+        # A disk has a cache of its own, which only a sync empties.
+        if self.size - self._synced >= _SYNC_AHEAD and (not self._syncing or self._syncing.done()):
+            self._await_sync()
+            self._synced, self._syncing = self.size, self._syncer.submit(os.fsync, self._file.fileno())
+
+    def _await_sync(self) -> None:
+        """The system reports a lost write to one sync only, so no sync's error may be dropped."""
+        if self._syncing:
+            self._syncing.result()
 
     def _put(self, view: memoryview) -> None:
         self.size += len(view)
@@ -71,11 +88,13 @@ class WorkFile:
 
     def seal(self, info: dict[str, Any] | None = None) -> FileEntry:
         with contextlib.closing(self):
+            self._await_sync()
             os.fsync(self._file.fileno())
         # The time is read after the close, when a network file system has settled it.
         return FileEntry(self.name, self.size, self.sha256(), os.stat(self.path).st_mtime_ns, info)
 
     def close(self) -> None:
+        self._syncer.shutdown()
         self._file.close()
         self._hasher.shutdown()
 

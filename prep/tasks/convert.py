@@ -47,6 +47,9 @@ class Settings:
     max_error: float | None = key(
         None, number, "Leave layers whose relative error is above this, such as 0.01."
     )
+    engine: str = key(
+        "auto", one_of("auto", "reference"), "`reference` turns the compiled kernel off.", Role.FREE
+    )
 
     def of(self, variant: str) -> "Settings":
         """One artifact's settings. The choice of layers is nothing to bf16."""
@@ -92,8 +95,9 @@ def plan(settings: Settings, job: Job) -> Plan:
         from prep.checkpoints.converting import convert
 
         work = [(stage, variants[stage.target.name]) for stage in stages if stage.target.name in variants]
+        fast = settings.engine == "auto"
         try:
-            outcomes = convert(source, weights, work, settings.max_error) if work else []
+            outcomes = convert(source, weights, work, settings.max_error, fast) if work else []
         except Unquantisable:
             for stage, variant in work:
                 if variant.name != "bf16":  # whose work outlives another choice of layers
