@@ -27,7 +27,14 @@ def rows(bench: Bench) -> Iterator[Row]:
     def theirs(source: Path) -> Sequence[str | Path]:
         return bench.peer("convert_to_quant_cli", source, kept)
 
-    their_start, start, peer, whole = bench.best(theirs(tiny), ours(tiny), theirs(small), ours(large))
+    their_start, start, peer, disk, plain, whole = bench.best(
+        theirs(tiny),
+        ours(tiny),
+        theirs(small),
+        bench.write(layers * LAYER_BYTES // 2),
+        [*ours(large), "engine=reference"],
+        ours(large),
+    )
     errors = [_error(large, path) for path in (bench.out / "model_int8_convrot.safetensors", kept)]
     kept.unlink()
     # Their start-up is counted once, as it would be on the large file.
@@ -41,6 +48,12 @@ def rows(bench: Bench) -> Iterator[Row]:
         peer_seconds / whole.seconds,
         "× as fast",
         at_least=40,
+    )
+    case, shown = f"int8_convrot of {size}", f"{whole.seconds:.1f} s"
+    beside = f"write and sync of its output, {disk.seconds:.1f} s"
+    yield Row(case, shown, beside, whole.seconds / disk.seconds, "× the time")
+    yield Row(
+        case, shown, f"engine=reference, {plain.seconds:.1f} s", plain.seconds / whole.seconds, "× as fast"
     )
     yield Row(
         "int8_convrot, relative error of the first layer",

@@ -1,7 +1,6 @@
 """`gguf_extract` on SmolLM2 as llama.cpp quantises it, beside a plain script on the gguf package."""
 
 import shutil
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,16 +10,6 @@ from tests import llama_cpp
 from tests.gguf_made import Raw, vocabulary, write_gguf
 
 _ROW = 4096
-# Not zeros, which some disks store for nothing.
-_WRITE_AND_SYNC = """
-import os, sys
-block = os.urandom(4 << 20)
-with open(sys.argv[1], "wb") as file:
-    for left in range(int(sys.argv[2]), 0, -len(block)):
-        file.write(block[:left])
-    file.flush()
-    os.fsync(file.fileno())
-"""
 
 
 def rows(bench: Bench) -> Iterator[Row]:
@@ -43,8 +32,7 @@ def rows(bench: Bench) -> Iterator[Row]:
     yield Row(case, f"{peak:.0f} MB", "", peak, "MB", at_most=300)
 
     size = sum(4 * tensor.size for tensor in open_model(str(folder / "large.gguf")).tensors)
-    write = [sys.executable, "-S", "-c", _WRITE_AND_SYNC, bench.out / "floats", str(size)]
-    disk, ours = bench.best(write, extract("large", "tensors=all"))
+    disk, ours = bench.best(bench.write(size), extract("large", "tensors=all"))
     shutil.rmtree(bench.out)
     case = f"all of a Q4_K_M model of {bench.scale:g} GB"
     beside = f"write and sync of {size / 1e9:.1f} GB, {_time(disk)}"

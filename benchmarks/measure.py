@@ -18,6 +18,16 @@ _, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=sys.stderr).pi
 print(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
+# Not zeros, which some disks store for nothing.
+_WRITE_AND_SYNC = """
+import os, sys
+block = os.urandom(4 << 20)
+with open(sys.argv[1], "wb") as file:
+    for left in range(int(sys.argv[2]), 0, -len(block)):
+        file.write(block[:left])
+    file.flush()
+    os.fsync(file.fileno())
+"""
 
 
 @dataclass(frozen=True, order=True)
@@ -52,6 +62,10 @@ class Bench:
     def copy(self, *files: Path) -> Command:
         """What the disk allows: a real copy, synced."""
         return ["sh", "-c", 'cp --reflink=never -t "$0" "$@" && sync "$0"/*', self.out, *files]
+
+    def write(self, size: int) -> Command:
+        """What the disk allows where the bytes are computed: a write, synced."""
+        return [sys.executable, "-S", "-c", _WRITE_AND_SYNC, self.out / "noise", str(size)]
 
     def once(self, command: Command) -> Timing:
         shutil.rmtree(self.out, ignore_errors=True)
