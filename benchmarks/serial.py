@@ -15,7 +15,7 @@ def rows(bench: Bench) -> Iterator[Row]:
     shutil.rmtree(bench.out, ignore_errors=True)
     prep.run("tokenize", tokens=1000, val_tokens=0, **job)  # pays for the imports and the tokenizer
     own, whole = time.thread_time(), time.process_time()
-    [made] = prep.run("tokenize", force=True, **job)
+    [made] = prep.run("tokenize", force=True, val_tokens=100_000, **job)  # val fills early, as in a long job
     own, whole, hashing = time.thread_time() - own, time.process_time() - whole, time.thread_time()
     sha256_of(bench.out / "train.bin")
     hashing, tokens = time.thread_time() - hashing, made.stats["train"]["tokens"]
