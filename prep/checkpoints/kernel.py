@@ -1,9 +1,9 @@
 """Builds `int8.c` for this CPU, with the machine's C compiler. Nothing is kept, so nothing goes stale."""
 
 import ctypes
+import itertools
 import os
 import platform
-import shlex
 import subprocess
 import tempfile
 from pathlib import Path
@@ -24,11 +24,12 @@ class Kernel:
 
     def __init__(self) -> None:
         """Raises OSError or SubprocessError where it cannot be built or loaded."""
-        compiler = shlex.split(os.environ.get("CC") or "cc")
+        # Without the flags in $CC: merely loading a library built with -ffast-math changes numpy's results.
+        compiler = list(itertools.takewhile(lambda word: word[0] != "-", os.environ.get("CC", "").split()))
         flags = [*_FLAGS, *_FOR_CPU.get(platform.machine(), [])]
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             library = os.path.join(folder, "int8.so")
-            command = [*compiler, *flags, str(_SOURCE), "-o", library, "-lm"]
+            command = [*(compiler or ["cc"]), *flags, str(_SOURCE), "-o", library, "-lm"]
             subprocess.run(command, check=True, capture_output=True, timeout=_SECONDS)
             self._quantise = ctypes.CDLL(library).quantise
         self._quantise.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 3, *[ctypes.c_void_p] * 5]

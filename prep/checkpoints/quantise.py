@@ -136,7 +136,7 @@ def proven_kernel() -> Kernel | None:
     """The compiled path, if it can be built, and as far as it gives the plain one's bits."""
     try:
         kernel = Kernel()
-    except (OSError, ValueError, subprocess.SubprocessError):
+    except (OSError, subprocess.SubprocessError):
         log.info("Quantising without the compiled kernel: it needs a working C compiler, `cc` or $CC.")
         return None
     magnitudes = np.geomspace(1e-40, 1e36, 64, dtype=np.float32)[:, None]  # down to subnormals

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
-    was_on = gc.isenabled()
-    gc.disable()
+    if was_on := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:

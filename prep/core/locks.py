@@ -10,6 +10,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from prep.core.signals import deferred
+
 log = logging.getLogger(__name__)
 
 SUFFIX = ".lock"
@@ -59,15 +61,19 @@ class Lock:
 def waiting_for(path: Path) -> Iterator[None]:
     """Holds a lock that others hold only briefly."""
     lock, started, told = Lock(path), time.monotonic(), False
-    while not lock.acquire():
+    while True:
+        # An interrupt between taking the lock and guarding it would leave the clean-up waiting for ever.
+        with deferred():
+            if lock.acquire():
+                try:
+                    yield
+                finally:
+                    lock.release()
+                return
         if not told and time.monotonic() - started > 10:
             log.info("Waiting for the process that holds %s.", path)
             told = True
         time.sleep(0.02)
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def held_locks(folder: Path) -> list[str]:

@@ -1,9 +1,10 @@
-"""SIGTERM as an exception, so that a job that is told to end leaves a true record."""
+"""Signals as exceptions, so that a job that is told to end leaves a true record and no lock."""
 
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 
 class Terminated(KeyboardInterrupt):
@@ -23,3 +24,30 @@ def terminable() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """Puts Ctrl-C and SIGTERM off to the end of a short block. A second one is obeyed at once."""
+    handlers: dict[int, Callable[[int, Any], Any]] = {}
+    waiting: list[int] = []
+    over = False
+
+    def put_off(number: int, frame: Any) -> None:
+        if waiting or over:
+            handlers[number](number, frame)
+        waiting.append(number)
+
+    try:
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:
+                if callable(handler := signal.getsignal(number)):
+                    handlers[number] = handler
+                    signal.signal(number, put_off)
+        yield
+    finally:
+        over = True
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
+        if waiting:
+            handlers[waiting[0]](waiting[0], None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import os
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,6 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from prep.core.manifest import FileEntry
+from prep.core.names import printable
+
+log = logging.getLogger(__name__)
 
 _BLOCK = 4 << 20
 _WORTH_A_THREAD = 256 << 10
@@ -95,6 +99,13 @@ class WorkFile:
 
     def close(self) -> None:
         self._syncer.shutdown()
+        if self._syncing and (error := self._syncing.exception()) and not self._file.closed:
+            # A rerun would find the lost bytes whole in the page cache, and its sync would not hear of them.
+            log.warning(
+                "%s could not be synced (%s), so a rerun starts it afresh.", printable(self.name), error
+            )
+            with contextlib.suppress(OSError):
+                self.path.unlink()
         self._file.close()
         self._hasher.shutdown()
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from prep import PrepError
-from prep.checkpoints import converting, quantise
+from prep.checkpoints import converting, kernel, quantise
 from prep.checkpoints.kernel import Kernel
 from tests.safetensors_made import run
 
@@ -76,9 +76,18 @@ def test_without_a_working_compiler_the_plain_path_runs(calls, monkeypatch, caps
     assert "needs a working C compiler" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("compiler", ["cc -ffast-math", "env cc -fvisibility=hidden"])
+def test_flags_in_cc_change_nothing(calls, monkeypatch, compiler):
+    write_source()
+    plain = converted("plain", engine="reference")
+    monkeypatch.setenv("CC", compiler)
+    assert converted("out") == plain
+    assert len(calls) > 2
+
+
 def test_a_kernel_that_rounds_otherwise_than_numpy_is_not_used(monkeypatch, capsys):
     write_source()
-    monkeypatch.setenv("CC", "cc -Drintf=floorf")
+    monkeypatch.setattr(kernel, "_FLAGS", [*kernel._FLAGS, "-Drintf=floorf"])
     assert converted("out") == converted("plain", engine="reference")
     assert "rounds otherwise" in capsys.readouterr().err
 
