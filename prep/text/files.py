@@ -38,16 +38,23 @@ def find_files(paths: Sequence[str], exclude: Path | None = None) -> list[Source
         before, unknown = len(found), len(search.unknown)
         found.extend(search.expand(path))
         if len(found) == before:
-            others = search.unknown[unknown:]
-            hint = f" Of unknown type: {some(others)}. Name them, or match them with a glob such as '*.ext'."
-            raise InputUnavailable(f"No data files in {printable(path)}.{hint if others else ''}")
-    if search.unknown:
+            raise no_data_files(path, search.unknown[unknown:])
+    warn_of_unknown(search.unknown)
+    return found
+
+
+def no_data_files(place: str, unknown: Sequence[str]) -> InputUnavailable:
+    hint = f" Of unknown type: {some(unknown)}. Name them, or match them with a glob such as '*.ext'."
+    return InputUnavailable(f"No data files in {printable(place)}.{hint if unknown else ''}")
+
+
+def warn_of_unknown(unknown: Sequence[str]) -> None:
+    if unknown:
         log.warning(
             "Not reading %s file(s) of unknown type: %s. To read them, name them in dataset.path.",
-            f"{len(search.unknown):,}",
-            some(search.unknown),
+            f"{len(unknown):,}",
+            some(unknown),
         )
-    return found
 
 
 class _Search:

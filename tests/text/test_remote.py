@@ -85,6 +85,7 @@ def test_many_small_files_keep_their_order():
 
 @pytest.mark.parametrize("fault", ["hang", 429])
 def test_closing_waits_for_no_request(root, fault):
+    before = set(threading.enumerate())
     with FileServer(root) as server:
         server.retry_after = "100"
         server.fault_for = lambda request: (
@@ -96,7 +97,7 @@ def test_closing_waits_for_no_request(root, fault):
         started = time.monotonic()
         found.close()
         assert time.monotonic() - started < 1
-        assert [t for t in threading.enumerate() if not t.daemon] == [threading.main_thread()]
+        assert {t for t in threading.enumerate() if not t.daemon} <= before
 
 
 def test_a_timeout_is_retried_and_retry_after_is_obeyed(root, monkeypatch):
