@@ -25,7 +25,7 @@ def rows(bench: Bench) -> Iterator[Row]:
 
     tracked = ["tracking=local", f"tracking.uri=sqlite:///{bench.work}/store/mlflow.db"]
     bench.once(bench.prep("experiment=quickstart", *tracked))  # creates the store
-    for case, files, keys in ("on every core", 12, []), ("with a core to spare", 6, ["workers=1"]):
+    for case, files, keys in ("on every core", 20, []), ("with a core to spare", 10, ["workers=1"]):
         job = ["task=tokenize", f"dataset.path={corpus.first_files(bench, files)}", *keys]
         without, with_it = bench.best(bench.prep(*job), bench.prep(*job, *tracked))
         ours, beside = f"{with_it.seconds:.1f} s", f"tracking off, {without.seconds:.1f} s"
