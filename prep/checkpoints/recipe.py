@@ -87,7 +87,7 @@ def _load(path: Path) -> Any:
             f"there is no such preset (ming, auto), and as a file: {error.strerror}"
         ) from None
     except yaml.YAMLError as error:
-        raise SettingsError(f"it is not valid YAML: {one_line(error)}") from None
+        raise SettingsError(f"it is not valid YAML: {one_line(error, None)}") from None
 
 
 def _group(name: str, value: Any, sources: list[str]) -> Group:

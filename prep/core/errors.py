@@ -48,6 +48,6 @@ def not_found(path: str | os.PathLike[str], suggest: bool = True) -> InputUnavai
     return InputUnavailable(printable(f"{path} does not exist.{hint}"))
 
 
-def one_line(error: BaseException) -> str:
+def one_line(error: BaseException, limit: int | None = 400) -> str:
     """Another library's message, short enough to stand inside one of ours."""
-    return " ".join(str(error).split())[:500]
+    return " ".join(str(error).split())[:limit]

@@ -81,7 +81,7 @@ class TransformersBackend:
                 (row, self._payload(row, states[at])) for at, family in enumerate(batch) for row in family
             ]
         except (RuntimeError, MemoryError, IndexError) as error:
-            cause = one_line(error)
+            cause = one_line(error, 300)
             no_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "memory" in cause
         # Outside the handler, whose traceback holds the failed pass's tensors.
         self._captured.clear()
@@ -188,7 +188,7 @@ def _load(model: ModelFiles, kind: Kind, devices: list[str], trust_remote_code: 
             **placement,
         )
     except Exception as error:  # transformers raises many kinds
-        raise InputError(f"Cannot load {model.name}: {one_line(error)}") from None
+        raise InputError(f"Cannot load {model.name}: {one_line(error, 500)}") from None
     finally:
         logs.set_verbosity(verbosity)
         if bars:
