@@ -40,16 +40,16 @@ def rows(bench: Bench) -> Iterator[Row]:
     # Their start-up is counted once, as it would be on the large file.
     peer_seconds = their_start.seconds + (peer.seconds - their_start.seconds) * layers / fewer
     size, their_size = (f"{count * LAYER_BYTES / 1e9:.2g} GB" for count in (layers, fewer))
+    case, shown = f"int8_convrot of {size}", f"{whole.seconds:.1f} s"
     yield Row(
-        f"int8_convrot of {size}",
-        f"{whole.seconds:.1f} s, {start.seconds:.1f} s of it start-up",
+        case,
+        f"{shown}, {start.seconds:.1f} s of it start-up",
         f"convert-to-quant, {peer_seconds:.0f} s by its rate on {their_size} "
         f"({peer.seconds:.1f} s, {their_start.seconds:.1f} s of it start-up)",
         peer_seconds / whole.seconds,
         "× as fast",
         at_least=40,
     )
-    case, shown = f"int8_convrot of {size}", f"{whole.seconds:.1f} s"
     beside = f"write and sync of its output, {disk.seconds:.1f} s"
     yield Row(case, shown, beside, whole.seconds / disk.seconds, "× the time")
     yield Row(

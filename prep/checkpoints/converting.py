@@ -135,7 +135,7 @@ def convert(
     weights: Sequence[Weight],
     work: Sequence[tuple[Stage, Variant]],
     max_error: float | None,
-    fast: bool = True,
+    fast: bool,
 ) -> list[Outcome]:
     outputs = [_Output(stage, variant, _known_errors(stage)) for stage, variant in work]
     workers = min(work[0][0].job.workers, _MOST_THREADS)

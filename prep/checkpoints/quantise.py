@@ -83,7 +83,7 @@ class Quantised:
 
 
 def quantise(
-    variant: str, rows: Rows, raw: bytes, start: int, largest: float = 0, kernel: Kernel | None = None
+    variant: str, rows: Rows, raw: bytes, start: int, largest: float, kernel: Kernel | None
 ) -> Quantised:
     """`largest` is the whole weight's largest magnitude, which fp8 needs. `kernel` changes no bit."""
     weight = rows.weight

@@ -17,7 +17,7 @@ _LEVELS = 2
 """A manifest lists files in its own folder, or one below."""
 
 
-def walk(root: Path, unreadable: Callable[[OSError], None] | None = None) -> Iterator[tuple[Path, list[str]]]:
+def walk(root: Path, unreadable: Callable[[OSError], None]) -> Iterator[tuple[Path, list[str]]]:
     """Each folder with its files, less what is hidden and MLflow's copies."""
     for folder, names in _folders(root, unreadable):
         yield folder, sorted((name for name in names if name[0] != "."), key=natural_key)

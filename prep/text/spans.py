@@ -28,7 +28,7 @@ def bounds(data: bytes, breaks: Indices) -> Indices:
     return offsets if offsets[-1] == len(data) else np.append(offsets, len(data))
 
 
-def strings(data: bytes, offsets: Indices) -> pa.LargeStringArray:
+def strings(data: bytes | memoryview, offsets: Indices) -> pa.LargeStringArray:
     """A view of the bytes between offsets. Its UTF-8 is not checked."""
     buffers = [None, pa.py_buffer(np.ascontiguousarray(offsets, np.int64)), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)

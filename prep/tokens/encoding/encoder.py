@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from prep.core.arrays import Array
 from prep.core.threads import ordered_map
+from prep.text.spans import strings
 from prep.tokens.documents import Documents, FileIds, buffers_of, joined
 from prep.tokens.encoding.tokenizer import Tokenizer, check_eos
 
@@ -96,8 +97,7 @@ class Encoder:
 
 
 def _as_binary(ids: Array, bounds: Array) -> pa.LargeBinaryArray:
-    buffers = [None, pa.py_buffer(np.multiply(bounds, ids.itemsize, dtype=np.int64)), pa.py_buffer(ids)]
-    return pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
+    return strings(ids.data, np.multiply(bounds, ids.itemsize, dtype=np.int64)).view(pa.large_binary())
 
 
 def text_sizes(texts: pa.LargeStringArray) -> Array:

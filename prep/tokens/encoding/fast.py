@@ -153,9 +153,9 @@ def _encode_with(engine: Any, offsets: Array, data: Array) -> tuple[Array, Array
 
 
 def _same(engine: Any, texts: list[str], right: list[Array]) -> list[bool]:
-    encoded = [text.encode() for text in texts]
-    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
-    ids, bounds = _encode_with(engine, offsets, np.frombuffer(b"".join(encoded), np.uint8))
+    # Not pa.array, which would import pandas.
+    data, offsets = joined([np.frombuffer(text.encode(), np.uint8) for text in texts])
+    ids, bounds = _encode_with(engine, offsets, data)
     fast = ids.tobytes()
     spans = itertools.pairwise((bounds * ids.itemsize).tolist())
     return [fast[start:end] == each.tobytes() for (start, end), each in zip(spans, right, strict=True)]
@@ -170,6 +170,7 @@ def _matching(texts: pa.LargeStringArray, regex: str) -> Array:
 
 
 def _picked(texts: pa.LargeStringArray, rows: Array) -> list[str]:
+    """Arrow's `take` would import pandas, to read the rows."""
     return [texts[row].as_py() for row in rows.tolist()]
 
 
