@@ -43,7 +43,7 @@ format: .venv/.all
 	$(BIN)/ruff check --fix .
 
 docs: .venv/.base
-	$(BIN)/python -c 'from prep.config.help import key_reference; print(key_reference())' > docs/keys.md
+	$(BIN)/python -c 'from prep.cli.help import key_reference; print(key_reference())' > docs/keys.md
 
 bench: .venv/.all .peers/.installed .peers-llama/.installed
 	$(PEERS) $(BIN)/python -m benchmarks $(ARGS)

@@ -7,9 +7,9 @@ import numpy as np
 
 import prep
 from benchmarks.measure import Bench, Row, Timing
-from prep.hidden_states import arrow_dataset
-from prep.hidden_states.arrow_dataset import SampleDataset, SampleIds
-from prep.hidden_states.folder import DATA, STATE
+from prep.inference import arrow_dataset
+from prep.inference.arrow_dataset import SampleDataset, SampleIds
+from prep.inference.folder import DATA, STATE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 9000
@@ -75,7 +75,7 @@ def _beside_bare(case: str, ours: Timing, bare: Timing) -> Row:
 
 
 def _gpu_rows(bench: Bench, device: str) -> Iterator[Row]:
-    from prep.hidden_states.budget import GPU_TOKENS
+    from prep.inference.budget import GPU_TOKENS
 
     count = max(1, round(GPU_ROWS * bench.scale))
     model = bench.built("large-model", _large_model)
@@ -96,7 +96,7 @@ def _gpu_rows(bench: Bench, device: str) -> Iterator[Row]:
 def rows(bench: Bench) -> Iterator[Row]:
     import torch
 
-    from prep.hidden_states.budget import CPU_TOKENS
+    from prep.inference.budget import CPU_TOKENS
 
     if torch.cuda.is_available():
         yield from _gpu_rows(bench, "cuda:0")

@@ -26,6 +26,6 @@ def run(
     A group takes a preset's name, or a dict of its keys: `dataset={"path": "corpus", "column": "body"}`.
     What the command line reports as an error is raised as PrepError.
     """
-    from prep.sweeps.command import run_keys
+    from prep.cli.command import run_keys
 
     return run_keys({"task": task, **keys} if task else keys, config_dir, config_path, config_name)

@@ -1,4 +1,4 @@
-from prep.cli import main
+from prep.cli.main import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

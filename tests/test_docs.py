@@ -16,11 +16,11 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from safetensors.numpy import save_file
 
 import prep
-from prep.cli import _parse, main
-from prep.config.help import key_reference
-from prep.config.overrides import rewrite
-from prep.config.presets import Presets
-from prep.sweeps.jobs import jobs_of
+from prep.cli.help import key_reference
+from prep.cli.jobs import jobs_of
+from prep.cli.main import _parse, main
+from prep.cli.overrides import rewrite
+from prep.cli.presets import Presets
 from prep.tasks import NAMES
 from tests.conftest import ROOT
 from tests.corpora import gpt2, texts, write_jsonl, write_parquet

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from transformers import AutoModel
 
-from prep.hidden_states.arrow_dataset import SampleDataset
-from prep.hidden_states.batching import WINDOW, prefix_groups, take_batch, windows
-from prep.hidden_states.folder import DATA
+from prep.inference.arrow_dataset import SampleDataset
+from prep.inference.batching import WINDOW, prefix_groups, take_batch, windows
+from prep.inference.folder import DATA
 
 folder, name, device, dtype, budget = sys.argv[1:]
 placement = {} if device == "cpu" else {"device_map": device}

@@ -11,9 +11,9 @@ import tokenizers
 from prep.chat.tokenizer_files import TokenizerFiles
 from prep.core.arrays import Array
 from prep.core.ragged import Ragged, utf8_rows
-from prep.tokens.encoding.compiled_path import CompiledPath
-from prep.tokens.encoding.tokenizer import NO_EOS, Json, Tokenizer, leaves
-from prep.tokens.encoding.with_tokenizers import load_matching_specials
+from prep.tokenizers.compiled_path import CompiledPath
+from prep.tokenizers.tokenizer import NO_EOS, Json, Tokenizer, leaves
+from prep.tokenizers.with_tokenizers import load_matching_specials
 
 Span = tuple[int, int]
 _WORD_SLOTS = 1 << 18

@@ -14,8 +14,8 @@ from prep.core.names import printable
 from prep.core.nesting import check_nesting
 from prep.core.signatures import identify_file
 from prep.engine.inputs import Input
-from prep.remote.local import read_exactly
-from prep.remote.models import HubModel
+from prep.stores.local import read_exactly
+from prep.stores.models import HubModel
 
 _JSON_LIMIT = 100_000_000
 

@@ -12,7 +12,7 @@ from prep.cleaning.schema import KeptColumns, kept_columns
 from prep.core.arrays import Array
 from prep.core.names import printable
 from prep.core.secrets import redact
-from prep.remote.files import without_query
+from prep.stores.files import without_query
 from prep.text.batch import Fault
 from prep.text.corpus import Corpus
 from prep.text.row_counts import RowCounts, RowSpan

@@ -1,4 +1,4 @@
-"""What the engine needs from a store such as S3. `prep.remote` implements it."""
+"""What the engine needs from a store such as S3. `prep.stores` implements it."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -12,7 +12,7 @@ from prep.core.arrays import Array
 from prep.core.errors import InputError, PrepError
 from prep.engine.lineage import owner_of, walk
 from prep.engine.manifest import SUFFIX, FileEntry, Manifest
-from prep.hidden_states.folder import STATE, row_of
+from prep.inference.folder import STATE, row_of
 from prep.inspection import states
 from prep.inspection.artifact import reading_manifest
 from prep.inspection.kinds import KINDS, Context, FileKind, kind_of

@@ -14,13 +14,13 @@ from prep.core.names import printable
 from prep.core.signatures import identify_file
 from prep.engine.lineage import owner_of, walk
 from prep.engine.manifest import SUFFIX, Manifest
-from prep.hidden_states.folder import STATE, row_of
+from prep.inference.folder import STATE, row_of
 from prep.inspection import artifact, gguf, sft, states, weights
 from prep.inspection.kinds import KINDS, kind_of
 from prep.inspection.paths import existing_path
 from prep.inspection.tokens import DecodeOptions
 from prep.inspection.unfinished import unfinished_work
-from prep.remote.local import read_head
+from prep.stores.local import read_head
 from prep.tokens.formats import FORMATS
 
 log = logging.getLogger(__name__)

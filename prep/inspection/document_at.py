@@ -19,9 +19,9 @@ from prep.inspection.token_artifacts import find_manifest, open_input, open_trai
 from prep.text.batch import DocumentId
 from prep.text.corpus import Corpus
 from prep.text.text_artifact import dataset_entries
-from prep.tokens.encoding.encoder import Encoder
-from prep.tokens.encoding.lookup import find_tokenizer
-from prep.tokens.encoding.tokenizer import Tokenizer
+from prep.tokenizers.encoder import Encoder
+from prep.tokenizers.lookup import find_tokenizer
+from prep.tokenizers.tokenizer import Tokenizer
 from prep.tokens.mixing.origin import find_origin
 from prep.tokens.mixing.spec import MixSpec
 from prep.tokens.source_row import RowSearch, SourceRow

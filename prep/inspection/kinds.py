@@ -12,12 +12,12 @@ from prep.checkpoints.readers.names import TORCH_SUFFIXES, is_dcp_file, is_torch
 from prep.core.arrays import Array
 from prep.core.signatures import Signature
 from prep.engine.manifest import FileEntry, Manifest
-from prep.hidden_states.folder import row_of
+from prep.inference.folder import row_of
 from prep.inspection import arrays, cleaned, gguf, sft, states, tokens, trainer_files, weights
 from prep.inspection.artifact import reading_manifest
 from prep.inspection.scan import Content
 from prep.inspection.tokens import DecodeOptions
-from prep.remote.local import read_head
+from prep.stores.local import read_head
 from prep.tokens.formats import FORMATS, llmc
 
 _SPLIT = re.compile(r"(?<![a-z])(train|val|valid|validation|test)(?![a-z])")

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from prep.core.errors import InputError
-from prep.hidden_states.arrow_dataset import SampleDataset
-from prep.hidden_states.folder import STATE
+from prep.inference.arrow_dataset import SampleDataset
+from prep.inference.folder import STATE
 from prep.inspection.scan import Content
 from prep.inspection.tokens import DecodeOptions
 from prep.text.files import saved_files

@@ -13,8 +13,8 @@ from prep.checkpoints.header import read_header
 from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.engine.manifest import WORK, Manifest
-from prep.hidden_states.folder import REQUESTED_ROWS, payload_name, row_of
-from prep.hidden_states.payload import STATES, BadPayload, Payload
+from prep.inference.folder import REQUESTED_ROWS, payload_name, row_of
+from prep.inference.payload import STATES, BadPayload, Payload
 from prep.inspection.finite import finite_spans, non_finite
 from prep.inspection.scan import Content, Span
 
@@ -52,7 +52,7 @@ def requested_rows(folder: Path) -> int | None:
 
 def missing_rows(folder: Path, rows: Sequence[int]) -> int:
     """Count the rows without a file, out of those requested, else all samples, else up to the last file."""
-    from prep.hidden_states.arrow_dataset import SampleDataset
+    from prep.inference.arrow_dataset import SampleDataset
     from prep.inspection.samples import data_files
 
     wanted = requested_rows(folder)
@@ -82,7 +82,7 @@ def samples_of(folder: Path, manifest: Manifest | None) -> Path | None:
 
 def sample_ids(samples: Path, rows: Sequence[int]) -> Iterator[Array | None]:
     """Yield the token ids of each row, or None for a row that the samples do not have."""
-    from prep.hidden_states.arrow_dataset import SampleDataset
+    from prep.inference.arrow_dataset import SampleDataset
     from prep.inspection.samples import data_files
 
     saved = SampleDataset(data_files(samples))

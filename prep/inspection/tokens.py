@@ -12,9 +12,9 @@ from prep.core.errors import InputError, PrepError
 from prep.core.signatures import HTML_PAGE, LFS_POINTER, identify_file
 from prep.engine.manifest import FileEntry, Manifest
 from prep.inspection.scan import Content, Span
-from prep.remote.local import read_head
-from prep.tokens.encoding.lookup import find_tokenizer
-from prep.tokens.encoding.tokenizer import GPT2_REPO, TokenizerFiles
+from prep.stores.local import read_head
+from prep.tokenizers.lookup import find_tokenizer
+from prep.tokenizers.tokenizer import GPT2_REPO, TokenizerFiles
 from prep.tokens.formats import FORMATS
 from prep.tokens.formats.reader import SplitFiles, first_documents
 from prep.tokens.stats import token_stats

@@ -11,7 +11,7 @@ from prep.engine.fingerprint import portable
 from prep.engine.inputs import Input
 from prep.engine.manifest import Manifest
 from prep.engine.revisions import Correction, all_files, may_be
-from prep.remote.files import is_http
+from prep.stores.files import is_http
 from prep.text.batch import ReadOptions
 from prep.text.braces import expand_path
 from prep.text.exclusion import Exclusion, is_data

@@ -8,9 +8,9 @@ from prep.core.errors import InputUnavailable
 from prep.engine.fingerprint import portable
 from prep.engine.manifest import Manifest
 from prep.engine.revisions import Correction, all_files, may_be
-from prep.hidden_states.folder import STATE, arrow_files, samples_manifest
-from prep.hidden_states.model import WEIGHTS, missing_packages, read_config
-from prep.remote.models import HubModel, ModelFiles, find_model
+from prep.inference.folder import STATE, arrow_files, samples_manifest
+from prep.inference.model import WEIGHTS, missing_packages, read_config
+from prep.stores.models import HubModel, ModelFiles, find_model
 
 _KEPT = "; a rerun keeps the files if a few rows agree when computed again, or with trust_files=true"
 
@@ -37,7 +37,7 @@ def _is_served(manifest: Manifest) -> bool:
 
 
 def _misloaded(manifest: Manifest) -> Sequence[str] | None:
-    from prep.hidden_states.weights import undeclared_quantisation, weight_files
+    from prep.inference.weights import undeclared_quantisation, weight_files
 
     if undeclared_quantisation((model := _model(manifest)).folder):
         return all_files(manifest, True)
@@ -49,7 +49,7 @@ def _misloaded(manifest: Manifest) -> Sequence[str] | None:
         or not weight_files(model.folder)
     ):
         return None
-    from prep.hidden_states.loading import is_misloaded
+    from prep.inference.loading import is_misloaded
 
     return all_files(manifest, is_misloaded(model.folder))
 
@@ -63,9 +63,9 @@ def _partial_last_slot(manifest: Manifest) -> Sequence[str]:
 
 def _unfit_inputs(manifest: Manifest) -> Sequence[str]:
     """Clear an artifact whose inputs pass today's checks. Their errors count as "may be affected"."""
-    from prep.hidden_states.arrow_dataset import SampleDataset
-    from prep.hidden_states.compatibility import check_samples
-    from prep.hidden_states.weights import check_no_adapter
+    from prep.inference.arrow_dataset import SampleDataset
+    from prep.inference.compatibility import check_samples
+    from prep.inference.weights import check_no_adapter
 
     places = [*_places(manifest, "input"), manifest.folder.parent]
     folder = next((each for each in places if (each / STATE).exists()), places[0])

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from prep.core.errors import InputError, SettingsError
 from prep.engine.inputs import Input
-from prep.hidden_states.model import TOKENIZER
-from prep.remote.models import ModelFiles, find_model
+from prep.inference.model import TOKENIZER
+from prep.stores.models import ModelFiles, find_model
 
 if TYPE_CHECKING:
     from prep.chat.encoder import ChatEncoder

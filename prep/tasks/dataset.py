@@ -17,10 +17,10 @@ from prep.core.settings import is_hub_id, key, list_of, location, location_or_hu
 from prep.engine.fingerprint import portable
 from prep.engine.inputs import Input
 from prep.engine.plan import Job
-from prep.remote.calls import Call
-from prep.remote.files import is_http, without_query
-from prep.remote.hub_api import Repository, parse_hub_url
-from prep.remote.retry import RemoteError
+from prep.stores.calls import Call
+from prep.stores.files import is_http, without_query
+from prep.stores.hub_api import Repository, parse_hub_url
+from prep.stores.retry import RemoteError
 from prep.text.batch import ReadOptions
 from prep.text.braces import expand_braces, expand_path
 from prep.text.exclusion import Exclusion

@@ -32,18 +32,18 @@ from prep.engine.manifest import Manifest
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
 from prep.engine.unfinished import pinned_commits
-from prep.hidden_states import report
-from prep.hidden_states.folder import REQUESTED_ROWS, arrow_files, payload_name, samples_manifest
-from prep.hidden_states.model import WEIGHTS, Architecture, require
-from prep.hidden_states.server_command import context_length, served_name, server_command, server_dtype
+from prep.inference import report
+from prep.inference.folder import REQUESTED_ROWS, arrow_files, payload_name, samples_manifest
+from prep.inference.model import WEIGHTS, Architecture, require
+from prep.inference.server_command import context_length, served_name, server_command, server_dtype
 from prep.migrations.hidden_states import CORRECTIONS
-from prep.remote.models import find_model
+from prep.stores.models import find_model
 from prep.tasks.task import Task
 
 if TYPE_CHECKING:
     from prep.core.arrays import Array
-    from prep.hidden_states.backend import Backend
-    from prep.hidden_states.vllm_backend import Server
+    from prep.inference.backend import Backend
+    from prep.inference.vllm_backend import Server
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ class BackendSettings:
     pause: float = key(2, number, "vllm: seconds before the first retry; then it doubles.", Role.FREE)
 
     def server(self) -> "Server":
-        from prep.hidden_states.vllm_backend import Server
+        from prep.inference.vllm_backend import Server
 
         return Server(self.url, self.api_key, self.concurrency, self.timeout, self.retries, self.pause)
 
@@ -153,10 +153,10 @@ class _Target(Target):
 def plan(settings: Settings, job: Job) -> Plan:
     if not settings.input:
         raise SettingsError("Say which samples, as in input=data/samples.")
-    from prep.hidden_states.arrow_dataset import SampleDataset
-    from prep.hidden_states.payload import FP8, StatesSpec
-    from prep.hidden_states.state_writer import StateWriter
-    from prep.hidden_states.weights import check_no_adapter, check_plain_or_declared
+    from prep.inference.arrow_dataset import SampleDataset
+    from prep.inference.payload import FP8, StatesSpec
+    from prep.inference.state_writer import StateWriter
+    from prep.inference.weights import check_no_adapter, check_plain_or_declared
 
     (paths, inputs), made = arrow_files(Path(settings.input)), samples_manifest(Path(settings.input))
     model = find_model(_model_name(settings, made), "config.json", WEIGHTS, pinned_commits(job.out))
@@ -196,20 +196,20 @@ def plan(settings: Settings, job: Job) -> Plan:
     @functools.cache
     def check_input() -> None:
         """Check the samples, which takes too long for a rerun that has nothing to do."""
-        from prep.hidden_states.compatibility import check_samples
+        from prep.inference.compatibility import check_samples
 
         check_samples(samples, count, made, model, settings.trust_remote_code, settings.trust_samples)
 
     @functools.cache
     def backend() -> "Backend":
         if settings.backend.name == "vllm":
-            from prep.hidden_states.vllm_backend import Expected, VllmBackend
+            from prep.inference.vllm_backend import Expected, VllmBackend
 
             dtypes = (_DTYPES[dtype], "F32", *[FP8] * settings.fp8)
             expected = Expected(model.name, layers, name, command, dtypes, bool(vouched))
             return VllmBackend(settings.backend.server(), expected, job.out)
         require("The transformers back end", "torch", "transformers")
-        from prep.hidden_states.transformers_backend import TransformersBackend
+        from prep.inference.transformers_backend import TransformersBackend
 
         batch_tokens = settings.backend.batch_tokens
         return TransformersBackend(

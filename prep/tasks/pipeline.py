@@ -1,4 +1,4 @@
-"""The keys of `task=pipeline`. `prep.sweeps` runs its steps."""
+"""The keys of `task=pipeline`. `prep.cli` runs its steps."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

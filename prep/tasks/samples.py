@@ -13,8 +13,8 @@ from prep.engine.layout import Layout
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
 from prep.engine.unfinished import pinned_commits
-from prep.hidden_states import report
-from prep.hidden_states.folder import DATA, FREQUENCIES, INFO, STATE
+from prep.inference import report
+from prep.inference.folder import DATA, FREQUENCIES, INFO, STATE
 from prep.migrations.chats import SAMPLES_CORRECTIONS, inputs_as_recorded
 from prep.migrations.datasets import CORRECTIONS
 from prep.tasks.chat_model import chat_model
@@ -23,7 +23,7 @@ from prep.tasks.task import Task
 from prep.text.report import refuse_skipped_rows, source_figures, source_warnings
 
 if TYPE_CHECKING:
-    from prep.hidden_states.sample_writer import SamplesSpec
+    from prep.inference.sample_writer import SamplesSpec
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def plan(settings: Settings, job: Job) -> Plan:
 
     @functools.cache
     def spec() -> "SamplesSpec":
-        from prep.hidden_states.sample_writer import SamplesSpec
+        from prep.inference.sample_writer import SamplesSpec
         from prep.text.corpus import Corpus
 
         corpus = Corpus(files, replace(settings.dataset.options(), chats=True))
@@ -84,12 +84,12 @@ def plan(settings: Settings, job: Job) -> Plan:
         )
 
     def share(stages: Sequence[Stage], layout: Layout) -> None:
-        from prep.hidden_states.sample_ranks import render_share
+        from prep.inference.sample_ranks import render_share
 
         render_share(stages[0], spec(), layout)
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
-        from prep.hidden_states.sample_writer import write_samples
+        from prep.inference.sample_writer import write_samples
 
         if stages[0].files_to_remove and (job.out / "hidden_states").exists():
             log.warning(

@@ -126,8 +126,8 @@ def plan(settings: Settings, job: Job) -> Plan:
     @loading()
     def spec() -> "TokenizeSpec":
         from prep.text.corpus import Corpus
+        from prep.tokenizers.encoder import Encoder
         from prep.tokens.cut import Budget
-        from prep.tokens.encoding.encoder import Encoder
         from prep.tokens.spec import TokenizeSpec
 
         loaded = tokenizer.load()

@@ -5,8 +5,8 @@ from typing import Any
 
 from prep.core.errors import SettingsError
 from prep.core.settings import is_hub_id, key, text
-from prep.tokens.encoding.lookup import find_tokenizer, tokenizer_name
-from prep.tokens.encoding.tokenizer import TokenizerFiles, check_eos
+from prep.tokenizers.lookup import find_tokenizer, tokenizer_name
+from prep.tokenizers.tokenizer import TokenizerFiles, check_eos
 
 
 def _token(value: Any) -> str:

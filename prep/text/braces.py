@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from prep.core.errors import SettingsError
 from prep.core.names import printable
 from prep.core.secrets import redact
-from prep.remote.files import without_query
+from prep.stores.files import without_query
 
 LIMIT = 100_000
 _MOST_BRACES = 64

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from prep.core.names import printable
 from prep.engine.fingerprint import digest, portable
-from prep.remote.calls import Scope
+from prep.stores.calls import Scope
 from prep.text.batch import Batch, ColumnChoice, LongText, Piece, ReadOptions, RowNumbering
 from prep.text.column_choice import SourceChoice, UnclearColumn, choose_for_source
 from prep.text.columns import normalise_name

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Generic, Protocol, TypeVar
 
-from prep.remote.calls import Call, Scope
-from prep.remote.files import Fetch, RemoteFile
+from prep.stores.calls import Call, Scope
+from prep.stores.files import Fetch, RemoteFile
 from prep.text.source import SourceFile
 
 HEAD = 1 << 16

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from prep.engine.inputs import Input
-from prep.remote.files import Fetch, RemoteFile, without_query
-from prep.remote.local import read_range
+from prep.stores.files import Fetch, RemoteFile, without_query
+from prep.stores.local import read_range
 from prep.text.formats import READERS, Reader, format_of
 
 

@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from prep.remote.files import without_query
+from prep.stores.files import without_query
 from prep.text.braces import expand_path
 from prep.text.formats import extensions, is_code
 from prep.text.source import SourceFile

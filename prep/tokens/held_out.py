@@ -15,7 +15,7 @@ from prep.core.arrays import Array
 from prep.core.ragged import Ragged
 from prep.engine.spill.scratch import TemporaryFile
 from prep.engine.stream import Stream
-from prep.tokens.documents import FileIds, blocks
+from prep.tokenizers.documents import FileIds, blocks
 
 IN_MEMORY = 1 << 22
 _FILTER_BITS = 28

@@ -8,8 +8,8 @@ import numpy as np
 from prep.engine.journal import Record
 from prep.engine.manifest import FileEntry
 from prep.engine.stream import Stream
+from prep.tokenizers.documents import Documents, blocks
 from prep.tokens.cut import SplitCounts
-from prep.tokens.documents import Documents, blocks
 from prep.tokens.formats.layout import SPLITS, FileLayout, split_of
 from prep.tokens.formats.reader import SplitFiles, first_documents, most_common_tokens
 from prep.tokens.formats.writers import PackedWriter, WholeDocumentWriter, Writer

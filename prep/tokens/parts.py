@@ -23,8 +23,8 @@ from prep.engine.workfile import WorkFile
 from prep.text.batch import Fault
 from prep.text.corpus import Position, Unit
 from prep.text.row_counts import RowSpan
+from prep.tokenizers.documents import Documents, FileIds, Ids, blocks
 from prep.tokens.block import Block
-from prep.tokens.documents import Documents, FileIds, Ids, blocks
 
 C = TypeVar("C")
 

@@ -18,9 +18,9 @@ from prep.core.errors import InputError
 from prep.core.ragged import bounds_of
 from prep.text.batch import Batch, DocumentId, LongText
 from prep.text.corpus import Corpus, RowPosition
+from prep.tokenizers.documents import FileIds, as_array
+from prep.tokenizers.encoder import Encoder, text_sizes
 from prep.tokens.artifact import TokenArtifact
-from prep.tokens.documents import FileIds, as_array
-from prep.tokens.encoding.encoder import Encoder, text_sizes
 from prep.tokens.offset_index import IndexEntry, read_index
 from prep.tokens.stats import tokenize_stats
 from prep.tokens.train_documents import Location

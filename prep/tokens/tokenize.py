@@ -21,10 +21,10 @@ from prep.text.column_choice import SourceChoice
 from prep.text.corpus import Corpus, Position, Rows, read_units
 from prep.text.row_counts import RowCounts
 from prep.text.stats import SourceStats
+from prep.tokenizers.documents import Documents
 from prep.tokens.block import Block, encode_long_row, encode_rows
 from prep.tokens.budget_check import check_budget
 from prep.tokens.cut import Cut, cut_single_document
-from prep.tokens.documents import Documents
 from prep.tokens.held_out import SeenTexts
 from prep.tokens.offset_index import IndexEntry
 from prep.tokens.output import TokenOutput

@@ -9,7 +9,7 @@ from dataclasses import replace
 from prep.core.errors import PrepError
 from prep.engine.manifest import Manifest
 from prep.text.report import source_warnings
-from prep.tokens.encoding.lookup import find_tokenizer
+from prep.tokenizers.lookup import find_tokenizer
 from prep.tokens.formats import FORMATS
 from prep.tokens.stats import TokenizerRecord, token_stats, tokenize_stats
 

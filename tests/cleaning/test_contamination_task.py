@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import prep
-from prep.cli import main
+from prep.cli.main import main
 from prep.core.errors import ConflictError
 from prep.engine.manifest import manifests_in
 from prep.inspection.rebuild import command

@@ -1,4 +1,4 @@
-"""`out` as a URL, on fsspec's in-memory file system. tests/remote/test_s3_output.py uses a real S3 server."""
+"""`out` as a URL, on fsspec's in-memory file system. tests/stores/test_s3_output.py uses a real S3 server."""
 
 import inspect
 import itertools
@@ -12,14 +12,14 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from prep.cli import main
+from prep.cli.main import main
+from prep.cli.run import run_job
 from prep.core.errors import ConflictError, OutputError, PrepError, SettingsError
 from prep.engine import build, decide, lease, pieces, uploading_stage, uploads
 from prep.engine.stage import work_stem
-from prep.jobs.run import run_job
-from prep.remote.lookup import find
-from prep.remote.object_stores import with_errors_translated
-from prep.remote.output_store import FsspecStore, StoreError, parts_to_copy
+from prep.stores.lookup import find
+from prep.stores.object_stores import with_errors_translated
+from prep.stores.output_store import FsspecStore, StoreError, parts_to_copy
 from tests.faults.jobs import line_of, make_inputs, request
 
 pytestmark = pytest.mark.usefixtures("short_lease")

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from prep.config.overrides import rewrite
-from prep.config.presets import Presets
-from prep.jobs.run import run_job
-from prep.sweeps.jobs import jobs_of
+from prep.cli.jobs import jobs_of
+from prep.cli.overrides import rewrite
+from prep.cli.presets import Presets
+from prep.cli.run import run_job
 from tests.gguf_made import write_gguf
 from tests.safetensors_made import write
 
@@ -235,7 +235,7 @@ def shrink_units():
     from prep.chat.sft import splits
     from prep.cleaning import scan
     from prep.engine import stream
-    from prep.hidden_states import sample_parts
+    from prep.inference import sample_parts
     from prep.text import corpus
     from prep.text.readers import framing
     from prep.tokens import parts

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from prep.jobs.run import run_job
+from prep.cli.run import run_job
 from tests.faults import promises
 from tests.faults.child import BUG, DONE, KILLED, REFUSED, STOPPED, Child, die, mount_tmpfs, obey_permissions
 

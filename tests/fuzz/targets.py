@@ -15,9 +15,9 @@ from omegaconf import OmegaConf
 from prep.checkpoints import metadata
 from prep.checkpoints.checkpoint import open_checkpoint
 from prep.checkpoints.header import Spec, encode_header
-from prep.config.errors import hydra_errors
-from prep.config.overrides import as_typed, rewrite
-from prep.config.presets import Presets
+from prep.cli.errors import hydra_errors
+from prep.cli.overrides import as_typed, rewrite
+from prep.cli.presets import Presets
 from prep.core import settings
 from prep.core.errors import PrepError
 from prep.core.quantities import parse_count, parse_size, show_count, show_size

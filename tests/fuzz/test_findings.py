@@ -8,7 +8,7 @@ import pytest
 
 from prep.checkpoints.checkpoint import open_checkpoint
 from prep.checkpoints.metadata import LAYERS, listed_layers
-from prep.config.overrides import quoted
+from prep.cli.overrides import quoted
 from prep.core.errors import InputError, SettingsError
 from prep.core.quantities import parse_count
 from prep.core.secrets import redact, redact_all

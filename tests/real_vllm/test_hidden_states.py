@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import prep
-from prep.hidden_states.payload import Payload, distance
+from prep.inference.payload import Payload, distance
 from tests.corpora import write_jsonl
 from tests.inspection.made import faults
 from tests.real_vllm.serving import SMOL, served

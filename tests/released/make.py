@@ -17,8 +17,8 @@ import sys
 import tarfile
 from pathlib import Path
 
+from prep.cli.run import run_job
 from prep.engine import stream
-from prep.jobs.run import run_job
 from tests.faults.child import DONE, KILLED, Child, die
 from tests.faults.jobs import JOBS, line_of, make_inputs, request
 from tests.faults.steps import Steps

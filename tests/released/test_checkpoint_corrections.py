@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import save_file
 
 from prep import PrepError
-from prep.cli import main
-from prep.jobs.run import run_job
+from prep.cli.main import main
+from prep.cli.run import run_job
 from tests.faults.jobs import request
 from tests.inspection.made import described, faults
 from tests.safetensors_made import contents

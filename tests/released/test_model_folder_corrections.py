@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from prep import PrepError
-from prep.jobs.run import run_job
+from prep.cli.run import run_job
 from tests.faults.jobs import request
 from tests.inspection.made import faults
 from tests.models_made import model, tokenizer

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from prep import PrepError
+from prep.cli.run import run_job
 from prep.engine.manifest import manifests_in
-from prep.jobs.run import run_job
 from tests.faults.jobs import JOBS, request
 from tests.faults.promises import Folder
 from tests.inspection.made import faults

@@ -15,7 +15,7 @@ import pytest
 
 from prep.cleaning import clean as steps
 from prep.cleaning import parts, screen, writing
-from prep.cli import main
+from prep.cli.main import main
 from prep.core.errors import InputError, OutputError, SettingsError
 from prep.engine.manifest import Manifest
 from prep.inspection.cleaned import content

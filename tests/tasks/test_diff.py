@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import prep
-from prep.cli import main
+from prep.cli.main import main
 from tests.gguf_made import write_gguf
 from tests.safetensors_made import every_kind, run, tensor, write
 

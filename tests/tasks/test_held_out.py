@@ -8,7 +8,7 @@ import pytest
 
 import prep
 from prep import PrepError
-from prep.cli import main
+from prep.cli.main import main
 from prep.engine import stream
 from prep.text.readers import framing, plain
 from prep.tokens import held_out

@@ -18,11 +18,11 @@ from safetensors.torch import load_file, save_file
 
 import prep
 from prep.engine.manifest import manifests_in
-from prep.hidden_states import arrow_dataset, cpu_matmul, transformers_backend
-from prep.hidden_states.arrow_dataset import SampleIds
-from prep.hidden_states.folder import DATA, INFO, STATE
-from prep.hidden_states.payload import Payload
-from prep.hidden_states.transformers_backend import TransformersBackend
+from prep.inference import arrow_dataset, cpu_matmul, transformers_backend
+from prep.inference.arrow_dataset import SampleIds
+from prep.inference.folder import DATA, INFO, STATE
+from prep.inference.payload import Payload
+from prep.inference.transformers_backend import TransformersBackend
 
 ROWS = [[n + 1, *np.random.default_rng(n).integers(20, 60, 19 + n % 3).tolist()] for n in range(10)]
 """A row's first id is its number plus one."""

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import prep
-from prep.hidden_states.adoption import TOLERANCE
-from prep.hidden_states.payload import Payload, distance
+from prep.inference.adoption import TOLERANCE
+from prep.inference.payload import Payload, distance
 from tests.conftest import ROOT
 
 pytestmark = pytest.mark.peer

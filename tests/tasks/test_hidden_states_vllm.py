@@ -18,9 +18,9 @@ from safetensors.torch import load_file, save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import prep
-from prep.hidden_states.server_command import server_command
-from prep.hidden_states.vllm_backend import Server
-from prep.remote.retry import Transient
+from prep.inference.server_command import server_command
+from prep.inference.vllm_backend import Server
+from prep.stores.retry import Transient
 from tests.inspection.made import faults
 from tests.servers import FileServer
 from tests.vllm_server import VllmServer, printed_command

@@ -12,13 +12,13 @@ import pytest
 import yaml
 
 from prep import PrepError
-from prep.config.overrides import rewrite
-from prep.config.presets import Presets
+from prep.cli.command import run_command
+from prep.cli.overrides import rewrite
+from prep.cli.presets import Presets
 from prep.engine.inputs import Input
 from prep.engine.locks import Lock
 from prep.engine.manifest import Manifest
 from prep.inspection import artifact
-from prep.sweeps.command import run_command
 from prep.tasks import inspect
 from prep.tokens.formats import FORMATS
 from tests.corpora import expected, texts, write_jsonl

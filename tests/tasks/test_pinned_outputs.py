@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from prep.jobs.run import run_job
+from prep.cli.run import run_job
 from tests.faults.jobs import FAULT_JOBS, line_of, make_inputs, request
 from tests.faults.promises import Folder
 

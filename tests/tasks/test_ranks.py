@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from prep import PrepError
-from prep.cli import main
+from prep.cli.main import main
 from prep.engine import stream
 from prep.text import corpus
 from prep.text.readers import framing

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 
 import prep
 from prep.chat.encoder import ChatEncoder
-from prep.hidden_states import report
+from prep.inference import report
 from prep.text.readers import framing
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -268,7 +268,7 @@ def test_neither_workers_nor_interruptions_change_a_byte(name, shuffle, monkeypa
             raise KeyboardInterrupt
         return samples(self, text, is_record)
 
-    monkeypatch.setattr("prep.hidden_states.sample_parts.PART_SECONDS", 0)
+    monkeypatch.setattr("prep.inference.sample_parts.PART_SECONDS", 0)
     monkeypatch.setattr(ChatEncoder, "_plan", interrupted)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
@@ -288,8 +288,8 @@ def rendered(monkeypatch):
     monkeypatch.setattr(
         ChatEncoder, "_plan", lambda self, *row: (seen.append(row[0]), samples(self, *row))[1]
     )
-    monkeypatch.setattr("prep.hidden_states.rendering._SLICE_ROWS", 2)
-    monkeypatch.setattr("prep.hidden_states.sample_parts.PART_SECONDS", 0)
+    monkeypatch.setattr("prep.inference.rendering._SLICE_ROWS", 2)
+    monkeypatch.setattr("prep.inference.sample_parts.PART_SECONDS", 0)
     monkeypatch.setattr("prep.text.readers.framing.CHUNK", 500)
     return seen
 

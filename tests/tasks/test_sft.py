@@ -18,7 +18,7 @@ import pytest
 
 from prep.chat.sft import chunks, shard, splits, workers, writing
 from prep.chat.sft.trainers import TRAINERS
-from prep.cli import main
+from prep.cli.main import main
 from prep.core.errors import InputError, PrepError, SettingsError
 from prep.engine.manifest import Manifest
 from prep.inspection.sft import content

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from prep.core.errors import InputError, InputUnavailable
-from prep.remote import retry
+from prep.stores import retry
 from prep.text.batch import ReadOptions
 from prep.text.corpus import Corpus, Position, read_units
 from prep.text.urls import find_url

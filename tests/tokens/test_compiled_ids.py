@@ -12,15 +12,15 @@ from tokenizers import Regex, pre_tokenizers
 
 from benchmarks.tokenizer_files import ON_HUB, STRUCTURES, tokenizer_of
 from prep.core.ragged import utf8_rows
-from prep.tokens.documents import blocks
-from prep.tokens.encoding.compiled import pipeline
-from prep.tokens.encoding.compiled.spans import Scratch, spans_of
-from prep.tokens.encoding.compiled.split_point import split_point
-from prep.tokens.encoding.compiled.splitter import Splitter
-from prep.tokens.encoding.compiled.steps import Split, read_recipe
-from prep.tokens.encoding.encoder import Encoder, _fragments
-from prep.tokens.encoding.lookup import find_tokenizer
-from prep.tokens.encoding.tokenizer import Unsupported
+from prep.tokenizers.compiled import pipeline
+from prep.tokenizers.compiled.spans import Scratch, spans_of
+from prep.tokenizers.compiled.split_point import split_point
+from prep.tokenizers.compiled.splitter import Splitter
+from prep.tokenizers.compiled.steps import Split, read_recipe
+from prep.tokenizers.documents import blocks
+from prep.tokenizers.encoder import Encoder, _fragments
+from prep.tokenizers.lookup import find_tokenizer
+from prep.tokenizers.tokenizer import Unsupported
 from tests import tokenizer_families as families
 from tests import tokenizers_made as made
 from tests.corpora import texts

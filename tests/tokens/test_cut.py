@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from prep.engine.plan import Job, Target
 from prep.engine.stage import Stage
 from prep.engine.stream import Stream
+from prep.tokenizers.documents import Documents, as_array
 from prep.tokens.cut import Budget, Cut
-from prep.tokens.documents import Documents, as_array
 from prep.tokens.held_out import SeenTexts
 from tests.corpora import cut_documents
 

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prep import PrepError
-from prep.tokens.documents import blocks
-from prep.tokens.encoding import fast
-from prep.tokens.encoding.encoder import Encoder
-from prep.tokens.encoding.lookup import find_tokenizer
+from prep.tokenizers import fast
+from prep.tokenizers.documents import blocks
+from prep.tokenizers.encoder import Encoder
+from prep.tokenizers.lookup import find_tokenizer
 from tests.corpora import EOT, gpt2
 
 TRICKY = st.lists(

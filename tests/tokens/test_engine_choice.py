@@ -9,9 +9,9 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 import prep
-from prep.tokens.encoding import compiled_path
-from prep.tokens.encoding.encoder import Encoder
-from prep.tokens.encoding.lookup import find_tokenizer
+from prep.tokenizers import compiled_path
+from prep.tokenizers.encoder import Encoder
+from prep.tokenizers.lookup import find_tokenizer
 from tests import tokenizer_families as families
 from tests import tokenizers_made as made
 

@@ -17,9 +17,9 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 
 from prep import PrepError
 from prep.core.errors import InputUnavailable
-from prep.tokens.documents import blocks
-from prep.tokens.encoding.encoder import Encoder
-from prep.tokens.encoding.lookup import find_tokenizer
+from prep.tokenizers.documents import blocks
+from prep.tokenizers.encoder import Encoder
+from prep.tokenizers.lookup import find_tokenizer
 from tests import tokenizers_made as made
 from tests.corpora import texts
 

@@ -18,8 +18,8 @@ from tokenizers import AddedToken, Tokenizer, processors
 from prep import PrepError
 from prep.core.settings import parse_settings
 from prep.tasks.tokenizer import TokenizerSettings
-from prep.tokens.encoding.encoder import Encoder
-from prep.tokens.encoding.lookup import find_tokenizer
+from prep.tokenizers.encoder import Encoder
+from prep.tokenizers.lookup import find_tokenizer
 from tests import tokenizers_made as made
 from tests.corpora import EOT, gpt2, tokenize, write_jsonl, written
 

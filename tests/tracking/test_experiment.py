@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 
-from prep.jobs.request import parse_request
+from prep.cli.request import parse_request
 from prep.tracking.record import Store
 from tests.servers import FileServer
 from tests.tracking.conftest import start

@@ -9,7 +9,7 @@ import pytest
 from filelock import FileLock
 
 import prep
-from prep.cli import main
+from prep.cli.main import main
 from prep.engine.manifest import Manifest
 from prep.tracking.manifest_link import link_manifest
 from tests.corpora import texts, write_jsonl

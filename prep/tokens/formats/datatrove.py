@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from prep.core.errors import InputError
 from prep.core.quantities import show_count
 from prep.engine.manifest import Manifest
-from prep.remote.local import read_head
+from prep.stores.local import read_head
 from prep.tokens.formats.format import Companion, Format, ShardInfo, check_coverage, index_path
 from prep.tokens.stats import TokenizerRecord
 
@@ -74,7 +74,7 @@ def _warnings(manifest: Manifest, tokenizer: TokenizerRecord) -> Iterator[str]:
     if os.path.isabs(name) and name.endswith(".json"):
         yield f"{problem} Save it in a folder as tokenizer.json, and give that folder as tokenizer.name."
     elif "/" not in name and not os.path.isabs(name):
-        command = shlex.join([sys.executable, "-m", "prep.tokens.encoding.export", name])
+        command = shlex.join([sys.executable, "-m", "prep.tokenizers.export", name])
         yield (
             f"{problem} Run this in the folder where nanotron starts, to save it there as ./{name}, "
             f"and set tokenizer_name_or_path to {name}:\n  {command}"

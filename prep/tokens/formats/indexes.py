@@ -9,7 +9,7 @@ import numpy as np
 
 from prep.core.arrays import Array
 from prep.core.errors import InputError
-from prep.tokens.documents import Ids, blocks
+from prep.tokenizers.documents import Ids, blocks
 from prep.tokens.stats import TokenizerRecord
 
 _BLOCK = 1 << 18

@@ -10,7 +10,7 @@ import numpy as np
 from prep.core.arrays import Array
 from prep.engine.stream import Stream
 from prep.engine.workfile import WorkFile
-from prep.tokens.documents import Documents, FileIds, Ids, as_array
+from prep.tokenizers.documents import Documents, FileIds, Ids, as_array
 from prep.tokens.formats.indexes import Shard
 from prep.tokens.formats.layout import FileLayout, split_of
 from prep.tokens.stats import TokenizerRecord

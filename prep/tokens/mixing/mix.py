@@ -18,10 +18,10 @@ from prep.engine.spill.scratch import discarding_if_damaged
 from prep.engine.stage import Stage
 from prep.engine.stream import Stream
 from prep.engine.units import run_rank_share, run_remaining
+from prep.tokenizers.documents import Documents
+from prep.tokenizers.lookup import find_tokenizer
 from prep.tokens import offset_index
 from prep.tokens.cut import fits_budget
-from prep.tokens.documents import Documents
-from prep.tokens.encoding.lookup import find_tokenizer
 from prep.tokens.formats.layout import FileLayout
 from prep.tokens.mixing.batch import Batch
 from prep.tokens.mixing.pieces import as_units, threads_of

@@ -13,7 +13,7 @@ from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.core.progress import Progress
 from prep.engine.spill.arrays import grouped
-from prep.tokens.documents import FileIds, blocks
+from prep.tokenizers.documents import FileIds, blocks
 from prep.tokens.mixing import reading, selection
 from prep.tokens.mixing.batch import Batch
 from prep.tokens.mixing.hashing import hash_start

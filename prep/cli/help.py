@@ -1,0 +1,151 @@
+"""Writes `--help` and the key reference from the settings dataclasses."""
+
+import itertools
+import re
+import shutil
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from prep.cli.presets import COMMON_GROUPS, CONF, Presets, typed_values
+from prep.cli.request import Common
+from prep.core.console import aligned, safe
+from prep.core.errors import SettingsError
+from prep.core.names import natural_key
+from prep.core.settings import Key, keys_of
+from prep.tasks import NAMES, find_task, plugins
+
+_USAGE = """\
+prep prepares what an ML experiment reads.
+
+Usage: prep task=NAME key=value ...
+
+Tasks:
+{tasks}
+
+Experiments, which are presets of whole jobs and pipelines:
+{experiments}
+
+Flags:
+{flags}
+
+Try it: prep experiment=quickstart"""
+_FLAGS = {
+    "task=NAME --help": "The keys of a task, with an example.",
+    "experiment=NAME --help": "What an experiment does, and its steps.",
+    "-m": "Sweep over the values between commas: -m tokens=10M,100M.",
+    "--config-dir DIR": "Add your own presets.",
+    "--config-name FILE": "Run a config file, such as the config.yaml that a run recorded.",
+    "--completion": 'Tab completion for bash and zsh: eval "$(prep --completion)".',
+    "--cfg job": "Print the composed config, and run nothing.",
+    "--hydra-help": "List every flag, and Hydra's config groups.",
+    "--version": "Print prep's version.",
+}
+HELP_IS_FIXED = (
+    "hydra.help is not supported: prep writes its help from each task's keys. See prep task=NAME --help."
+)
+_REFERENCE = """\
+# Keys
+
+`make docs` writes this page from the settings themselves, and `--help` prints the same for one task.
+[Command line](command-line.md#values) says how values are typed."""
+
+
+def help_for(typed: Sequence[str], presets: Presets) -> str:
+    """Return the help for a command line: its task's, or the list of tasks if it names none."""
+    if any(word.lstrip("+").startswith(("hydra.help", "hydra/help")) for word in typed):
+        raise SettingsError(HELP_IS_FIXED)
+    if not (task := presets.task_of(typed)):
+        return general_help(presets)
+    experiment = typed_values(typed).get("experiment")
+    if not (path := presets.find(f"experiment/{experiment}")):
+        return task_help(task, presets)
+    return safe(f"{experiment_help(str(experiment), path)}\n\n") + task_help(task, presets)
+
+
+def experiment_help(name: str, path: Path) -> str:
+    """Describe an experiment by its opening comments, and list its steps with the keys that it sets."""
+    from prep.cli.overrides import from_python
+    from prep.core.yaml_files import read_yaml
+
+    opening = itertools.takewhile(lambda line: line.startswith("#"), path.read_text("utf-8").splitlines())
+    about = "\n".join(line.lstrip("# ") for line in opening if "@package" not in line)
+    lines = [f"experiment={name}: {about}".rstrip(": ")]
+    if isinstance(body := read_yaml(path), dict) and isinstance(steps := body.get("steps"), dict):
+        rows = {str(n): " ".join(from_python(keys)) for n, keys in steps.items() if isinstance(keys, dict)}
+        lines += ["", "Steps, whose keys you set with steps.NAME.KEY=VALUE:", aligned(rows)]
+    return "\n".join(lines)
+
+
+def general_help(presets: Presets) -> str:
+    tasks = {name: _about(name) for name in NAMES}
+    for each in plugins.installed():  # described without importing them
+        if each.name in NAMES:
+            tasks[each.reference] = f"The plugin {each.name} of {each.package}, hidden by the built-in task."
+        else:
+            tasks[each.name] = f"{each.summary} (plugin: {each.package})".strip()
+    experiments = textwrap.indent(textwrap.fill(", ".join(_choices("experiment", presets)), 100), "  ")
+    return safe(_USAGE.format(tasks=aligned(tasks), experiments=experiments, flags=aligned(_FLAGS)))
+
+
+def _about(task: str) -> str:
+    """Read a task's description from its YAML file, since importing every task would double the time."""
+    found = re.search(r"(?m)^# ([A-Z].*\.)$", (CONF / "task" / f"{task}.yaml").read_text("utf-8"))
+    return found[1] if found else find_task(task).about
+
+
+def task_help(typed: str, presets: Presets) -> str:
+    task, groups = find_task(typed), [*presets.task_groups(typed), *COMMON_GROUPS]
+    choices = [(group, ", ".join(_choices(group, presets))) for group in groups]
+    tables = {
+        "Keys": list(_described(task.settings)),
+        "Keys of every task": list(_described(Common)),
+        "Groups, whose presets set several keys": choices,
+    }
+    width = max(len(name) for rows in tables.values() for name, _ in rows) + 4
+    columns = max(shutil.get_terminal_size((110, 0)).columns, width + 40)
+    lines = [f"{task.name}: {task.about}", "", f"Example: prep task={typed} {task.example}"]
+    for title, rows in tables.items():
+        lines += ["", f"{title}:"]
+        for name, text in rows:
+            lines += textwrap.wrap(
+                text or "-", columns, initial_indent=f"  {name}".ljust(width), subsequent_indent=" " * width
+            )
+    return "\n".join(lines)
+
+
+def key_reference() -> str:
+    """Return the page docs/keys.md."""
+    parts = [_REFERENCE, "## Every task", *_tables(Common, COMMON_GROUPS)]
+    for task in map(find_task, NAMES):
+        parts += [f"## {task.name}", task.about, *_tables(task.settings, Presets().task_groups(task.name))]
+    return "\n\n".join(parts)
+
+
+def _tables(settings_type: Any, groups: Sequence[str]) -> Iterator[str]:
+    rows = ["| key | default | meaning |", "| --- | --- | --- |"]
+    for name, key in keys_of(settings_type):
+        default = "" if key.typed is None else f"`{_default(key)}`"
+        meaning = key.help.replace("|", r"\|").replace("<", r"\<")
+        rows.append(f"| `{name}` | {default} | {meaning} |")
+    yield "\n".join(rows)
+    if groups:
+        rows = [f"| `{group}` | `{'`, `'.join(_choices(group, Presets()))}` |" for group in groups]
+        yield "\n".join(["| group | presets |", "| --- | --- |", *rows])
+
+
+def _described(settings_type: Any) -> Iterator[tuple[str, str]]:
+    """Yield each key as `name=default`, with its help."""
+    for name, key in keys_of(settings_type):
+        yield name if key.typed is None else f"{name}={_default(key)}", key.help
+
+
+def _default(key: Key) -> str:
+    if isinstance(key.typed, list):
+        return ",".join(map(str, key.typed))
+    return str(key.typed).lower() if isinstance(key.typed, bool) else str(key.typed)
+
+
+def _choices(group: str, presets: Presets) -> list[str]:
+    return sorted(presets.options(group), key=natural_key)

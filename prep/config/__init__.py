@@ -1,1 +1,0 @@
-"""Composes a config with Hydra from what the user typed, and answers help and completion."""

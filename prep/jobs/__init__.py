@@ -1,1 +1,0 @@
-"""One job: its request, its run, its result and its summary."""

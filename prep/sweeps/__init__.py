@@ -1,1 +1,0 @@
-"""Runs several jobs as one command: sweeps, pipelines, and the ranks of a job under a launcher."""

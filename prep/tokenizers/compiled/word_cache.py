@@ -1,0 +1,180 @@
+"""A cache from short texts to their ids, of fixed size. It is emptied when it is full."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from prep.core.arrays import Array
+from prep.core.compiled import inline, kernel
+from prep.core.ragged import Ragged
+from prep.tokenizers.compiled.memory import copy, get, load, prefetch, put
+from prep.tokenizers.compiled.spans import PADDING, Scratch, Spans, spliced
+
+# A slot is eight uint32, half a cache line: four of key, the number of ids, and up to three ids.
+# A short word is its own key, with its size in the last byte. A long word's key is its hash and its size.
+_SLOT, _COUNT, _IDS = 8, 4, 5
+_SHORT, _INLINE = 15, 3
+_TEXT = 7
+"""Where a long word's slot says where its text is. Its ids, and any more than three, are in the pool."""
+_LONGEST = 128
+_PENDING = 0xFFFFFFFF
+"""The count of a word that is being encoded. In place of ids, the slot holds its number among the misses."""
+_PROBES = 32
+_AHEAD = 64
+_SLOTS_USED, _TEXT_USED, _POOL_USED, _FULL = range(4)
+_MIX, _REMIX = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD6E8FEB86659FD93)
+_MASKS = np.array([(1 << 8 * min(max(size, 0), 8)) - 1 for size in range(-8, _SHORT + 1)], np.uint64)
+
+
+class WordCache:
+    """One thread's cache. It takes 48 bytes per slot, and is of no use after `encode` has raised."""
+
+    def __init__(self, slots: int) -> None:
+        assert slots & (slots - 1) == 0
+        memory = np.zeros((slots + 2) * _SLOT, np.uint32)
+        self._table = memory[-memory.ctypes.data % 64 // 4 :][: slots * _SLOT]
+        self._texts = np.empty(8 * slots + PADDING, np.uint8)
+        self._pool = np.empty(2 * slots, np.uint32)
+        self._used = np.zeros(4, np.int64)
+        self._scratch = Scratch()
+
+    def encode(self, words: Spans, encode_new: Callable[[Spans], Ragged]) -> Ragged:
+        """Return the ids of each group of words, valid until the next call. `encode_new` gets the unknown words."""
+        count, groups = len(words.starts), len(words.groups)
+        room = _INLINE * count + words.size
+        ids = self._scratch.integers("ids", 1, room // 2 + 1)[0].view(np.uint32)[:room]
+        bounds, before = np.empty(groups, np.int64), np.empty(groups, np.int64)
+        places, which, new_words, slots = self._scratch.integers("misses", 4, count)
+        stores = self._table, self._texts, self._pool, self._used
+        keys = np.empty(3 * _AHEAD, np.uint64)
+        source = words.text.data, words.starts, words.ends, words.groups
+        missed = _look_up(*source, *stores, keys, ids, bounds, before, places, which, new_words, slots)
+        found = Ragged(ids[: bounds[-1]], bounds)
+        if not missed:
+            return found
+        starts, ends = words.starts[new_words[:missed]], words.ends[new_words[:missed]]
+        new = encode_new(Spans(words.text, starts, ends, np.arange(missed + 1), int((ends - starts).sum())))
+        _store(slots[:missed], *new, self._table, self._pool, self._used)
+        if self._used[_FULL]:
+            self._table[:] = self._used[:] = 0
+        return spliced(found, places[: before[-1]], before, new, which[: before[-1]])
+
+
+@inline
+def _same(data: Array, start: int, texts: Array, at: int, size: int) -> bool:
+    different = load(data, start + size - 8) ^ load(texts, at + size - 8)
+    for offset in range(0, size - 8, 8):
+        different |= load(data, start + offset) ^ load(texts, at + offset)
+    return bool(different == 0)
+
+
+@kernel
+def _look_up(
+    data: Array,
+    starts: Array,
+    ends: Array,
+    groups: Array,
+    table: Array,
+    texts: Array,
+    pool: Array,
+    used: Array,
+    keys: Array,
+    ids: Array,
+    bounds: Array,
+    before: Array,
+    places: Array,
+    which: Array,
+    new_words: Array,
+    slots: Array,
+) -> int:
+    """Write the ids of the known words, and return the number of distinct unknown ones.
+
+    Those go to `new_words` and their `slots`. `places` and `which` say where in `ids` each of them belongs.
+    """
+    mask, words = len(table) - _SLOT, len(starts)
+    written = missed = hole = group = 0
+    spare = len(ids) - _INLINE * words
+    for base in range(0, words, _AHEAD):
+        stop = min(base + _AHEAD, words)
+        for word in range(base, stop):
+            start = get(starts, word)
+            size = get(ends, word) - start
+            if size <= _SHORT:
+                low = load(data, start) & load(_MASKS, size + 8)
+                high = load(data, start + 8) & load(_MASKS, size) | np.uint64(size + 1) << np.uint64(56)
+            else:
+                low, high = load(data, start + size - 8), np.uint64(size)
+                for offset in range(0, min(size, _LONGEST) - 8, 8):
+                    low = (low ^ low >> np.uint64(29)) * _REMIX + load(data, start + offset)
+            mixed = low * _MIX + high * _REMIX
+            slot = np.int64((mixed ^ mixed >> np.uint64(32)) * _MIX >> np.uint64(32)) & mask
+            prefetch(table, slot)
+            put(keys, 3 * (word - base), low)
+            put(keys, 3 * (word - base) + 1, high)
+            put(keys, 3 * (word - base) + 2, slot)
+
+        for word in range(base, stop):
+            while get(groups, group) == word:
+                bounds[group], before[group] = written, hole
+                group += 1
+            low, high = load(keys, 3 * (word - base)), load(keys, 3 * (word - base) + 1)
+            slot, short = get(keys, 3 * (word - base) + 2), high >> np.uint64(56) != 0
+            found = False
+            for _ in range(_PROBES):
+                found = (load(table, slot) == low) & (load(table, slot + 2) == high)
+                if found or not load(table, slot + 2):
+                    break
+                slot = slot + _SLOT & mask
+            count = get(table, slot + _COUNT)
+            if found & short & (count <= _INLINE):
+                copy(ids, written, table, slot + _IDS, _INLINE)
+                written += count
+                continue
+
+            start = get(starts, word)
+            size = get(ends, word) - start
+            found = found and (short or _same(data, start, texts, get(table, slot + _TEXT), size))
+            if found and count <= spare and count != _PENDING:
+                copy(ids, written, pool, get(table, slot + _IDS), count)
+                written += count
+                spare -= count
+                continue
+            places[hole] = written
+            if found and count == _PENDING:
+                which[hole] = get(table, slot + _IDS)
+                hole += 1
+                continue
+            which[hole], new_words[missed], slots[missed] = missed, word, -1
+            if used[_SLOTS_USED] * _SLOT * 2 > len(table) or used[_TEXT_USED] + _LONGEST > len(texts):
+                used[_FULL] = 1
+            elif size <= _LONGEST and not load(table, slot + 2):
+                for half in range(4):
+                    table[slot + half] = (low if half < 2 else high) >> np.uint64(half % 2 * 32)
+                table[slot + _COUNT], table[slot + _IDS], slots[missed] = _PENDING, missed, slot
+                used[_SLOTS_USED] += 1
+                if not short:
+                    table[slot + _TEXT] = used[_TEXT_USED]
+                    copy(texts, used[_TEXT_USED], data, start, size)
+                    used[_TEXT_USED] += size
+            hole += 1
+            missed += 1
+    for rest in range(group, len(groups)):
+        bounds[rest], before[rest] = written, hole
+    return missed
+
+
+@kernel
+def _store(slots: Array, ids: Array, bounds: Array, table: Array, pool: Array, used: Array) -> None:
+    for miss in range(len(slots)):
+        slot, count = slots[miss], bounds[miss + 1] - bounds[miss]
+        if slot < 0:
+            continue
+        table[slot + _COUNT] = count
+        if count <= _INLINE and load(table, slot + 2) >> np.uint64(56):
+            copy(table, slot + _IDS, ids, bounds[miss], count)
+        elif used[_POOL_USED] + count <= len(pool):
+            table[slot + _IDS] = used[_POOL_USED]
+            copy(pool, used[_POOL_USED], ids, bounds[miss], count)
+            used[_POOL_USED] += count
+        else:
+            used[_FULL] = 1
