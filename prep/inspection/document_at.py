@@ -14,10 +14,10 @@ from prep.engine.lineage import owner_of
 from prep.engine.manifest import Manifest
 from prep.inspection.artifact import reading_manifest
 from prep.inspection.document_report import DocumentReport, Step
-from prep.inspection.recorded_inputs import RecordedDataset, State, possible_paths
 from prep.inspection.token_artifacts import find_manifest, open_input, open_train
 from prep.text.batch import DocumentId
 from prep.text.corpus import Corpus
+from prep.text.recorded import RecordedDataset, State, possible_paths
 from prep.text.text_artifact import dataset_entries
 from prep.tokenizers.encoder import Encoder
 from prep.tokenizers.lookup import find_tokenizer

@@ -14,7 +14,7 @@ from prep.core.settings import is_hub_id, keys_of, list_of, parse_settings, set_
 from prep.engine.inputs import Input
 from prep.engine.plan import Job
 from prep.stores.files import without_query
-from prep.tasks.dataset import Dataset, Source
+from prep.text.dataset import Dataset, Source
 from prep.text.hub_datasets import NoSuchSplit
 from prep.text.source import SourceFile
 

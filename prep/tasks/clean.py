@@ -18,9 +18,9 @@ from prep.engine.stage import Stage
 from prep.engine.unfinished import pinned_commits
 from prep.migrations.cleaning import CORRECTIONS
 from prep.tasks.against import parse_against, resolve_benchmarks
-from prep.tasks.dataset import Dataset
 from prep.tasks.task import Task
 from prep.text.batch import Batch
+from prep.text.dataset import Dataset
 from prep.text.report import refuse_skipped_rows
 
 if TYPE_CHECKING:

@@ -18,8 +18,8 @@ from prep.inference.folder import DATA, FREQUENCIES, INFO, STATE
 from prep.migrations.chats import SAMPLES_CORRECTIONS, inputs_as_recorded
 from prep.migrations.datasets import CORRECTIONS
 from prep.tasks.chat_model import chat_model
-from prep.tasks.dataset import Dataset
 from prep.tasks.task import Task
+from prep.text.dataset import Dataset
 from prep.text.report import refuse_skipped_rows, source_figures, source_warnings
 
 if TYPE_CHECKING:

@@ -22,8 +22,8 @@ from prep.engine.units import Units
 from prep.migrations.chats import SFT_CORRECTIONS, lost_tokens
 from prep.migrations.datasets import SOURCE_CORRECTIONS
 from prep.tasks.chat_model import chat_model
-from prep.tasks.dataset import Dataset
 from prep.tasks.task import Task
+from prep.text.dataset import Dataset
 from prep.text.report import refuse_skipped_rows
 
 if TYPE_CHECKING:

@@ -19,10 +19,10 @@ from prep.engine.stage import Stage
 from prep.engine.unfinished import pinned_commits
 from prep.migrations.datasets import CORRECTIONS
 from prep.migrations.tokens import VAL_IN_TRAIN
-from prep.tasks.dataset import Dataset, Source, is_hub_dataset
 from prep.tasks.task import Task
 from prep.tasks.token_files import TokenFiles
 from prep.tasks.tokenizer import TokenizerSettings
+from prep.text.dataset import Dataset, Source, is_hub_dataset
 from prep.text.hub_datasets import NoSuchSplit
 from prep.text.report import refuse_skipped_rows
 from prep.text.source import SourceFile

@@ -29,7 +29,7 @@ def naming_val_dataset() -> Iterator[None]:
         record.msg, record.args = _DATASET_KEY.sub("val_dataset.", record.getMessage()), ()
         return True
 
-    (logger := logging.getLogger("prep.tasks.dataset")).addFilter(rename)
+    (logger := logging.getLogger("prep.text.dataset")).addFilter(rename)
     try:
         yield
     except PrepError as error:

@@ -27,7 +27,7 @@ READ = """
 import json, sys, types
 from prep.core.errors import PrepError
 from prep.core.settings import parse_settings
-from prep.tasks.dataset import Dataset
+from prep.text.dataset import Dataset
 from prep.text.corpus import Corpus, Position, read_units
 
 for keys in json.loads(sys.argv[1]):

@@ -12,7 +12,7 @@ import prep
 from prep import PrepError
 from prep.core.settings import parse_settings
 from prep.engine.plan import Job
-from prep.tasks.dataset import Dataset
+from prep.text.dataset import Dataset
 from prep.text.readers import framing
 from tests.corpora import expected, texts, tokenize, write_jsonl, written
 from tests.servers import FileServer

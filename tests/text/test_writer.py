@@ -15,10 +15,10 @@ from prep.core.settings import group, parse_settings
 from prep.engine.build import produce
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.workfile import WorkFile
-from prep.tasks.dataset import Dataset
 from prep.text import writer
 from prep.text.batch import LongText
 from prep.text.corpus import Corpus
+from prep.text.dataset import Dataset
 from prep.text.readers import framing, plain
 from prep.text.writer import ParquetWriter
 from tests.corpora import contents, expected, texts, tokenize, write_jsonl, written
