@@ -16,7 +16,7 @@ from prep.engine.plan import Job
 from prep.tasks import revisions_of, task_named
 from prep.tasks.checkpoint_files import STATE_HELP, STRIP_HELP
 from prep.tasks.task import Answer, Query, Task
-from prep.tasks.tokenizer import TokenizerSettings
+from prep.tokenizers.lookup import TokenizerSettings
 from prep.tracking.store import Store
 
 if TYPE_CHECKING:

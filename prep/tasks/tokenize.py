@@ -21,11 +21,11 @@ from prep.migrations.datasets import CORRECTIONS
 from prep.migrations.tokens import VAL_IN_TRAIN
 from prep.tasks.task import Task
 from prep.tasks.token_files import TokenFiles
-from prep.tasks.tokenizer import TokenizerSettings
 from prep.text.dataset import Dataset, Source, is_hub_dataset
 from prep.text.hub_datasets import NoSuchSplit
 from prep.text.report import refuse_skipped_rows
 from prep.text.source import SourceFile
+from prep.tokenizers.lookup import TokenizerSettings
 from prep.tokens import report
 from prep.tokens.budget_check import check_train
 from prep.tokens.stats import TokenizerRecord

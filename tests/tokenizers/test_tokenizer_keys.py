@@ -17,9 +17,8 @@ from tokenizers import AddedToken, Tokenizer, processors
 
 from prep import PrepError
 from prep.core.settings import parse_settings
-from prep.tasks.tokenizer import TokenizerSettings
 from prep.tokenizers.encoder import Encoder
-from prep.tokenizers.lookup import find_tokenizer
+from prep.tokenizers.lookup import TokenizerSettings, find_tokenizer
 from tests import tokenizers_made as made
 from tests.corpora import EOT, gpt2, tokenize, write_jsonl, written
 
@@ -27,7 +26,7 @@ BERT = "sentence-transformers/all-MiniLM-L6-v2"
 FIND = """
 import sys
 from prep import PrepError
-from prep.tasks.tokenizer import TokenizerSettings
+from prep.tokenizers.lookup import TokenizerSettings
 for name in sys.argv[1:]:
     try:
         found = TokenizerSettings(name).find()
