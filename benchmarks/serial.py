@@ -12,7 +12,7 @@ from unittest import mock
 import prep
 from benchmarks import corpus
 from benchmarks.measure import Bench, Row
-from prep.engine.hashes import BlockHash, Hash
+from prep.engine.manifest import BlockHash, Hash
 from prep.tokens.tokenize import Blocks, Tokenization
 
 

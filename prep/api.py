@@ -5,12 +5,12 @@ from prep.core.errors import InputError, PrepError, SettingsError
 from prep.core.quantities import parse_count, parse_size
 from prep.core.sections import Bars, Table
 from prep.core.settings import Role, flag, group, key, list_of, location, number, one_of, positive, text
-from prep.engine.inputs import Input
+from prep.engine.lineage import Correction
 from prep.engine.manifest import Manifest
 from prep.engine.plan import Job, Outcome, Plan, Target
-from prep.engine.revisions import Correction
 from prep.engine.stage import Stage
 from prep.engine.units import Unit, Units
+from prep.stores.files import Input
 from prep.tasks.input_files import files_in
 from prep.tasks.task import Task
 

@@ -33,8 +33,8 @@ def own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def short_lease(monkeypatch):
     """A job that follows a dead one on a URL waits a moment instead of seconds."""
-    monkeypatch.setattr("prep.engine.lease.RENEWAL_SECONDS", 0.04)
-    monkeypatch.setattr("prep.engine.lease.EXPIRY_SECONDS", 0.3)
+    monkeypatch.setattr("prep.engine.locks.RENEWAL_SECONDS", 0.04)
+    monkeypatch.setattr("prep.engine.locks.EXPIRY_SECONDS", 0.3)
 
 
 class CommandLine:

@@ -17,7 +17,7 @@ from prep.chat.turns import BadChat, Chat, Turn
 from prep.chat.vocabulary import Vocabulary, shared_length
 from prep.core.arrays import Array
 from prep.core.errors import InputError, SettingsError
-from prep.stores.models import ModelFiles
+from prep.stores.hub import ModelFiles
 
 _BATCH_CHARS = 1 << 21
 _SHORT_OPENING = 3

@@ -12,7 +12,7 @@ from typing import Any
 
 from prep.core.errors import InputError, InputUnavailable, SettingsError, one_line
 from prep.core.names import printable
-from prep.stores.models import HubModel, ModelFiles
+from prep.stores.hub import HubModel, ModelFiles
 from prep.tokenizers.tokenizer import Json
 
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}

@@ -28,9 +28,9 @@ from prep.checkpoints.readers.states import choose_state
 from prep.checkpoints.readers.torch_files import entries_of
 from prep.core.errors import InputError, InputUnavailable, SettingsError, not_found
 from prep.core.names import natural_key, printable, some, stays_inside
-from prep.engine.inputs import Input
 from prep.engine.lineage import by_hash
 from prep.engine.manifest import can_be_path
+from prep.stores.files import Input
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from prep.core.threads import ordered_map
 from prep.engine.manifest import FileEntry
 from prep.engine.stage import Stage
 from prep.engine.units import Unit, Units
-from prep.stores.local import files_kept_open
+from prep.stores.files import files_kept_open
 
 _MOST_FILES_AT_ONCE = 8
 

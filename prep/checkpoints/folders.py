@@ -13,9 +13,8 @@ from prep.core.errors import InputError, InputUnavailable
 from prep.core.names import printable
 from prep.core.nesting import check_nesting
 from prep.core.signatures import identify_file
-from prep.engine.inputs import Input
-from prep.stores.local import read_exactly
-from prep.stores.models import HubModel
+from prep.stores.files import Input, read_exactly
+from prep.stores.hub import HubModel
 
 _JSON_LIMIT = 100_000_000
 

@@ -15,7 +15,7 @@ from prep.checkpoints.readers.names import torch_sets
 from prep.checkpoints.readers.states import TOP
 from prep.core.errors import InputError
 from prep.core.names import printable, some
-from prep.engine.inputs import Input
+from prep.stores.files import Input
 
 
 @dataclass(frozen=True)

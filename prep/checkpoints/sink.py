@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 from prep.checkpoints.header import Metadata, S, encode_header, file_order, keeps_alignment, tail_rank
-from prep.engine.fingerprint import digest
-from prep.engine.manifest import FileEntry
+from prep.engine.manifest import FileEntry, digest
 from prep.engine.stage import Stage
 from prep.engine.stream import Stream
 

@@ -13,10 +13,9 @@ from prep.cleaning.scan import blocks_of, scan, stored_parts
 from prep.cleaning.screen import Screen
 from prep.cleaning.stats import gather_stats
 from prep.cleaning.survey import survey
-from prep.engine.job import Job
+from prep.engine.job import Job, Target
 from prep.engine.layout import Layout
 from prep.engine.stage import Stage
-from prep.engine.target import Target
 from prep.text.corpus import Corpus, Position, Rows, Unit
 
 CHUNKS = 8

@@ -16,7 +16,7 @@ from prep.cli.request import Request
 from prep.core import console
 from prep.core.errors import OutputError, SettingsError, one_line
 from prep.core.secrets import redact_all
-from prep.engine.disk import write_atomic
+from prep.stores.store import write_atomic
 from prep.tasks.replay import escaped
 
 log = logging.getLogger(__name__)

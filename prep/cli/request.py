@@ -24,10 +24,10 @@ from prep.core.settings import (
     table_of,
     text,
 )
-from prep.engine.fingerprint import digest, portable
 from prep.engine.layout import Layout
+from prep.engine.lineage import Revisions
+from prep.engine.manifest import digest, portable
 from prep.engine.plan import Job
-from prep.engine.revisions import Revisions
 from prep.stores.files import is_http
 from prep.tasks import NAMES, find_task
 from prep.tasks.replay import as_config, escaped, typed_differently
@@ -169,7 +169,7 @@ def parse_request(values: Mapping[str, Any]) -> Request:
 
 def staged(job: Job, url: str, staging: Path) -> Job:
     """Return a job that writes to a URL, through a folder of its own under `staging`."""
-    from prep.engine.remote_output import RemoteOutput  # not needed at start-up
+    from prep.engine.output import RemoteOutput  # not needed at start-up
     from prep.stores.output_store import FsspecStore
 
     if is_http(url):

@@ -21,10 +21,10 @@ from prep.core.secrets import redact_all
 from prep.core.signals import terminable
 from prep.engine.build import Produced, produce
 from prep.engine.claim import folder_lock
+from prep.engine.decide import reuse_without_inputs
 from prep.engine.dry_run import describe_plan
 from prep.engine.job import Job
-from prep.engine.offline_reuse import reuse_without_inputs
-from prep.engine.revisions import inherited_faults
+from prep.engine.lineage import inherited_faults
 from prep.tasks import revisions_of
 from prep.tasks.task import Query, Task
 

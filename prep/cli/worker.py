@@ -21,9 +21,9 @@ from prep.cli.result import Result
 from prep.cli.run import attempt
 from prep.core import console
 from prep.core.errors import PrepError
-from prep.engine.disk import write_atomic
 from prep.engine.layout import Slot
 from prep.engine.locks import SUFFIX, Lock
+from prep.stores.store import write_atomic
 from prep.tasks.task import Task
 
 GPUS = "CUDA_VISIBLE_DEVICES"

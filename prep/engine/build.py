@@ -11,18 +11,14 @@ from dataclasses import dataclass, field, replace
 from prep.core.errors import ConflictError, InputUnavailable, OutputError, PrepError
 from prep.core.names import some
 from prep.core.quantities import show_size
-from prep.engine.claim import Claim, folder_lock
+from prep.engine.claim import Claim, folder_lock, has_progress, mark_refused
 from prep.engine.commit import commit, commit_pending, complete_commit
-from prep.engine.compare import Match
-from prep.engine.content_hashes import InputHasher, inputs_to_hash
-from prep.engine.decide import Decider
-from prep.engine.integrity import FileChecks
-from prep.engine.job import Job
-from prep.engine.manifest import WORK, Manifest
+from prep.engine.decide import Decider, Match
+from prep.engine.job import InputHasher, Job, inputs_to_hash
+from prep.engine.manifest import WORK, FileChecks, Manifest
 from prep.engine.plan import Plan
 from prep.engine.publish import Work, library_versions, publish, rewrite_manifest
 from prep.engine.stage import Stage
-from prep.engine.unfinished import has_progress, mark_refused
 from prep.engine.units import run_rank_share, run_remaining
 
 log = logging.getLogger(__name__)
@@ -188,7 +184,7 @@ def _begin(decider: Decider, claim: Claim) -> Iterator[Work]:
 def _stage_type(job: Job) -> type[Stage]:
     if job.remote is None:
         return Stage
-    from prep.engine.uploading_stage import UploadingStage  # not needed at start-up
+    from prep.engine.uploads import UploadingStage  # not needed at start-up
 
     return UploadingStage
 

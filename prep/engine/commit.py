@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from prep.core.names import stays_inside
-from prep.engine.disk import sync_folder, write_atomic
 from prep.engine.job import Job
 from prep.engine.manifest import FileEntry
+from prep.stores.store import sync_folder, write_atomic
 
 # The intent file's name gives the phase: once new files may be in place, nothing is removed again.
 _REMOVING, _RENAMING = "commit-removing.json", "commit-renaming.json"

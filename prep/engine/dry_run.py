@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 from prep.core.names import printable, some
 from prep.core.quantities import show_size
+from prep.engine.claim import has_progress
 from prep.engine.commit import commit_pending
-from prep.engine.compare import Match
-from prep.engine.decide import Decider
+from prep.engine.decide import Decider, Match
 from prep.engine.job import Job
 from prep.engine.plan import Plan
-from prep.engine.unfinished import has_progress
 
 _LISTED_INPUTS = 10
 

@@ -1,15 +1,25 @@
 """How a task is run. Nothing here changes an output byte."""
 
+import contextlib
+import os
+import threading
+import uuid
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from prep.core.errors import PrepError
+from prep.core.settings import Role, resolved
 from prep.engine.layout import Layout, Slot
-from prep.engine.manifest import WORK
-from prep.engine.revisions import Revisions
+from prep.engine.lineage import Revisions
+from prep.engine.manifest import SUFFIX, WORK, Manifest, digest, portable
+from prep.stores.files import Input, check_unchanged
 
 if TYPE_CHECKING:
-    from prep.engine.remote_output import RemoteOutput
+    from prep.engine.output import RemoteOutput
 
 
 @dataclass(frozen=True)
@@ -36,3 +46,143 @@ class Job:
     def work_folder(self, artifact: str) -> Path:
         """Return the folder that holds an artifact's unfinished work."""
         return self.out / WORK / artifact
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    settings: Any
+    """The task's settings dataclass, less the keys that do not concern this artifact."""
+    inputs: Sequence[Input]
+    files: Collection[str] = ()
+    """The names of its files, as far as they are known in advance."""
+    patterns: Sequence[str] = ()
+    """Globs for the names that are known only once the work is done."""
+    size: int | None = None
+    """Its size in bytes, for the check of free space."""
+    additive: bool = False
+    """Files are published one by one, and a later request may add more."""
+    adopts: bool = False
+    """The task checks files that are already in `out`, and keeps the right ones."""
+    tracks_inputs: bool = False
+    """The task's journal records name their inputs, so work survives a change in another input."""
+    hashes_blocks: bool = False
+    """Large files get a hash of their blocks instead of their sha256. It must follow from `identity`."""
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        return resolved(self.settings, Role.IDENTITY)
+
+    @cached_property
+    def selection(self) -> dict[str, Any]:
+        return resolved(self.settings, Role.SELECTION)
+
+    @cached_property
+    def inputs_digest(self) -> str:
+        return digest(portable([entry.to_json() for entry in self.inputs]))
+
+    def fingerprint(self, task: str) -> str:
+        selection = {} if self.additive else self.selection
+        return digest([task, portable(self.identity), portable(selection), self.inputs_digest])
+
+    def manifest_path(self, out: Path) -> Path:
+        return out / f"{self.name}{SUFFIX}"
+
+
+_BLOCK = 1 << 20
+_ALWAYS_HASHED = 256 << 20
+_MOST_INPUT_PER_OUTPUT = 8
+"""A job that reads a small part of a large input would spend most of its time hashing the rest."""
+
+
+def content_hash(path: str, stopping: threading.Event | None = None) -> str | None:
+    """Return a file's XXH3-128, or None if it cannot be read or `stopping` is set."""
+    import xxhash
+
+    state, block = xxhash.xxh3_128(), memoryview(bytearray(_BLOCK))
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        while count := file.readinto(block):
+            if stopping and stopping.is_set():
+                return None
+            state.update(block[:count])
+        return state.hexdigest()
+    return None
+
+
+def inputs_to_hash(target: Target) -> list[Input]:
+    """List the inputs that are known only by their size and time, if hashing them is worth the reading."""
+    local = [entry for entry in target.inputs if entry.mtime_ns is not None and not entry.version]
+    limit = max(_ALWAYS_HASHED, _MOST_INPUT_PER_OUTPUT * (target.size or 0))
+    irreplaceable = target.additive and target.adopts  # its output cannot be made again to compare
+    cheap = target.size is None or sum(entry.bytes or 0 for entry in local) <= limit
+    return local if cheap or irreplaceable else []
+
+
+class InputHasher:
+    """Hashes files on a thread of its own while the job reads them."""
+
+    def __init__(self, inputs: Sequence[Input]) -> None:
+        self._stopping, self._pool = threading.Event(), ThreadPoolExecutor(1)
+        paths = dict.fromkeys(entry.path for entry in inputs)
+        self._hashes = self._pool.submit(lambda: {path: content_hash(path, self._stopping) for path in paths})
+
+    def hashes(self) -> dict[str, str]:
+        """Wait for the hashes, and return them by path."""
+        return {path: found for path, found in self._hashes.result().items() if found}
+
+    def close(self) -> None:
+        self._stopping.set()
+        self._pool.shutdown()
+
+
+_SUFFIX = ".unsettled"
+
+
+class Watch:
+    def __init__(self, inputs: Sequence[Input]) -> None:
+        self._inputs = inputs
+        # An artifact is known by its hashes, so only its files can show a change.
+        self._behind = {entry: _files_of(entry) for entry in inputs if entry.role == "artifact"}
+
+    def check(self) -> None:
+        check_unchanged(self._inputs)
+        check_unchanged(file for files in self._behind.values() for file in files)
+
+    def note_changes(self, stage: Path) -> None:
+        """Record which inputs changed. If they were later restored, this work would seem to come from them."""
+        changed = [
+            _mark(entry)
+            for entry in self._inputs
+            if any(file.changed() and os.path.exists(file.path) for file in self._behind.get(entry, [entry]))
+        ]
+        if changed:
+            with contextlib.suppress(OSError):
+                (stage / f"{uuid.uuid4().hex}{_SUFFIX}").write_text("\n".join(changed))
+
+
+def discard_work_from_changed_inputs(stage: Path, target: Target) -> bool:
+    """Delete the work files if an earlier run saw one of these inputs change. Return whether it did."""
+    notes = list(stage.glob(f"*{_SUFFIX}"))
+    marks = {mark for note in notes for mark in note.read_text(errors="replace").split()}
+    if not marks or marks.isdisjoint(map(_mark, target.inputs)):
+        return False
+    # Published files were checked against the inputs first, so their journal stays.
+    work = [path for path in stage.glob("*@*") if not (target.additive and path.name.startswith("journal@"))]
+    for path in work + notes:
+        path.unlink(missing_ok=True)
+    return True
+
+
+def _mark(entry: Input) -> str:
+    return digest(portable(entry.to_json()))
+
+
+def _files_of(artifact: Input) -> list[Input]:
+    try:
+        made = Manifest.read(Path(artifact.path))
+        read = [entry for entry in made.files if entry.sha256 == artifact.version] or made.files
+        # One that has changed since the plan keeps its recorded time, and so counts as changed.
+        read = [entry.checked(made.folder) or entry for entry in read]
+        return [Input(os.path.abspath(made.folder / e.path), "data", e.bytes, e.mtime_ns) for e in read]
+    except (PrepError, OSError):
+        return []  # the task will say what is missing when it reads

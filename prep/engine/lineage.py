@@ -2,15 +2,22 @@
 
 import contextlib
 import functools
+import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+import posixpath
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from prep.core.errors import InputError
+from prep.core.errors import InputError, InputUnavailable, PrepError
 from prep.core.names import natural_key
-from prep.engine.inputs import Input
-from prep.engine.manifest import SUFFIX, FileEntry, Manifest, manifests_in
+from prep.engine.manifest import OWN_FILE, SUFFIX, FileEntry, Manifest, manifests_in
+from prep.stores.files import Input, RemoteFile, is_http
+from prep.stores.hub import hub_files
+from prep.stores.object_stores import fsspec_files
+from prep.stores.retry import RemoteError
 
 _STORES = ("mlartifacts", "mlruns")
 _LEVELS = 4
@@ -106,3 +113,174 @@ class _Owners:
             }
         except (InputError, OSError):  # an unreadable folder must not stop this job
             return {}
+
+
+def find(
+    url: str, pins: Mapping[str, str] | None = None, unread: dict[str, str] | None = None
+) -> list[RemoteFile]:
+    """Return the file at a URL, or the files below a folder or matching a glob.
+
+    `pins` maps a hub repository's URL to the commit to read. `unread` is filled as by `files_to_read`.
+    """
+    try:
+        if is_http(url):
+            from prep.stores.http import http_file
+
+            return [http_file(url)]
+        if url.startswith("hf://"):
+            return hub_files(url, pins or {})
+        return files_to_read(url, fsspec_files(url), {} if unread is None else unread)
+    except RemoteError as error:
+        raise InputUnavailable(str(error)) from None
+
+
+def files_to_read(url: str, found: list[RemoteFile], unread: dict[str, str]) -> list[RemoteFile]:
+    """Choose from the files found at a URL: the dataset of an artifact there, or else what prep did not write.
+
+    Files and folders that are left out, although their rows are not among those read, go into `unread`.
+    """
+    folder, by_url = url.rstrip("/"), {file.url: file for file in found}
+    if folder in by_url:
+        return found
+    manifests = list(_manifests(found))
+    written = {
+        f"{place}/{name}"
+        for place, manifest in manifests
+        for name in [*manifest.own_names(), *(entry.path for entry in manifest.files)]
+    }
+    others = [file for file in found if file.url not in written]
+    here = [manifest for place, manifest in manifests if place == folder]
+    chosen = [(each, entry) for each in here for entry in _text_entries(each)]
+    if chosen:
+        used = {(posixpath.basename(entry.path), entry.bytes) for each in here for entry in each.inputs}
+        beside = (file.url for file in others if (posixpath.basename(file.url), file.size) not in used)
+        kind = f"file(s) beside the output of task={chosen[0][0].task} that it was not made from"
+        unread |= dict.fromkeys(beside, kind)
+    else:
+        names = set(map(posixpath.basename, by_url))
+        for place, each in manifests:
+            if _text_entries(each) and names.isdisjoint(
+                posixpath.basename(entry.path) for entry in each.inputs
+            ):
+                unread[place] = "folder(s) of text that prep wrote"
+    if not (chosen or others):  # a plugin's output, which need not mark its text
+        chosen = [(each, entry) for each in here for entry in each.files]
+    for manifest, entry in chosen:
+        file = by_url.get(f"{folder}/{entry.path}")
+        if file is None or file.size != entry.bytes:
+            raise RemoteError(
+                url, f"{entry.path} is damaged or missing. Run task={manifest.task} again to rebuild it"
+            )
+    return [by_url[f"{folder}/{entry.path}"] for _, entry in chosen] or others
+
+
+def _text_entries(manifest: Manifest) -> list[FileEntry]:
+    return [entry for entry in manifest.files if (entry.info or {}).get("dataset") is True]
+
+
+def _manifests(found: Sequence[RemoteFile]) -> Iterator[tuple[str, Manifest]]:
+    """Yield each readable manifest among the files, with the URL of its folder."""
+    by_folder = defaultdict(list)
+    for file in found:
+        if OWN_FILE.fullmatch(posixpath.basename(file.url)):
+            by_folder[file.url.rpartition("/")[0]].append(file)
+    for place, files in by_folder.items():
+        with tempfile.TemporaryDirectory() as copies:
+            for file in files:
+                Path(copies, posixpath.basename(file.url)).write_bytes(file.read(0, file.size))
+            yield from ((place, manifest) for manifest in manifests_in(Path(copies)))
+
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Correction:
+    """A fix that changed a task's bytes."""
+
+    revision: int
+    """The first revision of the task that has the fix. A task starts at 1."""
+    fault: str
+    """What was wrong, in one line that can follow "it may be affected by a known fault: "."""
+    affected: Callable[[Manifest], Sequence[str] | None]
+    """List the wrong files of an earlier revision's artifact, or return None if there is no telling.
+
+    Every rerun and `verify` calls it, so it must be quick.
+    """
+    propagates: bool = True
+    """Whether what prep made from an affected artifact is wrong too."""
+    ignored_keys: Sequence[str] = ()
+    """Keys that earlier revisions neither obeyed nor recorded. A request with one rebuilds their artifact."""
+
+
+@dataclass(frozen=True)
+class Defect:
+    """A correction, and the files of one artifact that predate it and are wrong."""
+
+    correction: Correction
+    files: Sequence[str]
+    certain: bool = True
+
+    def __str__(self) -> str:
+        verb = "was written with" if self.certain else "may be affected by"
+        return f"it {verb} a known fault: {self.correction.fault}"
+
+
+@dataclass(frozen=True)
+class Revisions:
+    """The corrections of one task."""
+
+    corrections: Sequence[Correction] = ()
+
+    @property
+    def current(self) -> int:
+        return max((each.revision for each in self.corrections), default=1)
+
+    def defects(self, manifest: Manifest) -> list[Defect]:
+        found = []
+        for correction in (each for each in self.corrections if each.revision > manifest.revision):
+            try:
+                files = correction.affected(manifest)
+            except (PrepError, OSError, LookupError, TypeError) as error:
+                log.debug("Cannot check %s for revision %s: %r", manifest.path, correction.revision, error)
+                files = None
+            if files is None:
+                found.append(Defect(correction, all_files(manifest, True), certain=False))
+            elif files:
+                found.append(Defect(correction, files))
+        return found
+
+
+def may_be(affected: object) -> Sequence[str] | None:
+    """Answer `Correction.affected` from a test that can clear an artifact, but not prove it wrong."""
+    return None if affected else []
+
+
+def all_files(manifest: Manifest, affected: bool) -> list[str]:
+    """Answer `Correction.affected` for a fault that concerns the whole artifact or none of it."""
+    return [entry.path for entry in manifest.files] if affected else []
+
+
+def inherited_faults(manifest: Manifest, revisions_of: Callable[[str], Revisions]) -> list[str]:
+    """Describe the known faults of the artifacts that this one was made from, at any distance."""
+    found, seen, waiting = [], {manifest.path}, [manifest]
+    while waiting:
+        made = waiting.pop()
+        unchanged = {source.path for source in makers(made.inputs)}
+        for source in owners(made.inputs):
+            if source.path in seen:
+                continue
+            seen.add(source.path)
+            if source.replaced_since(made.created) and source.path not in unchanged:
+                faults = [
+                    f"it was rebuilt since, for a known fault: {each}"
+                    for each in source.replaces["propagated"]
+                ]
+            elif source.created <= made.created:
+                defects = revisions_of(source.task).defects(source)
+                faults = [str(each) for each in defects if each.correction.propagates]
+                waiting.append(source)
+            else:
+                continue
+            found += [f"its input {source.folder} is outdated, as {each}" for each in faults]
+    return found

@@ -6,11 +6,16 @@ import functools
 import itertools
 import logging
 import os
+import threading
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from prep.core.errors import ConflictError, OutputError, PrepError
 from prep.core.signals import deferred
+from prep.engine.manifest import WORK
+from prep.stores.store import ObjectStore
 
 log = logging.getLogger(__name__)
 
@@ -122,3 +127,121 @@ def _warn_of_lock_files() -> None:
         "This file system has no flock, so lock files stand in. "
         "After a crash on another machine, delete its *.lock files under out/.prep."
     )
+
+
+RENEWAL_SECONDS = 2.0
+EXPIRY_SECONDS = 12.0
+FOLDER = f"{WORK}/.lease/"
+"""Each taker of an expired lease creates the next number here, so that only one of them succeeds."""
+
+
+class Lease:
+    def __init__(self, store: ObjectStore, staging: Path) -> None:
+        self._store, self._token = store, staging / WORK / "lease"
+        self._renewing = threading.Lock()
+        self._held = False
+        self._name, self._owner, self._content = "", b"", b""
+        self._looked = self._renewed = 0.0
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[bool]:
+        """Hold the lease, and yield whether another machine may have written since this one last did.
+
+        Enter and leave under the folder lock.
+        """
+        if self._held:
+            yield False
+            return
+        is_new, stop = self._take(), threading.Event()
+        sharing = Lock(self._token.with_name(f"lease-{uuid.uuid4().hex}{SUFFIX}"))
+        self._held = sharing.acquire()
+        threading.Thread(target=self._keep_renewing, args=[stop], daemon=True).start()
+        try:
+            yield is_new
+        finally:
+            stop.set()
+            sharing.release()
+            self._held, self._renewed = False, 0
+            self._release()
+
+    def check(self) -> None:
+        """Raise if the lease was lost, as after this process was suspended. Call it before each write."""
+        if not 0 <= time.time() - self._renewed < EXPIRY_SECONDS / 2:
+            with self._renewing:
+                self._renew()
+
+    def _take(self) -> bool:
+        if not self._token.exists():
+            self._token.write_text(uuid.uuid4().hex)
+        # A copy of the staging folder has the token too, but in another inode.
+        self._owner = f"{self._token.read_text()}-{self._token.stat().st_ino} ".encode()
+        self._name, found = self._newest()
+        if is_new := not found.startswith(self._owner):
+            if self._name:
+                self._name, found = self._once_expired(self._name, found)
+            expired, before = self._name, self._store.list(FOLDER).keys()
+            self._name = f"{FOLDER}{int(expired.removeprefix(FOLDER) or 0) + 1:08}"
+            if max(before, default="") != expired or not self._store.create(self._name, self._owner):
+                raise self._conflict()
+            overtaken = self._store.list(FOLDER).keys() - before != {self._name}
+            if overtaken or (expired and self._store.read_if_present(expired) not in (None, found)):
+                self._store.delete(self._name)
+                raise self._conflict()
+        self._content = b""
+        self._renew()
+        return is_new
+
+    def _once_expired(self, name: str, content: bytes) -> tuple[str, bytes]:
+        """Watch another machine's lease until it expires or is released. Raise if it is renewed."""
+        log.info("Checking whether the last job on %s is still running.", self._store.url)
+        deadline, now = time.monotonic() + EXPIRY_SECONDS, (name, content)
+        while now == (name, content) and time.monotonic() < deadline:
+            time.sleep(RENEWAL_SECONDS / 4)
+            now = self._newest()
+        if now not in ((name, content), ("", b"")):
+            raise self._conflict()
+        return now
+
+    def _keep_renewing(self, stop: threading.Event) -> None:
+        while not stop.wait(RENEWAL_SECONDS):
+            with self._renewing, contextlib.suppress(PrepError):  # `check` raises it in the job's own threads
+                if not stop.is_set():
+                    self._renew()
+
+    def _renew(self) -> None:
+        now, (name, content) = time.time(), self._newest()
+        if name != self._name or not content.startswith(self._owner):
+            self._renewed = 0
+            raise self._conflict()
+        if self._content and content != self._content and now - self._looked < 1.5 * RENEWAL_SECONDS:
+            self._renewed = self._looked  # by another rank; some stores allow one write a second to an object
+        else:
+            self._store.write(name, content := self._owner + uuid.uuid4().hex.encode())
+            self._renewed = now
+        self._content, self._looked = content, now
+
+    def _release(self) -> None:
+        """Delete the lease, unless another process still uses it. If the store fails, it expires instead."""
+        if self._store.has_failed or any(
+            name.startswith("lease-") for name in held_locks(self._token.parent)
+        ):
+            return
+        if self._renewing.acquire(timeout=RENEWAL_SECONDS):
+            with contextlib.suppress(OutputError):
+                if self._newest()[1].startswith(self._owner):
+                    for name in sorted(self._store.list(FOLDER)):
+                        self._store.delete(name)
+                    self._store.remove_empty_folders(FOLDER, WORK)
+                self._token.unlink(missing_ok=True)
+            self._renewing.release()
+
+    def _newest(self) -> tuple[str, bytes]:
+        name = max(self._store.list(FOLDER), default="")
+        content = self._store.read_if_present(name) if name else None
+        return ("", b"") if content is None else (name, content)
+
+    def _conflict(self) -> ConflictError:
+        return ConflictError(
+            f"Another prep job is writing to {self._store.url}, from another machine or staging folder.\n"
+            "Wait for it to end, or choose another out."
+        )

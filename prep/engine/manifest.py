@@ -7,17 +7,128 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from prep.core.errors import InputError
 from prep.core.names import stays_inside
 from prep.core.nesting import check_nesting
-from prep.engine.hashes import has_hash
-from prep.engine.inputs import Input
 from prep.migrations.manifests import SCHEMA, migrate
+from prep.stores.files import Input
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def portable(value: Any, cwd: str | None = None) -> Any:
+    """Return JSON data with the paths below `cwd` made relative."""
+    base = os.getcwd() if cwd is None else cwd
+    if isinstance(value, dict):
+        return {name: portable(item, base) for name, item in value.items()}
+    if isinstance(value, list):
+        return [portable(item, base) for item in value]
+    if base and isinstance(value, str) and (value + os.sep).startswith(base + os.sep):
+        return value[len(base) + 1 :] or "."
+    return value
+
+
+def same(ours: Any, theirs: Any, their_cwd: str) -> bool:
+    """Compare JSON data, with its paths either absolute or relative to each run's working folder."""
+    return bool(ours == theirs or portable(ours) == portable(theirs, their_cwd))
+
+
+def setting_differences(ours: dict[str, Any], theirs: dict[str, Any], their_cwd: str) -> dict[str, str]:
+    """Map each key whose value differs from an earlier run's to a description of the change."""
+
+    def value(settings: dict[str, Any], name: str) -> str:
+        return "unset" if settings.get(name) is None else json.dumps(settings[name], ensure_ascii=False)
+
+    return {
+        name: f"{name} was {value(theirs, name)} and is now {value(ours, name)}"
+        for name in sorted(ours.keys() | theirs.keys())
+        if not same(ours.get(name), theirs.get(name), their_cwd)
+    }
+
+
+BLOCK = 4 << 20
+_MARK = "blocks-4MiB:"
+_BLOCKS_AHEAD = 16
+
+
+class Hash(Protocol):
+    def update(self, data: Any, /) -> None: ...
+
+    def hexdigest(self) -> str: ...
+
+
+class BlockHash:
+    """The sha256 of the joined sha256 digests of a file's blocks. A file of one block has its plain sha256.
+
+    With a `pool`, blocks are hashed there, and data must not change after `update`.
+    """
+
+    def __init__(self, pool: Executor | None = None) -> None:
+        self._pool, self._size = pool, 0
+        self._digests, self._pending = hashlib.sha256(), deque[Future[bytes]]()
+        self._last, self._unhashed = hashlib.sha256(), list[memoryview]()
+        """The last block: the hash of its start, and the rest of it."""
+
+    def update(self, data: Any, /) -> None:
+        view = memoryview(data).cast("B")
+        while view:
+            if self._size and not self._size % BLOCK:
+                self._end_block()
+            piece, view = view[: (room := BLOCK - self._size % BLOCK)], view[room:]
+            self._size += len(piece)
+            if self._pool:
+                self._unhashed.append(piece)
+            else:
+                self._last.update(piece)
+
+    def hexdigest(self) -> str:
+        last, self._unhashed = _digest(self._last, self._unhashed), []
+        if self._size <= BLOCK:
+            return last.hex()
+        self._collect(0)
+        return _MARK + _digest(self._digests.copy(), [last]).hex()
+
+    def _end_block(self) -> None:
+        if self._pool:
+            self._pending.append(self._pool.submit(_digest, self._last, self._unhashed))
+            self._collect(_BLOCKS_AHEAD)
+        else:
+            self._digests.update(self._last.digest())
+        self._last, self._unhashed = hashlib.sha256(), []
+
+    def _collect(self, ahead: int) -> None:
+        while len(self._pending) > ahead:
+            self._digests.update(self._pending.popleft().result())
+
+
+def _digest(state: "hashlib._Hash", pieces: Sequence[bytes | memoryview]) -> bytes:
+    for piece in pieces:
+        state.update(piece)
+    return state.digest()
+
+
+def hash_like(recorded: str) -> Hash:
+    """Start a hash of the same kind as a recorded one."""
+    return BlockHash() if recorded.startswith(_MARK) else hashlib.sha256()
+
+
+def has_hash(path: Path, recorded: str) -> bool:
+    """Tell whether a file has the recorded hash, of either kind."""
+    state, buffer = hash_like(recorded), memoryview(bytearray(1 << 18))
+    with open(path, "rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            state.update(buffer[:count])
+    return state.hexdigest() == recorded
+
 
 WORK = ".prep"
 """The folder in `out` that holds unfinished work."""
@@ -284,3 +395,36 @@ def manifests_in(folder: Path) -> list[Manifest]:
         except (DamagedManifest, FileNotFoundError):
             continue
     return found
+
+
+if TYPE_CHECKING:
+    from prep.engine.output import RemoteOutput
+
+
+class FileChecks:
+    """Remembers the result of checking each published file, so that a run checks it once."""
+
+    def __init__(self, out: Path, remote: "RemoteOutput | None" = None) -> None:
+        self.check_now = remote.checked if remote else lambda entry: entry.checked(out)
+        self._results: dict[str, tuple[FileEntry, FileEntry | None]] = {}
+
+    def checked(self, entry: FileEntry) -> FileEntry | None:
+        # Whoever replaces a file records another entry, which is then checked anew.
+        known = self._results.get(entry.path)
+        if known is None or known[0] != entry:
+            known = self._results[entry.path] = entry, self.check_now(entry)
+        return known[1]
+
+    def forget_failures(self) -> None:
+        """Check failed files again: a rank records a file just before it renames it into place."""
+        self._results = {name: known for name, known in self._results.items() if known[1]}
+
+
+def intact(manifest: Manifest, checks: FileChecks | None = None) -> Manifest | None:
+    """Return the manifest with its files' present times, or None if one is damaged or missing."""
+    files, checks = [], checks or FileChecks(manifest.folder)
+    for entry in manifest.files:
+        if (checked := checks.checked(entry)) is None:
+            return None
+        files.append(checked)
+    return manifest if files == manifest.files else replace(manifest, files=files)

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from prep.engine.job import Job
+from prep.engine.job import Job, Target
 from prep.engine.layout import Layout
 from prep.engine.manifest import FileEntry
 from prep.engine.stage import Stage
-from prep.engine.target import Target
 from prep.engine.units import Units
 
 __all__ = ["Job", "Outcome", "Plan", "Target"]

@@ -11,16 +11,20 @@ from prep.core.errors import OutputError
 from prep.core.settings import Role, as_plain, chosen
 from prep.engine.claim import Claim, folder_lock
 from prep.engine.commit import commit
-from prep.engine.compare import Comparison, Match, relocated
-from prep.engine.decide import Decider
-from prep.engine.disk import sha256_of, write_atomic, write_synced
-from prep.engine.inputs import Input
-from prep.engine.integrity import intact
+from prep.engine.decide import (
+    Comparison,
+    Decider,
+    Match,
+    other_artifact_error,
+    relocated,
+    unknown_files_error,
+)
 from prep.engine.job import Job
-from prep.engine.manifest import FileEntry, Manifest
-from prep.engine.output_folder import other_artifact_error, unknown_files_error
+from prep.engine.manifest import FileEntry, Manifest, intact
 from prep.engine.plan import Outcome
 from prep.engine.stage import Stage
+from prep.stores.files import Input
+from prep.stores.store import sha256_of, write_atomic, write_synced
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,12 @@ from typing import Any
 
 from prep.core.errors import OutputError
 from prep.core.names import printable, stays_inside
-from prep.engine.disk import sha256_of
-from prep.engine.hashes import BlockHash, Hash
-from prep.engine.input_watch import Watch
-from prep.engine.integrity import FileChecks
-from prep.engine.job import Job
+from prep.engine.decide import other_artifact_error, unknown_files_error
+from prep.engine.job import Job, Target, Watch
 from prep.engine.journal import Journal, Record, read_journals
-from prep.engine.manifest import FileEntry, Manifest
-from prep.engine.output_folder import other_artifact_error, unknown_files_error
-from prep.engine.target import Target
+from prep.engine.manifest import BlockHash, FileChecks, FileEntry, Hash, Manifest
 from prep.engine.workfile import Prefix, ScratchFile, WorkFile
+from prep.stores.store import sha256_of
 
 
 class Stage:

@@ -4,9 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from prep.engine.fingerprint import digest
 from prep.engine.journal import Record
-from prep.engine.manifest import FileEntry
+from prep.engine.manifest import FileEntry, digest
 from prep.engine.stage import Stage
 from prep.engine.workfile import WorkFile
 

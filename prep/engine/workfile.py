@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from prep.core.names import printable
-from prep.engine.hashes import Hash
-from prep.engine.manifest import FileEntry
+from prep.engine.manifest import FileEntry, Hash
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 from prep.core.errors import InputError
 from prep.core.names import printable
 from prep.core.signatures import Signature, identify_file
-from prep.engine.inputs import Input
 from prep.ggml.types import FLOATS, LAST_SHARED_ID, TYPES, Type
+from prep.stores.files import Input
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9

@@ -11,11 +11,10 @@ from typing import Any
 
 from prep.core.errors import InputError, InputUnavailable, not_found
 from prep.core.names import natural_key, some
-from prep.engine.inputs import Input
 from prep.ggml.header import File, Header, Tensor, read_header
 from prep.ggml.refusals import find_refusals
-from prep.stores.local import LocalFile
-from prep.stores.models import resolve_hub_url
+from prep.stores.files import Input, LocalFile
+from prep.stores.hub import resolve_hub_url
 
 _PART = re.compile(r"(?P<stem>.*?)-[0-9]{5}-of-(?P<count>[0-9]{5})(?P<rest>\.gguf(?:[?#].*)?)", re.I)
 
@@ -91,7 +90,7 @@ def _all_parts(location: str, given: Header, pins: Mapping[str, str]) -> list[He
 
 def _find(location: str, pins: Mapping[str, str]) -> File:
     if "://" in location:
-        from prep.stores.lookup import find
+        from prep.engine.lineage import find
 
         if len(files := find(location, pins)) != 1:
             files = [file for file in files if file.url.lower().endswith(".gguf")]

@@ -17,8 +17,7 @@ from prep.core.names import printable, some
 from prep.engine.manifest import Manifest
 from prep.inference.arrow_dataset import SampleDataset
 from prep.inference.model import TOKENIZER, Architecture
-from prep.stores.hub_api import Repository
-from prep.stores.models import HubModel, ModelFiles
+from prep.stores.hub import HubModel, ModelFiles, Repository
 from prep.text.prose import is_media_name, parsed
 from prep.text.records import CHAT_COLUMNS
 

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from prep.core.errors import InputError, InputUnavailable
-from prep.engine.inputs import Input
 from prep.engine.manifest import Manifest, manifests_in
+from prep.stores.files import Input
 from prep.text.files import saved_files
 
 DATA = "data-00000-of-00001.arrow"

@@ -14,9 +14,9 @@ from transformers.quantizers.auto import AutoHfQuantizer
 
 from prep.core.errors import InputError, one_line
 from prep.core.names import some
-from prep.engine.inputs import Input
 from prep.inference import weights
-from prep.stores.models import ModelFiles
+from prep.stores.files import Input
+from prep.stores.hub import ModelFiles
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ from prep.inference.devices import own_gpus
 from prep.inference.loading import load_model
 from prep.inference.payload import FP8, FP8_MAX, MIN_SCALE, SOURCE, BadPayload, Payload, StatesSpec
 from prep.inference.transfers import Download, transfers_for
-from prep.stores.models import ModelFiles
+from prep.stores.hub import ModelFiles
 
 log = logging.getLogger(__name__)
 

@@ -23,8 +23,7 @@ from prep.inference.backend import Accept
 from prep.inference.folder import row_of
 from prep.inference.payload import SOURCE, BadPayload, Payload
 from prep.inference.server_command import SERVED_NAME, short_name
-from prep.stores.calls import Call
-from prep.stores.retry import RetryPolicy, Transient, status_fault
+from prep.stores.retry import Call, RetryPolicy, Transient, status_fault
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from prep.checkpoints.header import MARKER, Tensor, read_header
 from prep.core.errors import InputError
 from prep.core.names import some, stays_inside
 from prep.inference.model import read_config
-from prep.stores.models import ModelFiles
+from prep.stores.hub import ModelFiles
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = {"BF16", "F16", "F32", "F64"}

@@ -13,7 +13,7 @@ from prep.core.errors import InputError
 from prep.core.signatures import identify_file
 from prep.inspection.finite import finite_spans
 from prep.inspection.scan import Content
-from prep.stores.local import read_head
+from prep.stores.files import read_head
 
 
 @dataclass(frozen=True)

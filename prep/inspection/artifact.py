@@ -8,11 +8,11 @@ from typing import Any
 
 from prep.core.names import some
 from prep.core.secrets import MASK
-from prep.engine.content_hashes import content_hash
-from prep.engine.inputs import Input
+from prep.engine.job import content_hash
 from prep.engine.lineage import makers, owner_of
 from prep.engine.manifest import DamagedManifest, FileEntry, Manifest
 from prep.inspection import rebuild
+from prep.stores.files import Input
 from prep.tracking.store import how_to_open
 
 

@@ -20,7 +20,7 @@ from prep.inspection.kinds import KINDS, kind_of
 from prep.inspection.paths import existing_path
 from prep.inspection.tokens import DecodeOptions
 from prep.inspection.unfinished import unfinished_work
-from prep.stores.local import read_head
+from prep.stores.files import read_head
 from prep.tokens.formats import FORMATS
 
 log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from prep.inspection.diff_errors import Error, measure
 from prep.inspection.diff_values import Values, of_gguf, of_weight
 from prep.quant.accounting import weights_of
 from prep.quant.weights import Weight
-from prep.stores.local import files_kept_open
+from prep.stores.files import files_kept_open
 
 AGREEING = ("equal", "close")
 _BLOCK_VALUES = 1 << 18

@@ -7,7 +7,6 @@ import numpy as np
 
 from prep.core.errors import InputError
 from prep.core.names import some
-from prep.engine.inputs import Input
 from prep.ggml.decode import decoder
 from prep.ggml.header import Skipped, Tensor, read_header
 from prep.ggml.model import open_model
@@ -15,7 +14,7 @@ from prep.ggml.refusals import find_refusals
 from prep.inspection.finite import finite_spans, non_finite
 from prep.inspection.scan import Content, Span
 from prep.inspection.weights import totals_by_type
-from prep.stores.local import LocalFile
+from prep.stores.files import Input, LocalFile
 
 _SCALES: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(["Q4_0", "Q5_0", "Q8_0", "Q8_1", "Q1_0", "Q2_0", "IQ4_NL", "IQ4_XS"], (0,)),

@@ -17,7 +17,7 @@ from prep.inspection import arrays, cleaned, gguf, sft, states, tokens, trainer_
 from prep.inspection.artifact import reading_manifest
 from prep.inspection.scan import Content
 from prep.inspection.tokens import DecodeOptions
-from prep.stores.local import read_head
+from prep.stores.files import read_head
 from prep.tokens.formats import FORMATS, llmc
 
 _SPLIT = re.compile(r"(?<![a-z])(train|val|valid|validation|test)(?![a-z])")

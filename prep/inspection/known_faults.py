@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from prep.core.names import some
+from prep.engine.lineage import Revisions, inherited_faults
 from prep.engine.manifest import Manifest
-from prep.engine.revisions import Revisions, inherited_faults
 
 RevisionsOf = Callable[[str], Revisions]
 """Returns the corrections of the task with that name."""

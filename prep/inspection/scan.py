@@ -11,7 +11,7 @@ import numpy as np
 
 from prep.core.errors import InputError
 from prep.core.threads import prefetched
-from prep.engine.hashes import hash_like
+from prep.engine.manifest import hash_like
 
 BLOCK = 1 << 21
 

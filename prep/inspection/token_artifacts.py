@@ -5,11 +5,11 @@ from pathlib import Path
 
 from prep.core.errors import InputError, SettingsError
 from prep.core.names import printable, some
-from prep.engine.inputs import Input
 from prep.engine.lineage import owner_of
 from prep.engine.manifest import SUFFIX, Manifest
 from prep.inspection.artifact import file_state
 from prep.inspection.paths import existing_path
+from prep.stores.files import Input
 from prep.text.recorded import possible_paths
 from prep.tokens.artifact import NAME, TokenArtifact
 from prep.tokens.stats import left_out_val, mix_stats

@@ -12,7 +12,7 @@ from prep.core.errors import InputError, PrepError
 from prep.core.signatures import HTML_PAGE, LFS_POINTER, identify_file
 from prep.engine.manifest import FileEntry, Manifest
 from prep.inspection.scan import Content, Span
-from prep.stores.local import read_head
+from prep.stores.files import read_head
 from prep.tokenizers.lookup import find_tokenizer
 from prep.tokenizers.tokenizer import GPT2_REPO, TokenizerFiles
 from prep.tokens.formats import FORMATS

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from prep.engine import locks
+from prep.engine.claim import published_by, stored_request
 from prep.engine.manifest import WORK
-from prep.engine.unfinished import published_by, stored_request
 
 
 def unfinished_work(folder: Path) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ from prep.core.errors import InputError, PrepError
 from prep.core.names import natural_key, printable
 from prep.core.progress import Progress
 from prep.core.threads import ordered_map
-from prep.engine.revisions import Revisions
+from prep.engine.lineage import Revisions
 from prep.inspection.checks import Check, Inventory
 from prep.inspection.known_faults import RevisionsOf, known_faults
 from prep.inspection.paths import existing_path

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from prep.engine.fingerprint import portable
-from prep.engine.inputs import Input
-from prep.engine.manifest import Manifest, manifests_in
-from prep.engine.revisions import Correction, all_files, may_be
-from prep.stores.models import ModelFiles
+from prep.engine.lineage import Correction, all_files, may_be
+from prep.engine.manifest import Manifest, manifests_in, portable
+from prep.stores.files import Input
+from prep.stores.hub import ModelFiles
 from prep.text.batch import Batch, ReadOptions
 from prep.text.source import SourceFile
 
@@ -98,7 +97,7 @@ def _template_unread(manifest: Manifest) -> Sequence[str] | None:
 def _packed_for_another_model(manifest: Manifest) -> Sequence[str] | None:
     from prep.chat.sft.packing import why_samples_meet
     from prep.chat.tokenizer_files import model_json
-    from prep.stores.models import HubModel
+    from prep.stores.hub import HubModel
 
     if not manifest.settings["pack"]:
         return []

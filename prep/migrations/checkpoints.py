@@ -23,9 +23,8 @@ from prep.checkpoints.readers.names import TORCH_SUFFIXES
 from prep.checkpoints.readers.ranks import find_part, has_rank
 from prep.checkpoints.shards import weight_groups
 from prep.checkpoints.tokenizer_files import content
-from prep.engine.fingerprint import portable
-from prep.engine.manifest import Manifest, manifests_in
-from prep.engine.revisions import Correction, all_files, may_be
+from prep.engine.lineage import Correction, all_files, may_be
+from prep.engine.manifest import Manifest, manifests_in, portable
 from prep.quant.adapters.surroundings import files_beside, header_settings
 from prep.quant.layers import outside_language_model, unquantisable
 from prep.quant.layouts.model_files import stated_dtype

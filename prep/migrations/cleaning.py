@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from prep.engine.lineage import Correction, may_be
 from prep.engine.manifest import Manifest
-from prep.engine.revisions import Correction, may_be
 from prep.migrations.chats import CLEAN_CORRECTION
 from prep.migrations.datasets import SOURCE_CORRECTIONS
 

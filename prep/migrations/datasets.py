@@ -7,11 +7,9 @@ from collections.abc import Sequence
 from glob import has_magic
 
 from prep.core.settings import is_hub_id
-from prep.engine.fingerprint import portable
-from prep.engine.inputs import Input
-from prep.engine.manifest import Manifest
-from prep.engine.revisions import Correction, all_files, may_be
-from prep.stores.files import is_http
+from prep.engine.lineage import Correction, all_files, may_be
+from prep.engine.manifest import Manifest, portable
+from prep.stores.files import Input, is_http
 from prep.text.batch import ReadOptions
 from prep.text.braces import expand_path
 from prep.text.exclusion import Exclusion, is_data

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from prep.core.errors import InputError
-from prep.engine.fingerprint import portable
-from prep.engine.manifest import Manifest
-from prep.engine.revisions import Correction, may_be
+from prep.engine.lineage import Correction, may_be
+from prep.engine.manifest import Manifest, portable
 from prep.ggml.model import Model, open_model
 from prep.ggml.scales import find_scales
 from prep.ggml.types import LAST_SHARED_ID, TYPES

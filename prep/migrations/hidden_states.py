@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from prep.core.errors import InputUnavailable
-from prep.engine.fingerprint import portable
-from prep.engine.manifest import Manifest
-from prep.engine.revisions import Correction, all_files, may_be
+from prep.engine.lineage import Correction, all_files, may_be
+from prep.engine.manifest import Manifest, portable
 from prep.inference.folder import STATE, arrow_files, samples_manifest
 from prep.inference.model import WEIGHTS, missing_packages, read_config
-from prep.stores.models import HubModel, ModelFiles, find_model
+from prep.stores.hub import HubModel, ModelFiles, find_model
 
 _KEPT = "; a rerun keeps the files if a few rows agree when computed again, or with trust_files=true"
 

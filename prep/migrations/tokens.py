@@ -4,10 +4,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from prep.engine.fingerprint import portable
-from prep.engine.lineage import makers
-from prep.engine.manifest import Manifest
-from prep.engine.revisions import Correction, all_files
+from prep.engine.lineage import Correction, all_files, makers
+from prep.engine.manifest import Manifest, portable
 from prep.tokens.artifact import TokenArtifact
 
 QUICK_TOKENS = 1 << 25

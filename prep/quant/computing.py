@@ -20,7 +20,7 @@ from prep.quant.schemes import reference
 from prep.quant.schemes.quantise import NotFinite, Quantised, quantise
 from prep.quant.variant_plan import Unquantisable, VariantPlan
 from prep.quant.weights import Weight
-from prep.stores.local import files_kept_open
+from prep.stores.files import files_kept_open
 
 _CHUNK_VALUES = 1 << 18
 _BATCH_VALUES = 1 << 20

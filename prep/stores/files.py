@@ -2,14 +2,130 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
-from typing import BinaryIO, Protocol, cast
+import os
+import threading
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol, cast
 
-from prep.engine.inputs import Input
-from prep.stores.calls import Call, Scope
-from prep.stores.retry import Backoff, Transient
+from prep.core.errors import InputError, InputUnavailable
+from prep.core.names import some
+from prep.core.secrets import redact
+from prep.stores.retry import Backoff, Call, Scope, Transient
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    path: str
+    """An absolute path, a URL, or a hub id."""
+    role: str = "data"
+    """`data`, `tokenizer`, `model`, `hub` for a repository, or `artifact` for another manifest."""
+    bytes: int | None = None
+    mtime_ns: int | None = None
+    """Set for local files alone."""
+    version: str | None = None
+    """A hub commit, an ETag or a hash of the content."""
+
+    @classmethod
+    def of_file(cls, path: str | Path, role: str = "data") -> Input:
+        try:
+            status = os.stat(path)
+        except OSError as error:
+            raise InputUnavailable(f"Cannot read {path}: {error.strerror}.") from None
+        return cls(os.path.abspath(path), role, status.st_size, status.st_mtime_ns)
+
+    def changed(self) -> bool:
+        """Tell whether a local file's size or time has changed since it was listed."""
+        try:
+            return self.mtime_ns is not None and Input.of_file(self.path, self.role) != replace(
+                self, version=None
+            )
+        except InputUnavailable:
+            return True
+
+    def to_json(self) -> dict[str, Any]:
+        entry = {name: getattr(self, name) for name in self.__slots__} | {"path": redact(self.path)}
+        if self.version:
+            del entry["mtime_ns"]  # the time then serves only to notice a change during the run
+        return {name: value for name, value in entry.items() if value is not None}
+
+
+def check_unchanged(inputs: Iterable[Input]) -> None:
+    if changed := [entry.path for entry in inputs if entry.changed()]:
+        raise InputError(
+            f"An input changed or vanished while it was being read: {some(changed)}.\n"
+            "Run again when it has settled."
+        )
+
+
+_BLOCK = 1 << 20
+_MOST_KEPT_OPEN = 32
+_this_thread = threading.local()
+
+
+@contextlib.contextmanager
+def files_kept_open() -> Iterator[None]:
+    """Keep the files that this thread reads open. The kernel's read-ahead starts anew with each opening."""
+    kept = _this_thread.kept = dict[object, int]()
+    try:
+        yield
+    finally:
+        del _this_thread.kept
+        for file in kept.values():
+            os.close(file)
+
+
+def read_range(path: str | os.PathLike[str], start: int, length: int) -> bytes:
+    """Read `length` bytes at `start`, or fewer at the end of the file."""
+    # Not `open`, whose extra system calls each wait for the GIL, nor a memory map, which inflates RSS.
+    kept = getattr(_this_thread, "kept", {})
+    file = kept[path] if path in kept else os.open(path, os.O_RDONLY)
+    if hasattr(_this_thread, "kept") and len(kept) < _MOST_KEPT_OPEN:
+        kept[path] = file
+    try:
+        data = os.pread(file, length, start)
+        while len(data) < length and (more := os.pread(file, length - len(data), start + len(data))):
+            data += more
+    finally:
+        if path not in kept:
+            os.close(file)
+    return data
+
+
+def read_exactly(path: str, start: int, length: int) -> bytes:
+    """Read a range that the file is known to contain. Raise InputError if it no longer does."""
+    if len(data := read_range(path, start, length)) != length:
+        raise InputError(f"{path} shrank while it was being read. Run again once nothing is writing to it.")
+    return data
+
+
+def read_head(path: str | os.PathLike[str], length: int = 64) -> bytes:
+    """Return the first bytes of a regular file, and no bytes for anything else (a pipe would block)."""
+    return read_range(path, 0, length) if os.path.isfile(path) else b""
+
+
+@dataclass(frozen=True)
+class LocalFile:
+    """The local counterpart of `RemoteFile`."""
+
+    input: Input
+
+    @property
+    def size(self) -> int:
+        return self.input.bytes or 0
+
+    def read(self, start: int, length: int) -> bytes:
+        """Read a range, cut at the end of the file."""
+        return read_exactly(self.input.path, start, max(0, min(length, self.size - start)))
+
+    def blocks(self, start: int, end: int) -> Iterator[bytes]:
+        """Yield a range in blocks of at most 1 MiB."""
+        for position in range(start, end, _BLOCK):
+            yield read_exactly(self.input.path, position, min(_BLOCK, end - position))
+
 
 _FIRST_STEP = 256 << 10
 _STEP = 4 << 20

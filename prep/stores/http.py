@@ -13,7 +13,6 @@ import urllib3
 
 from prep.stores import retry
 from prep.stores.files import CHANGED, NO_RANGES, RemoteFile
-from prep.stores.hub_errors import ACCESS_DENIED
 from prep.stores.retry import RemoteError, Transient, is_transient_status, retried, status_fault
 
 _BLOCK = 4 << 20
@@ -116,7 +115,9 @@ class HubHttp(Http):
 
     def _explain(self, status: int) -> str:
         if status in (401, 403) and self._pinned:
-            return ACCESS_DENIED
+            return (
+                "access is refused. If it is gated, ask for access; then run `hf auth login` or set HF_TOKEN"
+            )
         return super()._explain(status)
 
     def _get(self, url: str, headers: Mapping[str, str]) -> requests.Response:

@@ -13,10 +13,9 @@ from prep.core.errors import OutputError
 from prep.core.names import printable
 from prep.core.secrets import redact
 from prep.core.threads import ordered_map
-from prep.engine.disk import write_atomic
-from prep.engine.object_store import StoredObject
 from prep.stores.object_stores import ANONYMOUS_HINT, connect, is_s3, version_of, with_errors_translated
 from prep.stores.retry import RemoteError, retried
+from prep.stores.store import StoredObject, write_atomic
 
 T = TypeVar("T")
 

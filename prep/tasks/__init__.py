@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from prep.core.errors import SettingsError, nearest
-from prep.engine.revisions import Revisions
+from prep.engine.lineage import Revisions
 from prep.tasks import plugins
 from prep.tasks.task import Command, Task
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from prep.core.errors import InputError, SettingsError
-from prep.engine.inputs import Input
 from prep.inference.model import TOKENIZER
-from prep.stores.models import ModelFiles, find_model
+from prep.stores.files import Input
+from prep.stores.hub import ModelFiles, find_model
 
 if TYPE_CHECKING:
     from prep.chat.encoder import ChatEncoder

@@ -20,11 +20,11 @@ from prep.core.errors import InputError, SettingsError
 from prep.core.names import some, stays_inside
 from prep.core.quantities import show_size
 from prep.core.settings import text
-from prep.engine.inputs import Input
+from prep.engine.claim import pinned_commits
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
-from prep.engine.unfinished import pinned_commits
 from prep.quant.layouts.plain import check_layout
+from prep.stores.files import Input
 
 INPUT_HELP = (
     "A safetensors or torch.save file, an index, one shard of a set, a model or DCP folder, or a hub id."

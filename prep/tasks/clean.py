@@ -13,9 +13,9 @@ from prep.cleaning.filters.custom import code_inputs, filter_name
 from prep.cleaning.filters.thresholds import C4, THRESHOLDS, FineWeb, GopherQuality, GopherRepetition
 from prep.core.errors import SettingsError
 from prep.core.settings import Role, group, key, list_of, number, one_of, text
+from prep.engine.claim import pinned_commits
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
-from prep.engine.unfinished import pinned_commits
 from prep.migrations.cleaning import CORRECTIONS
 from prep.tasks.against import parse_against, resolve_benchmarks
 from prep.tasks.task import Task

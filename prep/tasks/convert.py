@@ -35,13 +35,12 @@ from prep.core.settings import (
     set_of,
     text,
 )
+from prep.engine.claim import pinned_commits
 from prep.engine.decide import Decider
-from prep.engine.inputs import Input
 from prep.engine.layout import Layout
 from prep.engine.manifest import Manifest, manifests_in
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
-from prep.engine.unfinished import pinned_commits
 from prep.migrations.checkpoints import CONVERT_CORRECTIONS
 from prep.quant import checkpoint_report
 from prep.quant.accounting import weights_of
@@ -53,6 +52,7 @@ from prep.quant.loaders import check_global_scales
 from prep.quant.variant_plan import Destination, Unquantisable, VariantPlan
 from prep.quant.variants import DEFAULT_VARIANTS, GROUP_SIZE, GROUP_SIZES, VARIANTS
 from prep.quant.weights import Weight
+from prep.stores.files import Input
 from prep.tasks.checkpoint_files import (
     INPUT_HELP,
     STATE_HELP,

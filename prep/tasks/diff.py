@@ -16,7 +16,7 @@ from prep.core.settings import flag, key, list_of, location_or_hub, number, text
 from prep.core.signatures import Signature
 from prep.engine.plan import Job
 from prep.ggml import model as gguf
-from prep.stores.local import read_head
+from prep.stores.files import read_head
 from prep.tasks.checkpoint_files import (
     INPUT_HELP,
     STATE_HELP,

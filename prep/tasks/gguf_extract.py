@@ -9,10 +9,10 @@ from prep.core.names import printable, some
 from prep.core.patterns import matches, parse_pattern
 from prep.core.quantities import show_size
 from prep.core.settings import Role, flag, key, list_of, location, one_of
+from prep.engine.claim import pinned_commits
 from prep.engine.manifest import Manifest
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
-from prep.engine.unfinished import pinned_commits
 from prep.engine.units import Unit, Units
 from prep.ggml import tensor_report
 from prep.ggml.header import Tensor

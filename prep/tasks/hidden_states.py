@@ -26,18 +26,18 @@ from prep.core.settings import (
     set_of,
     text,
 )
-from prep.engine.disk import write_atomic
+from prep.engine.claim import pinned_commits
 from prep.engine.layout import Layout
 from prep.engine.manifest import Manifest
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
-from prep.engine.unfinished import pinned_commits
 from prep.inference import report
 from prep.inference.folder import REQUESTED_ROWS, arrow_files, payload_name, samples_manifest
 from prep.inference.model import WEIGHTS, Architecture, require
 from prep.inference.server_command import context_length, served_name, server_command, server_dtype
 from prep.migrations.hidden_states import CORRECTIONS
-from prep.stores.models import find_model
+from prep.stores.hub import find_model
+from prep.stores.store import write_atomic
 from prep.tasks.task import Task
 
 if TYPE_CHECKING:

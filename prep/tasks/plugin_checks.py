@@ -9,10 +9,10 @@ from typing import Any
 
 from prep.core.errors import PrepError
 from prep.core.names import printable, some
-from prep.engine.inputs import Input
 from prep.engine.plan import Job, Outcome, Plan, Target, collect_units
 from prep.engine.stage import Stage
 from prep.engine.units import Unit, Units
+from prep.stores.files import Input
 from prep.tasks.task import Task
 
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from prep.core.quantities import parse_count
 from prep.core.settings import Role, flag, group, key, location, location_or_hub, one_of, or_all, positive
+from prep.engine.claim import pinned_commits
 from prep.engine.layout import Layout
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
-from prep.engine.unfinished import pinned_commits
 from prep.inference import report
 from prep.inference.folder import DATA, FREQUENCIES, INFO, STATE
 from prep.migrations.chats import SAMPLES_CORRECTIONS, inputs_as_recorded

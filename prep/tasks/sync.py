@@ -9,9 +9,8 @@ from pathlib import Path
 from prep.core.errors import InputError, SettingsError, not_found
 from prep.core.sections import Table
 from prep.core.settings import flag, key, location
-from prep.engine.integrity import intact
 from prep.engine.lineage import manifest_paths
-from prep.engine.manifest import Manifest
+from prep.engine.manifest import Manifest, intact
 from prep.engine.plan import Job
 from prep.tasks import task_named
 from prep.tasks.replay import escaped, stored_as_config

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from prep.core.quantities import show_seconds, show_size
 from prep.core.sections import Figures, Section, Table
+from prep.engine.lineage import Correction
 from prep.engine.manifest import Manifest
 from prep.engine.plan import Job, Plan
-from prep.engine.revisions import Correction
 from prep.tracking.store import Store
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from prep.core.errors import SettingsError
 from prep.core.settings import Role, flag, key, one_of, positive, text
-from prep.engine.inputs import Input
 from prep.engine.plan import Target
+from prep.stores.files import Input
 from prep.tokens.artifact import NAME
 from prep.tokens.formats import FORMATS
 from prep.tokens.formats.layout import FileLayout

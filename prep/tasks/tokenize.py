@@ -12,11 +12,11 @@ from prep.core.errors import InputUnavailable
 from prep.core.loading import loading
 from prep.core.quantities import parse_count, show_count, show_size
 from prep.core.settings import Role, flag, group, key, keys_of, one_of, or_all, positive, text
+from prep.engine.claim import pinned_commits
 from prep.engine.layout import Layout
 from prep.engine.manifest import Manifest
 from prep.engine.plan import Job, Outcome, Plan
 from prep.engine.stage import Stage
-from prep.engine.unfinished import pinned_commits
 from prep.migrations.datasets import CORRECTIONS
 from prep.migrations.tokens import VAL_IN_TRAIN
 from prep.tasks.task import Task

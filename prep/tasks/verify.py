@@ -4,8 +4,8 @@ import os
 
 from prep.core.names import printable
 from prep.core.quantities import show_seconds, show_size
+from prep.engine.lineage import Revisions
 from prep.engine.plan import Job
-from prep.engine.revisions import Revisions
 from prep.tasks import revisions_of, task_named
 from prep.tasks.inspect import CommonSettings as Settings
 from prep.tasks.task import Answer, Query

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from prep.core.names import printable
-from prep.engine.fingerprint import digest, portable
-from prep.stores.calls import Scope
+from prep.engine.manifest import digest, portable
+from prep.stores.retry import Scope
 from prep.text.batch import Batch, ColumnChoice, LongText, Piece, ReadOptions, RowNumbering
 from prep.text.column_choice import SourceChoice, UnclearColumn, choose_for_source
 from prep.text.columns import normalise_name

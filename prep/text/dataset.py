@@ -14,13 +14,11 @@ from prep.core.lists import split_commas
 from prep.core.names import printable, some
 from prep.core.secrets import redact
 from prep.core.settings import is_hub_id, key, list_of, location, location_or_hub, one_of, text
-from prep.engine.fingerprint import portable
-from prep.engine.inputs import Input
+from prep.engine.manifest import portable
 from prep.engine.plan import Job
-from prep.stores.calls import Call
-from prep.stores.files import is_http, without_query
-from prep.stores.hub_api import Repository, parse_hub_url
-from prep.stores.retry import RemoteError
+from prep.stores.files import Input, is_http, without_query
+from prep.stores.hub import Repository, parse_hub_url
+from prep.stores.retry import Call, RemoteError
 from prep.text.batch import ReadOptions
 from prep.text.braces import expand_braces, expand_path
 from prep.text.exclusion import Exclusion

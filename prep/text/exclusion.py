@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from prep.core.errors import InputError
 from prep.core.names import printable, some
 from prep.core.secrets import redact
-from prep.engine.fingerprint import portable
+from prep.engine.manifest import portable
 from prep.stores.files import without_query
 from prep.text.braces import expand_braces
 from prep.text.source import SourceFile

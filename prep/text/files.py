@@ -12,8 +12,8 @@ from pathlib import Path
 from prep.core.errors import InputError, InputUnavailable, not_found
 from prep.core.names import natural_key, printable, some, stays_inside
 from prep.core.secrets import redact
-from prep.engine.inputs import Input
 from prep.engine.manifest import SUFFIX, Manifest, manifests_in
+from prep.stores.files import Input
 from prep.text.braces import expand_path
 from prep.text.exclusion import UNKNOWN_TYPE, Exclusion, is_data, is_marker
 from prep.text.formats import format_of

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from prep.core.errors import SettingsError, nearest
 from prep.core.names import printable, some
-from prep.engine.inputs import Input
-from prep.stores.files import RemoteFile
-from prep.stores.hub_api import Repository, parse_hub_url
+from prep.stores.files import Input, RemoteFile
+from prep.stores.hub import Repository, parse_hub_url
 from prep.text.exclusion import Exclusion
 from prep.text.source import SourceFile, Streamed
 from prep.text.splits import splits_in

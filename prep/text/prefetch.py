@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Generic, Protocol, TypeVar
 
-from prep.stores.calls import Call, Scope
 from prep.stores.files import Fetch, RemoteFile
+from prep.stores.retry import Call, Scope
 from prep.text.source import SourceFile
 
 HEAD = 1 << 16

@@ -9,10 +9,10 @@ from typing import Literal, get_args
 from prep.core.errors import InputError, InputUnavailable
 from prep.core.secrets import redact
 from prep.core.settings import parse_settings
-from prep.engine.inputs import Input
 from prep.engine.lineage import owner_of
 from prep.engine.manifest import Manifest
 from prep.engine.plan import Job
+from prep.stores.files import Input
 from prep.text.batch import ReadOptions
 from prep.text.dataset import Dataset
 from prep.text.links import find_repeats

@@ -4,9 +4,7 @@ import os
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-from prep.engine.inputs import Input
-from prep.stores.files import Fetch, RemoteFile, without_query
-from prep.stores.local import read_range
+from prep.stores.files import Fetch, Input, RemoteFile, read_range, without_query
 from prep.text.formats import READERS, Reader, format_of
 
 

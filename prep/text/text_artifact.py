@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from prep.core.errors import InputError, InputUnavailable
 from prep.core.names import printable
-from prep.engine.inputs import Input
 from prep.engine.manifest import FileEntry, Manifest
+from prep.stores.files import Input
 from prep.text.source import SourceFile
 
 DATASET_FLAG = "dataset"

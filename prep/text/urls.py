@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from prep.core.errors import InputUnavailable
 from prep.core.names import natural_key, printable, some
 from prep.core.secrets import redact
+from prep.engine.lineage import find
 from prep.stores.files import is_http, without_query
-from prep.stores.lookup import find
 from prep.text.exclusion import UNKNOWN_TYPE, Exclusion
 from prep.text.files import STATE, no_data_files, saved_names, several_splits
 from prep.text.source import SourceFile

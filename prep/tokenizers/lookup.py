@@ -15,10 +15,9 @@ from prep.core.errors import InputError, InputUnavailable, SettingsError, neares
 from prep.core.loading import loading
 from prep.core.secrets import redact
 from prep.core.settings import is_hub_id, key, location, text
-from prep.engine.disk import sha256_of
-from prep.engine.inputs import Input
-from prep.stores.hub_cache import NotOnHub, cached_file
-from prep.stores.models import HubModel
+from prep.stores.files import Input
+from prep.stores.hub import HubModel, NotOnHub, cached_file
+from prep.stores.store import sha256_of
 from prep.tokenizers.tokenizer import (
     GPT2_REPO,
     NO_EOS,

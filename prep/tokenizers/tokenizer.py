@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from prep.core.errors import SettingsError
-from prep.engine.inputs import Input
+from prep.stores.files import Input
 
 if TYPE_CHECKING:
     from prep.core.arrays import Array

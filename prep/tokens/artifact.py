@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 from prep.core.errors import InputError, not_found
 from prep.core.names import printable
 from prep.core.secrets import redact
-from prep.engine.inputs import Input
-from prep.engine.integrity import intact
-from prep.engine.manifest import SUFFIX, Manifest
+from prep.engine.manifest import SUFFIX, Manifest, intact
+from prep.stores.files import Input
 from prep.tokens.formats import FORMATS
 from prep.tokens.stats import TokenizerRecord, TokenStats, split_stats, token_stats
 

@@ -12,8 +12,8 @@ from dataclasses import replace
 from typing import Any, TypedDict, TypeVar
 
 from prep.core.secrets import redact, redact_all
-from prep.engine.inputs import Input
 from prep.engine.manifest import SUFFIX, Manifest
+from prep.stores.files import Input
 
 HOLDS = "prep.holds."
 """Followed by an artifact's key, this tag marks the runs that built or reused it."""

@@ -10,11 +10,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from prep.core.errors import PrepError
-from prep.engine.disk import write_atomic
 from prep.engine.manifest import Manifest
+from prep.stores.store import write_atomic
 
 if TYPE_CHECKING:
-    from prep.engine.remote_output import RemoteOutput
+    from prep.engine.output import RemoteOutput
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from prep.chat.turns import BadChat
-from prep.engine.inputs import Input
+from prep.stores.files import Input
 from prep.text.batch import ReadOptions
 from prep.text.corpus import Corpus
 from prep.text.source import SourceFile

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import Spec, encode_header, file_order, read_header
 from prep.core.errors import InputError
-from prep.engine.inputs import Input
+from prep.stores.files import Input
 from tests.safetensors_made import BITS, framed, parse
 
 names = st.text(max_size=6)

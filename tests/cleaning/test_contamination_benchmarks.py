@@ -7,7 +7,7 @@ import pytest
 
 from prep.core.errors import InputError, SettingsError
 from prep.core.settings import as_plain
-from prep.engine.fingerprint import portable
+from prep.engine.manifest import portable
 from prep.engine.plan import Job
 from prep.tasks.against import parse_against, resolve_benchmarks
 

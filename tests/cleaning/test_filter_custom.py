@@ -11,7 +11,7 @@ import pytest
 from prep.cleaning.filters.chain import Chain
 from prep.cleaning.filters.custom import code_inputs, filter_name, load_filter
 from prep.core.errors import PrepError
-from prep.engine.target import Target
+from prep.engine.job import Target
 from prep.text.batch import Batch
 
 SENTENCES = "One is here. Two is here. Three is here. Four is here. Five is here."

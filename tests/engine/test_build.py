@@ -347,7 +347,7 @@ def test_a_copied_project_is_up_to_date_and_its_input_is_hashed_once(toy, monkey
         toy.run(target=target, rank=rank, world=ranks)
     copy_project(monkeypatch)
     assert toy.run(target=target).reused
-    monkeypatch.setattr("prep.engine.compare.content_hash", None)
+    monkeypatch.setattr("prep.engine.decide.content_hash", None)
     assert toy.run(target=target).reused and len(toy.made) == 3
 
 

@@ -15,9 +15,9 @@ import pytest
 from prep.cli.main import main
 from prep.cli.run import run_job
 from prep.core.errors import ConflictError, OutputError, PrepError, SettingsError
-from prep.engine import build, decide, lease, pieces, uploading_stage, uploads
+from prep.engine import build, decide, locks, uploads
+from prep.engine.lineage import find
 from prep.engine.stage import work_stem
-from prep.stores.lookup import find
 from prep.stores.object_stores import with_errors_translated
 from prep.stores.output_store import FsspecStore, StoreError, parts_to_copy
 from tests.faults.jobs import line_of, make_inputs, request
@@ -54,8 +54,8 @@ class Failing:
 
     def __init__(self, patch, after):
         self.left = after
-        patch.setattr(lease, "RENEWAL_SECONDS", 60)  # or the number of requests would depend on time
-        patch.setattr(lease, "EXPIRY_SECONDS", 360)
+        patch.setattr(locks, "RENEWAL_SECONDS", 60)  # or the number of requests would depend on time
+        patch.setattr(locks, "EXPIRY_SECONDS", 360)
         for name in "create", "write", "upload", "move", "delete":
             patch.setattr(FsspecStore, name, self.guarded(getattr(FsspecStore, name)))
 
@@ -73,7 +73,7 @@ class Failing:
 @pytest.mark.parametrize("task", ["shard", "gguf_extract"])
 @pytest.mark.parametrize("keeps_staging", [True, False])
 def test_a_replacement_that_stops_at_any_request_resumes_to_the_same_bytes(task, keeps_staging, monkeypatch):
-    monkeypatch.setattr(uploading_stage, "JOURNAL_SECONDS", 0)
+    monkeypatch.setattr(uploads, "JOURNAL_SECONDS", 0)
     for seed, name in enumerate(["old", "in"]):
         make_inputs(task, name, seed)
         run(task, f"local_{name}", inputs=name)
@@ -195,7 +195,7 @@ def test_a_url_that_cannot_be_written_is_named(out, error, words):
 
 
 def test_pieces_cover_a_file_of_terabytes_within_the_limits_of_s3():
-    spans = [pieces.span(number) for number in range(10_000)]
+    spans = [uploads.span(number) for number in range(10_000)]
     assert spans[0].start == 0 and spans[-1].stop > 4e12
     assert all(before.stop == after.start for before, after in itertools.pairwise(spans))
     assert all(5 << 20 <= len(each) <= 5 << 30 for each in spans)
@@ -224,7 +224,7 @@ def during_the_first_upload(monkeypatch, action):
 def test_a_job_from_another_machine_is_refused_while_one_runs_even_if_forced(url, inputs, monkeypatch):
     for seed, name in enumerate(["in", "other"]):
         make_inputs("shard", name, seed)
-    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 60)
+    monkeypatch.setattr(locks, "EXPIRY_SECONDS", 60)
     refusals = []
 
     def second_job():
@@ -243,7 +243,7 @@ def test_a_frozen_job_that_wakes_changes_nothing_of_the_one_that_replaced_it(url
     for seed, name in enumerate(["in", "other"]):
         make_inputs(task, name, seed)
     run(task, "local", inputs="other")
-    monkeypatch.setattr(lease.Lease, "_keep_renewing", lambda *_: None)
+    monkeypatch.setattr(locks.Lease, "_keep_renewing", lambda *_: None)
     during_the_first_upload(monkeypatch, lambda: run(task, url, "staging=elsewhere force=true", "other"))
     with pytest.raises(ConflictError):
         run(task, url, "force=true")
@@ -308,7 +308,7 @@ def test_a_file_gets_its_name_only_once_the_store_has_its_record(url, monkeypatc
 
 def test_a_job_that_fails_still_publishes_the_files_that_it_finished(url, monkeypatch):
     make_inputs("gguf_extract", "in", 0)
-    kept, original = [], uploading_stage.UploadingStage.keep
+    kept, original = [], uploads.UploadingStage.keep
 
     def keep(stage, file, *more):
         if "blk_3" in file.name:
@@ -316,7 +316,7 @@ def test_a_job_that_fails_still_publishes_the_files_that_it_finished(url, monkey
         kept.append(entry := original(stage, file, *more))
         return entry
 
-    monkeypatch.setattr(uploading_stage.UploadingStage, "keep", keep)
+    monkeypatch.setattr(uploads.UploadingStage, "keep", keep)
     with pytest.raises(OutputError, match="a bad tensor"):
         run("gguf_extract", url)
     assert kept and data(url).keys() == {entry.path for entry in kept}

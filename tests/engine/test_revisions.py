@@ -5,8 +5,8 @@ import pytest
 
 from prep.core.errors import ConflictError
 from prep.core.settings import flag, key, text
+from prep.engine.lineage import Correction, Revisions, inherited_faults
 from prep.engine.manifest import Manifest
-from prep.engine.revisions import Correction, Revisions, inherited_faults
 from prep.inspection.known_faults import known_faults
 from tests.engine import toy
 from tests.engine.toy import Toy

@@ -7,7 +7,8 @@ from hashlib import sha256
 
 import pytest
 
-from prep.engine import hashes, workfile
+from prep.engine import manifest as hashes
+from prep.engine import workfile
 
 
 @pytest.fixture

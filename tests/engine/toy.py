@@ -5,10 +5,10 @@ from pathlib import Path
 
 from prep.core.settings import Role, key, positive, text
 from prep.engine.build import produce
-from prep.engine.inputs import Input
 from prep.engine.layout import Layout
+from prep.engine.lineage import Revisions
 from prep.engine.plan import Job, Outcome, Plan, Target
-from prep.engine.revisions import Revisions
+from prep.stores.files import Input
 
 
 @dataclass(frozen=True)

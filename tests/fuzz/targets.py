@@ -22,9 +22,9 @@ from prep.core import settings
 from prep.core.errors import PrepError
 from prep.core.quantities import parse_count, parse_size, show_count, show_size
 from prep.core.secrets import redact, redact_all
-from prep.engine.inputs import Input
 from prep.engine.manifest import FileEntry, Manifest
 from prep.ggml.model import open_model
+from prep.stores.files import Input
 from prep.text.where import Logic, parse_where
 from tests.fuzz import torch_seeds
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import prep
+from prep.engine.lineage import Revisions
 from prep.engine.manifest import Manifest
-from prep.engine.revisions import Revisions
 from prep.migrations.chats import CLEAN_CORRECTION
 from tests.chat.models import alternating, save_model, template
 from tests.corpora import write_jsonl

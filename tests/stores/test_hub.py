@@ -10,10 +10,9 @@ from huggingface_hub.utils import parse_ratelimit_headers
 
 import prep
 from prep.core.errors import InputError, InputUnavailable
-from prep.stores import hub_api, retry
-from prep.stores.hub_api import Repository
-from prep.stores.lookup import find
-from prep.stores.models import HubModel
+from prep.engine.lineage import find
+from prep.stores import retry
+from prep.stores.hub import HubModel, Repository
 from prep.stores.retry import RemoteError
 from tests.gguf_made import write_gguf
 from tests.hub_server import TOKEN, HubServer
@@ -137,8 +136,8 @@ def test_a_mirror_that_lists_only_branches_gives_the_files_of_the_commit(monkeyp
             raise RemoteError(url, "it has no such file or folder")
         return {"model.safetensors": 8}, None
 
-    monkeypatch.setattr(hub_api, "_listing_page", page)
-    monkeypatch.setattr(hub_api.Repository, "commit", lambda self, _, pins: pins.get(self.url, "a" * 40))
+    monkeypatch.setattr("prep.stores.hub._listing_page", page)
+    monkeypatch.setattr(Repository, "commit", lambda self, _, pins: pins.get(self.url, "a" * 40))
     assert HubModel.latest("org/model", {}).listing["model.safetensors"].version == "a" * 40
     with pytest.raises(InputUnavailable):  # main is no longer the pinned commit
         HubModel.latest("org/model", {"hf://org/model": "b" * 40})

@@ -18,8 +18,8 @@ import pytest
 
 from prep.cli.run import run_job
 from prep.core.errors import ConflictError
-from prep.engine import pieces, stream, uploading_stage, uploads
-from prep.engine.lease import Lease
+from prep.engine import stream, uploads
+from prep.engine.locks import Lease
 from prep.stores import output_store
 from prep.stores.output_store import FsspecStore, StoreError
 from tests.conftest import ROOT
@@ -201,10 +201,10 @@ def test_a_missing_bucket_and_a_wrong_key_stop_the_job_before_its_work(s3, bucke
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(pieces, "FIRST_SIZE", 5 << 20)  # the least that S3 joins
+    monkeypatch.setattr(uploads, "FIRST_SIZE", 5 << 20)  # the least that S3 joins
     monkeypatch.setattr(uploads, "WAITING_BYTES", 1)
     monkeypatch.setattr(stream, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(uploading_stage, "JOURNAL_SECONDS", 0)
+    monkeypatch.setattr(uploads, "JOURNAL_SECONDS", 0)
 
 
 @pytest.mark.parametrize("keeps_staging", [True, False])
@@ -245,6 +245,6 @@ def test_token_files_in_pieces_get_their_late_header_and_their_hash(s3, bucket, 
     [local] = run_job(request(f"{line} out=local")).manifests()
     [remote] = run_job(request(f"{line} out=s3://{bucket}/out")).manifests()
     assert_same_files(s3, bucket, "local")
-    assert max(entry.bytes for entry in local.files) > 2 * pieces.FIRST_SIZE
+    assert max(entry.bytes for entry in local.files) > 2 * uploads.FIRST_SIZE
     assert remote.as_input().version == local.as_input().version
     assert remote.stats["commonest"] == local.stats["commonest"]

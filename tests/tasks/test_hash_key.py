@@ -8,7 +8,8 @@ import pytest
 
 import prep
 from prep import PrepError
-from prep.engine import hashes, stream, workfile
+from prep.engine import manifest as hashes
+from prep.engine import stream, workfile
 from prep.text.readers import framing
 from prep.tokens.output import TokenOutput
 from tests.corpora import contents, texts, tokenize, write_jsonl

@@ -15,10 +15,10 @@ from prep import PrepError
 from prep.cli.command import run_command
 from prep.cli.overrides import rewrite
 from prep.cli.presets import Presets
-from prep.engine.inputs import Input
 from prep.engine.locks import Lock
 from prep.engine.manifest import Manifest
 from prep.inspection import artifact
+from prep.stores.files import Input
 from prep.tasks import inspect
 from prep.tokens.formats import FORMATS
 from tests.corpora import expected, texts, write_jsonl

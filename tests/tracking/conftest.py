@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from prep.engine.inputs import Input
 from prep.engine.manifest import FileEntry, Manifest
+from prep.stores.files import Input
 from prep.tracking.record import Store, start_run
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 import yaml
 
-from prep.engine.inputs import Input
+from prep.stores.files import Input
 from prep.tracking.record import Store
 from prep.tracking.report import Report
 from tests.tracking.conftest import manifest, start

@@ -6,8 +6,8 @@ from html.parser import HTMLParser
 import pytest
 
 from prep.core.sections import Bars, Passage, Passages, Table
-from prep.engine.inputs import Input
 from prep.engine.manifest import FileEntry
+from prep.stores.files import Input
 from prep.tracking.report import Report, render
 from tests.tracking.conftest import manifest
 

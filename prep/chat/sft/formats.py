@@ -18,8 +18,7 @@ from prep.chat.sft.shard import Block, Shard
 from prep.chat.sft.trainers import olmo_dtype
 from prep.core.arrays import Array
 from prep.core.ragged import bounds_of
-from prep.engine.fingerprint import digest
-from prep.engine.manifest import FileEntry
+from prep.engine.manifest import FileEntry, digest
 from prep.text.readers.spans import as_arrow
 
 IGNORED = -100

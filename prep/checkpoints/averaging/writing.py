@@ -15,7 +15,7 @@ from prep.core.threads import ordered_map
 from prep.engine.layout import Layout
 from prep.engine.manifest import FileEntry
 from prep.engine.stage import Stage
-from prep.stores.local import files_kept_open
+from prep.stores.files import files_kept_open
 
 _MOST_PART_BYTES = 1 << 28
 _FEWEST_PARTS = 64

@@ -9,7 +9,7 @@ from prep.core.errors import SettingsError, nearest
 from prep.core.settings import text
 from prep.core.user_code import REFERENCE, describe_error, import_attribute, search_working_folder
 from prep.core.user_sources import Source, own_sources, use_current_sources
-from prep.engine.inputs import Input
+from prep.stores.files import Input
 
 
 def filter_name(value: Any) -> str:

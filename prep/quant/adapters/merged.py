@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from prep.checkpoints.model import Model
-from prep.engine.inputs import Input
 from prep.quant.weights import Weight
+from prep.stores.files import Input
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,7 @@ from typing import IO
 import pyarrow as pa
 
 from prep.core.errors import one_line
-from prep.stores.calls import Call, Scope
-from prep.stores.retry import Backoff, RemoteError, Transient, as_transient
+from prep.stores.retry import Backoff, Call, RemoteError, Scope, Transient, as_transient
 from prep.text.batch import Chunk, Piece, ReadOptions
 from prep.text.faults import catching_piece
 from prep.text.hub_datasets import load_builder

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from prep.core.errors import InputError
 from prep.core.quantities import show_count
 from prep.engine.manifest import Manifest
-from prep.stores.local import read_head
+from prep.stores.files import read_head
 from prep.tokens.formats.format import Companion, Format, ShardInfo, check_coverage, index_path
 from prep.tokens.stats import TokenizerRecord
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from prep.core.errors import InputError, SettingsError
 from prep.engine.manifest import Manifest
-from prep.stores.local import read_head
+from prep.stores.files import read_head
 from prep.tokens.formats.format import Format, ShardInfo
 from prep.tokens.stats import TokenizerRecord, token_stats
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from prep.core.errors import InputError, OutputError
-from prep.stores.local import read_head
+from prep.stores.files import read_head
 from prep.tokens.formats.format import Companion, Format, ShardInfo, check_coverage, index_path
 
 if TYPE_CHECKING:

@@ -15,12 +15,9 @@ from typing import TypeVar
 
 from prep.core.names import stays_inside
 from prep.core.threads import ordered_map
-from prep.engine.disk import write_atomic
-from prep.engine.hashes import hash_like
-from prep.engine.lease import Lease
-from prep.engine.locks import held_locks
-from prep.engine.manifest import OWN_FILE, WORK, FileEntry, Manifest
-from prep.engine.object_store import ObjectStore, StoredObject
+from prep.engine.locks import Lease, held_locks
+from prep.engine.manifest import OWN_FILE, WORK, FileEntry, Manifest, hash_like
+from prep.stores.store import ObjectStore, StoredObject, write_atomic
 
 T = TypeVar("T")
 
