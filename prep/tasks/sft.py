@@ -109,7 +109,7 @@ def plan(given: Settings, job: Job) -> Plan:
     def chunks() -> "Chunks":
         from prep.chat.sft.chunks import Chunks
         from prep.chat.sft.encoding import Rules
-        from prep.chat.sft.workers import Encoders
+        from prep.core.processes import Pool
         from prep.text.corpus import Corpus
 
         corpus = Corpus(source.files, replace(settings.dataset.options(), chats=True))
@@ -121,8 +121,7 @@ def plan(given: Settings, job: Job) -> Plan:
         )
         seed = settings.seed if settings.val_samples else None
         rules = Rules(max_length, settings.too_long == "cut", seed, settings.train_on)
-        encoders = Encoders(build, rules, corpus.size // job.layout.world_size)
-        return Chunks(corpus, encoders, max_length, settings.on_error == "skip")
+        return Chunks(corpus, Pool(build, 0), rules, settings.on_error == "skip")
 
     def encode(stage: Stage, chunk: "Chunk") -> None:
         stage.on_close(chunks().encoders.close)

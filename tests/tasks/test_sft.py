@@ -16,9 +16,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prep.chat.sft import chunks, shard, splits, workers, writing
+from prep.chat.encoder import ChatEncoder
+from prep.chat.sft import chunks, shard, splits, writing
 from prep.chat.sft.trainers import TRAINERS
 from prep.cli.main import main
+from prep.core import processes
 from prep.core.errors import InputError, PrepError, SettingsError
 from prep.engine.manifest import Manifest
 from prep.inspection.sft import content
@@ -287,21 +289,21 @@ def test_bytes_do_not_depend_on_workers_ranks_or_chunks(chats, small_units, monk
     for rank in 2, 0, 1:
         sft("ranks", layout={"rank": rank, "world_size": 3}, **KEYS)
     monkeypatch.setattr(framing, "CHUNK", 2000)
-    monkeypatch.setattr(workers, "BYTES_PER_PROCESS", Path("chats.jsonl").stat().st_size * 2 // 3)
+    monkeypatch.setattr(chunks, "BYTES_PER_PROCESS", Path("chats.jsonl").stat().st_size * 2 // 3)
     started, start = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[-1])
-    encode, needed = workers.encode_rows, threading.Event()
+    encode, needed = ChatEncoder.encode, threading.Event()
     # A process starts only while this one's encoder is busy, so keep it busy until then.
-    monkeypatch.setattr(workers, "encode_rows", lambda *given: needed.wait(30) and encode(*given))
-    worker = workers._Worker
-    monkeypatch.setattr(workers, "_Worker", lambda *given: needed.set() or worker(*given))
+    monkeypatch.setattr(ChatEncoder, "encode", lambda *given: needed.wait(30) and encode(*given))
+    worker = processes.Child
+    monkeypatch.setattr(processes, "Child", lambda *given: needed.set() or worker(*given))
     sft("processes", workers=3, **KEYS)
-    assert [each.poll() is not None for each in started if workers.__name__ in each.args] == [True]
+    assert [each.poll() is not None for each in started if "prep-worker" in each.args] == [True]
     assert output_bytes("one") == output_bytes("ranks") == output_bytes("processes") != {}
 
 
 def test_a_small_job_starts_no_process(chats, small_units, monkeypatch):
-    monkeypatch.setattr(workers, "_Worker", None)
+    monkeypatch.setattr(processes, "Child", None)
     sft(workers=4)
     assert trl_samples() == expected(chats)
 
@@ -343,9 +345,7 @@ def test_a_killed_job_leaves_no_process_and_a_killed_worker_is_an_error(cli, vic
     keys = "task=sft", "dataset.path=chats.jsonl", "model=./tokenizer", "out=out", "workers=2"
     with cli.start(*keys) as job:
         while not (
-            found := [
-                each for each in psutil.Process(job.pid).children() if workers.__name__ in each.cmdline()
-            ]
+            found := [each for each in psutil.Process(job.pid).children() if "prep-worker" in each.cmdline()]
         ):
             assert job.poll() is None
             time.sleep(0.02)

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from prep.chat.sft.encoding import Encoded
+from prep.chat.encoder import ChatEncoder
+from prep.chat.sft.encoding import Encoded, Rules, encode_rows
 from prep.chat.sft.parts import Part, write_part
-from prep.chat.sft.workers import Encode, Encoders
+from prep.core.processes import Pool
 from prep.engine.stage import Stage
 from prep.engine.units import Unit
 from prep.text.batch import Batch, Fault, LongText
@@ -21,6 +22,8 @@ from prep.text.corpus import Corpus, Position, Rows
 from prep.text.row_counts import FILTERED, RowCounts, RowSpan
 
 _BATCH_ROWS = 256
+BYTES_PER_PROCESS = 8 << 20
+"""A process is started for each so many bytes of input. On less, its start would cost more than it saves."""
 
 Chunk = tuple[Position, Callable[[], Rows]]
 
@@ -35,9 +38,9 @@ class Totals:
 
 
 class Chunks:
-    def __init__(self, corpus: Corpus, encoders: Encoders, max_length: int, skip_bad: bool) -> None:
+    def __init__(self, corpus: Corpus, encoders: Pool[ChatEncoder], rules: Rules, skip_bad: bool) -> None:
         self.corpus, self.encoders = corpus, encoders
-        self._max_length, self._skip_bad = max_length, skip_bad
+        self._rules, self._skip_bad, self._seen_bytes = rules, skip_bad, 0
         self._positions: list[Position] | None = None
 
     def units(self) -> Iterator[Unit[Chunk]]:
@@ -63,13 +66,15 @@ class Chunks:
         """Encode one chunk into its part."""
         batches = self._batches(chunk)
         encoded, spans, counts, choices = list[Encoded](), [], Counter[str](), dict[str, str]()
-        with self.encoders.borrowed(sum(batch.texts.nbytes for _, batch in batches)) as encode:
-            for file, batch in batches:
-                results, faults, empty = _encode_batch(stage, encode, batch)
-                encoded += results
-                filtered = 0 if batch.filtered is None else batch.filtered.true_count
-                span = asdict(_span(file, batch, faults))
-                spans.append(span | {"empty": empty - filtered - len(batch.faults), "filtered": filtered})
+        self._seen_bytes += sum(batch.texts.nbytes for _, batch in batches)
+        self.encoders.limit = max(self.corpus.size, self._seen_bytes) // BYTES_PER_PROCESS
+        encode = functools.partial(self.encoders.call, functools.partial(encode_rows, rules=self._rules))
+        for file, batch in batches:
+            results, faults, empty = _encode_batch(stage, encode, batch)
+            encoded += results
+            filtered = 0 if batch.filtered is None else batch.filtered.true_count
+            span = asdict(_span(file, batch, faults))
+            spans.append(span | {"empty": empty - filtered - len(batch.faults), "filtered": filtered})
         if not self._skip_bad and any(span["faults"] for span in spans):
             self._count_rows(self._rows_before(chunk[0]), spans)  # raises
         for each in encoded:
@@ -82,7 +87,7 @@ class Chunks:
 
     def _head(self, text: LongText) -> Batch:
         """Return enough of a huge plain text to exceed max_length."""
-        head = b"".join(itertools.islice(text.blocks(), 1 + self._max_length // 10_000))
+        head = b"".join(itertools.islice(text.blocks(), 1 + self._rules.max_length // 10_000))
         return Batch(pa.array([head], pa.large_string()), text.source_bytes)
 
     def _rows_before(self, position: Position) -> RowCounts:
@@ -124,7 +129,9 @@ def _span(file: int, batch: Batch, faults: Sequence[Fault]) -> RowSpan:
     return RowSpan(file, len(batch.texts), batch.lines, batch.source_bytes, tuple(faults))
 
 
-def _encode_batch(stage: Stage, encode: Encode, batch: Batch) -> tuple[list[Encoded], list[Fault], int]:
+def _encode_batch(
+    stage: Stage, encode: Callable[..., Encoded], batch: Batch
+) -> tuple[list[Encoded], list[Fault], int]:
     """Return a batch's samples, its bad rows, and the number of its rows that have no text."""
     results, faults, empty = [], list(batch.faults), len(batch.texts)
     for start in range(0, len(batch.texts), _BATCH_ROWS):
@@ -133,7 +140,7 @@ def _encode_batch(stage: Stage, encode: Encode, batch: Batch) -> tuple[list[Enco
         texts = batch.texts.slice(start, _BATCH_ROWS).to_pylist()
         numbers = [number for number, text in enumerate(texts, start) if text]
         empty -= len(numbers)
-        results.append(encode([text for text in texts if text], batch.records))
+        results.append(encode(rows=[text for text in texts if text], are_records=batch.records))
         for index, cause in results[-1].refused.items():
             row = numbers[index]
             faults.append(Fault(row, cause, batch.row_lines[row] if batch.row_lines else None))
