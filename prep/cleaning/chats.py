@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 import xxhash
 
 from prep.core.arrays import Array
+from prep.text.arrow import string_array
 from prep.text.batch import Batch, ReadOptions
-from prep.text.column_choice import choose_for_source
 from prep.text.corpus import Corpus
 from prep.text.prose import MEDIA_FILE, count_words, is_media_name, normalise_name, parsed
-from prep.text.readers.spans import string_array
+from prep.text.readers.detect import choose_for_source
 from prep.text.records import (
     ROLES,
     describes_turn,

@@ -24,8 +24,8 @@ from prep.core.arrays import Array
 from prep.engine.spill.arrays import checksum
 from prep.engine.spill.scratch import PREFIX, Damaged, read_into
 from prep.engine.stage import Stage
+from prep.text.arrow import with_texts
 from prep.text.corpus import Position
-from prep.text.table_edits import with_texts
 
 DECISION = np.dtype([("kept_row", "<i8"), ("similarity", "<f4")])
 """For each row, the kept row that it duplicates, or else its own number."""

@@ -19,7 +19,7 @@ from prep.engine.layout import Layout
 from prep.engine.stage import Stage
 from prep.text.batch import Batch
 from prep.text.corpus import Corpus, Position, RowPosition, Rows, Unit, read_units
-from prep.text.row_counts import RowCounts, RowSpan
+from prep.text.report import RowCounts, RowSpan
 
 BLOCK_BYTES = 32 << 20
 """As the source stores them."""

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from prep.text.arrow import column_at, with_texts
 from prep.text.columns import normalise_name
 from prep.text.readers.json_columns import AS_TEXT_KEY
 from prep.text.records import without_nulls
-from prep.text.table_edits import column_at, with_texts
-from prep.text.text_artifact import CHAT_COLUMN_KEY, TEXT_COLUMN_KEY
+from prep.text.source import CHAT_COLUMN_KEY, TEXT_COLUMN_KEY
 
 _FEATURES_KEY = b"huggingface"
 """Where `datasets` keeps the names of class labels, and which columns are images."""

@@ -20,11 +20,10 @@ from prep.core.errors import InputError
 from prep.core.names import printable
 from prep.core.quantities import show_size
 from prep.core.ragged import text_bytes
+from prep.text.arrow import as_arrow, joinable, string_array, take_rows, with_texts
 from prep.text.batch import Batch, Fault, LongText
 from prep.text.columns import normalise_name
 from prep.text.corpus import Corpus, Rows
-from prep.text.readers.spans import as_arrow, string_array
-from prep.text.table_edits import joinable, take_rows, with_texts
 
 PASSED, WHERE, BAD_ROW, CONTAMINATION, FIRST_RULE = range(5)
 """A row's code. Those of the filters' rules follow in their order."""

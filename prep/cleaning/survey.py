@@ -15,7 +15,7 @@ from prep.core.secrets import redact
 from prep.stores.files import without_query
 from prep.text.batch import Fault
 from prep.text.corpus import Corpus
-from prep.text.row_counts import RowCounts, RowSpan
+from prep.text.report import RowCounts, RowSpan
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,7 @@ from prep.core.arrays import Array
 from prep.engine.manifest import FileEntry
 from prep.engine.stage import Stage
 from prep.engine.units import Unit, Units
-from prep.text.readers.spans import as_arrow, string_array
-from prep.text.table_edits import take_rows
+from prep.text.arrow import as_arrow, string_array, take_rows
 from prep.text.writer import ParquetWriter, write_empty
 
 REMOVED = pa.schema(

@@ -26,7 +26,7 @@ from prep.inference.rendering import Draw, Rendered, Slice, has_bad_row, has_tra
 from prep.inference.sample_parts import Parts, PartWriter, StoredSlice, from_stored, to_stored
 from prep.text.batch import Fault
 from prep.text.corpus import Corpus, Position, Rows, read_units
-from prep.text.row_counts import FILTERED, RowCounts, RowSpan
+from prep.text.report import FILTERED, RowCounts, RowSpan
 
 log = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from prep.inspection.document_report import DocumentReport, Step
 from prep.inspection.token_artifacts import find_manifest, open_input, open_train
 from prep.text.batch import DocumentId
 from prep.text.corpus import Corpus
-from prep.text.recorded import RecordedDataset, State, possible_paths
-from prep.text.text_artifact import dataset_entries
+from prep.text.dataset import RecordedDataset, State, possible_paths
+from prep.text.source import dataset_entries
 from prep.tokenizers.encoder import Encoder
 from prep.tokenizers.lookup import find_tokenizer
 from prep.tokenizers.tokenizer import Tokenizer

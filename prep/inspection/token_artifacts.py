@@ -10,7 +10,7 @@ from prep.engine.manifest import SUFFIX, Manifest
 from prep.inspection.artifact import file_state
 from prep.inspection.paths import existing_path
 from prep.stores.files import Input
-from prep.text.recorded import possible_paths
+from prep.text.dataset import possible_paths
 from prep.tokens.artifact import NAME, TokenArtifact
 from prep.tokens.stats import left_out_val, mix_stats
 from prep.tokens.train_documents import TrainDocuments

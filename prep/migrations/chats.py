@@ -150,7 +150,7 @@ def _compared_wrongly(manifest: Manifest) -> Sequence[str] | None:
 
     from prep.text.prose import is_media_name
     from prep.text.records import describes_turn, pair_among
-    from prep.text.text_artifact import CHAT_COLUMN_KEY, dataset_entries
+    from prep.text.source import CHAT_COLUMN_KEY, dataset_entries
 
     removed = any(
         each["documents"] for each in manifest.stats["funnel"] if each["reason"].endswith("_duplicate")

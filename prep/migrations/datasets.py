@@ -11,14 +11,10 @@ from prep.engine.lineage import Correction, all_files, may_be
 from prep.engine.manifest import Manifest, portable
 from prep.stores.files import Input, is_http
 from prep.text.batch import ReadOptions
-from prep.text.braces import expand_path
-from prep.text.exclusion import Exclusion, is_data
-from prep.text.files import find_files
+from prep.text.exclusion import Exclusion, expand_path, is_data, splits_in, unnamed_held_out
+from prep.text.files import find_files, find_url
 from prep.text.formats import format_of, is_code
-from prep.text.links import find_repeats
-from prep.text.source import SourceFile
-from prep.text.splits import splits_in, unnamed_held_out
-from prep.text.urls import find_url
+from prep.text.source import SourceFile, find_repeats
 
 _OPENED = 100
 """Of a source's text files, only the largest are looked into."""
@@ -94,8 +90,8 @@ def _no_document_read(manifest: Manifest) -> Sequence[str] | None:
     if not texts:
         return []
     from prep.text.readers.detect import why_no_document
+    from prep.text.readers.framing import Stream
     from prep.text.readers.plain import has_delimiters
-    from prep.text.readers.streams import Stream
 
     def is_suspect(file: SourceFile, whole: bool) -> bool:
         if not (now := _as_it_is(file, manifest)):
@@ -107,8 +103,8 @@ def _no_document_read(manifest: Manifest) -> Sequence[str] | None:
 
 
 def _unclear_column(manifest: Manifest) -> Sequence[str] | None:
-    from prep.text.column_choice import choose_for_source
     from prep.text.prose import is_identifier
+    from prep.text.readers.detect import choose_for_source
 
     keys, files = manifest.settings["dataset"], _recorded(manifest)
     tables = [file for file in files if not file.is_plain_text]

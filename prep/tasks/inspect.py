@@ -63,7 +63,7 @@ def answer(settings: Settings, job: Job, store: Store) -> Answer:
 
 def _document_at(settings: Settings, offset: int, workers: int) -> Answer:
     from prep.inspection.document_at import document_at
-    from prep.text.recorded import recorded_dataset
+    from prep.text.dataset import recorded_dataset
 
     if settings.dtype or settings.tokenizer.eos or settings.tokenizer.bos:
         log.warning(

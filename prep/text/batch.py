@@ -7,8 +7,9 @@ into a batch.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
@@ -104,7 +105,7 @@ class Batch:
         """Select rows by their index in the batch, with their ids, columns and faults."""
         import pyarrow as pa
 
-        from prep.text.table_edits import take_rows
+        from prep.text.arrow import take_rows
 
         chosen, faults = pa.array(indices, pa.int64()), {fault.row: fault for fault in self.faults}
         return replace(
@@ -167,3 +168,44 @@ class RowNumbering:
         rows = batch.row_numbers or range(self._row, self._row + len(batch.texts))
         self._row = rows[-1] + 1 if rows else self._row
         return replace(batch, file=file, row_numbers=rows)
+
+
+NOT_UTF8 = "it is not valid UTF-8; convert the file, as with `iconv -f cp1252 -t utf-8`"
+
+
+class UnreadableData(Exception):
+    """The rest of a file or piece cannot be read. The message gives the cause and the remedy."""
+
+    def __init__(self, cause: str, lost: str = "the rest of the file") -> None:
+        super().__init__(f"{cause} ({lost} is lost)")
+
+
+def fault_batch(cause: str, source_bytes: int = 0) -> Batch:
+    """Return a batch of one bad row, which represents all the data that was lost."""
+    import pyarrow as pa
+
+    return Batch(pa.nulls(1, pa.large_string()), source_bytes, (Fault(0, cause),))
+
+
+def catching_piece(
+    chunks: Callable[[], Iterable[Chunk]],
+    source_bytes: int,
+    prefetch: Callable[[], None] | None = None,
+    rows: int | None = None,
+) -> Piece:
+    """Make a piece that turns UnreadableData, from its generator or its chunks, into a bad row."""
+
+    def call(chunk: Chunk) -> Batch | LongText:
+        try:
+            return chunk()
+        except UnreadableData as error:
+            return fault_batch(str(error))
+
+    def safely() -> Iterator[Chunk]:
+        try:
+            for chunk in chunks():
+                yield partial(call, chunk)
+        except UnreadableData as error:
+            yield partial(fault_batch, str(error))
+
+    return Piece(safely, source_bytes, prefetch, rows)

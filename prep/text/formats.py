@@ -30,14 +30,14 @@ class Reader:
 
 READERS = {
     "parquet": Reader(
-        "prep.text.readers.parquet:parquet_pieces",
+        "prep.text.readers.tables:parquet_pieces",
         ("parquet", "pq", "parq"),
         (Signature.PARQUET,),
         has_parquet_footer=True,
         hub_builder="parquet",
     ),
     "arrow": Reader(
-        "prep.text.readers.arrow:arrow_pieces",
+        "prep.text.readers.tables:arrow_pieces",
         ("arrow", "arrows", "feather", "ipc"),
         (Signature.ARROW_FILE, Signature.ARROW_STREAM),
         hub_builder="arrow",

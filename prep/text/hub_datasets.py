@@ -10,9 +10,8 @@ from prep.core.errors import SettingsError, nearest
 from prep.core.names import printable, some
 from prep.stores.files import Input, RemoteFile
 from prep.stores.hub import Repository, parse_hub_url
-from prep.text.exclusion import Exclusion
+from prep.text.exclusion import Exclusion, splits_in
 from prep.text.source import SourceFile, Streamed
-from prep.text.splits import splits_in
 
 _NEUTRAL_OPTIONS = {"features", "batch_size", "chunksize", "block_size", "use_threads"}
 """Builder options that change no row."""

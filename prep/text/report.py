@@ -1,12 +1,132 @@
 """Summary figures, warnings and report tables about the dataset that a job read."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NotRequired, Protocol, TypedDict
 
 from prep.core.errors import InputError
 from prep.core.names import printable, some
+from prep.core.secrets import redact
 from prep.core.sections import Figures, Table
 from prep.engine.manifest import Manifest
+from prep.text.batch import Fault
+from prep.text.source import SourceFile
+
+
+class BadRowStats(TypedDict):
+    file: str
+    row: int
+    line: int | None
+    cause: str
+
+
+class ColumnStats(TypedDict):
+    """The column that prep chose. `ColumnChoice` describes the fields."""
+
+    name: str
+    why: str
+    title_rows: int
+    header_inferred: bool
+
+
+class PathStats(TypedDict):
+    count: int
+    first: list[str]
+
+
+class SourceStats(TypedDict):
+    hubs: list[dict[str, str]]
+    """The name, config and split of each hub dataset."""
+    excluded: NotRequired[PathStats]
+    skipped: NotRequired[PathStats]
+    """What is known not to matter, such as READMEs, checksums, and the source of a cleaned corpus."""
+    linked: NotRequired[PathStats]
+    """Files that were not read again, because a second name or a link leads to them."""
+    column: NotRequired[ColumnStats]
+
+
+if TYPE_CHECKING:
+    from prep.core.arrays import Array
+
+log = logging.getLogger(__name__)
+
+FILTERED = -1
+"""Used as the size of a row that `where` drops."""
+LISTED_BAD_ROWS = 100
+_LOGGED_BAD_ROWS = 10
+
+
+@dataclass(frozen=True)
+class RowSpan:
+    """Consecutive rows of one file."""
+
+    file: int
+    rows: int
+    lines: int
+    source_bytes: int
+    faults: tuple[Fault, ...] = ()
+
+
+@dataclass
+class RowCounts:
+    """How far a job has read, and the rows that gave no output. Checkpoints store these fields."""
+
+    file: int = 0
+    file_rows: int = 0
+    file_lines: int = 0
+    source_bytes: int = 0
+    empty: int = 0
+    filtered: int = 0
+    bad: int = 0
+    bad_rows: list[BadRowStats] = field(default_factory=list)
+
+    def add(
+        self,
+        spans: Sequence[RowSpan],
+        sizes: "Array",
+        read: int,
+        files: Sequence[SourceFile],
+        skip_bad: bool,
+        warn: bool = True,
+    ) -> None:
+        """Count the first `read` rows of these spans. A size of 0 marks an empty or bad row.
+
+        A bad row raises, unless `skip_bad`, and leaves the counts unchanged.
+        """
+        file, rows, lines = self.file, self.file_rows, self.file_lines
+        start, found = 0, list[BadRowStats]()
+        for span in spans:
+            if span.file != file:
+                file, rows, lines = span.file, 0, 0
+            for fault in span.faults:
+                if start + fault.row < read:
+                    line = None if fault.line is None else lines + fault.line + 1
+                    path = redact(files[file].path)
+                    found.append({"file": path, "row": rows + fault.row, "line": line, "cause": fault.cause})
+            start, rows, lines = start + span.rows, rows + span.rows, lines + span.lines
+        if found and not skip_bad:
+            raise InputError(
+                f"{describe_bad_row(found[0])}\nThe work so far is kept. "
+                "Fix the file, or pass on_error=skip to count and list bad rows instead."
+            )
+        for bad_row in found[: max(0, _LOGGED_BAD_ROWS - self.bad)] if warn else ():
+            log.warning("Skipping %s", describe_bad_row(bad_row))
+        self.file, self.file_rows, self.file_lines = file, rows, lines
+        self.source_bytes += sum(span.source_bytes for span in spans)
+        self.filtered += int((sizes[:read] == FILTERED).sum())
+        self.empty += int((sizes[:read] == 0).sum()) - len(found)
+        self.bad += len(found)
+        self.bad_rows += found[: LISTED_BAD_ROWS - len(self.bad_rows)]
+
+    def unwritten(self) -> dict[str, int]:
+        return {"empty": self.empty, "filtered": self.filtered, "bad": self.bad}
+
+
+def describe_bad_row(bad_row: BadRowStats) -> str:
+    line = "" if bad_row["line"] is None else f" (line {bad_row['line']})"
+    return f"{printable(bad_row['file'])}, row {bad_row['row']}{line}: {bad_row['cause']}"
+
 
 _REASONS = {
     "text": "",

@@ -1,9 +1,15 @@
 """One file of a dataset, local or remote. Readers get all their bytes through `SourceFile`."""
 
 import os
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
+from prep.core.errors import InputError, InputUnavailable
+from prep.core.names import printable
+from prep.engine.manifest import FileEntry, Manifest
 from prep.stores.files import Fetch, Input, RemoteFile, read_range, without_query
 from prep.text.formats import READERS, Reader, format_of
 
@@ -78,3 +84,48 @@ class SourceFile:
         with self.open(ahead=False) as handle:
             handle.seek(start)
             return handle.read(length)
+
+
+def find_repeats(files: Sequence[SourceFile]) -> list[int]:
+    """Return the indices of the files that are an earlier one again: by name, by URL, or through a link."""
+    # Only files of equal size can be the same, so most need no system call.
+    sizes = Counter(file.size for file in files)
+    first: dict[Hashable, int] = {}
+    return [
+        index
+        for index, file in enumerate(files)
+        if sizes[file.size] > 1 and first.setdefault(_identity(file), index) != index
+    ]
+
+
+def _identity(file: SourceFile) -> Hashable:
+    if os.path.isabs(path := file.path.removeprefix("file://")):
+        with suppress(OSError):
+            if (status := os.stat(path)).st_ino:  # some mounts have no inode numbers
+                return status.st_dev, status.st_ino
+        return os.path.realpath(path)
+    return path, file.streamed and file.streamed.urls
+
+
+DATASET_FLAG = "dataset"
+"""True in the `info` of each file that belongs to the artifact's dataset."""
+TEXT_COLUMN_KEY = b"prep.text_column"
+"""The parquet schema metadata that names the text column."""
+CHAT_COLUMN_KEY = b"prep.chat_column"
+"""In its place, where the rows were read as chats."""
+
+
+def dataset_entries(manifest: Manifest) -> list[FileEntry]:
+    return [entry for entry in manifest.files if entry.info and entry.info.get(DATASET_FLAG) is True]
+
+
+def dataset_files(manifest: Manifest) -> Iterator[SourceFile]:
+    """Yield an artifact's text files in the manifest's order, identified by their hashes."""
+    for entry in dataset_entries(manifest):
+        path = manifest.folder / entry.path
+        if entry.checked(manifest.folder) is None:
+            error = InputError if path.exists() else InputUnavailable
+            raise error(
+                printable(f"{path} is damaged or missing. Run task={manifest.task} again to rebuild it.")
+            )
+        yield SourceFile(replace(Input.of_file(path), version=entry.sha256))

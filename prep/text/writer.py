@@ -19,9 +19,9 @@ from prep.core.errors import OutputError, one_line
 from prep.engine.manifest import FileEntry
 from prep.engine.stage import Stage
 from prep.engine.workfile import WorkFile
+from prep.text.arrow import compacted, row_sizes, with_texts
 from prep.text.batch import Batch, DocumentId
-from prep.text.table_edits import compacted, row_sizes, with_texts
-from prep.text.text_artifact import DATASET_FLAG, TEXT_COLUMN_KEY
+from prep.text.source import DATASET_FLAG, TEXT_COLUMN_KEY
 
 GROUP_BYTES = 4 << 20
 GROUP_ROWS = 1 << 14

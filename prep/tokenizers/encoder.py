@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from prep.core.arrays import Array
 from prep.core.ragged import Ragged, arrow_bytes, bounds_of, utf8_rows
 from prep.core.threads import ordered_map
-from prep.text.readers.spans import strings
+from prep.text.arrow import strings
 from prep.tokenizers.compiled_path import CompiledPath
 from prep.tokenizers.documents import Documents, FileIds
 from prep.tokenizers.sample_check import reference_ids

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from prep.core.arrays import Array
 from prep.core.ragged import Ragged, utf8_rows
-from prep.text.readers.spans import as_numpy, strings
+from prep.text.arrow import as_numpy, strings
 from prep.tokenizers.compiled_path import CompiledPath
 from prep.tokenizers.probes import probe
 from prep.tokenizers.sample_check import SampleCheck

@@ -16,7 +16,7 @@ from prep.core.errors import InputError
 from prep.core.ragged import arrow_bytes, text_bytes
 from prep.text.batch import Batch, Fault, LongText
 from prep.text.corpus import Rows
-from prep.text.row_counts import FILTERED, RowSpan
+from prep.text.report import FILTERED, RowSpan
 from prep.tokenizers.documents import Documents, FileIds, Ids, blocks
 from prep.tokenizers.encoder import Encoder, text_sizes
 from prep.tokens.held_out import hash_rows

@@ -22,7 +22,7 @@ from prep.engine.stage import Stage
 from prep.engine.workfile import WorkFile
 from prep.text.batch import Fault
 from prep.text.corpus import Position, Unit
-from prep.text.row_counts import RowSpan
+from prep.text.report import RowSpan
 from prep.tokenizers.documents import Documents, FileIds, Ids, blocks
 from prep.tokens.block import Block
 

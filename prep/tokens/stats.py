@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NotRequired, TypedDict, cast
 
 from prep.engine.manifest import Manifest
-from prep.text.stats import BadRowStats, SourceStats
+from prep.text.report import BadRowStats, SourceStats
 
 
 class SplitStats(TypedDict):

@@ -17,10 +17,9 @@ from prep.engine.plan import Outcome
 from prep.engine.stage import Stage
 from prep.engine.stream import Stream
 from prep.text.batch import LongText
-from prep.text.column_choice import SourceChoice
 from prep.text.corpus import Corpus, Position, Rows, read_units
-from prep.text.row_counts import RowCounts
-from prep.text.stats import SourceStats
+from prep.text.readers.detect import SourceChoice
+from prep.text.report import RowCounts, SourceStats
 from prep.tokenizers.documents import Documents
 from prep.tokens.block import Block, encode_long_row, encode_rows
 from prep.tokens.budget_check import check_budget

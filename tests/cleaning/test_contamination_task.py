@@ -13,7 +13,7 @@ from prep.cli.main import main
 from prep.core.errors import ConflictError
 from prep.engine.manifest import manifests_in
 from prep.inspection.rebuild import command
-from prep.text.recorded import recorded_dataset
+from prep.text.dataset import recorded_dataset
 from tests.corpora import write_jsonl, write_parquet
 from tests.hub_server import HubServer
 

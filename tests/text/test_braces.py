@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from prep.core.errors import SettingsError
-from prep.text.braces import expand_braces, expand_path
+from prep.text.exclusion import expand_braces, expand_path
 
 
 def pattern(rng, depth=0):

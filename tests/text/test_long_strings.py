@@ -5,7 +5,8 @@ import tracemalloc
 
 import pytest
 
-from prep.text.readers import framing, long_strings
+from prep.text.readers import framing
+from prep.text.readers import json as reader
 from prep.text.where import parse_where
 from prep.tokens import block
 from tests.corpora import expected, texts, tokenize, write_jsonl, written
@@ -44,13 +45,13 @@ def line(rng):
 def test_taking_long_strings_out_changes_no_text_and_no_message(where, tmp_path, monkeypatch):
     options = {"column": "text", "where": where and parse_where(where)}
     monkeypatch.setattr(framing, "CHUNK", 500)
-    monkeypatch.setattr(long_strings, "PIECE", 8)
+    monkeypatch.setattr(reader, "PIECE", 8)
     for seed in range(12):
         rng = random.Random(seed)
         content = b"\n".join([b'{"text": "a", "n": 1, "meta": "b"}', *(line(rng) for _ in range(30))])
         whole = read(tmp_path / "a.jsonl", content, **options)
         with monkeypatch.context() as patch:
-            patch.setattr(long_strings, "LONG_FRAME", 0)
+            patch.setattr(reader, "LONG_FRAME", 0)
             assert read(tmp_path / "a.jsonl", **options) == whole
 
 
@@ -58,10 +59,8 @@ def test_taking_long_strings_out_changes_no_text_and_no_message(where, tmp_path,
     "name, pack", [("a.jsonl", bytes), ("a.jsonl.gz", lambda data: gzip.compress(data, 1))]
 )
 def test_a_long_line_is_never_parsed_whole(name, pack, tmp_path, monkeypatch):
-    from prep.text.readers import json as reader
-
-    monkeypatch.setattr(long_strings, "LONG_FRAME", 50_000)
-    monkeypatch.setattr(long_strings, "PIECE", 1000)
+    monkeypatch.setattr(reader, "LONG_FRAME", 50_000)
+    monkeypatch.setattr(reader, "PIECE", 1000)
     sizes, rows = [], ["first", '😀 "quoted"\n' * 10_000, "last"]
     record, by_arrow = reader._record, reader._read
     monkeypatch.setattr(

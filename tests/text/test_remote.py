@@ -16,7 +16,7 @@ from prep.core.errors import InputError, InputUnavailable
 from prep.stores import retry
 from prep.text.batch import ReadOptions
 from prep.text.corpus import Corpus, Position, read_units
-from prep.text.urls import find_url
+from prep.text.files import find_url
 from tests.corpora import write_jsonl, write_parquet
 from tests.servers import FileServer
 

@@ -19,7 +19,7 @@ from prep.engine.stage import Stage
 from prep.engine.units import Unit
 from prep.text.batch import Batch, Fault, LongText
 from prep.text.corpus import Corpus, Position, Rows
-from prep.text.row_counts import FILTERED, RowCounts, RowSpan
+from prep.text.report import FILTERED, RowCounts, RowSpan
 
 _BATCH_ROWS = 256
 BYTES_PER_PROCESS = 8 << 20

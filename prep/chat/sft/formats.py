@@ -19,7 +19,7 @@ from prep.chat.sft.trainers import olmo_dtype
 from prep.core.arrays import Array
 from prep.core.ragged import bounds_of
 from prep.engine.manifest import FileEntry, digest
-from prep.text.readers.spans import as_arrow
+from prep.text.arrow import as_arrow
 
 IGNORED = -100
 _READ_ROWS = 64

@@ -15,9 +15,8 @@ from prep.cleaning.filters.thresholds import THRESHOLDS
 from prep.cleaning.filters.unspaced import unspaced_rows
 from prep.core.arrays import Array
 from prep.core.ragged import text_bytes
+from prep.text.arrow import as_arrow, take_rows, with_texts
 from prep.text.batch import Batch
-from prep.text.readers.spans import as_arrow
-from prep.text.table_edits import take_rows, with_texts
 
 __all__ = ["REJECTED", "Chain", "Filtered", "unspaced_rows"]
 

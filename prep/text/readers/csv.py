@@ -1,9 +1,10 @@
 """Reads CSV and TSV. Arrow parses the frames that are well formed, and Python the others."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,14 +12,165 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as pv
 
-from prep.text.batch import Batch, Chunk, Piece, ReadOptions
-from prep.text.columns import choose
-from prep.text.faults import UnreadableData, catching_piece
-from prep.text.readers import filters, framing, spans
-from prep.text.readers.csv_dialect import Header, find_header
-from prep.text.readers.spans import BadRow
-from prep.text.readers.streams import HEAD, ByteCounter, Stream, unix_lines
+from prep.core.names import some
+from prep.text import arrow
+from prep.text.arrow import Indices
+from prep.text.batch import Batch, Chunk, Piece, ReadOptions, UnreadableData, catching_piece
+from prep.text.columns import NUMERALS, STRING, Column, choose, normalise_name
+from prep.text.readers import filters, framing
+from prep.text.readers.framing import HEAD, BadRow, ByteCounter, Stream, unix_lines
 from prep.text.records import as_record
+
+_QUOTED = r'"(?:[^"]++|"")*+"'
+_NUMBER = re.compile(r"\s*(?:[-+]?(?:\d[\d.,]*|\.\d+)(?:e[-+]?\d+)?|true|false)\s*", re.IGNORECASE)
+_SEP_LINE = re.compile(rb'"?sep=([\t -~])"?[,;\t ]*\r?\n', re.IGNORECASE)
+_SAMPLE = 100
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quoting: bool = True
+
+    def breaks(self, data: bytes) -> tuple[Indices, bool]:
+        """Return the line breaks that end rows, and whether all quoting follows the standard."""
+        breaks = framing.positions(data, b"\n")
+        if not self.quoting or b'"' not in data:
+            return breaks, True
+        quotes, view = framing.positions(data, b'"'), np.frombuffer(data, np.uint8)
+        opening, closing = quotes[::2], quotes[1::2]
+        edges = list(f'{self.separator}\n"'.encode())
+        if np.isin(view[opening[opening > 0] - 1], edges).all():
+            well_formed = np.isin(view[closing[closing < len(view) - 1] + 1], [*edges, ord("\r")]).all()
+            return breaks[np.searchsorted(quotes, breaks) % 2 == 0], bool(well_formed) and len(
+                quotes
+            ) % 2 == 0
+        # A quote inside a bare field (5" disk) is text, so counting quotes is not enough.
+        sep = re.escape(self.separator)
+        field = rf'(?: *+{_QUOTED}|(?! *"))[^{sep}\n]*+'
+        row = re.compile(rf"{field}(?:{sep}{field})*+\n".encode())
+        ends = [0]
+        while match := row.match(data, ends[-1]):
+            ends.append(match.end())
+        return np.array(ends[1:], np.int64) - 1, False
+
+    def last_row(self, data: bytes) -> int:
+        breaks, _ = self.breaks(data)
+        return int(breaks[-1]) + 1 if len(breaks) else 0
+
+    def fields(self, row: str) -> list[str]:
+        row = row.removesuffix("\n").removesuffix("\r")
+        if not self.quoting or '"' not in row:
+            return row.split(self.separator)
+        sep = re.escape(self.separator)
+        field = re.compile(rf'(?: *({_QUOTED}) *|(?! *")([^{sep}]*+))({sep}|\Z)')
+        fields, position = [], 0
+        while match := field.match(row, position):
+            fields.append(match[1][1:-1].replace('""', '"') if match[1] else match[2])
+            if not match[3]:
+                return fields
+            position = match.end()
+        raise BadRow(
+            "a quoted field is never closed, or goes on after its closing quote, and may have swallowed "
+            'later rows; write a quote inside quotes as ""'
+        )
+
+
+@dataclass(frozen=True)
+class Header:
+    dialect: Dialect
+    columns: list[Column]
+    rows: int
+    """The rows up to and including the header, blank ones too."""
+    titles: int
+    """How many non-blank rows lie above the header."""
+
+
+def find_header(head: bytes, whole: bool, separator: str, wanted: str | None) -> Header | None:
+    """Find the header in the start of a file. Return None if the file is blank."""
+    declared = _SEP_LINE.match(head)
+    separators = declared[1].decode() if declared else dict.fromkeys(separator + ",;\t|")
+    tables = [_table(head, whole, separator) for separator in separators]
+    for _, rows in tables if declared else ():
+        rows[0] = []
+    for dialect, rows in tables:
+        if (index := _named_header(rows, normalise_name(wanted or "text"))) is not None:
+            return _header(dialect, rows, index)
+    if not head[declared.end() if declared else 0 :].strip():
+        return None
+    dialect, rows = max(tables, key=lambda table: _regularity(table[1]))
+    width = _usual_width(rows)[0] if _regularity(rows) else 1
+    index = next(
+        (i for i, row in enumerate(rows) if len(row) >= width and _count(row) >= min(2, width)), None
+    )
+    index = next((i for i, row in enumerate(rows) if _count(row)), None) if index is None else index
+    if index is None:
+        raise UnreadableData("no header row can be read; check its quotes")
+    names = rows[index]
+    if any(len(name.split()) > 3 or len(name) > 64 or _NUMBER.fullmatch(name) for name in names):
+        raise UnreadableData(
+            f"its first row ({some(name[:40] for name in names)}) is not a header with '{wanted or 'text'}' "
+            "in it; add a header, or set dataset.column"
+        )
+    return _header(dialect, rows, index)
+
+
+def _table(head: bytes, whole: bool, separator: str) -> tuple[Dialect, list[list[str]]]:
+    """Parse the first rows with one separator. A row that does not parse is returned empty."""
+    for dialect in Dialect(separator), Dialect(separator, quoting=False):
+        breaks, _ = dialect.breaks(head)
+        offsets = framing.bounds(head, breaks)[: None if whole else len(breaks) + 1][: _SAMPLE + 1]
+        rows: list[list[str]] = [[] for _ in offsets[1:]]
+        for index in range(len(rows)):
+            with suppress(BadRow):
+                rows[index] = dialect.fields(
+                    head[offsets[index] : offsets[index + 1]].decode(errors="replace")
+                )
+        # Many TSV writers never quote, and then a text may start with a quotation.
+        if all(rows) or separator != "\t" or b'""' in head:
+            break
+    return dialect, rows
+
+
+def _count(row: list[str]) -> int:
+    return sum(1 for cell in row if cell.strip())
+
+
+def _named_header(rows: list[list[str]], name: str) -> int | None:
+    """Return the first row that holds `name`, if the rows above it look like a title and not a table."""
+    for index, row in enumerate(rows[:30]):
+        if name not in map(normalise_name, row):
+            continue
+        above = max(map(_count, rows[:index]), default=0)
+        if above < _count(row) or (index and not _count(rows[index - 1])):
+            return index
+        if len(row) == above == 1:
+            raise UnreadableData(
+                f"line {index + 1} may be the header or a text; remove the lines above the header"
+            )
+        break
+    return None
+
+
+def _usual_width(rows: list[list[str]]) -> tuple[int, int]:
+    return Counter(len(row) for row in rows if _count(row)).most_common(1)[0]
+
+
+def _regularity(rows: list[list[str]]) -> int:
+    """Count the rows that a separator splits into the most common number of fields."""
+    if not any(map(_count, rows)):
+        return 0
+    width, count = _usual_width(rows)
+    return count if width > 1 else 0
+
+
+def _header(dialect: Dialect, rows: list[list[str]], index: int) -> Header:
+    columns = []
+    for i, name in enumerate(rows[index]):
+        values = [row[i] for row in rows[index + 1 :] if i < len(row) and row[i].strip()]
+        numeric = all(map(_NUMBER.fullmatch, values))
+        columns.append(Column(name, NUMERALS if numeric and (values or not name.strip()) else STRING))
+    return Header(dialect, columns, index + 1, sum(map(bool, map(_count, rows[:index]))))
 
 
 def csv_pieces(stream: Stream, options: ReadOptions, separator: str = ",") -> list[Piece]:
@@ -64,12 +216,12 @@ def _decode(
     header: Header, column: int, options: ReadOptions, skip: int, data: bytes, source_bytes: int
 ) -> Batch:
     breaks, well_formed = header.dialect.breaks(data)
-    offsets, newlines = spans.bounds(data, breaks)[skip:], spans.positions(data, b"\n")
+    offsets, newlines = framing.bounds(data, breaks)[skip:], framing.positions(data, b"\n")
     if len(offsets) < 2:
         return Batch(pa.array([], pa.large_string()), source_bytes, (), len(newlines))
-    rows = spans.strings(data, offsets)
+    rows = arrow.strings(data, offsets)
     # Spreadsheets write a blank line as bare separators.
-    at = spans.non_empty(pc.ascii_trim(rows, spans.SPACE + header.dialect.separator))
+    at = arrow.non_empty(pc.ascii_trim(rows, framing.SPACE + header.dialect.separator))
     rows = rows if len(at) == len(rows) else rows.take(at)
     where, well_formed = options.where, well_formed and not options.chats
     if (
@@ -82,7 +234,7 @@ def _decode(
     else:
         lines = np.searchsorted(newlines, offsets[at])
         read = partial(_chat, options) if options.chats else _text
-        texts, faults = spans.row_by_row(rows, partial(read, header, column), lines)
+        texts, faults = framing.row_by_row(rows, partial(read, header, column), lines)
         batch, well_formed = Batch(texts, source_bytes, faults, len(newlines)), False
         if options.chats:
             batch = replace(batch, records=True, row_lines=lines.tolist())
@@ -90,7 +242,7 @@ def _decode(
 
     def cells(index: int) -> pa.LargeStringArray:
         values = _by_arrow(header, index, rows) if well_formed else None
-        return spans.row_by_row(rows, partial(_text, header, index), None)[0] if values is None else values
+        return framing.row_by_row(rows, partial(_text, header, index), None)[0] if values is None else values
 
     if options.all_columns:
         table = _all_columns(header, rows, well_formed, [fault.row for fault in batch.faults])
@@ -146,7 +298,7 @@ def _arrow_table(header: Header, columns: Sequence[int], rows: pa.LargeStringArr
     _, offsets, data = rows.buffers()
     start, end = np.frombuffer(offsets, np.int64, len(rows) + 1)[[0, -1]].tolist()
     data = data.slice(start, end - start)
-    if not spans.is_utf8(rows) or data[:3].to_pybytes() == b"\xef\xbb\xbf":  # Arrow would drop it
+    if not arrow.is_utf8(rows) or data[:3].to_pybytes() == b"\xef\xbb\xbf":  # Arrow would drop it
         return None
     names, dialect = [str(i) for i in range(len(header.columns))], header.dialect
     with suppress(pa.ArrowException):

@@ -1,17 +1,207 @@
 """Splits text into frames: blocks of bytes that hold only whole rows."""
 
+import bz2
+import codecs
 import io
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+import lzma
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
-from prep.text.batch import Batch, Chunk, Piece
-from prep.text.faults import UnreadableData, catching_piece
+import numpy as np
+import pyarrow as pa
+from backports import zstd
+from isal import igzip_lib
+
+from prep.core.signatures import Signature
+from prep.text.arrow import Indices, is_utf8, string_array
+from prep.text.batch import NOT_UTF8, Batch, Chunk, Fault, Piece, UnreadableData, catching_piece
 from prep.text.prefetch import PiecePrefetch
-from prep.text.readers.streams import HEAD, ByteCounter, Stream
+from prep.text.source import SourceFile
+
+HEAD = 1 << 16
+BLOCK = 1 << 20
+
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "gzip": partial(igzip_lib.IgzipDecompressor, flag=igzip_lib.DECOMP_GZIP),
+    "xz": lzma.LZMADecompressor,
+    "bzip2": bz2.BZ2Decompressor,
+    # Large dumps are made with `zstd --long=31`, which the default window refuses.
+    "zstd": partial(zstd.ZstdDecompressor, options={zstd.DecompressionParameter.window_log_max: 31}),
+}
+_DECOMPRESSION_ERRORS: tuple[Any, ...] = (
+    OSError,
+    EOFError,
+    lzma.LZMAError,
+    zstd.ZstdError,
+    igzip_lib.IsalError,
+)
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+
+
+@dataclass
+class ByteCounter:
+    """Counts the stored bytes that have been read."""
+
+    count: int = 0
+
+    def take(self) -> int:
+        count, self.count = self.count, 0
+        return count
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A file with its compression and text encoding, as detected from its first bytes."""
+
+    file: SourceFile
+    compression: str | None
+    encoding: str = "utf-8"
+    start: int = 0
+    """The length of the byte-order mark."""
+    bare_cr: bool = False
+    """Whether lines end in CR alone."""
+    magic: bytes = b""
+    """The first bytes after decompression."""
+    head: bytes = b""
+    """`magic` converted to UTF-8."""
+
+    @classmethod
+    def of(cls, file: SourceFile) -> "Stream":
+        magic = file.read(0, HEAD)
+        compression = next((name for name in _DECOMPRESSORS if Signature[name.upper()].matches(magic)), None)
+        if compression:
+            magic = _first(cls(file, compression).stored(ByteCounter(), HEAD))
+        mark = next((mark for mark in _BOMS if magic.startswith(mark)), b"")
+        encoding = _BOMS.get(mark) or _encoding_without_bom(magic[:4096])
+        head = magic[len(mark) :]
+        if encoding != "utf-8":
+            head = head.decode(encoding, "ignore").encode()
+        bare_cr = b"\n" not in head and b"\r" in head[:-1]
+        head = head.replace(b"\r", b"\n") if bare_cr else head
+        return cls(file, compression, encoding, len(mark), bare_cr, magic, head)
+
+    @property
+    def seekable(self) -> bool:
+        """Tell whether a range of the stored bytes can be read as text on its own."""
+        return self.file.seekable and not self.compression and self.encoding == "utf-8" and not self.bare_cr
+
+    def stored(self, counter: ByteCounter, size: int = BLOCK) -> Generator[bytes, None, None]:
+        """Yield the file's content, decompressed."""
+        with self.file.open() as handle:
+
+            def read() -> bytes:
+                data = handle.read(size)
+                counter.count += len(data)
+                return data
+
+            yield from _inflate(read, self.compression, size) if self.compression else iter(read, b"")
+
+    def text(self, counter: ByteCounter, size: int = BLOCK) -> Iterator[bytes]:
+        """Yield the content as UTF-8, without validating it."""
+        blocks = _skip(self.stored(counter, size), self.start)
+        if self.encoding != "utf-8":
+            blocks = _transcode(blocks, self.encoding)
+        return (block.replace(b"\r", b"\n") for block in unix_lines(blocks)) if self.bare_cr else blocks
+
+
+def unix_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """Convert CRLF to LF, also where a block ends between the two."""
+    held = b""
+    for block in blocks:
+        block, held = held + block, b""
+        if b"\r" in block:
+            if block.endswith(b"\r"):
+                block, held = block[:-1], b"\r"
+            block = block.replace(b"\r\n", b"\n")
+        yield block
+    yield held
+
+
+def _first(blocks: Generator[bytes, None, None]) -> bytes:
+    head = b""
+    with closing(blocks):
+        try:
+            while len(head) < HEAD and (block := next(blocks, None)) is not None:
+                head += block
+        except UnreadableData:
+            if not head:  # otherwise it is reported later, after the good rows
+                raise
+    return head[:HEAD]
+
+
+def _inflate(read: Callable[[], bytes], compression: str, size: int) -> Iterator[bytes]:
+    # The libraries' file objects are not used: they drop the good bytes before a truncation,
+    # and some ignore a damaged later member.
+    data = read()
+    while data:
+        member = _DECOMPRESSORS[compression]()
+        while not member.eof:
+            starved = member.needs_input and not (data := data or read())
+            try:
+                block = member.decompress(data, size)
+            except _DECOMPRESSION_ERRORS as error:
+                raise UnreadableData(
+                    f"the {compression} data is damaged ({error}), perhaps before this row too; "
+                    "download or write the file again"
+                ) from None
+            data = b""
+            if block:
+                yield block
+            elif starved and not member.eof:
+                raise UnreadableData(f"the {compression} data is cut off; download or write the file again")
+        data = member.unused_data.lstrip(b"\0")
+        while len(data) < 1024 and (more := read()):  # get the whole next header, without padding
+            data = (data + more).lstrip(b"\0")
+
+
+def _encoding_without_bom(head: bytes) -> str:
+    """Detect UTF-16 and UTF-32 from the positions of the zero bytes."""
+    if b"\0" not in head:
+        return "utf-8"
+    zeros = [head[i::4].count(0) / max(1, len(head[i::4])) for i in range(4)]
+    if zeros[3] == 1 and zeros[2] > 0.5 > zeros[0]:
+        return "utf-32-le"
+    if zeros[0] == 1 and zeros[1] > 0.5 > zeros[3]:
+        return "utf-32-be"
+    even, odd = (zeros[0] + zeros[2]) / 2, (zeros[1] + zeros[3]) / 2
+    if head.count(0) >= 3 and max(even, odd) > 0.1 + 8 * min(even, odd):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"
+
+
+def _skip(blocks: Iterable[bytes], count: int) -> Iterator[bytes]:
+    for block in blocks:
+        yield block[count:]
+        count = max(0, count - len(block))
+
+
+def _transcode(blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+    # A lone surrogate passes through as invalid UTF-8, so only its own row is bad.
+    decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
+    try:
+        for block in blocks:
+            yield decoder.decode(block).encode(errors="surrogatepass")
+        yield decoder.decode(b"", final=True).encode(errors="surrogatepass")
+    except UnicodeDecodeError as error:
+        yield error.object[: error.start].decode(encoding, "surrogatepass").encode(errors="surrogatepass")
+        raise UnreadableData(
+            f"it is not valid {encoding.upper()} ({error.reason}); save it as UTF-8"
+        ) from None
+
 
 CHUNK = 4 << 20
 ROW_LIMIT = 1 << 30
+OVERLAP = 1 << 16
+"""How far past its end a byte range is read, to finish its last line."""
 
 Decode = Callable[[bytes, int], Batch]
 """Parses a frame. The second argument is the number of stored bytes that the frame came from."""
@@ -79,7 +269,7 @@ def line_pieces(stream: Stream, decode: Decode) -> list[Piece]:
         return [serial_piece(stream, partial(frames, boundary=last_line), decode)]
 
     def piece(start: int, end: int) -> Piece:
-        ahead = PiecePrefetch(stream.file, lambda: [(max(0, start - 1), end + HEAD)])
+        ahead = PiecePrefetch(stream.file, lambda: [(max(0, start - 1), end + OVERLAP)])
 
         def chunk() -> Batch:
             return decode(_lines_from(replace(stream, file=ahead.take()), start, end), end - start)
@@ -96,7 +286,7 @@ def _lines_from(stream: Stream, start: int, end: int) -> bytes:
     if end <= stream.start:
         return b""
     offset = stream.start if opening else start - 1
-    data = stream.file.read(offset, end - offset + HEAD)
+    data = stream.file.read(offset, end - offset + OVERLAP)
     last = end - 1 - offset
     first = 0 if opening else data.find(b"\n", 0, last) + 1
     if not (opening or first):
@@ -111,3 +301,45 @@ def _lines_from(stream: Stream, start: int, end: int) -> bytes:
         if position - end > ROW_LIMIT:
             raise UnreadableData(_TOO_LONG, "this part of the file")
     return lines.getvalue()
+
+
+SPACE = " \t\r\n"
+
+
+class BadRow(Exception):
+    """One row cannot be read. The message is the cause."""
+
+
+def positions(data: bytes, byte: bytes) -> Indices:
+    return np.flatnonzero(np.frombuffer(data, np.uint8) == ord(byte)).astype(np.int64, copy=False)
+
+
+def bounds(data: bytes, breaks: Indices) -> Indices:
+    """Return the offsets of the rows that end at these line breaks, and of any unterminated last row."""
+    offsets = np.concatenate([np.zeros(1, np.int64), breaks + 1])
+    return offsets if offsets[-1] == len(data) else np.append(offsets, len(data))
+
+
+def row_by_row(
+    rows: pa.LargeStringArray, read: Callable[[bytes], str | None], lines: Indices | None
+) -> tuple[pa.LargeStringArray, tuple[Fault, ...]]:
+    """Read each row in Python. This slow path defines a format's behaviour. `lines` gives each row's line."""
+    texts, faults = [], []
+    for index, row in enumerate(rows.view(pa.large_binary()).to_pylist()):
+        try:
+            texts.append(read(row))
+        except (BadRow, UnicodeDecodeError) as error:
+            cause = str(error) if isinstance(error, BadRow) else NOT_UTF8
+            texts.append(None)
+            faults.append(Fault(index, cause, None if lines is None else int(lines[index])))
+    return string_array(texts), tuple(faults)
+
+
+def validated_batch(
+    texts: pa.LargeStringArray, source_bytes: int, at: Indices | None = None, lines: int = 0
+) -> Batch:
+    """Make a batch in which each text that is not valid UTF-8 is a fault."""
+    if is_utf8(texts):
+        return Batch(texts, source_bytes, (), lines)
+    texts, faults = row_by_row(texts, lambda row: row if row is None else row.decode(), at)
+    return Batch(texts, source_bytes, faults, lines)

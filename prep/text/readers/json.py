@@ -1,28 +1,29 @@
 """Reads JSON Lines and JSON arrays. Arrow parses the frames that are well formed, and Python the others."""
 
 import codecs
+import io
 import itertools
 import json
+import re
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json as pj
 
 from prep.core.names import printable, some
-from prep.text.batch import Batch, Fault, Piece, ReadOptions
+from prep.text import arrow
+from prep.text.batch import Batch, Fault, Piece, ReadOptions, UnreadableData
 from prep.text.columns import NESTING, NULL, RECORDS, STRING, Column, choose, normalise_name
-from prep.text.faults import UnreadableData
-from prep.text.readers import filters, framing, spans
-from prep.text.readers.json_arrays import as_lines
+from prep.text.readers import filters, framing
+from prep.text.readers.framing import HEAD, BadRow, ByteCounter, Stream
 from prep.text.readers.json_columns import json_table
-from prep.text.readers.long_strings import Shortened, shorten
-from prep.text.readers.spans import BadRow
-from prep.text.readers.streams import HEAD, ByteCounter, Stream
 from prep.text.records import READ_COLUMNS, SURROGATE, as_record
 from prep.text.where import Where
 
@@ -194,9 +195,9 @@ def _decode(key: Key | None, options: ReadOptions, numbered: bool, data: bytes, 
     return _decode_whole(key, options, numbered, data, source_bytes)
 
 
-def _needs_long_strings(short: Shortened, batch: Batch, where: Where | None) -> bool:
+def _needs_long_strings(short: "Shortened", batch: Batch, where: Where | None) -> bool:
     """Tell whether a row with a long string is bad, so that the message would differ, or `where` reads one."""
-    rows = [line for line in short.data.split(b"\n") if line.strip(spans.SPACE.encode())]
+    rows = [line for line in short.data.split(b"\n") if line.strip(framing.SPACE.encode())]
     shortened = {index for index, row in enumerate(rows) if short.mark.encode() in row}
     if any(fault.row in shortened for fault in batch.faults):
         return True
@@ -212,20 +213,22 @@ def _needs_long_strings(short: Shortened, batch: Batch, where: Where | None) -> 
 def _decode_whole(
     key: Key | None, options: ReadOptions, numbered: bool, data: bytes, source_bytes: int
 ) -> Batch:
-    lines = pc.ascii_trim(spans.strings(data, spans.bounds(data, spans.positions(data, b"\n"))), spans.SPACE)
-    at = spans.non_empty(lines)
+    lines = pc.ascii_trim(
+        arrow.strings(data, framing.bounds(data, framing.positions(data, b"\n"))), framing.SPACE
+    )
+    at = arrow.non_empty(lines)
     rows = lines if len(at) == len(lines) else lines.take(at)
     count = len(lines) if numbered else 0
     where, parsed_by_arrow = options.where, False
     if key is not None and options.chats:
-        texts, faults = spans.row_by_row(rows, partial(_chat, key, options), at if numbered else None)
+        texts, faults = framing.row_by_row(rows, partial(_chat, key, options), at if numbered else None)
         batch = Batch(
             texts, source_bytes, faults, count, records=True, row_lines=at.tolist() if numbered else None
         )
     elif key is not None and len(rows) and (texts := _by_arrow(key, data, rows)) is not None:
         batch, parsed_by_arrow = Batch(texts, source_bytes, (), count), True
     else:
-        texts, faults = spans.row_by_row(rows, partial(_text, key), at if numbered else None)
+        texts, faults = framing.row_by_row(rows, partial(_text, key), at if numbered else None)
         batch = Batch(texts, source_bytes, faults, count)
     if options.all_columns:
         batch = _with_columns(batch, key, rows)
@@ -293,7 +296,7 @@ def _by_arrow(key: Key, data: bytes, rows: pa.LargeStringArray) -> pa.LargeStrin
     # Arrow ignores line breaks. With braces at both ends of every line and equal counts, a row is a line.
     if not pc.all(pc.and_(pc.starts_with(rows, "{"), pc.ends_with(rows, "}"))).as_py():
         return None
-    if not spans.is_utf8(rows):
+    if not arrow.is_utf8(rows):
         return None
     try:
         field = pa.field(key[-1], pa.large_string())
@@ -306,10 +309,117 @@ def _by_arrow(key: Key, data: bytes, rows: pa.LargeStringArray) -> pa.LargeStrin
         table = table.flatten()
     column = table.column(0)
     texts = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    if len(texts) != len(rows) or not spans.is_utf8(texts):  # a lone low surrogate is let through
+    if len(texts) != len(rows) or not arrow.is_utf8(texts):  # a lone low surrogate is let through
         return None
     if texts.null_count:  # null and missing look alike
-        nulls, faults = spans.row_by_row(rows.filter(texts.is_null()), partial(_text, key), None)
+        nulls, faults = framing.row_by_row(rows.filter(texts.is_null()), partial(_text, key), None)
         if faults or nulls.null_count < len(nulls):
             return None
     return texts
+
+
+def as_lines(blocks: Iterable[bytes], array: bool) -> Iterator[bytes]:
+    """Yield the blocks with LF after each row. Line breaks inside a row become CR, which is JSON white space."""
+    depth, quoted, escape, opened = 0, 0, b"", 0
+    for block in blocks:
+        # With escaped backslashes and quotes masked, every quote opens or closes a string.
+        masked = (escape + block).replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        view = np.frombuffer(masked, np.uint8)[len(escape) :]
+        escape = b"\\" if masked.endswith(b"\\") else b""
+        folded = view | 0x20  # [ and ] become { and }
+        at = np.flatnonzero(
+            (folded == 0x7B) | (folded == 0x7D) | (view == 0x22) | (view == 0x2C) | (view == 10)
+        )
+        if not len(at):
+            yield block
+            continue
+        marks = view[at]
+        inside = (np.cumsum(marks == ord('"')) + quoted) % 2 == 1
+        opens, closes = ~inside & (folded[at] == ord("{")), ~inside & (folded[at] == ord("}"))
+        depths = depth + np.cumsum(opens.astype(np.int64) - closes)
+        breaks = marks == ord("\n")
+        broken = (breaks & inside) | (depths < 0)
+        out = np.frombuffer(block, np.uint8).copy()
+        out[at[breaks & (depths > 0)]] = ord("\r")
+        if array:
+            outermost = opens & (depths == 1)
+            broken |= np.cumsum(outermost) + opened > 1
+            opened += int(outermost.sum())
+            commas = ~inside & (marks == ord(",")) & (depths == 1)
+            out[at[outermost | commas | (closes & (depths == 0))]] = ord("\n")
+        if broken.any():
+            yield out[: at[broken.argmax()]].tobytes()
+            raise UnreadableData(
+                "the JSON has a stray quote or bracket, or a line break in a string; repair it"
+            )
+        yield out.tobytes()
+        depth, quoted = int(depths[-1]), int(inside[-1])
+    if depth or quoted:
+        raise UnreadableData("the JSON is cut off, or a quote or bracket is never closed; repair the file")
+
+
+LONG_FRAME = 16 << 20
+PIECE = 1 << 20
+"""A longer string is taken out, and is decoded in pieces of about this size."""
+
+# The closing quote is optional, so that a line that is cut off is still scanned only once.
+_STRING = re.compile(rb'"((?:[^"\\\n]++|\\.)*+)("?)')
+# The start of an escape other than a low surrogate, or of a character that is in no escape.
+_CUT = re.compile(rb"(?<!\\)\\(?!u[dD][c-fC-F])|(?<=[^\\]{6})[^\x80-\xbf]")
+
+
+@dataclass(frozen=True)
+class Shortened:
+    data: bytes
+    """The JSON lines, with a short name in place of each long string."""
+    mark: str
+    """Every name starts with this."""
+    strings: dict[str, memoryview]
+    """What stood between the quotes, by its name."""
+
+    def check(self, names: set[str]) -> None:
+        """Raise ValueError if one of these strings is invalid."""
+        for name in names:
+            for _ in _decoded(self.strings[name]):
+                pass
+
+    def restore(self, texts: pa.LargeStringArray) -> pa.LargeStringArray:
+        """Replace the names among parsed texts by their strings. Raise ValueError if any long string is invalid."""
+        values, out, offsets = texts.to_pylist(), io.BytesIO(), [0]
+        self.check(self.strings.keys() - set(values))
+        for text in values:
+            out.writelines(_decoded(self.strings[text]) if text in self.strings else [(text or "").encode()])
+            offsets.append(out.tell())
+        valid = texts.is_valid().buffers()[1] if texts.null_count else None
+        buffers = [valid, pa.array(offsets, pa.int64()).buffers()[1], pa.py_buffer(out.getvalue())]
+        return pa.Array.from_buffers(pa.large_string(), len(values), buffers)
+
+
+def shorten(data: bytes) -> Shortened | None:
+    """Take the long strings out of a frame of JSON lines. Return None if the frame is short or has none."""
+    if len(data) < LONG_FRAME:
+        return None
+    mark, view, end = uuid.uuid4().hex, memoryview(data), 0
+    parts: list[bytes | memoryview] = []
+    strings: dict[str, memoryview] = {}
+    for match in _STRING.finditer(data):
+        start, stop = match.span(1)
+        if stop - start > PIECE and match[2]:
+            strings[name := f"{mark}-{len(strings)}"] = view[start:stop]
+            parts += view[end:start], name.encode()
+            end = stop
+    return Shortened(b"".join([*parts, view[end:]]), mark, strings) if strings else None
+
+
+def _decoded(string: memoryview) -> Iterator[bytes]:
+    """Yield the UTF-8 of a JSON string's content, with U+FFFD for each lone surrogate."""
+    start = 0
+    while start < len(string):
+        cut = _CUT.search(string, start + PIECE)
+        end = cut.start() if cut else len(string)
+        text = json.loads(f'"{str(string[start:end], "utf-8")}"')
+        try:
+            yield text.encode()
+        except UnicodeEncodeError:
+            yield SURROGATE.sub("\ufffd", text).encode()
+        start = end

@@ -13,11 +13,20 @@ import pyarrow.compute as pc
 from prep.core.errors import InputError
 from prep.core.names import printable
 from prep.core.ragged import bounds_of
-from prep.text.batch import Batch, Fault, LongText, Piece, ReadOptions
-from prep.text.faults import NOT_UTF8, UnreadableData, catching_piece
+from prep.text import arrow
+from prep.text.batch import (
+    NOT_UTF8,
+    Batch,
+    Fault,
+    LongText,
+    Piece,
+    ReadOptions,
+    UnreadableData,
+    catching_piece,
+)
 from prep.text.formats import extensions, is_code
-from prep.text.readers import framing, spans
-from prep.text.readers.streams import ByteCounter, Stream, unix_lines
+from prep.text.readers import framing
+from prep.text.readers.framing import ByteCounter, Stream, unix_lines
 
 LONG_TEXT = 16 << 20
 
@@ -70,23 +79,23 @@ def _delimited(data: bytes, source_bytes: int) -> Batch:
             texts.append(part.strip(b"\n"))
             first_lines.append(line)
         line += part.count(b"\n") + 1
-    found = spans.strings(b"".join(texts), bounds_of([*map(len, texts)]))
-    return spans.validated_batch(found, source_bytes, np.array(first_lines, np.int64), data.count(b"\n"))
+    found = arrow.strings(b"".join(texts), bounds_of([*map(len, texts)]))
+    return framing.validated_batch(found, source_bytes, np.array(first_lines, np.int64), data.count(b"\n"))
 
 
 def _decode(data: bytes, source_bytes: int, paragraphs: bool) -> Batch:
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n")
-    offsets = spans.bounds(data, spans.positions(data, b"\n"))
-    first = last = spans.non_empty(pc.ascii_trim(spans.strings(data, offsets), spans.SPACE))
+    offsets = framing.bounds(data, framing.positions(data, b"\n"))
+    first = last = arrow.non_empty(pc.ascii_trim(arrow.strings(data, offsets), framing.SPACE))
     if paragraphs and len(first):
         gaps = np.diff(first) > 1
         first, last = first[np.append(True, gaps)], last[np.append(gaps, True)]
     ends = offsets[last + 1]
     ends -= np.frombuffer(data, np.uint8)[ends - 1] == ord("\n")
     edges = np.append(np.stack([offsets[first], ends], axis=1).ravel(), len(data))
-    texts = spans.strings(data, edges).take(np.arange(len(first)) * 2)
-    return spans.validated_batch(texts, source_bytes, first, len(offsets) - 1)
+    texts = arrow.strings(data, edges).take(np.arange(len(first)) * 2)
+    return framing.validated_batch(texts, source_bytes, first, len(offsets) - 1)
 
 
 def _whole(stream: Stream) -> Batch | LongText:
@@ -97,8 +106,8 @@ def _whole(stream: Stream) -> Batch | LongText:
         if length > LONG_TEXT:
             return LongText(partial(_long_blocks, stream), stream.file.size)
     data = b"".join(held)
-    texts = spans.strings(data, np.array([0, length]))
-    if spans.is_utf8(texts):
+    texts = arrow.strings(data, np.array([0, length]))
+    if arrow.is_utf8(texts):
         return Batch(texts, stream.file.size)
     text = data.decode(errors="surrogateescape")
     bad = re.search("[\udc80-\udcff]", text)

@@ -18,8 +18,7 @@ import pyarrow as pa
 
 from prep.core.errors import one_line
 from prep.stores.retry import Backoff, Call, RemoteError, Scope, Transient, as_transient
-from prep.text.batch import Chunk, Piece, ReadOptions
-from prep.text.faults import catching_piece
+from prep.text.batch import Chunk, Piece, ReadOptions, catching_piece
 from prep.text.hub_datasets import load_builder
 from prep.text.readers.tables import table_batch, text_column
 from prep.text.source import SourceFile, Streamed

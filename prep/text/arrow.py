@@ -1,13 +1,55 @@
-"""Operations on Arrow tables of any schema."""
+"""Finds rows as byte ranges of a frame, using numpy and Arrow so that the GIL is released."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from prep.core.arrays import Array
 from prep.core.ragged import bounds_of
+
+Indices = npt.NDArray[np.int64]
+
+
+def strings(data: bytes | memoryview, offsets: Indices) -> pa.LargeStringArray:
+    """View the bytes between offsets as strings, without checking their UTF-8."""
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(offsets, np.int64)), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
+
+
+def string_array(texts: Sequence[str | None]) -> pa.LargeStringArray:
+    """Do what `pa.array` does, which would import pandas: 0.3 s and 50 MB."""
+    encoded = [(text or "").encode() for text in texts]
+    present = np.packbits(np.array([text is not None for text in texts], bool), bitorder="little")
+    buffers = present, bounds_of([*map(len, encoded)]), b"".join(encoded)
+    return pa.Array.from_buffers(pa.large_string(), len(texts), list(map(pa.py_buffer, buffers)))
+
+
+def as_arrow(array: Array) -> pa.Array:
+    """Wrap a flat array of numbers or bools. `pa.array` would import pandas: 0.3 s and 50 MB."""
+    data = np.packbits(array, bitorder="little") if array.dtype == bool else np.ascontiguousarray(array)
+    return pa.Array.from_buffers(pa.from_numpy_dtype(array.dtype), len(array), [None, pa.py_buffer(data)])
+
+
+def as_numpy(counts: pa.Array) -> Indices:
+    """View 64-bit counts without nulls as numpy. Arrow's `to_numpy` would import pandas, which takes 0.3 s."""
+    return np.frombuffer(counts.buffers()[1] or b"", np.int64, len(counts), 8 * counts.offset)
+
+
+def non_empty(trimmed: pa.LargeStringArray) -> Indices:
+    """Return the indices of the strings that are not empty."""
+    return np.flatnonzero(as_numpy(pc.binary_length(trimmed))).astype(np.int64, copy=False)
+
+
+def is_utf8(texts: pa.LargeStringArray) -> bool:
+    try:
+        texts.validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
 
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
