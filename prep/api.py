@@ -11,7 +11,7 @@ from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
 from prep.engine.units import Unit, Units
 from prep.stores.files import Input
-from prep.tasks.input_files import files_in
+from prep.tasks.plugins import files_in
 from prep.tasks.task import Task
 
 __all__ = [

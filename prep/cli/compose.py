@@ -1,6 +1,7 @@
 """Composes the config of each job with Hydra, and resolves it to plain values."""
 
 import contextlib
+import copy
 import datetime
 import re
 import traceback
@@ -18,18 +19,186 @@ from hydra.errors import ConfigCompositionException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from prep.cli.errors import hydra_errors
-from prep.cli.overrides import LISTED, is_choice, key_of, quoted
+from prep.cli.adapter import PresetFolder, TaskKeys, hydra_errors, own_resolvers, read_preset
+from prep.cli.overrides import LISTED, SHORTHAND, is_choice, key_of, quoted
 from prep.cli.presets import COMMON_GROUPS, CONF, NO_PRESET, Presets, folder_of, typed_values
-from prep.cli.primary import BASE, primary_config
-from prep.cli.records import prepare_file, recorded_jobs, refuse_masked
 from prep.cli.request import Common, check_keys
-from prep.cli.resolvers import own_resolvers
-from prep.cli.sources import PresetFolder, TaskKeys, read_preset
 from prep.core import console
 from prep.core.errors import SettingsError
+from prep.core.replay import escaped, stored_as_config
+from prep.core.secrets import MASK
 from prep.core.settings import keys_of
 from prep.tasks import NAMES, find_task
+
+_RECORDED_KEYS = {"task", "out", "force", "dry_run", "workers", "layout", "tracking"}
+_MASKED = re.compile(rf"(?:\A|://|[?=]){re.escape(MASK)}(?:\Z|[@&;,\s])")
+
+
+def recorded_jobs(presets: Presets) -> list[tuple[str, dict[str, Any]]]:
+    """Return the name and the config of each job, if the config file is the record of a sweep."""
+    if presets.config.keys() != {"task", "jobs"}:
+        return []
+    jobs = presets.config["jobs"]
+    if not (jobs and isinstance(jobs, list) and all(_is_job(job) for job in jobs)):
+        raise SettingsError(
+            f"{presets.config_file} names a sweep's jobs but lacks their configs. "
+            "Replay the config.yaml of each job's own run."
+        )
+    return [(str(job.get("name", number)), job["config"]) for number, job in enumerate(jobs)]
+
+
+def _is_job(job: Any) -> bool:
+    return isinstance(job, dict) and isinstance(job.get("config"), dict)
+
+
+def prepare_file(config: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Return a copy of a config file's content, adapted if it is a run's record."""
+    body = copy.deepcopy(dict(config))
+    if isinstance(body.get("hydra"), dict):
+        body["hydra"].pop("searchpath", None)  # `Presets` has its folders
+    if "defaults" in body:
+        return body
+    if body.keys() >= _RECORDED_KEYS and body["out"]:
+        if "vars" not in body and body["workers"]:
+            body = escaped(_from_first_release(body))
+        if body["task"] == "pipeline" and "out" in typed_values(overrides):
+            _relocate_steps(body)
+    return body
+
+
+def refuse_masked(config: Mapping[str, Any], overrides: Sequence[str]) -> None:
+    """Raise if a record has a masked secret that the overrides do not replace."""
+    typed = [key_of(each).lstrip("~") for each in overrides]
+    for name in _masked(config):
+        # A record's variables are already written into the keys that use them.
+        if "vars" not in name.split(".") and not any(f"{name}.".startswith(f"{each}.") for each in typed):
+            raise SettingsError(
+                f"{name} held a secret, which is not recorded. Set {name} again on the command line, or set it to null."
+            )
+
+
+def _from_first_release(record: dict[str, Any]) -> dict[str, Any]:
+    """Convert a record of prep 0.1.0, which has sizes in bytes and describes one rank's process."""
+    config = stored_as_config(find_task(record["task"]).settings, record)
+    config = {name: value for name, value in config.items() if name not in ("force", "workers", "layout")}
+    if record["task"] == "pipeline" and isinstance(record.get("steps"), dict):
+        steps = {name: _from_first_release(step) for name, step in record["steps"].items()}
+        for step in steps.values():
+            for inherited in "tracking", "dry_run":
+                step.pop(inherited, None)
+        config |= {"steps": steps, "file": None}
+    return config
+
+
+def _relocate_steps(record: dict[str, Any]) -> None:
+    """Let a recorded pipeline's steps follow a new `out`, and read each other there."""
+    folders: dict[str, str] = {}
+
+    def linked(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: linked(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [linked(item) for item in value]
+        for folder in sorted(folders, key=len, reverse=True) if isinstance(value, str) else ():
+            if f"{value}/".startswith(f"{folder}/"):
+                return f"${{steps.{folders[folder]}.out}}{value.removeprefix(folder)}"
+        return value
+
+    for name, step in (record.get("steps") or {}).items():
+        out = step.pop("out", None) if isinstance(step, dict) else None
+        record["steps"][name] = linked(step)
+        if out:
+            folders.setdefault(str(out), name)
+
+
+def _masked(value: Any, name: str = "") -> Iterator[str]:
+    if isinstance(value, dict):
+        for inner, item in value.items():
+            yield from _masked(item, f"{name}.{inner}" if name else inner)
+    elif isinstance(value, list):
+        yield from (name for item in value for _ in _masked(item))
+    elif isinstance(value, str) and _MASKED.search(value):
+        yield name
+
+
+BASE = "prep_base"
+"""The name under which the keys of prep's own config.yaml are composed."""
+
+
+def primary_config(
+    body: Mapping[str, Any], overrides: Sequence[str], presets: Presets, beats_experiment: bool
+) -> dict[str, Any]:
+    """Return a primary config for Hydra. A preset chosen on the command line wins over the keys in `body`."""
+    keys = dict(body)
+    if not isinstance(entries := keys.pop("defaults", None) or [], list):
+        raise SettingsError("`defaults` must be a list, with entries such as `- task: tokenize`.")
+    choices, own = _split_defaults(entries)
+    typed = typed_values(filter(is_choice, overrides))
+    choices["task"] = keys.pop("task", None) or choices.get("task")
+    task = typed.get("task") or choices["task"]
+    groups = [*COMMON_GROUPS, *(presets.task_groups(str(task)) if task else ())]
+    choices |= _take_choices(keys, groups, presets)
+    later = _split_defaults(entries[entries.index("_self_") :])[0] if "_self_" in entries else {}
+    for group, option in (later | typed).items():
+        if option and group not in ("task", "experiment") and not re.search("[@/]", group):
+            for name in _keys_set_by(group, str(option), presets):
+                keys.pop(name, None)
+    if "recipe" in groups and isinstance(keys.get("recipe"), dict):
+        choices.setdefault("recipe", NO_PRESET)  # or it would be merged with the default recipe
+
+    defaults: list[Any] = []
+    for entry in read_preset(CONF / "config.yaml", "config")["defaults"]:
+        if group := _group_of(entry):
+            defaults.append({group: choices.pop(group, entry[group])})
+        else:
+            defaults.append(BASE if entry == "_self_" else entry)
+    own += [] if "_self_" in own else ["_self_"]
+    at = len(defaults) if beats_experiment else list(map(_group_of, defaults)).index("experiment")
+    overriding = [{f"override {group}": option} for group, option in choices.items()]
+    return {"defaults": [*defaults[:at], *own, *defaults[at:], *overriding], **keys}
+
+
+def _split_defaults(entries: Sequence[Any]) -> tuple[dict[str, Any], list[Any]]:
+    """Divide a defaults list into choices for groups that prep includes itself, and the user's own entries."""
+    choices, own, groups = {}, [], Presets().groups()
+    for entry in entries:
+        if (group := _group_of(entry)) in groups or _is_override(entry):
+            choices[group] = next(iter(entry.values()))
+        elif str(entry).lstrip("/") not in ("config", "hydra_defaults", "prep_keys/common"):
+            own.append(entry)
+    return choices, own
+
+
+def _take_choices(keys: dict[str, Any], groups: Sequence[str], presets: Presets) -> dict[str, Any]:
+    """Read `dataset: c4` and `dataset: my/corpus` as the command line reads them."""
+    choices = {}
+    for group in groups:
+        if not isinstance(value := keys.get(group), str):
+            continue
+        shorthand = SHORTHAND.get(group, "").removeprefix(f"{group}.")
+        if value in presets.options(group) or group in COMMON_GROUPS:
+            choices[group] = keys.pop(group)
+        elif shorthand.isidentifier():
+            keys[group] = {shorthand: value}
+    return choices
+
+
+def _group_of(entry: Any) -> str:
+    is_group = isinstance(entry, dict) and len(entry) == 1
+    return str(next(iter(entry))).rpartition(" ")[2].lstrip("/") if is_group else ""
+
+
+def _is_override(entry: Any) -> bool:
+    return bool(_group_of(entry)) and str(next(iter(entry))).startswith("override ")
+
+
+def _keys_set_by(group: str, option: str, presets: Presets) -> list[str]:
+    path = presets.find(f"{group}/{option}")
+    if path and re.search(rb"(?m)^# *@package +_global_\s*$", path.read_bytes()):
+        # Tables are merged, so the config's other keys in them stay.
+        return [name for name, value in read_preset(path, group).items() if not isinstance(value, dict)]
+    return [group]
+
 
 _PRIMARY = "prep_primary"
 _DEFAULT_JOB = "experiment=fineweb_edu_3b"

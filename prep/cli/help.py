@@ -1,6 +1,9 @@
 """Writes `--help` and the key reference from the settings dataclasses."""
 
+import contextlib
+import glob
 import itertools
+import os
 import re
 import shutil
 import textwrap
@@ -13,8 +16,8 @@ from prep.cli.request import Common
 from prep.core.console import aligned, safe
 from prep.core.errors import SettingsError
 from prep.core.names import natural_key
-from prep.core.settings import Key, keys_of
-from prep.tasks import NAMES, find_task, plugins
+from prep.core.settings import Choice, Key, flag, keys_of
+from prep.tasks import NAMES, find_task, plugins, task_names
 
 _USAGE = """\
 prep prepares what an ML experiment reads.
@@ -149,3 +152,89 @@ def _default(key: Key) -> str:
 
 def _choices(group: str, presets: Presets) -> list[str]:
     return sorted(presets.options(group), key=natural_key)
+
+
+_SCRIPT = """\
+[ -n "${ZSH_VERSION-}" ] && autoload -U +X compinit bashcompinit && compinit && bashcompinit
+_prep() {
+    local IFS=$'\\n' line=${COMP_LINE:0:$COMP_POINT}
+    COMPREPLY=($(prep "--complete=$line" 2>/dev/null))
+    # bash takes "=" for the end of a word, and replaces only what follows it.
+    if [[ -z ${ZSH_VERSION-} && ${line##* } == *=* && $COMP_WORDBREAKS == *=* ]]; then
+        COMPREPLY=("${COMPREPLY[@]#*=}")
+    fi
+}
+complete -o nospace -F _prep prep
+"""
+_COMPLETED_FLAGS = (
+    "--help",
+    "--multirun",
+    "--config-dir",
+    "--config-path",
+    "--config-name",
+    "--cfg",
+    "--resolve",
+    "--package",
+    "--info",
+    "--hydra-help",
+    "--version",
+)
+_FLAG_VALUES = {
+    "--cfg": ("job", "hydra", "all"),
+    "--info": ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath"),
+}
+_LAUNCHERS = ("basic", "joblib", "submitit_local", "submitit_slurm")
+
+
+def script(words: Sequence[str]) -> str:
+    """Return the shell code for `install=SHELL` or `uninstall=SHELL`, as Hydra's -sc flag takes them."""
+    if (
+        len(words) != 1
+        or (action := words[0].partition("="))[2] not in ("bash", "zsh")
+        or action[0] not in ("install", "uninstall")
+    ):
+        raise SettingsError(
+            'Tab completion is for bash and zsh: eval "$(prep -sc install=bash)", or uninstall=bash.'
+        )
+    return _SCRIPT if action[0] == "install" else "complete -r prep; unset -f _prep"
+
+
+def complete(line: str) -> list[str]:
+    """List what the last word of a command line may become. A finished word ends in a space."""
+    *before, word = line.split(" ")
+    if before and before[-1] in ("--config-dir", "--config-path", "--config-name"):
+        return _paths(word)
+    if before and before[-1] in _FLAG_VALUES:
+        return [f"{each} " for each in _FLAG_VALUES[before[-1]] if each.startswith(word)]
+    folder = Path(before[before.index("--config-dir") + 1]) if "--config-dir" in before else None
+    presets = Presets(folder if folder and folder.is_dir() else None)
+    keys, groups = {}, ["task", "experiment"]
+    if task := presets.task_of(before):
+        with contextlib.suppress(SettingsError):  # a mistyped task or a broken plugin
+            keys = dict([*keys_of(Common), *keys_of(find_task(task).settings)])
+            groups = [*presets.task_groups(task), *COMMON_GROUPS, "hydra/launcher"]
+    name, sign, value = word.partition("=")
+    if not sign and word.startswith("-"):
+        options = [f"{each} " for each in _COMPLETED_FLAGS]
+    elif not sign:
+        options = [f"{each}=" for each in dict.fromkeys([*groups, *keys])]
+    elif name in groups:
+        names = (
+            task_names()
+            if name == "task"
+            else _LAUNCHERS
+            if name == "hydra/launcher"
+            else presets.options(name)
+        )
+        options = [f"{name}={each} " for each in names]
+    elif name in keys and keys[name].parse is flag:
+        options = [f"{name}=true ", f"{name}=false "]
+    elif name in keys and isinstance(choice := keys[name].parse, Choice):
+        options = [f"{name}={each} " for each in choice.words]
+    else:
+        options = [f"{name}={each}" for each in _paths(value)]
+    return sorted(each for each in options if each.startswith(word))
+
+
+def _paths(start: str) -> list[str]:
+    return [path + ("/" if os.path.isdir(path) else " ") for path in glob.glob(glob.escape(start) + "*")]

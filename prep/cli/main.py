@@ -150,7 +150,7 @@ def _dispatch(arguments: argparse.Namespace) -> Callable[[], object]:
 
         return partial(print, f"prep {version('prep')}")
     if arguments.completion or arguments.shell_completion or arguments.complete is not None:
-        from prep.cli.completion import complete, script
+        from prep.cli.help import complete, script
 
         asked = typed if arguments.shell_completion else ["install=bash"]
         return partial(
@@ -180,7 +180,7 @@ def _print(page: str) -> None:
 
 
 def _shown(arguments: argparse.Namespace, typed: Sequence[str], presets: "Presets") -> str:
-    from prep.cli import show
+    from prep.cli.command import hydra_help, show_config, show_info
     from prep.cli.compose import with_hydra_plugins
     from prep.cli.overrides import rewrite
 
@@ -191,9 +191,9 @@ def _shown(arguments: argparse.Namespace, typed: Sequence[str], presets: "Preset
             "--cfg and --info show one job. To see the jobs of a sweep, add dry_run=true instead."
         )
     if arguments.hydra_help:
-        return show.hydra_help(overrides, presets, _parser())
+        return hydra_help(overrides, presets, _parser())
     if arguments.info:
-        return show.show_info(overrides, presets, arguments.info)
-    return show.show_config(
+        return show_info(overrides, presets, arguments.info)
+    return show_config(
         overrides, presets, arguments.cfg, arguments.package, arguments.resolve, arguments.multirun
     )

@@ -8,6 +8,7 @@ from typing import Any
 
 from prep.core.errors import SettingsError, nearest
 from prep.core.names import slug
+from prep.core.replay import as_config, escaped, typed_differently
 from prep.core.secrets import redact_all, remember_secrets
 from prep.core.settings import (
     Role,
@@ -30,9 +31,8 @@ from prep.engine.manifest import digest, portable
 from prep.engine.plan import Job
 from prep.stores.files import is_http
 from prep.tasks import NAMES, find_task
-from prep.tasks.replay import as_config, escaped, typed_differently
 from prep.tasks.task import Command, Task
-from prep.tracking.store import Store, parse_tags
+from prep.tracking.settings import Tracking
 
 _SOURCES = ("input", "inputs", "dataset.path")
 _SYNONYMS = {
@@ -46,20 +46,6 @@ _SYNONYMS = {
     "tokenizer.name": ("model",),
 }
 """What other tools or other tasks call a key, and the keys that may be meant."""
-
-
-@dataclass(frozen=True)
-class Tracking:
-    enabled: bool = key(True, flag, "Whether jobs are recorded in MLflow; `tracking=none` turns it off.")
-    uri: str | None = key(None, text, "The store. By default MLFLOW_TRACKING_URI, else outputs/mlflow.db.")
-    experiment: str | None = key(
-        None, text, "The experiment. By default MLFLOW_EXPERIMENT_NAME or MLFLOW_EXPERIMENT_ID, else `prep`."
-    )
-    run_name: str | None = key(None, text, "The name of the run. By default it is derived from the input.")
-    tags: dict[str, str] | None = key(None, parse_tags, "Tags for the run: set tracking.tags.NAME=VALUE.")
-
-    def store(self) -> Store:
-        return Store(self.uri, self.experiment, self.tags or {}, self.run_name)
 
 
 @dataclass(frozen=True)
@@ -110,7 +96,7 @@ class Request:
     def resolved(self) -> dict[str, Any]:
         """Return every key as the job sees it, without secrets."""
         used = {"out": self.job.location, "workers": self.job.workers}
-        experiment, _ = self.common.tracking.store().resolved_experiment()
+        experiment, _ = self.common.tracking.resolved_experiment()
         used["tracking"] = as_plain(replace(self.common.tracking, experiment=experiment))
         return {"task": self.task.name, **as_plain(self.settings), **as_plain(self.common), **used}
 

@@ -6,18 +6,19 @@ import json
 import logging
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from prep.cli.recording import Recorder
 from prep.cli.request import Request, staged
-from prep.cli.result import Result, State
-from prep.cli.summary import summary, throughput
 from prep.core import console
 from prep.core.errors import InputError, InputUnavailable, OutputError, PrepError
+from prep.core.names import some
+from prep.core.quantities import show_seconds, show_size
 from prep.core.secrets import redact_all
+from prep.core.sections import Figures
 from prep.core.signals import terminable
 from prep.engine.build import Produced, produce
 from prep.engine.claim import folder_lock
@@ -25,8 +26,153 @@ from prep.engine.decide import reuse_without_inputs
 from prep.engine.dry_run import describe_plan
 from prep.engine.job import Job
 from prep.engine.lineage import inherited_faults
+from prep.engine.manifest import Manifest
 from prep.tasks import revisions_of
 from prep.tasks.task import Query, Task
+from prep.tracking.settings import sqlite_path
+
+State = Literal["built", "reused", "answered", "dry run", "waiting", "skipped", "failed", "stopped"]
+"""A job is `waiting` for other ranks, or `skipped` because a step before it failed."""
+
+
+@dataclass(frozen=True)
+class Result:
+    state: State
+    manifest_paths: list[str] = field(default_factory=list)
+    figures: Figures = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    log: str = ""
+    error: str | None = None
+    started: float = 0
+    ended: float = 0
+
+    @property
+    def failed(self) -> bool:
+        return self.state in ("failed", "stopped", "skipped")
+
+    @property
+    def done(self) -> bool:
+        return self.state in ("built", "reused", "answered")
+
+    def manifests(self) -> list[Manifest]:
+        return [Manifest.read(Path(path)) for path in self.manifest_paths]
+
+
+def shown_out(job: Job) -> str:
+    return job.remote.url if job.remote else console.short_path(job.out)
+
+
+def summary(task: Task[Any], job: Job, produced: Produced, seconds: float) -> str:
+    name, out = task.name, shown_out(job)
+    if not produced.complete:
+        missing = some(map(str, produced.missing_ranks), 20)
+        rest = (
+            f"Still missing: rank {missing}. The last one completes"
+            if missing
+            else "Another rank is completing"
+        )
+        return f"{name}: rank {job.layout.rank} is done after {show_seconds(seconds)}. {rest} {out}."
+    files = [entry for manifest in produced.manifests for entry in manifest.files]
+    files = sorted(files, key=lambda entry: -entry.bytes) if len(files) > 5 else files
+    rows = {"files": some(f"{entry.path} ({show_size(entry.bytes)})" for entry in files)} if files else {}
+    rows |= task.figures_of(produced.manifests)
+    if produced.built and produced.reused:
+        rows["up to date"] = some(manifest.name for manifest in produced.reused)
+    done = (
+        f"wrote {out} in {show_seconds(seconds)}" if produced.built else f"{out} is up to date, nothing to do"
+    )
+    tables = [console.tabulated(task.table(each)) for each in produced.manifests] if task.table else []
+    return "\n".join([*tables, f"{name}: {done}", console.aligned(rows)]).rstrip()
+
+
+def throughput(built: Sequence[Manifest], seconds: float) -> dict[str, float]:
+    metrics = {"seconds": seconds}
+    # The last rank's own time is not the job's: the others' shares came before or beside it.
+    shares = [rank["seconds"] for manifest in built for rank in manifest.ranks]
+    seconds = max([seconds, *shares])
+    if built:
+        metrics["bytes_per_second"] = sum(manifest.bytes for manifest in built) / seconds
+    if tokens := sum(_tokens(manifest) for manifest in built):
+        metrics["tokens_per_second"] = tokens / seconds
+    return metrics
+
+
+def _tokens(manifest: Manifest) -> int:
+    return int(manifest.stats.get("tokens") or sum(e.info.get("tokens", 0) for e in manifest.files if e.info))
+
+
+if TYPE_CHECKING:
+    from prep.tracking.record import Status, TrackedRun
+
+
+def status_of(result: Result) -> "Status":
+    return "KILLED" if result.state == "stopped" else "FAILED" if result.failed else "FINISHED"
+
+
+def _was_built(manifest: Manifest, result: Result) -> bool:
+    """Tell whether this job wrote a manifest. One that it reused stays linked to the run that built it."""
+    if result.state != "built":
+        return False
+    created = datetime.fromisoformat(manifest.created).timestamp()
+    return result.started - 0.001 <= created <= result.ended  # `created` is rounded down to a millisecond
+
+
+class Recorder:
+    def __init__(self, request: Request, parent: "TrackedRun | None" = None, name: str | None = None) -> None:
+        self._request, self._parent, self._name = request, parent, name or request.label
+        self._run: TrackedRun | None = None
+
+    def begin(self, started: float | None = None) -> None:
+        """Start the run in the background, unless it has started or the job is not tracked."""
+        request = self._request
+        recorded = request.common.tracking.enabled and not request.common.dry_run
+        if self._run is None and recorded and isinstance(request.task, Task):
+            from prep.tracking.record import start_run  # an untracked job starts without it
+
+            self._run = start_run(
+                request.common.tracking,
+                name=self._name,
+                task=request.task.name,
+                settings=request.resolved(),
+                config=request.config(),
+                parent=self._parent,
+                started=started,
+            )
+
+    def finish(self, result: Result) -> str | None:
+        """End the run, link the new manifests to it, and return how to open it. None if there is no run."""
+        task = self._request.task
+        if self._should_record(result):
+            self.begin(result.started)
+        if self._run is None or not isinstance(task, Task):
+            return None
+        manifests: list[Manifest] = []
+        with contextlib.suppress(PrepError, OSError):  # a later job of a sweep may have replaced them
+            manifests = result.manifests()
+        where = self._run.finish(
+            status_of(result),
+            manifests=manifests,
+            metrics=result.metrics,
+            report=task.report(self._request.label, manifests) if manifests else None,
+            log=result.log,
+            reused=result.state == "reused",
+            error=result.error,
+            ended=result.ended,
+        )
+        from prep.tracking.record import link_manifest
+
+        for manifest in manifests:
+            if self._run.link and _was_built(manifest, result):
+                link_manifest(manifest, self._run.link, self._request.job.remote)
+        return where
+
+    def _should_record(self, result: Result) -> bool:
+        """Tell whether this rank records the job. Ranks on several machines must not write one SQLite file."""
+        if result.state in ("waiting", "skipped"):
+            return False
+        on_server = sqlite_path(self._request.common.tracking.resolved_uri()) is None
+        return self._request.job.layout.rank == 0 or (result.failed and on_server)
+
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +234,7 @@ def _answer(query: Query[Any], request: Request) -> Result:
     if request.common.dry_run and query.changes_store:
         console.say(f"{query.name}: dry run, nothing is recorded")
         return Result("dry run")
-    answer = query.answer(request.settings, request.job, request.common.tracking.store())
+    answer = query.answer(request.settings, request.job, request.common.tracking)
     if request.settings.json:
         print(json.dumps(redact_all(answer.data), indent=1, allow_nan=False), flush=True)
     else:

@@ -13,7 +13,7 @@ from prep.engine.lineage import makers, owner_of
 from prep.engine.manifest import DamagedManifest, FileEntry, Manifest
 from prep.inspection import rebuild
 from prep.stores.files import Input
-from prep.tracking.store import how_to_open
+from prep.tracking.settings import how_to_open
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ from prep.tasks.checkpoint_files import (
     open_input,
 )
 from prep.tasks.task import Answer, Query
-from prep.tracking.store import Store
+from prep.tracking.settings import Tracking
 
 _SHOWN = 40
 _STATUSES = {
@@ -52,7 +52,7 @@ class Settings:
     strip: str | None = key(None, text, STRIP_HELP)
 
 
-def answer(settings: Settings, job: Job, store: Store) -> Answer:
+def answer(settings: Settings, job: Job, tracking: Tracking) -> Answer:
     from prep.inspection.diff import AGREEING, compare, tensors_of
 
     if len(settings.input) != 2:

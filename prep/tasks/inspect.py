@@ -17,7 +17,7 @@ from prep.tasks import revisions_of, task_named
 from prep.tasks.checkpoint_files import STATE_HELP, STRIP_HELP
 from prep.tasks.task import Answer, Query, Task
 from prep.tokenizers.lookup import TokenizerSettings
-from prep.tracking.store import Store
+from prep.tracking.settings import Tracking
 
 if TYPE_CHECKING:
     from prep.inspection.tokens import DecodeOptions
@@ -57,7 +57,7 @@ class Settings(CommonSettings):
     strip: str | None = key(None, text, STRIP_HELP)
 
 
-def answer(settings: Settings, job: Job, store: Store) -> Answer:
+def answer(settings: Settings, job: Job, tracking: Tracking) -> Answer:
     return _describe(settings) if settings.at is None else _document_at(settings, settings.at, job.workers)
 
 

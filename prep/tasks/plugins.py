@@ -1,17 +1,27 @@
 """Finds and loads the tasks that are not part of prep: entry points, and `package.module:TASK`."""
 
 import contextlib
+import fnmatch
 import functools
+import json
+import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from prep.core.errors import SettingsError
+from prep.core.errors import InputError, InputUnavailable, PrepError, SettingsError, not_found
+from prep.core.names import natural_key, printable, some
 from prep.core.settings import Key
 from prep.core.user_code import REFERENCE, describe_error, import_attribute, search_working_folder
-from prep.tasks.plugin_checks import checked
+from prep.engine.manifest import SUFFIX
+from prep.engine.plan import Job, Outcome, Plan, Target, collect_units
+from prep.engine.stage import Stage
+from prep.engine.units import Unit, Units
+from prep.stores.files import Input
 from prep.tasks.task import Command, Query, Task
 
 GROUP = "prep.tasks"
@@ -113,3 +123,134 @@ def _parsed_default(key: Key) -> Any:
         if isinstance(key.default, str) and isinstance(parsed := key.parse(key.default), int | float | tuple):
             return parsed
     return None
+
+
+def checked(task: Task[Any]) -> Task[Any]:
+    """Return the task with checks around its plan, its units and its last step."""
+    return replace(task, label=partial(_label, task), plan=partial(_plan, task))
+
+
+def _mistake(task: str, what: str) -> PrepError:
+    return PrepError(f"The code of task={task} has a mistake: {what}.")
+
+
+def _label(task: Task[Any], settings: Any) -> str:
+    try:
+        return task.label(settings)
+    except (TypeError, AttributeError, IndexError):
+        if not any(value in (None, ()) for value in vars(settings).values()):
+            raise
+        return ""  # a required key may be missing, which is for the plan to say
+
+
+def _plan(task: Task[Any], settings: Any, job: Job) -> Plan:
+    plan = task.plan(settings, job)
+    if fault := next(_plan_faults(plan), None):
+        raise _mistake(task.name, fault)
+
+    def wrap(units: Units[Any]) -> Units[Any]:
+        if not callable(units.source):
+            raise _mistake(task.name, "the source of Units must be a function, such as lambda: units")
+        run = units.run and partial(_run, units, plan.finish is collect_units)
+        return replace(units, source=partial(_source, task.name, units), run=run)
+
+    if isinstance(plan.units, Mapping):
+        units: Any = {name: wrap(each) for name, each in plan.units.items()}
+    else:
+        units = plan.units and wrap(plan.units)
+    return replace(plan, finish=partial(_finish, plan), units=units)
+
+
+def _plan_faults(plan: Any) -> Iterator[str]:
+    if not isinstance(plan, Plan):
+        yield f"plan returned {type(plan).__name__}, not a Plan"
+    if not _is_list_of(plan.targets, Target):
+        yield "Plan takes a list of targets, as in Plan([target], ...)"
+    if not isinstance(plan.units, Units | Mapping | None) or not callable(plan.finish):
+        yield "Plan takes its units as units=Units(source, run)"
+    for target in plan.targets:
+        if not _is_list_of(target.inputs, Input):
+            yield "the inputs of a Target must be a list of Input, such as [Input.of_file(path)]"
+        if isinstance(target.files, str | Iterator) or not all(isinstance(n, str) for n in target.files):
+            yield "the files of a Target must be a list of names, each a str"
+        for entry in target.inputs:
+            if entry.mtime_ns is not None and os.path.isdir(entry.path):
+                yield (
+                    f"the input {printable(entry.path)} is a folder, so a change in its files would be missed. "
+                    "Give the Target an Input for each file; files_in lists them"
+                )
+
+
+def _is_list_of(items: Any, kind: type) -> bool:
+    return isinstance(items, Sequence) and all(isinstance(each, kind) for each in items)
+
+
+def _source(task: str, units: Units[Any]) -> Iterator[Unit[Any]]:
+    for unit in units.source():
+        if not isinstance(unit, Unit) or not isinstance(unit.key, str):
+            raise _mistake(task, "the source of Units must yield Unit(key, item), with a str as the key")
+        yield unit
+
+
+def _run(units: Units[Any], summed: bool, stage: Stage, item: Any) -> Any:
+    """Run a unit, and refuse a faulty one before it is journaled: corrected code would not run it again."""
+    assert units.run
+    with stage.created_by_this_thread() as names:
+        result = units.run(stage, item)
+    if lost := [name for name in names if stage.finished(name) is None]:
+        raise _mistake(stage.job.task, f"a unit created {some(lost)} but did not call stage.keep(file)")
+    try:
+        json.dumps(result)
+    except (TypeError, ValueError) as error:
+        raise _mistake(stage.job.task, f"a unit must return JSON data. {error}") from error
+    is_counts = isinstance(result, dict) and all(isinstance(each, int | float) for each in result.values())
+    if summed and result is not None and not is_counts:
+        raise _mistake(
+            stage.job.task,
+            'a unit must return None or a dict of numbers, such as {"rows": 3}, unless the Plan has a finish',
+        )
+    return result
+
+
+def _finish(plan: Plan, stages: Sequence[Stage]) -> Sequence[Outcome]:
+    outcomes, task = plan.finish(stages), stages[0].job.task
+    if not _is_list_of(outcomes, Outcome) or len(outcomes) != len(stages):
+        raise _mistake(task, "finish must return a list with one Outcome for each stage")
+    for stage, outcome in zip(stages, outcomes, strict=True):
+        if missing := set(stage.target.files).difference(entry.path for entry in outcome.files):
+            raise _mistake(
+                task,
+                f"Target.files names {some(sorted(missing))}, which the finished artifact would lack. "
+                "Keep each file and list it in the Outcome, or use Target.patterns for optional files",
+            )
+    return outcomes
+
+
+def files_in(folder: str | Path, pattern: str, job: Job) -> list[Path]:
+    """List the files below a folder whose names match a glob, in natural order.
+
+    Hidden files, manifests and the job's own output folder are left out.
+    """
+    root, out = Path(folder), job.out.resolve()
+    if not root.exists():
+        raise not_found(root)
+    if not root.is_dir():
+        raise InputError(f"{printable(str(root))} is a file. Name a folder.")
+    if root.resolve() == out:
+        raise InputError(f"{printable(str(root))} is both the input and out. Choose another out.")
+    found = [path for path in _walk(root, {out, root.resolve()}) if fnmatch.fnmatchcase(path.name, pattern)]
+    if not found:
+        raise InputUnavailable(f"{printable(str(root))} has no file that matches {pattern}.")
+    return found
+
+
+def _walk(folder: Path, skipped: set[Path]) -> Iterator[Path]:
+    """Yield the files below a folder. Links are followed, but each folder is read once."""
+    for name in sorted(os.listdir(folder), key=natural_key):
+        if name.startswith(".") or name.endswith(SUFFIX):
+            continue
+        if not (path := folder / name).is_dir():
+            yield path
+        elif (real := path.resolve()) not in skipped:
+            skipped.add(real)
+            yield from _walk(path, skipped)

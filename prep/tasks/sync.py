@@ -7,17 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prep.core.errors import InputError, SettingsError, not_found
+from prep.core.replay import escaped, stored_as_config
 from prep.core.sections import Table
 from prep.core.settings import flag, key, location
 from prep.engine.lineage import manifest_paths
 from prep.engine.manifest import Manifest, intact
 from prep.engine.plan import Job
 from prep.tasks import task_named
-from prep.tasks.replay import escaped, stored_as_config
 from prep.tasks.task import Answer, Query, Task
-from prep.tracking.manifest_link import link_manifest
-from prep.tracking.record import find_run, start_run
-from prep.tracking.store import Store
+from prep.tracking.record import find_run, link_manifest, start_run
+from prep.tracking.settings import Tracking
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ class Settings:
     json: bool = key(False, flag, "Print only JSON on stdout.")
 
 
-def answer(settings: Settings, job: Job, store: Store) -> Answer:
+def answer(settings: Settings, job: Job, tracking: Tracking) -> Answer:
     if not settings.input:
         raise SettingsError("Say where to look, as in input=outputs.")
     if not os.path.exists(settings.input):
@@ -42,7 +41,7 @@ def answer(settings: Settings, job: Job, store: Store) -> Answer:
             states[path] = "damaged", None
     # The oldest first, so that each run can link to the runs that made its inputs.
     for manifest in sorted(manifests, key=lambda each: each.created):
-        states[manifest.path] = _sync(manifest, store)
+        states[manifest.path] = _sync(manifest, tracking)
     rows = [{"manifest": str(path), "state": state, "run_id": run} for path, (state, run) in states.items()]
     counts = {
         name: sum(row["state"] == name for row in rows) for name in ("recorded", "known", "damaged", "failed")
@@ -55,9 +54,9 @@ def answer(settings: Settings, job: Job, store: Store) -> Answer:
     return Answer({"artifacts": rows, **counts}, [table, line] if rows else [line], figures, failure)
 
 
-def _sync(manifest: Manifest, store: Store) -> tuple[str, str | None]:
+def _sync(manifest: Manifest, tracking: Tracking) -> tuple[str, str | None]:
     """Record one artifact unless the store already has it. Return its state and its run id."""
-    if known := find_run(store, manifest):
+    if known := find_run(tracking, manifest):
         link_manifest(manifest, known)
         return "known", known["run_id"]
     if intact(manifest) is None:
@@ -69,7 +68,7 @@ def _sync(manifest: Manifest, store: Store) -> tuple[str, str | None]:
     config = escaped(stored_as_config(task.settings, settings, manifest.typed) if task else settings)
     tags = {"prep.synced": "true"}
     run = start_run(
-        store, name=name, task=manifest.task, settings=settings, config=config, tags=tags, started=created
+        tracking, name=name, task=manifest.task, settings=settings, config=config, tags=tags, started=created
     )
     report = task.report(name, [manifest]) if isinstance(task, Task) else None
     if run.finish("FINISHED", manifests=[manifest], report=report, ended=created) is None or run.link is None:

@@ -9,7 +9,7 @@ from prep.core.sections import Figures, Section, Table
 from prep.engine.lineage import Correction
 from prep.engine.manifest import Manifest
 from prep.engine.plan import Job, Plan
-from prep.tracking.store import Store
+from prep.tracking.settings import Tracking
 
 if TYPE_CHECKING:
     from prep.tracking.report import Report
@@ -98,5 +98,5 @@ class Answer:
 class Query(Command[S]):
     """A command that reads files, writes none and is not recorded. Its settings have the key `json`."""
 
-    answer: Callable[[S, Job, Store], Answer]
+    answer: Callable[[S, Job, Tracking], Answer]
     changes_store: bool = False

@@ -9,12 +9,12 @@ from prep.engine.plan import Job
 from prep.tasks import revisions_of, task_named
 from prep.tasks.inspect import CommonSettings as Settings
 from prep.tasks.task import Answer, Query
-from prep.tracking.store import Store
+from prep.tracking.settings import Tracking
 
 __all__ = ["TASK", "Settings", "answer"]
 
 
-def answer(settings: Settings, job: Job, store: Store) -> Answer:
+def answer(settings: Settings, job: Job, tracking: Tracking) -> Answer:
     from prep.inspection.formatting import display_path
     from prep.inspection.verify import verify
 

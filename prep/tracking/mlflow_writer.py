@@ -6,7 +6,7 @@ import itertools
 import os
 import tempfile
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from filelock import FileLock
@@ -16,8 +16,7 @@ from mlflow.exceptions import MlflowException
 
 from prep.core.names import slug
 from prep.tracking.entries import HOLDS, RunEnd, RunStart
-from prep.tracking.process_tags import process_is_dead
-from prep.tracking.store import sqlite_path, sqlite_uri
+from prep.tracking.settings import sqlite_path, sqlite_uri
 
 LOCK_SECONDS = 120
 ARTIFACTS = "mlartifacts"
@@ -109,12 +108,12 @@ class MlflowWriter:
         if self._client.get_run(run_id).info.status == "RUNNING":
             self._client.set_terminated(run_id, "KILLED")
 
-    def kill_orphaned_runs(self, experiment_id: str) -> None:
+    def kill_orphaned_runs(self, experiment_id: str, is_dead: Callable[[Mapping[str, str]], bool]) -> None:
         """Mark as KILLED the runs of this host whose job and sidecar both died."""
         if experiment_id not in self._checked_for_orphans:
             self._checked_for_orphans.add(experiment_id)
             for run in self._client.search_runs([experiment_id], "attributes.status = 'RUNNING'"):
-                if process_is_dead(run.data.tags):
+                if is_dead(run.data.tags):
                     self.kill(run.info.run_id)
 
     def _experiment_of(self, start: RunStart) -> str:

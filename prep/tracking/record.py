@@ -1,25 +1,26 @@
 """Starts and finishes a job's MLflow run. A tracking failure is a warning, and never fails the job."""
 
+import contextlib
 import logging
 import sys
 import time
 import uuid
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Literal
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
 
 from prep.core.errors import PrepError, one_line
 from prep.core.names import printable
 from prep.core.secrets import redact
 from prep.engine.lineage import makers
 from prep.engine.manifest import Manifest
+from prep.stores.store import write_atomic
 from prep.tracking import entries
 from prep.tracking.channel import Channel, Reply, TrackingError, shared_channel
 from prep.tracking.entries import RunEnd, RunStart
 from prep.tracking.report import Report, render
-from prep.tracking.store import Store, how_to_open, public_uri
-
-__all__ = ["Run", "Status", "Store", "find_run", "start_run"]
+from prep.tracking.settings import Tracking, how_to_open, public_uri
 
 Status = Literal["FINISHED", "FAILED", "KILLED"]
 LOG_LIMIT = 5_000_000
@@ -28,7 +29,7 @@ LOG_LIMIT = 5_000_000
 _logger = logging.getLogger(__name__)
 
 
-class Run:
+class TrackedRun:
     """An MLflow run, created by `start_run`."""
 
     def __init__(self, given_name: str | None) -> None:
@@ -140,20 +141,20 @@ class Run:
 
 
 def start_run(
-    store: Store,
+    store: Tracking,
     *,
     name: str,
     task: str,
     settings: dict[str, Any],
-    parent: Run | str | None = None,
+    parent: TrackedRun | str | None = None,
     started: float | None = None,
     tags: Mapping[str, str] = {},
     config: Mapping[str, Any] | None = None,
-) -> Run:
-    """Start a run in the background and return immediately. `Run.finish` reports any failure."""
-    run = Run(store.run_name)
+) -> TrackedRun:
+    """Start a run in the background and return immediately. `TrackedRun.finish` reports any failure."""
+    run = TrackedRun(store.run_name)
     # A name that a whole sweep or pipeline shares is the parent's. The children keep names that tell them apart.
-    if store.run_name and not (isinstance(parent, Run) and parent._given_name == store.run_name):
+    if store.run_name and not (isinstance(parent, TrackedRun) and parent._given_name == store.run_name):
         name = store.run_name
     try:
         import yaml
@@ -170,9 +171,9 @@ def start_run(
                 experiment_id=experiment_id,
                 name=entries.cut(entries.clean(name), entries.KEY_LIMIT),
                 time_ms=_ms(started),
-                parent_key=parent._key if isinstance(parent, Run) else None,
+                parent_key=parent._key if isinstance(parent, TrackedRun) else None,
                 params=entries.texts(entries.leaves(params)),
-                tags=entries.texts((entries.plain({**store.tags, **tags}) | own_tags).items()),
+                tags=entries.texts((entries.plain({**(store.tags or {}), **tags}) | own_tags).items()),
                 files={"config.yaml": yaml.safe_dump(config, sort_keys=False, allow_unicode=True)},
             )
         )
@@ -181,7 +182,7 @@ def start_run(
     return run
 
 
-def find_run(store: Store, manifest: Manifest) -> dict[str, str] | None:
+def find_run(store: Tracking, manifest: Manifest) -> dict[str, str] | None:
     """Return the link to the run that built or first reused an artifact. Raise PrepError if MLflow fails."""
     uri, channel = store.resolved_uri(), shared_channel()
     try:
@@ -200,3 +201,31 @@ def _link(uri: str, reply: Reply) -> dict[str, str]:
 
 def _ms(moment: float | None) -> int:
     return int(1000 * (moment or time.time()))
+
+
+if TYPE_CHECKING:
+    from prep.engine.output import RemoteOutput
+
+log = logging.getLogger(__name__)
+
+
+def link_manifest(manifest: Manifest, link: dict[str, str], remote: "RemoteOutput | None" = None) -> None:
+    """Set a manifest's `tracking` on disk, unless another job has replaced it. A failure is only a warning."""
+    from prep.engine.claim import folder_lock  # not needed at start-up
+
+    if manifest.tracking == link:
+        return
+    try:
+        if not manifest.path.exists():  # locking would create its folder again
+            return
+        with folder_lock(manifest.folder), remote.writing() if remote else contextlib.nullcontext():
+            current = Manifest.read(manifest.path)
+            if current.key == manifest.key:
+                files = dict(replace(current, tracking=link).serialise())
+                write_atomic(manifest.path, files[manifest.path.name])
+                if remote:
+                    remote.upload_record(manifest.path)
+    except (OSError, PrepError) as error:
+        log.warning(
+            "Cannot write the MLflow run id into %s: %s. task=sync adds it later.", manifest.path, error
+        )

@@ -7,17 +7,50 @@ import logging
 import os
 import queue
 import signal
+import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
+
+import psutil
 
 from prep.core.loading import loading
 from prep.tracking.channel import LONGEST_SECONDS
 from prep.tracking.entries import RunEnd, RunStart
-from prep.tracking.process_tags import process_tags
-from prep.tracking.store import sqlite_path
+from prep.tracking.settings import sqlite_path
+
+HOST, PID, STARTED = "prep.host", "prep.pid", "prep.pid_started"
+
+
+def process_tags(pid: int) -> dict[str, str]:
+    return {HOST: _host(), PID: str(pid), STARTED: str(_start_time(pid) or 0)}
+
+
+def process_is_dead(tags: Mapping[str, str]) -> bool:
+    """Tell whether the tagged process ran on this host and no longer exists."""
+    if tags.get(HOST) != _host():
+        return False
+    started = _start_time(int(tags[PID]))
+    # A different start time means that the pid was reused. Clock adjustments shift it slightly.
+    return started is None or abs(started - float(tags[STARTED])) > 5
+
+
+def _host() -> str:
+    # Containers may share a host name and not see each other's processes.
+    with contextlib.suppress(OSError):
+        return f"{socket.gethostname()}/{os.stat('/proc/self/ns/pid').st_ino}"
+    return socket.gethostname()
+
+
+def _start_time(pid: int) -> float | None:
+    try:
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else float(process.create_time())
+    except psutil.NoSuchProcess:
+        return None
+
 
 if TYPE_CHECKING:
     from prep.tracking.mlflow_writer import MlflowWriter
@@ -105,7 +138,7 @@ class Sidecar:
             start, ids = self._open[request["key"]]
             writer = self._writers[start["uri"]]
             writer.log_settings(ids["run_id"], start)
-            writer.kill_orphaned_runs(ids["experiment_id"])
+            writer.kill_orphaned_runs(ids["experiment_id"], process_is_dead)
 
     def end_open_runs(self) -> None:
         for key, (start, ids) in self._open.items():

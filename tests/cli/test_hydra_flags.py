@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 import prep
 from prep.cli.jobs import jobs_of
-from prep.cli.overrides import rewrite
+from prep.cli.overrides import expand_ranges, rewrite
 from prep.cli.presets import CONF, Presets
-from prep.cli.sweep_functions import expand_ranges
 from prep.core.quantities import parse_count, parse_size
 
 JOB = "task=tokenize dataset=in.jsonl"

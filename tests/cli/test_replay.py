@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from prep.cli.job_context import as_yaml
+from prep.cli.hydra_keys import as_yaml
 from prep.cli.jobs import jobs_of
 from prep.cli.overrides import rewrite
 from prep.cli.presets import Presets
@@ -176,8 +176,8 @@ def test_every_tasks_example_reads_back(task):
 def test_any_text_survives_an_escape_and_a_yaml_file(parts):
     from omegaconf import OmegaConf
 
+    from prep.core.replay import escaped
     from prep.core.yaml_files import read_yaml
-    from prep.tasks.replay import escaped
 
     Path("text.yaml").write_text(as_yaml(escaped({"text": (text := "".join(parts))})))
     assert OmegaConf.create(read_yaml(Path("text.yaml"))).text == text

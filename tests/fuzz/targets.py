@@ -15,7 +15,7 @@ from omegaconf import OmegaConf
 from prep.checkpoints import metadata
 from prep.checkpoints.checkpoint import open_checkpoint
 from prep.checkpoints.header import Spec, encode_header
-from prep.cli.errors import hydra_errors
+from prep.cli.adapter import hydra_errors
 from prep.cli.overrides import as_typed, rewrite
 from prep.cli.presets import Presets
 from prep.core import settings

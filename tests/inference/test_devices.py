@@ -53,9 +53,9 @@ def test_rank_2_of_4_shares_no_gpu_with_another(environment, expected):
 SPY = """
 import os, sys, time
 from pathlib import Path
-import prep.cli.worker as worker
+import prep.cli.launch as worker
 from prep.inference.devices import own_gpus
-from prep.cli.result import Result
+from prep.cli.run import Result
 
 def attempt(request, recorder):
     job, visible = request.job, os.environ["CUDA_VISIBLE_DEVICES"].split(",")

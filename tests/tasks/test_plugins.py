@@ -13,7 +13,7 @@ import pytest
 
 import prep.api
 from prep import tasks
-from prep.cli.completion import complete
+from prep.cli.help import complete
 from prep.cli.main import main
 from tests.conftest import FIRST_RELEASE, ROOT
 from tests.corpora import expected, texts, write_jsonl, written

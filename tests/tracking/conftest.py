@@ -14,7 +14,8 @@ import pytest
 
 from prep.engine.manifest import FileEntry, Manifest
 from prep.stores.files import Input
-from prep.tracking.record import Store, start_run
+from prep.tracking.record import start_run
+from prep.tracking.settings import Tracking
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
@@ -56,7 +57,7 @@ def first_run(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.delenv("MLFLOW_TRACKING_URI", raising=False)
-        run = start(Store(None, "prep"))
+        run = start(Tracking(True, None, "prep"))
     line = run.finish("FINISHED", log="the first log")
     assert (folder / "outputs/mlflow.db").is_file()
     return run.run_id(), line
@@ -69,7 +70,7 @@ def uri(first_run):
 
 @pytest.fixture
 def store(uri):
-    return Store(uri, f"experiment {uuid.uuid4().hex}x")
+    return Tracking(True, uri, f"experiment {uuid.uuid4().hex}x")
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 from prep.cli.request import parse_request
-from prep.tracking.record import Store
+from prep.tracking.settings import Tracking
 from tests.servers import FileServer
 from tests.tracking.conftest import start
 
@@ -29,7 +29,7 @@ def test_mlflows_variables_choose_unless_the_key_is_given(uri, client, made, par
         monkeypatch.setenv(f"MLFLOW_EXPERIMENT_{part}", made[part])
     for typed, expected in (None, made["NAME"]), ("prep", "prep"):
         request = parse_request({"task": "shard", "tracking": {"uri": uri, "experiment": typed}})
-        assert experiment_of(client, start(request.common.tracking.store())) == expected
+        assert experiment_of(client, start(request.common.tracking)) == expected
 
 
 def test_the_default_experiment_is_recorded_as_a_setting(monkeypatch):
@@ -39,11 +39,11 @@ def test_the_default_experiment_is_recorded_as_a_setting(monkeypatch):
 
 def test_an_unknown_or_contradicted_id_is_a_warning(uri, made, monkeypatch, caplog):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "987654")
-    assert start(Store(uri, None)).finish("FINISHED") is None
+    assert start(Tracking(True, uri, None)).finish("FINISHED") is None
     assert "MLFLOW_EXPERIMENT_ID=987654 cannot be used" in caplog.text
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", made["ID"])
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "another")
-    assert start(Store(uri, None)).finish("FINISHED") is None
+    assert start(Tracking(True, uri, None)).finish("FINISHED") is None
     assert "but MLFLOW_EXPERIMENT_NAME is another" in caplog.text
 
 
@@ -64,7 +64,7 @@ def test_a_long_refusal_is_printed_whole(first_run, caplog):
             handler.reply(400, json.dumps(body).encode())
 
     with Refusing(".") as refusing:
-        assert start(Store(refusing.url, "prep")).finish("FINISHED") is None
+        assert start(Tracking(True, refusing.url, "prep")).finish("FINISHED") is None
     assert message in caplog.text
 
 

@@ -11,7 +11,7 @@ from filelock import FileLock
 import prep
 from prep.cli.main import main
 from prep.engine.manifest import Manifest
-from prep.tracking.manifest_link import link_manifest
+from prep.tracking.record import link_manifest
 from tests.corpora import texts, write_jsonl
 from tests.inspection.made import described, faults, model
 from tests.tracking.conftest import eventually, free_port

@@ -12,8 +12,8 @@ import pytest
 import yaml
 
 from prep.stores.files import Input
-from prep.tracking.record import Store
 from prep.tracking.report import Report
+from prep.tracking.settings import Tracking
 from tests.tracking.conftest import manifest, start
 
 
@@ -104,7 +104,7 @@ def test_secrets_are_never_recorded(store, client):
         "FAILED", manifests=[made], report=Report(url, {"a": url}, [], [made]), log=url, error=url
     )
     record = client.get_run(run.run_id())
-    assert "hunter2" not in repr([record.to_dictionary(), files_of(record), Store(url, "prep")])
+    assert "hunter2" not in repr([record.to_dictionary(), files_of(record), Tracking(True, url, "prep")])
 
 
 def test_the_status_is_recorded_even_if_the_report_fails(store, client, caplog):
@@ -116,28 +116,28 @@ def test_the_status_is_recorded_even_if_the_report_fails(store, client, caplog):
 
 def test_a_damaged_store_is_one_warning_and_is_left_alone(tmp_path, caplog):
     (tmp_path / "mlflow.db").write_text("not a database" * 100)
-    assert start(Store(f"sqlite:///{tmp_path}/mlflow.db", "prep")).finish("FINISHED") is None
+    assert start(Tracking(True, f"sqlite:///{tmp_path}/mlflow.db", "prep")).finish("FINISHED") is None
     assert len(caplog.records) == 1
     assert (tmp_path / "mlflow.db").read_text() == "not a database" * 100
 
 
 def test_a_store_of_a_newer_mlflow_says_to_upgrade_mlflow(tmp_path, caplog):
-    assert start(Store(f"sqlite:///{tmp_path}/mlflow.db", "prep")).finish("FINISHED")
+    assert start(Tracking(True, f"sqlite:///{tmp_path}/mlflow.db", "prep")).finish("FINISHED")
     with (
         closing(sqlite3.connect(tmp_path / "mlflow.db")) as made,
         closing(sqlite3.connect(tmp_path / "newer.db")) as newer,
     ):
         made.backup(newer)
         newer.executescript("UPDATE alembic_version SET version_num = 'from_the_future'")
-    assert start(Store(f"sqlite:///{tmp_path}/newer.db", "prep")).finish("FINISHED") is None
+    assert start(Tracking(True, f"sqlite:///{tmp_path}/newer.db", "prep")).finish("FINISHED") is None
     assert "pip install -U mlflow" in caplog.text
 
 
 def test_the_uri_comes_from_the_key_then_the_environment(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///env.db")
-    assert Store(None, "prep").resolved_uri() == f"sqlite:///{tmp_path}/env.db"
-    assert Store("sqlite:///a b/x.db", "prep").resolved_uri() == f"sqlite:///{tmp_path}/a%20b/x.db"
+    assert Tracking(True, None, "prep").resolved_uri() == f"sqlite:///{tmp_path}/env.db"
+    assert Tracking(True, "sqlite:///a b/x.db", "prep").resolved_uri() == f"sqlite:///{tmp_path}/a%20b/x.db"
 
 
 def test_the_callers_mlflow_state_is_untouched(store):

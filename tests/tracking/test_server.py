@@ -4,7 +4,7 @@ import socket
 import time
 from urllib.request import urlopen
 
-from prep.tracking.record import Store
+from prep.tracking.settings import Tracking
 from tests.tracking.conftest import free_port, manifest, start
 
 
@@ -13,7 +13,7 @@ def test_the_printed_command_serves_the_artifacts(server, first_run):
 
 
 def test_a_server_takes_the_record_and_its_url_has_no_password(server, client):
-    run = start(Store(server.replace("://", "://me:hunter2@"), "remote"), {"tokens": 10})
+    run = start(Tracking(True, server.replace("://", "://me:hunter2@"), "remote"), {"tokens": 10})
     line = run.finish("FINISHED", manifests=[manifest()], log="sent")
     record = client.get_run(run.run_id())
     assert line == f"{server}/#/experiments/{record.info.experiment_id}/runs/{run.run_id()}"
@@ -23,7 +23,7 @@ def test_a_server_takes_the_record_and_its_url_has_no_password(server, client):
 
 
 def test_a_dead_server_is_one_warning_without_its_password(first_run, caplog):
-    run = start(Store(f"http://me:hunter2@127.0.0.1:{free_port()}", "prep"))
+    run = start(Tracking(True, f"http://me:hunter2@127.0.0.1:{free_port()}", "prep"))
     assert run.run_id() is None
     assert run.finish("FINISHED") is None
     assert len(caplog.records) == 1
@@ -33,7 +33,7 @@ def test_a_dead_server_is_one_warning_without_its_password(first_run, caplog):
 
 def test_a_hanging_server_delays_a_whole_sweep_by_seconds_only(store, caplog):
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        hanging = Store(f"http://127.0.0.1:{silent.getsockname()[1]}", "prep")
+        hanging = Tracking(True, f"http://127.0.0.1:{silent.getsockname()[1]}", "prep")
         began = time.monotonic()
         assert [start(hanging).finish("FINISHED") for _ in range(5)] == [None] * 5
         assert time.monotonic() - began < 15

@@ -14,13 +14,14 @@ import pytest
 from filelock import FileLock
 
 from prep.tracking import channel
-from prep.tracking.record import Store
+from prep.tracking.settings import Tracking
 from tests.tracking.conftest import eventually, start
 
 PRELUDE = """
 import os, sys, time
-from prep.tracking.record import Store, start_run
-run = start_run(Store(*sys.argv[1:]), name="job", task="tokenize", settings={})
+from prep.tracking.record import start_run
+from prep.tracking.settings import Tracking
+run = start_run(Tracking(True, *sys.argv[1:]), name="job", task="tokenize", settings={})
 """
 
 
@@ -101,7 +102,10 @@ def test_a_later_job_marks_only_orphaned_runs_as_killed(store, client, launch):
 def test_jobs_that_create_one_store_at_once_are_all_recorded(launch, tmp_path):
     from mlflow import MlflowClient
 
-    jobs = [launch(Store("sqlite:///new/runs.db", "prep"), "assert run.finish('FINISHED')") for _ in range(3)]
+    jobs = [
+        launch(Tracking(True, "sqlite:///new/runs.db", "prep"), "assert run.finish('FINISHED')")
+        for _ in range(3)
+    ]
     assert [job.communicate() for job in jobs] == [("", "")] * 3
     runs = MlflowClient(f"sqlite:///{tmp_path}/new/runs.db").search_runs(["1"])
     assert [run.info.status for run in runs] == ["FINISHED"] * 3
@@ -113,7 +117,7 @@ def test_waiting_for_the_lock_is_not_taken_for_a_hang(first_run, tmp_path, monke
     lock = FileLock(tmp_path / "runs.db.lock", thread_local=False)
     lock.acquire()
     threading.Timer(2.5, lock.release).start()
-    assert start(Store(f"sqlite:///{tmp_path}/runs.db", "prep")).finish("FINISHED")
+    assert start(Tracking(True, f"sqlite:///{tmp_path}/runs.db", "prep")).finish("FINISHED")
 
 
 def test_a_frozen_sidecar_is_left_behind_and_a_dead_one_replaced(store, client, monkeypatch, caplog):

@@ -1,38 +1,45 @@
-"""Where runs are recorded, and how to open them."""
+"""The `tracking` keys: where runs are recorded, and how to open them."""
 
 import os
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit, urlunsplit
 
 from prep.core.errors import SettingsError
 from prep.core.secrets import redact
-from prep.core.settings import table_of, text
+from prep.core.settings import flag, key, table_of, text
 
 _SQLITE = "sqlite:///"
 _DEFAULT = f"{_SQLITE}outputs/mlflow.db"
 
 
-@dataclass(frozen=True, repr=False)
-class Store:
-    """The MLflow store and experiment that runs are recorded in, and how the user wants them labelled."""
+def _tags(value: Any) -> dict[str, str]:
+    """Parse `tracking.tags`, and refuse the names that prep sets itself."""
+    tags: dict[str, str] = table_of(text)(value)
+    if "mlflow.runName" in tags:
+        raise SettingsError("set the run's name with tracking.run_name")
+    if reserved := next((name for name in tags if name.startswith("prep.")), None):
+        raise SettingsError(f"tags that start with `prep.` are reserved. Rename {reserved}")
+    return tags
 
-    uri: str | None
-    """None means `MLFLOW_TRACKING_URI`, else SQLite at `outputs/mlflow.db`."""
-    experiment: str | None
-    """None means what MLflow's variables name, else the default."""
-    tags: Mapping[str, str] = field(default_factory=dict)
-    """The user's tags, for every run."""
-    run_name: str | None = None
-    """The user's name for a run, in place of the default."""
+
+@dataclass(frozen=True, repr=False)
+class Tracking:
+    enabled: bool = key(True, flag, "Whether jobs are recorded in MLflow; `tracking=none` turns it off.")
+    uri: str | None = key(None, text, "The store. By default MLFLOW_TRACKING_URI, else outputs/mlflow.db.")
+    experiment: str | None = key(
+        None, text, "The experiment. By default MLFLOW_EXPERIMENT_NAME or MLFLOW_EXPERIMENT_ID, else `prep`."
+    )
+    run_name: str | None = key(None, text, "The name of the run. By default it is derived from the input.")
+    tags: dict[str, str] | None = key(None, _tags, "Tags for the run: set tracking.tags.NAME=VALUE.")
 
     def __repr__(self) -> str:
-        return f"Store({self.uri and redact(self.uri)!r}, {self.experiment!r})"
+        return f"Tracking({self.uri and redact(self.uri)!r}, {self.experiment!r})"
 
     def resolved_uri(self) -> str:
         """Return the tracking URI in a form that does not depend on the process or the working folder."""
@@ -48,29 +55,15 @@ class Store:
         if name or number:
             return name, number
         # Databricks takes only absolute paths in its workspace as names.
-        return "/Shared/prep" if _is_databricks(self.resolved_uri()) else "prep", None
+        return "/Shared/prep" if self.resolved_uri().partition(":")[0] == "databricks" else "prep", None
 
 
-def parse_tags(value: Any) -> dict[str, str]:
-    """Parse `tracking.tags`, and refuse the names that prep sets itself."""
-    tags: dict[str, str] = table_of(text)(value)
-    if "mlflow.runName" in tags:
-        raise SettingsError("set the run's name with tracking.run_name")
-    if reserved := next((name for name in tags if name.startswith("prep.")), None):
-        raise SettingsError(f"tags that start with `prep.` are reserved. Rename {reserved}")
-    return tags
-
-
-def store_for_parent(children: Sequence[Store]) -> Store:
-    """Return the first job's store, with only the tags and the run name that all jobs of a sweep share."""
-    first = children[0]
-    tags = {k: v for k, v in first.tags.items() if all(each.tags.get(k) == v for each in children)}
-    same_name = all(each.run_name == first.run_name for each in children)
-    return replace(first, tags=tags, run_name=first.run_name if same_name else None)
-
-
-def _is_databricks(uri: str) -> bool:
-    return uri.partition(":")[0] == "databricks"
+def common_tracking(jobs: Sequence[Tracking]) -> Tracking:
+    """Return the first job's keys, with only the tags and the run name that all jobs of a sweep share."""
+    first, tags = jobs[0], [each.tags or {} for each in jobs]
+    shared = {name: tag for name, tag in tags[0].items() if all(each.get(name) == tag for each in tags)}
+    same_name = all(each.run_name == first.run_name for each in jobs)
+    return replace(first, tags=shared, run_name=first.run_name if same_name else None)
 
 
 def sqlite_path(uri: str) -> Path | None:
