@@ -27,12 +27,11 @@ def rows(bench: Bench) -> Iterator[Row]:
     def theirs(source: Path) -> Sequence[str | Path]:
         return bench.peer("convert_to_quant_cli", source, kept)
 
-    their_start, start, peer, disk, plain, whole = bench.best(
+    their_start, start, peer, disk, whole = bench.best(
         theirs(tiny),
         ours(tiny),
         theirs(small),
         bench.write(layers * LAYER_BYTES // 2),
-        [*ours(large), "engine=reference"],
         ours(large),
     )
     errors = [_error(large, path) for path in (bench.out / "model_int8_convrot.safetensors", kept)]
@@ -57,9 +56,6 @@ def rows(bench: Bench) -> Iterator[Row]:
         beside = f"write and sync of its output, {floor.seconds:.1f} s"
         ratio = timed.seconds / floor.seconds
         yield Row(f"{variant} of {size}", f"{timed.seconds:.1f} s", beside, ratio, "× the time", at_most=1.5)
-    yield Row(
-        case, shown, f"engine=reference, {plain.seconds:.1f} s", plain.seconds / whole.seconds, "× as fast"
-    )
     yield Row(
         "int8_convrot, relative error of the first layer",
         f"{errors[0]:.4%}",

@@ -6,31 +6,81 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from prep.checkpoints.file_names import SHARD, STANDARD_STEMS, SUFFIX, is_index, shard_names, stem_of
-from prep.checkpoints.folders import Blob, Folder, HubFolder, LocalFolder, read_json, required_blob
-from prep.checkpoints.header import Metadata, Tensor, read_header
-from prep.checkpoints.metadata import joined, narrowed
-from prep.checkpoints.origin import DCP, EVERYTHING, SAFETENSORS, TORCH, Origin, Selection
-from prep.checkpoints.prefixes import lacking_prefix, stripper
-from prep.checkpoints.readers.archives import is_archive, open_archive
-from prep.checkpoints.readers.dcp import Dcp
-from prep.checkpoints.readers.names import (
+from prep.checkpoints.file_names import (
     DCP_METADATA,
+    SHARD,
+    STANDARD_STEMS,
+    SUFFIX,
     TORCH_SUFFIXES,
     is_dcp_file,
+    is_index,
     is_torch_index,
+    shard_names,
+    stem_of,
     torch_sets,
     torch_shards,
     torch_stem,
 )
-from prep.checkpoints.readers.ranks import DCP_PLACES, find_part, other_ranks
-from prep.checkpoints.readers.states import choose_state
+from prep.checkpoints.folders import Blob, Folder, HubFolder, LocalFolder, read_json, required_blob
+from prep.checkpoints.header import Metadata, Tensor, joined, narrowed, read_header
+from prep.checkpoints.readers.archives import is_archive, open_archive
+from prep.checkpoints.readers.dcp import Dcp
+from prep.checkpoints.readers.states import (
+    DCP_PLACES,
+    TOP,
+    RankPart,
+    State,
+    choose_state,
+    find_part,
+    other_ranks,
+)
 from prep.checkpoints.readers.torch_files import entries_of
+from prep.checkpoints.tensor_names import lacking_prefix, stripper
 from prep.core.errors import InputError, InputUnavailable, SettingsError, not_found
 from prep.core.names import natural_key, printable, some, stays_inside
 from prep.engine.lineage import by_hash
 from prep.engine.manifest import can_be_path
 from prep.stores.files import Input
+
+SAFETENSORS, TORCH, DCP = "safetensors", "torch", "dcp"
+
+
+@dataclass(frozen=True)
+class StateChoice:
+    state: str | None = None
+    strip: str | None = None
+
+
+EVERYTHING = StateChoice()
+
+
+@dataclass(frozen=True)
+class CheckpointOrigin:
+    format: str = SAFETENSORS
+    state: str | None = None
+    """The dict that was read, unless it is the outermost one."""
+    left_out: tuple[str, ...] = ()
+    """The entries that were not read."""
+    part: RankPart | None = None
+    """Set if this is only one rank's share of a checkpoint."""
+    stripped: bool = False
+    """Whether `strip` changed a name."""
+    outside: tuple[str, ...] = ()
+    """The tensors that lacked its prefix."""
+    has_base_model: bool = False
+    repairs: tuple[str, ...] = ()
+    """What was changed so that the weights and the config fit each other."""
+
+    @property
+    def is_state_dict(self) -> bool:
+        """Whether a trainer wrote it, so that tied weights may be there under both names."""
+        return self.format != SAFETENSORS or self.has_base_model
+
+    @classmethod
+    def of(cls, format: str, states: Sequence[State], part: RankPart | None = None) -> "CheckpointOrigin":
+        left_out = tuple(dict.fromkeys(name for state in states for name in state.left_out))
+        return cls(format, None if states[0].name == TOP else states[0].name, left_out, part)
+
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +105,7 @@ class Checkpoint:
     """Whether its folder was named, rather than one of its files."""
     component: str = ""
     """Its folder in a pipeline."""
-    origin: Origin = field(default_factory=Origin)
+    origin: CheckpointOrigin = field(default_factory=CheckpointOrigin)
     new_config: Blob | None = field(default=None, repr=False)
     """Takes the place of its folder's config.json."""
 
@@ -107,7 +157,7 @@ def locate(
 
 
 def read_checkpoint(
-    folder: Folder, name: str | None, component: str = "", selection: Selection = EVERYTHING
+    folder: Folder, name: str | None, component: str = "", selection: StateChoice = EVERYTHING
 ) -> Checkpoint:
     """Read the headers of the checkpoint that a file belongs to, or of the folder's main one."""
     shown = f"{folder.shown}/{name}" if name else folder.shown
@@ -124,7 +174,7 @@ def read_checkpoint(
 def _read_dcp(folder: Folder, state: str | None) -> Checkpoint:
     dcp = Dcp(folder)
     chosen = choose_state(dcp.entries, state, folder.shown)
-    tensors, origin = _tensors({DCP_METADATA: chosen.tensors}, {}, None), Origin.of(DCP, [chosen])
+    tensors, origin = _tensors({DCP_METADATA: chosen.tensors}, {}, None), CheckpointOrigin.of(DCP, [chosen])
     return Checkpoint(
         folder.shown, "model", tensors, dict(_TORCH_METADATA), dcp.files, {}, folder, True, origin=origin
     )
@@ -169,7 +219,9 @@ def _read_files(folder: Folder, name: str, state: str | None) -> Checkpoint:
         index_metadata=index_metadata,
         folder=folder,
         whole_folder=False,
-        origin=Origin.of(TORCH, states, part) if states else Origin(SAFETENSORS, part=part),
+        origin=CheckpointOrigin.of(TORCH, states, part)
+        if states
+        else CheckpointOrigin(SAFETENSORS, part=part),
     )
 
 

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from prep.checkpoints.adapters import unattached_adapter_tensors
+from prep.checkpoints.architectures import float32_rule, tables_among
 from prep.checkpoints.checkpoint import Checkpoint
-from prep.checkpoints.copying import Copy
-from prep.checkpoints.header import WIDE_FLOATS, Metadata
-from prep.checkpoints.metadata import joined, narrowed
-from prep.checkpoints.precision import float32_rule, tables_among
-from prep.checkpoints.shards import weight_groups
+from prep.checkpoints.header import WIDE_FLOATS, Metadata, joined, narrowed
 from prep.checkpoints.splitting import REST
+from prep.checkpoints.tensor_names import unattached_adapter_tensors, weight_groups
+from prep.checkpoints.writing import Copy
 from prep.core.errors import InputError, SettingsError
 from prep.core.names import natural_key, printable, some
 from prep.core.patterns import matches

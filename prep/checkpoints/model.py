@@ -1,21 +1,229 @@
-"""A whole model: one checkpoint, or a pipeline with a checkpoint in each component's folder."""
+"""Opens a whole model: one checkpoint or a pipeline of several, and the files that go with the weights.
 
+Only what a loader reads is copied with the weights, and the licence.
+"""
+
+import contextlib
+import json
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from prep.checkpoints.checkpoint import Checkpoint, checkpoint_sets, locate, read_checkpoint
-from prep.checkpoints.companions import PIPELINE_INDEX, Companions, find_companions, module_folders
-from prep.checkpoints.file_names import STANDARD_STEMS
-from prep.checkpoints.folders import Blob, Folder, read_json, rewritten
-from prep.checkpoints.origin import EVERYTHING, Selection
-from prep.checkpoints.readers.names import torch_sets
+from prep.checkpoints.checkpoint import (
+    EVERYTHING,
+    Checkpoint,
+    StateChoice,
+    checkpoint_sets,
+    locate,
+    read_checkpoint,
+)
+from prep.checkpoints.file_names import STANDARD_STEMS, SUFFIX, torch_sets
+from prep.checkpoints.folders import Blob, Folder, read_json, required_blob, rewritten
 from prep.checkpoints.readers.states import TOP
 from prep.core.errors import InputError
 from prep.core.names import printable, some
+from prep.core.signatures import HTML_PAGE, LFS_POINTER, identify_file
+from prep.engine.manifest import SUFFIX as MANIFEST
 from prep.stores.files import Input
+
+PIPELINE_INDEX = "model_index.json"
+MODULES = "modules.json"
+ADAPTER_CONFIG = "adapter_config.json"
+_ROUTES = "router_config.json"
+
+VOCABULARY = re.compile(
+    r"(tokenizer(\.[\d.]+)?|added_tokens|tekken|encoder)\.json|(merges|dict)\.txt|bpe\.codes"
+    r"|(entity_|target_)?vocab(-src|-tgt)?\.(json|txt|bpe)|.*\.(spm|tiktoken|tokenizer)"
+    r"|.*(tokenizer|tiktoken|piece|spm|bpe|vocab).*\.model(\.v\d\w*)?"
+)
+TOKENIZER_SETTINGS = re.compile(r"(tokenizer_config|special_tokens_map)\.json")
+TEMPLATE = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/.*")
+LICENCE = re.compile(
+    r"(?i)(?!.*(key|token|secret|server))([\w -]+[-_ ])?(licen[cs]es?|notices?|copying|copyright|use[-_]policy)"
+    r"([-_][\w-]+(\.\d+)?|\.(apache|mit|model|code))?(\.(txt|md|rst|pdf|html))?"
+)
+_SETTINGS = re.compile(
+    r"(config|configuration|params|modules|(modular_)?model_index|config_sentence_transformers|normalizer|alphabet"
+    r"|byte_maps|emoji|idf|word_pronunciation|word_shape|speaker_embeddings_path)\.json"
+    r"|(generation|(video_|audio_)?(pre)?processor|feature_extractor|audio_tokenizer|adapter|scheduler|guider|modular"
+    r"|quantize|quantization|(hf_)?quant|open_clip|router|sentence_[\w-]+|cnn|lstm|wordembedding"
+    r"|(phrase|whitespace)tokenizer)_config\.json"
+)
+_MORE_WEIGHTS = re.compile(r"spk_dict\.pt|(head|readout)\.safetensors")
+"""What Qwen Omni and Jev read beside their weights."""
+_OWN = VOCABULARY, TOKENIZER_SETTINGS, TEMPLATE, LICENCE, _SETTINGS, _MORE_WEIGHTS
+_OWN_IN_SUBFOLDER = {
+    "additional_chat_templates": r".*\.jinja",
+    "custom_generate": r"requirements\.txt",
+    "language_model": r"attrs\.json|unigrams\.txt|.*\.(arpa|bin|binary)",
+    "speaker_embeddings": r".*\.npy",
+    "LICENSES": r".*\.(txt|md)",
+}
+_PART = re.compile(
+    r"\d+_[A-Z]\w*|(vision|speech)-lora|(\w+_)?(tokenizer|processor)"
+    r"|((text|image|vision|audio|speech|mm)_)?(encoder|decoder|tower|projector|vae|vocoder|codec)(_\d)?"
+)
+"""The subfolders that processors and multimodal models read, though no file of theirs lists them."""
+_WEIGHT_FILE = re.compile(
+    r"((diffusion_)?(pytorch|flax)_|adapter_)?model([.-][\w.-]+)?\.(safetensors|bin|msgpack|onnx|onnx_data)"
+    r"(\.[\w.]+\.json)?"
+)
+_CODE_KEYS = ("auto_map", "custom_pipelines", "type", "types", "_class_name")
+_IN_CODE = re.compile(
+    r"""["']([\w./-]+)["']|^[ \t]*(?:from +([\w.]+) +)?import +(\(?[\w., ]+)""", re.MULTILINE
+)
+_NOT_LISTED = re.compile(r"\.(git.*|cache|prep|DS_Store)|__pycache__")
+_DEPTH = 3
+
+
+@dataclass
+class Companions:
+    files: dict[str, Blob] = field(default_factory=dict)
+    """By their paths below the model's folder."""
+    left_out: list[str] = field(default_factory=list)
+    """Every other file and subfolder."""
+
+
+def find_companions(root: Folder, rewritten: Collection[str] = ()) -> Companions:
+    """Collect what goes with a model. `rewritten` are the paths of the weights that the task itself writes."""
+    found, named = Companions(), set[str]()
+    converted = {path.rpartition("/")[0] for path in rewritten}
+    is_model = any(name in root.names for name in ("config.json", PIPELINE_INDEX, MODULES, ADAPTER_CONFIG))
+
+    def visit(folder: Folder, path: str) -> None:
+        named.update(_named_by_code(folder, path))
+        also = _OWN_IN_SUBFOLDER.get(path.partition("/")[0])
+        has_safetensors = any(name.endswith(SUFFIX) for name in folder.names)
+        for name in folder.names:
+            if path + name in rewritten or name.endswith(MANIFEST) or _NOT_LISTED.fullmatch(name):
+                continue
+            if _WEIGHT_FILE.fullmatch(name):
+                # transformers applies an adapter that lies beside the model, and fails on its config alone.
+                is_adapter = name.startswith("adapter_") and ADAPTER_CONFIG in folder.names
+                # Beside weights that are rewritten, others are a stale copy or another variant of them.
+                own = is_adapter or (bool(path) and path[:-1] not in converted)
+                own &= (
+                    SUFFIX in name
+                    or not has_safetensors
+                    or (is_adapter and f"adapter_model{SUFFIX}" not in folder.names)
+                )
+            else:
+                own = has_own_name(name) or bool(also and re.fullmatch(also, name))
+                own |= path + name in named or (name in named and not name.endswith(".py"))
+            if own and not name.startswith("."):
+                found.files[path + name] = _checked(folder, name)
+            else:
+                found.left_out.append(path + name)
+        modules = module_folders(folder)
+        for name in (name for name in folder.subfolders if not _NOT_LISTED.fullmatch(name)):
+            own = name in modules or name in _OWN_IN_SUBFOLDER or bool(_PART.fullmatch(name) or also)
+            own |= any(each.startswith(f"{path}{name}/") for each in named)
+            if is_model and own and path.count("/") < _DEPTH and not _is_output(folder, name, modules):
+                visit(folder.subfolder(name), f"{path}{name}/")
+            else:
+                found.left_out.append(f"{path}{name}/")
+
+    visit(root, "")
+    return found
+
+
+def has_own_name(path: str) -> bool:
+    """Tell whether a file at the top of a model's folder is one that loaders read, or its licence."""
+    return "/" not in path and any(each.fullmatch(path) for each in _OWN)
+
+
+def module_folders(root: Folder) -> list[str]:
+    """List the subfolders that a diffusers pipeline or a sentence-transformers model declares."""
+    names: list[object] = []
+    if PIPELINE_INDEX in root.names:
+        names += read_json(required_blob(root, PIPELINE_INDEX))
+    if MODULES in root.names:
+        modules = read_json(required_blob(root, MODULES), list)
+        names += [str(each.get("path")).partition("/")[0] for each in modules if isinstance(each, dict)]
+    if _ROUTES in root.names and isinstance(
+        routes := read_json(required_blob(root, _ROUTES)).get("types"), dict
+    ):
+        names += routes
+    return [name for name in root.subfolders if name in names]
+
+
+def _is_output(parent: Folder, name: str, modules: Collection[str]) -> bool:
+    """Tell whether prep writes into a subfolder, perhaps in this very job."""
+    folder = parent.subfolder(name)
+    return name not in modules and (
+        ".prep" in folder.subfolders or any(n.endswith(MANIFEST) for n in folder.names)
+    )
+
+
+def _named_by_code(folder: Folder, path: str) -> set[str]:
+    """List the model's own code: the modules that its configs name, what they import, and the files that they name."""
+    waiting = ["generate"] if path == "custom_generate/" else ["pipeline"] * (PIPELINE_INDEX in folder.names)
+    if PIPELINE_INDEX in folder.names:
+        for component, entry in read_json(required_blob(folder, PIPELINE_INDEX)).items():
+            waiting += (f"{component}/{module}" for module in _strings(entry))
+    for name in folder.names if any(name.endswith(".py") for name in folder.names) else ():
+        if _SETTINGS.fullmatch(name) or TOKENIZER_SETTINGS.fullmatch(name):
+            with contextlib.suppress(ValueError, RecursionError):
+                classes = _strings(json.loads(_text(required_blob(folder, name))), _CODE_KEYS)
+                waiting += (
+                    (each.rpartition(".")[0] or each).rpartition("--")[2].replace(".", "/")
+                    for each in classes
+                )
+    found = set[str]()
+    while waiting:
+        module = waiting.pop()
+        for file in f"{module}.py", f"{module}/__init__.py":
+            if path + file not in found and (blob := _below(folder, file)):
+                found.add(path + file)
+                package = file.split("/")[:-1]
+                waiting.append("/".join(package))
+                for text, source, imported in _IN_CODE.findall(_text(blob)):
+                    found.update([text, path + text] if "." in text else [])
+                    waiting += _imported(package, source, re.findall(r"[\w.]+", imported))
+    return found
+
+
+def _imported(package: list[str], source: str, names: list[str]) -> Iterator[str]:
+    """Yield the paths, less `.py`, that `from source import names` may mean."""
+    dots = len(source) - len(source.lstrip("."))
+    parts = [*(package[: len(package) + 1 - dots] if dots else []), *filter(None, source.split("."))]
+    yield from ("/".join([*parts, *name.split(".")]) for name in names)
+    yield "/".join(parts)
+
+
+def _below(folder: Folder, path: str) -> Blob | None:
+    """Follow a path through the listings, so that it cannot lead outside."""
+    first, slash, rest = path.partition("/")
+    if slash:
+        return _below(folder.subfolder(first), rest) if first in folder.subfolders else None
+    return folder.blob(first) if first in folder.names else None
+
+
+def _strings(value: Any, keys: Collection[str] | None = None) -> Iterator[str]:
+    """Yield the strings in a JSON value, or with `keys` those at any depth below one of these."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _strings(item, None if keys is None or key in keys else keys)
+    elif isinstance(value, list):
+        yield from (each for item in value for each in _strings(item, keys))
+    elif isinstance(value, str) and keys is None:
+        yield value
+
+
+def _text(blob: Blob) -> str:
+    return blob.peek(0, blob.size).decode("utf-8-sig", errors="replace")
+
+
+def _checked(folder: Folder, name: str) -> Blob:
+    """Refuse a failed download, which would otherwise be copied and fail only in the loader."""
+    blob = required_blob(folder, name)
+    what = None if blob.remote else identify_file(blob.peek(0, 64))
+    if what == LFS_POINTER or (what == HTML_PAGE and name.endswith((".json", ".model", SUFFIX))):
+        raise InputError(f"{blob.shown} is {what}.")
+    return blob
 
 
 @dataclass(frozen=True)
@@ -70,7 +278,7 @@ def open_model(
     *,
     one_variant: bool = False,
     beside: bool = False,
-    selection: Selection = EVERYTHING,
+    selection: StateChoice = EVERYTHING,
 ) -> Model:
     """Read the headers of a file, a set of shards, a model folder, a pipeline or a hub repository.
 
@@ -92,7 +300,7 @@ def open_model(
     )
 
 
-def unused_selection(sources: Sequence[Checkpoint], selection: Selection) -> str | None:
+def unused_selection(sources: Sequence[Checkpoint], selection: StateChoice) -> str | None:
     """Describe a `state` or a `strip` that applied to none of these checkpoints."""
     shown, names = some(each.shown for each in sources), some((each.name for each in sources[0].tensors), 3)
     if selection.state not in (None, TOP) and not any(each.origin.state for each in sources):
@@ -107,7 +315,7 @@ def home_of(folder: Folder) -> str | None:
 
 
 def _components(
-    root: Folder, one_variant: bool, sets_of: Callable[[Folder], dict[str, str]], selection: Selection
+    root: Folder, one_variant: bool, sets_of: Callable[[Folder], dict[str, str]], selection: StateChoice
 ) -> list[Checkpoint]:
     if PIPELINE_INDEX not in root.names and sets_of(root):
         return []

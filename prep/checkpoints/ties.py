@@ -14,10 +14,10 @@ from prep.checkpoints.architectures import (
     with_settings,
 )
 from prep.checkpoints.checkpoint import Checkpoint
-from prep.checkpoints.copying import same_bytes
 from prep.checkpoints.header import WIDE_FLOATS, Tensor
 from prep.checkpoints.model import Model
 from prep.checkpoints.skeletons import Skeleton, skeleton_of
+from prep.checkpoints.writing import same_bytes
 from prep.core.names import some
 
 Ties = list[list[str]]

@@ -8,9 +8,8 @@ from typing import Any
 
 from prep.checkpoints.architectures import class_of, stated, with_settings
 from prep.checkpoints.checkpoint import locate
-from prep.checkpoints.companions import TEMPLATE, TOKENIZER_SETTINGS, VOCABULARY, find_companions
 from prep.checkpoints.folders import Blob, read_json, rewritten
-from prep.checkpoints.model import Model
+from prep.checkpoints.model import TEMPLATE, TOKENIZER_SETTINGS, VOCABULARY, Model, find_companions
 from prep.core.errors import InputError
 from prep.core.names import printable
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from prep.checkpoints.origin import DCP, EVERYTHING, SAFETENSORS, TORCH, Selection
+from prep.checkpoints.checkpoint import DCP, EVERYTHING, SAFETENSORS, TORCH, StateChoice
 from prep.core.errors import InputError, PrepError
 from prep.core.names import printable
 from prep.core.signatures import identify_file
@@ -31,7 +31,7 @@ _SHARD_OF_INDEX = {
 
 
 def describe(
-    location: str | None, decoding: DecodeOptions, selection: Selection = EVERYTHING
+    location: str | None, decoding: DecodeOptions, selection: StateChoice = EVERYTHING
 ) -> dict[str, Any]:
     """Describe a file or a folder as data that is valid JSON. Nothing is written."""
     path = existing_path(location)
@@ -56,7 +56,7 @@ def _describe_artifact(manifest: Manifest) -> dict[str, Any]:
         return artifact.describe(manifest) | (sft.describe(manifest) if manifest.task == "sft" else {})
 
 
-def _describe_file(path: Path, decoding: DecodeOptions, selection: Selection) -> dict[str, Any]:
+def _describe_file(path: Path, decoding: DecodeOptions, selection: StateChoice) -> dict[str, Any]:
     if path.name.endswith(SUFFIX):
         return _describe_artifact(Manifest.read(path))
     for ending, shard in _SHARD_OF_INDEX.items():
@@ -84,7 +84,7 @@ def _describe_file(path: Path, decoding: DecodeOptions, selection: Selection) ->
     return description | {"artifact": _describe_artifact(owner[0])} if owner else description
 
 
-def _describe_folder(root: Path, decoding: DecodeOptions, selection: Selection) -> dict[str, Any]:
+def _describe_folder(root: Path, decoding: DecodeOptions, selection: StateChoice) -> dict[str, Any]:
     rows, other_files, manifests = _scan_tree(root)
     own = [manifest for manifest in manifests if manifest.folder == root]
     if len(own) == 1:

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prep.checkpoints.file_names import is_index
+from prep.checkpoints.file_names import TORCH_SUFFIXES, is_dcp_file, is_index, is_torch_index
 from prep.checkpoints.readers.archives import is_archive
-from prep.checkpoints.readers.names import TORCH_SUFFIXES, is_dcp_file, is_torch_index
 from prep.core.arrays import Array
 from prep.core.signatures import Signature
 from prep.engine.manifest import FileEntry, Manifest

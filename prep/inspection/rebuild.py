@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from prep.checkpoints.recipe import typed_recipe
+from prep.checkpoints.splitting import typed_recipe
 from prep.core.lists import list_items
 from prep.core.patterns import matches
 from prep.core.settings import is_hub_id

@@ -8,15 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prep.checkpoints.checkpoint import open_checkpoint
+from prep.checkpoints.file_names import DCP_SUFFIX, is_torch_index
 from prep.checkpoints.folders import Blob, LocalFolder
 from prep.checkpoints.header import Tensor
-from prep.checkpoints.readers.archives import Storage, open_archive
+from prep.checkpoints.readers.archives import Assembled, Chunk, Storage, Strided, extent, open_archive
 from prep.checkpoints.readers.dcp import Dcp
-from prep.checkpoints.readers.names import DCP_SUFFIX, is_torch_index
-from prep.checkpoints.readers.pickles import Unsupported
+from prep.checkpoints.readers.pickles import UnsupportedCheckpoint
 from prep.checkpoints.readers.states import Entry, candidates, state_at
 from prep.checkpoints.readers.torch_files import entries_of
-from prep.checkpoints.readers.views import Assembled, Chunk, Strided, extent
 from prep.core.errors import InputError
 from prep.inspection.finite import finite_spans
 from prep.inspection.scan import Content, Span
@@ -31,12 +30,12 @@ def torch_content(path: Path, note: Note) -> Content:
             open_checkpoint(str(path))
             return Content()
         archive = open_archive(Blob.of(path))
-    except Unsupported as error:
+    except UnsupportedCheckpoint as error:
         note(f"Not checked: {error}")
         return Content()
     try:
         weights = _weights(entries_of(archive), archive.shown)
-    except Unsupported as error:
+    except UnsupportedCheckpoint as error:
         note(f"The values were not checked: {error}")
         weights = []
     return _content(list(archive.storages.values()), weights)
@@ -49,7 +48,7 @@ def dcp_content(path: Path, note: Note) -> Content:
         chunks = _chunks_by_file(
             path.parent, tuple(blob.input for blob in map(folder.blob, folder.names) if blob)
         )
-    except Unsupported as error:
+    except UnsupportedCheckpoint as error:
         note(f"Not checked: {error}")
         return Content()
     except InputError:

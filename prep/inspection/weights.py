@@ -4,15 +4,21 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from prep.checkpoints.checkpoint import open_checkpoint, read_index
-from prep.checkpoints.file_names import index_name, mmgp_warnings
+from prep.checkpoints.checkpoint import (
+    DCP,
+    EVERYTHING,
+    SAFETENSORS,
+    TORCH,
+    StateChoice,
+    open_checkpoint,
+    read_index,
+)
+from prep.checkpoints.file_names import DCP_METADATA, index_name, is_dcp_file, mmgp_warnings
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import misread_by_mmgp, read_header
 from prep.checkpoints.model import open_model, unused_selection
-from prep.checkpoints.origin import DCP, EVERYTHING, SAFETENSORS, TORCH, Selection
-from prep.checkpoints.prefixes import wrapper_problem
-from prep.checkpoints.readers.names import DCP_METADATA, is_dcp_file
 from prep.checkpoints.readers.states import NoSingleState
+from prep.checkpoints.tensor_names import wrapper_problem
 from prep.core.errors import InputError, SettingsError
 from prep.inspection.finite import finite_spans
 from prep.inspection.scan import Content
@@ -31,7 +37,7 @@ def totals_by_type(tensors: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted(totals.values(), key=lambda total: -total["bytes"])
 
 
-def describe(path: Path, selection: Selection = EVERYTHING) -> dict[str, Any]:
+def describe(path: Path, selection: StateChoice = EVERYTHING) -> dict[str, Any]:
     try:
         model = open_model(str(path), selection=selection)
     except NoSingleState as error:

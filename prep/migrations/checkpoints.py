@@ -9,28 +9,36 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from prep.checkpoints.adapters import unattached_adapter_tensors
-from prep.checkpoints.architectures import DECODERS, Shape
-from prep.checkpoints.averaging.matching import check_labels, check_tokens
-from prep.checkpoints.companions import find_companions, has_own_name
-from prep.checkpoints.file_names import INDEX, SUFFIX, index_name, is_index, is_standard, stem_of
+from prep.checkpoints.architectures import (
+    DECODERS,
+    Shape,
+    float32_rule,
+    needs_float32_in_any_model,
+    tables_among,
+)
+from prep.checkpoints.averaging import check_labels, check_tokens
+from prep.checkpoints.configs import is_comfy, passes_for_plain, stated_dtype, without_quantization
+from prep.checkpoints.file_names import (
+    INDEX,
+    SUFFIX,
+    TORCH_SUFFIXES,
+    index_name,
+    is_index,
+    is_standard,
+    stem_of,
+)
 from prep.checkpoints.fitting import fitted
 from prep.checkpoints.folders import Blob, LocalFolder, read_json
 from prep.checkpoints.header import BITS, WIDE_FLOATS, Metadata, Tensor, misread_by_mmgp, read_header
-from prep.checkpoints.model import Model, open_model
-from prep.checkpoints.precision import float32_rule, needs_float32_in_any_model, tables_among
-from prep.checkpoints.readers.names import TORCH_SUFFIXES
-from prep.checkpoints.readers.ranks import find_part, has_rank
-from prep.checkpoints.shards import weight_groups
+from prep.checkpoints.model import Model, find_companions, has_own_name, open_model
+from prep.checkpoints.readers.states import find_part, has_rank
+from prep.checkpoints.tensor_names import unattached_adapter_tensors, weight_groups
 from prep.checkpoints.tokenizer_files import content
 from prep.engine.lineage import Correction, all_files, may_be
 from prep.engine.manifest import Manifest, manifests_in, portable
-from prep.quant.adapters.surroundings import files_beside, header_settings
+from prep.quant.adapters.config import files_beside, header_settings
 from prep.quant.layers import outside_language_model, unquantisable
-from prep.quant.layouts.model_files import stated_dtype
-from prep.quant.layouts.plain import is_comfy, passes_for_plain
 from prep.quant.loaders import BY_REQUEST, rearranged
-from prep.quant.source_config import without_quantization
 from prep.quant.variants import VARIANTS
 
 Found = Sequence[str] | None

@@ -9,18 +9,28 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from prep.checkpoints.architectures import needs_float32_in_any_model
 from prep.checkpoints.checkpoint import Checkpoint
 from prep.checkpoints.file_names import is_standard
 from prep.checkpoints.header import BITS, FP8, MARKER, WIDE_FLOATS, Tensor
-from prep.checkpoints.precision import needs_float32_in_any_model
 from prep.core.errors import InputError
 from prep.core.names import printable, some
-from prep.quant.groups import PACKED, ROLES, Group, groups_of, leaf_of, refused, unknown_packing
-from prep.quant.markers import check_marker, listed_markers, read_marker, rotation_of
-from prep.quant.packed import packed_encoding
-from prep.quant.scale_blocks import scale_blocks
-from prep.quant.source_config import QuantConfig, stated_settings, understand
-from prep.quant.weights import E2M1, Encoding, Weight
+from prep.quant.encodings import (
+    PACKED,
+    ROLES,
+    WeightGroup,
+    check_marker,
+    groups_of,
+    leaf_of,
+    listed_markers,
+    packed_encoding,
+    read_marker,
+    refused,
+    rotation_of,
+    scale_blocks,
+    unknown_packing,
+)
+from prep.quant.weights import PACKED_E2M1, Encoding, QuantConfig, Weight, stated_settings, understand
 
 _ACTIVATION = re.compile(
     r"(input|output)_(scale|scale_ub|global_scale|zero_point)|scale_input|activation_scale|qscale_act"
@@ -90,7 +100,7 @@ def _config_applies(checkpoint: Checkpoint) -> bool:
     )
 
 
-def _encoding(group: Group, listed: dict[str, Any], config: QuantConfig) -> Encoding | None:
+def _encoding(group: WeightGroup, listed: dict[str, Any], config: QuantConfig) -> Encoding | None:
     tensor = group.tensor
     if not (group.named_after or listed or group.coded or tensor.name.endswith(PACKED)):
         return None
@@ -124,7 +134,7 @@ def _byte_encoding(
     encoding, shape = Encoding(None, zero_point, scale, rotation=rotation_of(tensor, marker)), tensor.shape
     if _holds_fp4(tensor, scale, config):
         shape, config = (*shape[:-1], 2 * shape[-1]), replace(config, blocks=((1, 32),))
-        encoding = replace(encoding, packing=E2M1, shape=shape)
+        encoding = replace(encoding, packing=PACKED_E2M1, shape=shape)
     if (blocks := scale_blocks(shape, scale.shape, config)) is None:
         raise refused(
             tensor, f"is {list(shape)}, which its scales of {list(scale.shape)} do not fit in one certain way"
@@ -134,7 +144,7 @@ def _byte_encoding(
     return replace(encoding, blocks=blocks)
 
 
-def _claim_the_rest(group: Group, scaled: bool) -> None:
+def _claim_the_rest(group: WeightGroup, scaled: bool) -> None:
     for suffix, other in group.named_after.items():
         if _ACTIVATION.fullmatch(suffix):
             group.claimed.append(other)
@@ -151,7 +161,7 @@ def _claim_the_rest(group: Group, scaled: bool) -> None:
             )
 
 
-def _check_plain(group: Group, scale: Tensor | None, zero_point: Tensor | None, declared: bool) -> None:
+def _check_plain(group: WeightGroup, scale: Tensor | None, zero_point: Tensor | None, declared: bool) -> None:
     """Check a weight that is taken as it is stored."""
     tensor = group.tensor
     if scale and not (tensor.dtype in WIDE_FLOATS and scale.dtype in WIDE_FLOATS):

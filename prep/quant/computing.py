@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +14,8 @@ from prep.core.allocator import keep_freed_blocks
 from prep.core.arrays import Array
 from prep.core.names import printable
 from prep.core.threads import ordered_map
+from prep.quant.arithmetic import NotFinite, Quantised, find_peaks, narrow, quantise, widen
 from prep.quant.decoding import Rows
-from prep.quant.schemes import reference
-from prep.quant.schemes.quantise import NotFinite, Quantised, quantise
 from prep.quant.variant_plan import Unquantisable, VariantPlan
 from prep.quant.weights import Weight
 from prep.stores.files import files_kept_open
@@ -27,9 +25,6 @@ _BATCH_VALUES = 1 << 20
 """Chunks go to a thread in batches, so that small weights do not each pay for the hand-over."""
 _OVERHEAD_VALUES = 1 << 13
 """What the Python code around a chunk costs, in values that could be computed meanwhile."""
-_WORTH_COMPILING = 1 << 25
-_RANKS_PER_VALUE = 16
-"""In numpy, merging an adapter of this rank takes about as long as quantising."""
 
 
 class Piece(NamedTuple):
@@ -49,22 +44,7 @@ Request = tuple[Weight, Sequence[VariantPlan]]
 
 
 class Computer:
-    def __init__(
-        self, weights: Sequence[Weight], plans: Sequence[VariantPlan], workers: int, fast: bool
-    ) -> None:
-        """Choose between numpy and the compiled loops, and the number of threads, by the size of the work."""
-        worked = [
-            w.size
-            for w in weights
-            for plan in plans
-            if plan.quantises(w) or (w.encoding and w.encoding.rotation)
-        ]
-        worked += [w.size * update.rank // _RANKS_PER_VALUE for w in weights for update in w.updates]
-        self._loops: ModuleType = reference
-        if fast and sum(worked) + _OVERHEAD_VALUES * len(worked) >= _WORTH_COMPILING:
-            from prep.quant.schemes import compiled
-
-            self._loops = compiled
+    def __init__(self, weights: Sequence[Weight], workers: int) -> None:
         # With tiny weights the time goes to Python, and threads would only contend for its lock.
         tiny = sum(weight.size for weight in weights) < 2 * _OVERHEAD_VALUES * len(weights)
         self._workers = 1 if tiny else workers
@@ -112,7 +92,7 @@ class Computer:
             chunk.peak.add(float(np.uint32(largest << 16).view(np.float32)))
         else:
             peaks = np.empty((1, 1), np.float32)
-            self._loops.find_peaks(self._values(rows, raw, chunk.start).reshape(1, -1), peaks)
+            find_peaks(self._values(rows, raw, chunk.start).reshape(1, -1), peaks)
             chunk.peak.add(float(peaks[0, 0]))
         return []
 
@@ -123,9 +103,7 @@ class Computer:
             if layout := plan.layout_of(weight):
                 values = self._values(rows, raw, chunk.start)
                 try:
-                    made = quantise(
-                        layout.scheme, values, chunk.peak_for(plan), self._loops, plan.variant.dtype
-                    )
+                    made = quantise(layout.scheme, values, chunk.peak_for(plan), plan.variant.dtype)
                 except NotFinite:
                     name = printable(weight.name)
                     partner = ", or a weight fused with it," * (
@@ -142,7 +120,7 @@ class Computer:
                 results.append(raw)
             elif plan.plain_dtype(weight) == "BF16":
                 values = self._values(rows, raw, chunk.start)
-                self._loops.narrow(values, bits := np.empty(values.shape, np.uint16))
+                narrow(values, bits := np.empty(values.shape, np.uint16))
                 results.append(bits.reshape(-1).view(np.uint8).data)
             else:
                 results.append(
@@ -156,7 +134,10 @@ class Computer:
         if len(getattr(self._buffers, "values", ())) < count:
             self._buffers.values = np.empty(count, np.float32)
         values: Array = self._buffers.values[:count].reshape(-1, rows.width)
-        rows.decode(raw, start, values, self._loops)
+        if rows.is_plain_bf16:
+            widen(np.frombuffer(raw, np.uint16).reshape(values.shape), values)
+        else:
+            rows.decode(raw, start, values)
         return values
 
 
@@ -249,6 +230,6 @@ class _Layer:
         if not (last and layout):
             return Piece(weight, plan, [part.codes], False)
         scales = np.concatenate(self.scales) if len(self.scales) > 1 else self.scales[0]
-        rest = layout.companions(weight, scales, chunk.peak_for(plan))
+        rest = layout.companions(weight, scales, part.overall)
         error = math.sqrt(self.squared_error / self.squared_norm) if self.squared_norm else 0.0
         return Piece(weight, plan, [part.codes, *rest], True, error)

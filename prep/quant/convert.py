@@ -5,11 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 
-from prep.checkpoints.copying import write_small
 from prep.checkpoints.file_names import SUFFIX, index_name
 from prep.checkpoints.header import Spec
-from prep.checkpoints.shards import index_of
-from prep.checkpoints.sink import Sink, TensorFile
+from prep.checkpoints.writing import Sink, TensorFile, index_of, write_small
 from prep.core.progress import Progress
 from prep.engine.plan import Outcome
 from prep.engine.stage import Stage
@@ -17,7 +15,7 @@ from prep.quant.computing import Computer, Piece, Request
 from prep.quant.layers import is_fused_experts
 from prep.quant.loaders import loading_stats
 from prep.quant.parts import StoredWeights
-from prep.quant.stats import VariantStats
+from prep.quant.report import VariantStats
 from prep.quant.variant_plan import VariantPlan
 from prep.quant.weights import Weight
 
@@ -25,10 +23,10 @@ _ERRORS_PER_RECORD = 1000
 
 
 def convert(
-    weights: Sequence[Weight], stages: Mapping[VariantPlan, Stage], max_error: float | None, fast: bool
+    weights: Sequence[Weight], stages: Mapping[VariantPlan, Stage], max_error: float | None
 ) -> list[Outcome]:
     outputs = [_Output(stage, plan, weights) for plan, stage in stages.items()]
-    computer = Computer(weights, list(stages), outputs[0].stage.job.workers, fast)
+    computer = Computer(weights, outputs[0].stage.job.workers)
     if max_error is not None:  # the header depends on the errors, so they come first
         _measure(weights, outputs, computer)
         for output in outputs:

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from types import ModuleType
 
 import numpy as np
 
@@ -11,7 +10,6 @@ from prep.checkpoints.header import BITS, Tensor
 from prep.checkpoints.numbers import to_float32, whole
 from prep.core.arrays import Array
 from prep.quant.adapters.applying import StackUpdater, Updater
-from prep.quant.schemes import reference
 from prep.quant.weights import SCALE_TILE, Encoding, Packing, Weight
 
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
@@ -42,28 +40,29 @@ class Rows:
     def values(self, start: int, stop: int) -> Array:
         values = np.empty((stop - start, self.width), np.float32)
         with np.errstate(all="ignore"):
-            self.decode(self.raw(start, stop), start, values, reference)
+            self.decode(self.raw(start, stop), start, values)
         return values
 
-    def decode(self, raw: bytes, start: int, values: Array, loops: ModuleType) -> None:
+    def decode(self, raw: bytes, start: int, values: Array) -> None:
         """Fill `values` from the bytes of the rows that begin at `start`, with any adapters merged."""
-        self._dequantise(raw, start, values, loops)
+        self._dequantise(raw, start, values)
         if self._updater:
-            self._updater.apply(values, start, self._unmerged, fast=loops is not reference)
+            self._updater.apply(values, start, self._unmerged)
 
     def _unmerged(self, start: int, stop: int) -> Array:
         values = np.empty((stop - start, self.width), np.float32)
-        self._dequantise(self.raw(start, stop), start, values, reference)
+        self._dequantise(self.raw(start, stop), start, values)
         return values
 
-    def _dequantise(self, raw: bytes, start: int, values: Array, loops: ModuleType) -> None:
+    def _dequantise(self, raw: bytes, start: int, values: Array) -> None:
         encoding = self._encoding
         if not values.size:
             return
         if encoding.packing:
             _unpack(raw, encoding.packing, values)
         elif self.weight.tensor.dtype == "BF16":
-            loops.widen(np.frombuffer(raw, np.uint16).reshape(values.shape), values)
+            bits = np.frombuffer(raw, np.uint16).reshape(values.shape)
+            np.left_shift(bits, 16, out=values.view(np.uint32), dtype=np.uint32)
         else:
             values[:] = to_float32(raw, self.weight.tensor.dtype).reshape(len(values), -1)[:, : self.width]
         if encoding.zero_point:
@@ -71,7 +70,9 @@ class Rows:
         if encoding.scale:
             values *= self._spread(self._scales, start, len(values))
         if encoding.rotation:
-            loops.rotate(values, encoding.rotation)
+            from prep.quant.arithmetic import rotate  # other weights are decoded without numba
+
+            rotate(values, encoding.rotation)
         if encoding.column_scale:
             values *= self._column_scales
 

@@ -1,11 +1,11 @@
-"""Chooses the layers to quantise, with a reason for each that is left."""
+"""Chooses what a variant does with each weight: the layers to quantise, those that vLLM fuses, and what to cast."""
 
 import functools
 import logging
 import re
-from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from prep.checkpoints.architectures import (
@@ -13,13 +13,18 @@ from prep.checkpoints.architectures import (
     IN_BLOCK,
     Config,
     Shapes,
+    float32_rule,
     has_conv1d,
     last_word,
     model_types,
+    needs_float32_in_any_model,
     stated,
+    tables_among,
     without_numbers,
 )
-from prep.checkpoints.precision import float32_rule
+from prep.checkpoints.configs import CONFIG_DTYPES, stated_dtype
+from prep.checkpoints.header import BITS, WIDE_FLOATS
+from prep.checkpoints.model import Model
 from prep.core.errors import SettingsError
 from prep.core.names import printable, some
 from prep.core.patterns import matches
@@ -69,11 +74,11 @@ _UNQUANTISED_IN_VLLM = {
 _EXPERTS = re.compile(r"expert|moe|switch_mlp", re.IGNORECASE)
 _EXPERTS_IN_ROWS = re.compile(r"\.experts\.mlp\.[wv]\d$")
 """DBRX and MegaBlocks put one expert's rows below the other's."""
-_IN_BLOCK = re.compile(r"(^|\.)(\d+\.[^.]+|(\w*(layers?|blocks?)|h)\.\d+)(\.|$)")
+_NUMBERED = re.compile(r"(^|\.)(\d+\.[^.]+|(\w*(layers?|blocks?)|h)\.\d+)(\.|$)")
 _SIDE = re.compile(r"encoder|decoder")
 
 
-class Choice(NamedTuple):
+class LayerChoice(NamedTuple):
     quantise: bool
     reason: str
     misfit: bool = False
@@ -89,17 +94,17 @@ class Rule:
     served: Config | None = None
     """A model's config, to choose for vLLM and transformers instead of for ComfyUI."""
 
-    def choose(self, weights: Sequence[Weight]) -> dict[str, Choice]:
+    def choose(self, weights: Sequence[Weight]) -> dict[str, LayerChoice]:
         """Decide for each 2-D float weight, and return the choices by layer."""
         matrices = [w for w in weights if w.floating and len(w.shape) == 2 and w.layer != w.key and w.size]
         self._check_patterns(matrices, weights)
         never = unquantisable({w.layer: w.shape for w in matrices}, self.served)
         served = self.served is not None
         apart = outside_language_model([w.layer for w in matrices]) if served else set()
-        choices, shared = {}, dict[Choice, Choice]()
+        choices, shared = {}, dict[LayerChoice, LayerChoice]()
         for weight in matrices:
             if why := never.get(weight.layer):
-                choice = Choice(False, why)
+                choice = LayerChoice(False, why)
             else:
                 choice = self._choice(weight, _left_by_default(weight, served, weight.layer in apart))
             choices[weight.layer] = shared.setdefault(choice, choice)
@@ -112,16 +117,16 @@ class Rule:
                 )
         return choices
 
-    def _choice(self, weight: Weight, left: str | None) -> Choice:
+    def _choice(self, weight: Weight, left: str | None) -> LayerChoice:
         names = weight.names
         if self.exclude and matches(self.exclude, *names):
-            return Choice(False, "excluded")
+            return LayerChoice(False, "excluded")
         if self.include and matches(self.include, *names):
-            return Choice(True, INCLUDED)
+            return LayerChoice(True, INCLUDED)
         if self.like is not None:
             quantised = weight.layer in self.like
-            return Choice(quantised, f"{'' if quantised else 'not '}quantised in `like`")
-        return Choice(left is None, left or "a linear layer in a block")
+            return LayerChoice(quantised, f"{'' if quantised else 'not '}quantised in `like`")
+        return LayerChoice(left is None, left or "a linear layer in a block")
 
     def _check_patterns(self, matrices: Sequence[Weight], weights: Sequence[Weight]) -> None:
         check_patterns("include", self.include, matrices)
@@ -215,6 +220,124 @@ def _left_by_default(weight: Weight, served: bool, apart: bool) -> str | None:
         return list(_LEFT)[min(found)]
     if apart:
         return TOWER
-    if not _IN_BLOCK.search(layer):
+    if not _NUMBERED.search(layer):
         return "outside the numbered blocks"
     return f"a side below {SMALLEST_SIDE}" if min(weight.shape) < SMALLEST_SIDE and not served else None
+
+
+# Siblings are joined if the first two are present. The first entry that applies claims its layers.
+_JOINED = (
+    ("b_proj", "f_a_proj", "q_proj", "k_proj", "v_proj", "g_proj", "g_a_proj"),
+    ("q_proj", "k_proj", "v_proj"),
+    ("wq", "wk", "wv"),
+    ("wq_du", "wk_dv", "wv_dv", "wr_du"),
+    ("query", "key", "value"),
+    ("k_proj", "v_proj"),
+    ("key_proj", "value_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa", "g_proj"),
+    ("q_a_proj", "kv_proj"),
+    ("wq_a", "wkv_a_with_mqa"),
+    ("wq_a", "wkv"),
+    ("wkv", "wgate"),
+    ("kv_proj", "gate_proj"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+_JOINED_IN: dict[str, list[tuple[str, ...]]] = {
+    "bailing": [("b_proj", "q_proj", "k_proj", "v_proj")],
+    "beam": [("q_proj", "k_proj", "v_proj", "gate_proj", "output_gate_proj")],
+    "olmo_hybrid": [("q_proj", "k_proj", "v_proj", "g_proj"), ("b_proj", "a_proj")],
+    "ricursive": [("q_proj", "k_proj", "g_proj")],
+}
+"""By the start of the model type, since other architectures keep layers of these names apart."""
+_EXPERT = re.compile(r"(.*\.experts)\.\d+\.\w+")
+
+
+def fused_groups(layers: Iterable[str], model_type: str) -> list[list[str]]:
+    """Group the layers that become one matrix, such as q, k and v."""
+    by_parent: dict[str, dict[str, str]] = defaultdict(dict)
+    for layer in layers:
+        parent, _, name = layer.rpartition(".")
+        by_parent[parent.removesuffix(".forget_gate")][name] = layer
+    own = [
+        names for family, joined in _JOINED_IN.items() if model_type.startswith(family) for names in joined
+    ]
+    groups = []
+    for siblings in by_parent.values():
+        for names in (*own, *_JOINED):
+            if names[0] in siblings and names[1] in siblings:
+                groups.append([siblings.pop(name) for name in names if name in siblings])
+    return groups
+
+
+def expert_groups(layers: Iterable[str]) -> list[list[str]]:
+    """Group the layers of all experts in each mixture, which one kernel runs."""
+    groups: dict[str, list[str]] = defaultdict(list)
+    for layer in layers:
+        if found := _EXPERT.fullmatch(layer):
+            groups[found[1]].append(layer)
+    return list(groups.values())
+
+
+_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Cast:
+    uncast: set[str] = field(default_factory=set)
+    """The keys of the weights that keep their type."""
+    by_exclude: bool = False
+    """Whether `exclude` added to them."""
+    by_config: bool = False
+    """Whether the architecture in the config did."""
+    rounded: list[str] = field(default_factory=list)
+    """Some of the float32 tensors that are cast although most of the source is narrower already."""
+
+
+def plan_cast(
+    model: Model,
+    weights: Sequence[Weight],
+    exclude: Sequence[str],
+    quantising: bool = False,
+    dtype: str = "BF16",
+) -> Cast:
+    """Choose what a cast leaves alone.
+
+    When `quantising` too, `exclude` may be meant for that alone. It then concerns the cast only if it
+    names a float32 tensor, so that a float16 source still gives a file of one type.
+    """
+    rules = {each.component: float32_rule(each.read_config()) for each in model.checkpoints}
+    other = [w for w in weights if w.floating and not w.encoding and w.dtype != dtype]
+    finer = [each for each in WIDE_FLOATS if each != "BF16"]
+    needed = [w for w in other if w.dtype in finer and dtype != "F32" and rules[w.component](w.name)]
+    uncast = {weight.key for weight in needed}
+    excluded = [w for w in other if w.key not in uncast and matches(exclude, *w.names)]
+    if quantising and all(BITS[weight.dtype] <= 16 for weight in excluded):
+        excluded = []
+    uncast |= {weight.key for weight in excluded}
+    for component in rules if other and dtype != "F32" else ():
+        tables = tables_among({w.name: w.shape for w in weights if w.floating and w.component == component})
+        uncast |= {
+            w.key for w in other if w.component == component and w.dtype in WIDE_FLOATS and w.name in tables
+        }
+    wide = [weight for weight in other if weight.dtype == "F32" and weight.key not in uncast]
+    narrow = sum(weight.size for weight in weights if BITS[weight.dtype] <= 16)
+    mixed = not model.is_pipeline and narrow > sum(weight.size for weight in wide)
+    return Cast(
+        uncast,
+        by_exclude=bool(excluded),
+        by_config=not all(needs_float32_in_any_model(weight.name) for weight in needed),
+        rounded=[weight.key for weight in wide[:_LISTED]] if mixed else [],
+    )
+
+
+def float_type(config: Config, weights: Sequence[Weight]) -> str:
+    """Return the type that loaders run a model in: its config's, or else that of most of its weights."""
+    if dtype := stated_dtype(config):
+        return dtype
+    sizes = Counter({"BF16": 0})
+    for weight in (each for each in weights if each.floating):
+        sizes[weight.dtype if weight.dtype in CONFIG_DTYPES else "BF16"] += weight.size
+    return max(sizes, key=sizes.__getitem__)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 
 from prep.checkpoints.folders import Blob
-from prep.checkpoints.sink import BLOCK
+from prep.checkpoints.writing import BLOCK
 from prep.core.progress import Progress
 from prep.engine.layout import Layout
 from prep.engine.stage import Stage
@@ -27,13 +27,11 @@ def divide(weights: Sequence[Weight]) -> Iterator[tuple[str, Sequence[Weight]]]:
             start, size = end, 0
 
 
-def write_parts(
-    weights: Sequence[Weight], stages: Mapping[VariantPlan, Stage], layout: Layout, fast: bool
-) -> None:
+def write_parts(weights: Sequence[Weight], stages: Mapping[VariantPlan, Stage], layout: Layout) -> None:
     """Convert this rank's runs. A part holds its weights' tensors in order, less those that are only copied."""
     runs = list(itertools.islice(divide(weights), layout.rank, None, layout.world_size))
     own = [weight for _, run in runs for weight in run]
-    computer = Computer(own, list(stages), next(iter(stages.values())).job.workers, fast)
+    computer = Computer(own, next(iter(stages.values())).job.workers)
     with Progress(f"Rank {layout.rank}", sum(weight.size for weight in own), "values") as progress:
         for name, run in runs:
             files: dict[VariantPlan, WorkFile] = {

@@ -9,18 +9,13 @@ from typing import Any
 
 from prep.checkpoints.checkpoint import Checkpoint
 from prep.checkpoints.file_names import SUFFIX, shard_names
-from prep.checkpoints.header import Spec
-from prep.checkpoints.metadata import LAYERS
-from prep.checkpoints.shards import pack
-from prep.checkpoints.sink import TensorFile
+from prep.checkpoints.header import LAYERS, Spec
+from prep.checkpoints.writing import TensorFile, pack
 from prep.core.errors import InputError
 from prep.core.names import some
-from prep.quant.fusion import expert_groups, fused_groups
-from prep.quant.layers import Choice
-from prep.quant.layouts.compressed_tensors import CompressedLayout
-from prep.quant.layouts.layout import Layout
-from prep.quant.loaders import told_to_transformers, transformers_reading, unignorable
-from prep.quant.variants import GROUP_SIZES, VARIANTS, Variant
+from prep.quant.layers import LayerChoice, expert_groups, fused_groups
+from prep.quant.loaders import quantization_config, unignorable
+from prep.quant.variants import GROUP_SIZES, VARIANTS, Variant, WeightLayout
 from prep.quant.weights import Weight
 
 _STALE_METADATA = {
@@ -49,7 +44,7 @@ class Destination:
 class VariantPlan:
     variant: Variant
     destinations: Sequence[Destination]
-    choices: Mapping[str, Choice]
+    choices: Mapping[str, LayerChoice]
     shard_size: int | None = None
     uncast: Collection[str] = ()
     """The keys of the weights that keep their type in a cast."""
@@ -86,11 +81,14 @@ class VariantPlan:
 
     def leaving(self, reasons: Mapping[str, str], misfit: bool = False) -> "VariantPlan":
         """Return the plan with these layers left unquantised, and those fused with them. Raise if none remains."""
-        choices = {**self.choices, **{layer: Choice(False, why, misfit) for layer, why in reasons.items()}}
+        choices = {
+            **self.choices,
+            **{layer: LayerChoice(False, why, misfit) for layer, why in reasons.items()},
+        }
         served = choices if self.variant.is_served else {}
         for group in [*fused_groups(served, self.model_type), *expert_groups(served)]:
             if not all(choices[layer].quantise for layer in group):
-                partner = Choice(False, "fused in vLLM with a layer that is left", misfit)
+                partner = LayerChoice(False, "fused in vLLM with a layer that is left", misfit)
                 choices |= {layer: partner for layer in group if choices[layer].quantise}
         if not self.variant.is_plain and not any(choice.quantise for choice in choices.values()):
             why = (
@@ -129,7 +127,7 @@ class VariantPlan:
     def quantises(self, weight: Weight) -> bool:
         return self.layout_of(weight) is not None
 
-    def layout_of(self, weight: Weight) -> Layout | None:
+    def layout_of(self, weight: Weight) -> WeightLayout | None:
         """Return the layout that stores a weight, if it is quantised."""
         choice = self.choices.get(weight.layer)
         return self.variant.layout if choice and choice.quantise and weight.layer != weight.key else None
@@ -166,12 +164,10 @@ class VariantPlan:
 
     def config_file(self, weights: Sequence[Weight]) -> dict[str, bytes]:
         """Return a served variant's config.json by its path. It lists the layers that are left."""
-        if self.config is None or not isinstance(layout := self.variant.layout, CompressedLayout):
+        if self.config is None:
             return {}
-        quantised = {weight.layer for weight in weights if self.quantises(weight)}
-        described = layout.config(self.variant.name, self.model_type, weights, quantised)
-        reading = transformers_reading(self.variant, self.config, self.choices, weights)
-        config = {**self.config, "quantization_config": told_to_transformers(described, reading)}
+        described = quantization_config(self.variant, self.config, self.choices, weights)
+        config = {**self.config, "quantization_config": described}
         return {f"{self.variant.name}/config.json": json.dumps(config, indent=2).encode() + b"\n"}
 
     def files(

@@ -1,11 +1,215 @@
-"""The table of the variants that `convert` writes."""
+"""The variants that `convert` writes. Each is one entry of `VARIANTS`: a scheme, and a layout that stores it.
 
-from dataclasses import dataclass, replace
+Planning needs no numpy: the arithmetic of the schemes is in `arithmetic.py`.
+"""
 
-from prep.quant.layouts.comfy import ComfyLayout
-from prep.quant.layouts.compressed_tensors import CompressedLayout
-from prep.quant.layouts.layout import Layout
-from prep.quant.schemes.scheme import E2M1, E4M3, INT4, INT8, Scheme
+from __future__ import annotations
+
+import functools
+import json
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Protocol
+
+from prep.checkpoints.header import MARKER, Spec
+from prep.quant.weights import SCALE_TILE, Weight
+
+if TYPE_CHECKING:
+    from prep.core.arrays import Array
+
+ROTATION_SIZES = (256, 64, 16)
+
+
+@dataclass(frozen=True)
+class CodeType:
+    """The numbers that a code can stand for."""
+
+    bits: int
+    largest: float
+    smallest: float
+    mantissa: int | None = None
+    """For floats: the bits of the mantissa. None for integers."""
+    smallest_normal: float = 0
+
+
+INT8 = CodeType(8, 127, -128)
+INT4 = CodeType(4, 7, -8)
+E4M3 = CodeType(8, 448, -448, 3, 2**-6)
+E2M1 = CodeType(4, 6, -6, 1, 1.0)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    codes: CodeType
+    scale_rule: str
+    """The name of the entry in `arithmetic.RULES` that turns each block's largest magnitude into its scale."""
+    block: tuple[int, int | None] = (1, None)
+    """The rows and columns that share a scale. None stands for a whole row."""
+    needs_peak: bool = False
+    """Whether the rule uses the whole weight's largest magnitude, which takes a pass of its own."""
+    rotates: bool = False
+
+    def rotation(self, columns: int) -> int | None:
+        """Return the size of the Hadamard rotation for a weight of this width, if there is one."""
+        for size in ROTATION_SIZES if self.rotates else ():
+            if columns % size == 0:
+                return size
+        return None
+
+    def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        return shape[0] // self.block[0], shape[1] // (self.block[1] or shape[1])
+
+    def misfit(self, shape: tuple[int, ...]) -> str | None:
+        """Say why a weight of this shape cannot be quantised, if it cannot."""
+        for side, length, block in zip(("height", "width"), shape, self.block, strict=True):
+            if length % (block or 1):
+                return f"a {side} of {length}, which is no multiple of {block}"
+        return "no group size divides its width" if self.rotates and not self.rotation(shape[1]) else None
+
+
+class WeightLayout(Protocol):
+    @property
+    def scheme(self) -> Scheme: ...
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """Added to the header of each file."""
+
+    def misfit(self, shape: tuple[int, ...]) -> str | None:
+        """Say why the format cannot hold a weight of this shape, if it cannot."""
+
+    def specs(self, weight: Weight) -> list[Spec]:
+        """List the tensors that a weight becomes, its codes first."""
+
+    def pack(self, codes: Array) -> Array:
+        """Turn 4-bit codes, one in each byte, into the bytes of the file."""
+
+    def companions(self, weight: Weight, scales: Array, overall: float) -> list[Any]:
+        """Return the bytes of the tensors after the codes. `overall` is the second scale of NVFP4."""
+
+
+def pack_nibbles(codes: Array, first_is_high: bool = False) -> Array:
+    """Join each two codes of 4 bits into a byte."""
+    pairs = codes.view("<u2") & 0x0F0F
+    packed: Array = (pairs << 4 | pairs >> 8 if first_is_high else pairs | pairs >> 4).astype("u1")
+    return packed
+
+
+@dataclass(frozen=True)
+class ComfyLayout:
+    format: str
+    scheme: Scheme
+    dtype: str
+    """Of the codes in the file."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+    def misfit(self, shape: tuple[int, ...]) -> str | None:
+        # ComfyUI would pad the rows too to a multiple of the block.
+        block = self.scheme.block[1]
+        return (
+            replace(self.scheme, block=(block or 1, block)).misfit(shape)
+            if block
+            else self.scheme.misfit(shape)
+        )
+
+    def specs(self, weight: Weight) -> list[Spec]:
+        """List the tensors that a weight becomes: its codes, its scales and its marker."""
+        name, shape, scheme = weight.name, weight.shape, self.scheme
+        marker = Spec(name.removesuffix(".weight") + MARKER, "U8", _shared(len(self._marker(shape))))
+        if not scheme.block[1]:
+            scale = Spec(f"{name}_scale", "F32", () if scheme.needs_peak else _shared(shape[0], 1))
+            return [Spec(name, self.dtype, shape), scale, marker]
+        tiled = _padded(*scheme.scale_shape(shape))
+        if scheme.codes.bits == 8:
+            return [Spec(name, self.dtype, shape), Spec(f"{name}_scale", "U8", tiled), marker]
+        codes = Spec(name, self.dtype, (shape[0], shape[1] // 2))
+        return [codes, Spec(f"{name}_scale", "F8_E4M3", tiled), Spec(f"{name}_scale_2", "F32", ()), marker]
+
+    def pack(self, codes: Array) -> Array:
+        return pack_nibbles(codes, first_is_high=True)
+
+    def companions(self, weight: Weight, scales: Array, overall: float) -> list[Any]:
+        marker = self._marker(weight.shape)
+        if not self.scheme.block[1]:
+            return [scales[:1] if self.scheme.needs_peak else scales, marker]
+        second = [struct.pack("<f", overall)] if self.scheme.needs_peak else []
+        return [_swizzled(scales), *second, marker]
+
+    def _marker(self, shape: tuple[int, ...]) -> bytes:
+        return _marker(self.format, self.scheme.rotation(shape[1]))
+
+
+def _padded(rows: int, columns: int) -> tuple[int, int]:
+    return rows + -rows % SCALE_TILE[0], columns + -columns % SCALE_TILE[1]
+
+
+def _swizzled(scales: Array) -> Array:
+    """Put block scales in the order that cuBLAS reads: tiles of 128 by 4, with rows 32 apart side by side."""
+    import numpy as np
+
+    padded = np.zeros(_padded(*scales.shape), np.uint8)
+    padded[: len(scales), : scales.shape[1]] = scales
+    tiles = padded.reshape(len(padded) // 128, 4, 32, -1, 4)
+    return tiles.transpose(0, 3, 2, 1, 4).reshape(-1)
+
+
+@functools.cache
+def _marker(format: str, rotation: int | None) -> bytes:
+    rotated = {"convrot": True, "convrot_groupsize": rotation} if rotation else {}
+    return json.dumps({"format": format} | rotated).encode()
+
+
+@functools.cache
+def _shared(*shape: int) -> tuple[int, ...]:
+    """Return one tuple for all equal shapes, which saves memory in a model of many layers."""
+    return shape
+
+
+SCALE_TYPES = {"nvfp4": ("F8_E4M3", "torch.float8_e4m3fn"), "mxfp4": ("U8", "torch.uint8")}
+
+
+@dataclass(frozen=True)
+class CompressedLayout:
+    format: str
+    scheme: Scheme
+    strategy: str
+    activations: Mapping[str, Any] | None = None
+    """How the server groups a layer's inputs to quantise them as it runs, if it does."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    dtype: str = "BF16"
+    """The model's float type, which its scales have too."""
+
+    def with_groups_of(self, size: int) -> CompressedLayout:
+        return replace(self, scheme=replace(self.scheme, block=(1, size)))
+
+    def misfit(self, shape: tuple[int, ...]) -> str | None:
+        return self.scheme.misfit(shape)
+
+    def specs(self, weight: Weight) -> list[Spec]:
+        name, (rows, columns), codes = weight.name, weight.shape, self.scheme.codes
+        scale_type = SCALE_TYPES.get(self.scheme.scale_rule, [self.dtype])[0]
+        scale = Spec(f"{name}_scale", scale_type, self.scheme.scale_shape(weight.shape))
+        if codes.bits == 8:
+            return [Spec(name, "F8_E4M3" if codes.mantissa else "I8", weight.shape), scale]
+        if codes.mantissa is None:
+            return [
+                Spec(f"{name}_packed", "I32", (rows, columns // 8)),
+                scale,
+                Spec(f"{name}_shape", "I64", (2,)),
+            ]
+        overall = [Spec(f"{name}_global_scale", "F32", (1,))] if self.scheme.needs_peak else []
+        return [Spec(f"{name}_packed", "U8", (rows, columns // 2)), scale, *overall]
+
+    def pack(self, codes: Array) -> Array:
+        # Integers are stored with 8 added, which in 4 bits flips the sign bit.
+        return pack_nibbles(codes) ^ 0x88 if self.scheme.codes.mantissa is None else pack_nibbles(codes)
+
+    def companions(self, weight: Weight, scales: Array, overall: float) -> list[Any]:
+        if self.scheme.needs_peak:
+            return [scales, struct.pack("<f", overall)]
+        return [scales, struct.pack("<2q", *weight.shape)] if self.format == "pack-quantized" else [scales]
+
 
 GROUP_SIZES = (128, 64, 32)
 """Those for which vLLM has fast kernels."""
@@ -17,7 +221,7 @@ class Variant:
     name: str
     readers: str
     """The programs that load it, for the summary."""
-    layout: Layout | None = None
+    layout: WeightLayout | None = None
     """How it stores quantised layers. None for a plain cast."""
     dtype: str = "BF16"
     """The type of a plain cast or a served folder, and of dequantised weights that are not quantised again."""
@@ -32,12 +236,12 @@ class Variant:
         """Whether it is in the compressed-tensors format, and so always a model folder."""
         return isinstance(self.layout, CompressedLayout)
 
-    def with_groups_of(self, size: int) -> "Variant":
+    def with_groups_of(self, size: int) -> Variant:
         if not (self.takes_group_size and isinstance(self.layout, CompressedLayout)):
             return self
         return replace(self, layout=self.layout.with_groups_of(size))
 
-    def served_in(self, dtype: str) -> "Variant":
+    def served_in(self, dtype: str) -> Variant:
         """Return a served variant for a model of this type. Loaders do not run 4-bit floats in float16."""
         assert isinstance(self.layout, CompressedLayout)
         dtype = "BF16" if dtype == "F16" and self.layout.scheme.codes is E2M1 else dtype

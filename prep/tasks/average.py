@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from prep.checkpoints.averaging.matching import (
+from prep.checkpoints.averaging import (
     Mean,
     check_labels,
     check_tokens,
@@ -14,26 +14,9 @@ from prep.checkpoints.averaging.matching import (
     scaled_down,
 )
 from prep.checkpoints.checkpoint import Checkpoint
-from prep.checkpoints.copying import write_small
 from prep.checkpoints.file_names import SUFFIX
-from prep.checkpoints.header import WIDE_FLOATS, file_order
-from prep.checkpoints.metadata import joined
-from prep.checkpoints.model import Model
-from prep.checkpoints.sink import TensorFile
-from prep.checkpoints.ties import with_ties_alike
-from prep.checkpoints.tokenizer_files import with_files_of
-from prep.core.errors import InputError, SettingsError
-from prep.core.names import printable, some
-from prep.core.sections import Figures, Section, Table
-from prep.core.settings import key, list_of, location_or_hub, number, text
-from prep.engine.layout import Layout
-from prep.engine.manifest import Manifest
-from prep.engine.plan import Job, Outcome, Plan, Target
-from prep.engine.stage import Stage
-from prep.migrations.checkpoints import AVERAGE_CORRECTIONS
-from prep.quant import checkpoint_report
-from prep.quant.accounting import weights_of
-from prep.tasks.checkpoint_files import (
+from prep.checkpoints.header import WIDE_FLOATS, file_order, joined
+from prep.checkpoints.inputs import (
     INPUT_HELP,
     STATE_HELP,
     STRIP_HELP,
@@ -53,6 +36,21 @@ from prep.tasks.checkpoint_files import (
     totals,
     unread_by_vllm,
 )
+from prep.checkpoints.model import Model
+from prep.checkpoints.ties import with_ties_alike
+from prep.checkpoints.tokenizer_files import with_files_of
+from prep.checkpoints.writing import TensorFile, write_small
+from prep.core.errors import InputError, SettingsError
+from prep.core.names import printable, some
+from prep.core.sections import Figures, Section, Table
+from prep.core.settings import key, list_of, location_or_hub, number, text
+from prep.engine.layout import Layout
+from prep.engine.manifest import Manifest
+from prep.engine.plan import Job, Outcome, Plan, Target
+from prep.engine.stage import Stage
+from prep.migrations.checkpoints import AVERAGE_CORRECTIONS
+from prep.quant import report
+from prep.quant.accounting import weights_of
 from prep.tasks.task import Task
 
 
@@ -63,7 +61,7 @@ def _decay(value: Any) -> float:
 
 
 @dataclass(frozen=True)
-class Settings:
+class AverageSettings:
     input: tuple[str, ...] = key((), list_of(location_or_hub), f"Two or more checkpoints. {INPUT_HELP}")
     weights: tuple[float, ...] = key(
         (), list_of(number), "One for each input, divided by their sum. By default all are equal."
@@ -79,7 +77,7 @@ class Settings:
     strip: str | None = key(None, text, STRIP_HELP)
 
 
-def plan(settings: Settings, job: Job) -> Plan:
+def plan(settings: AverageSettings, job: Job) -> Plan:
     weights = _weights(settings)
     state, strip = settings.state, settings.strip
     models = [open_input(each, job, state=state, strip=strip, one_variant=True) for each in settings.input]
@@ -112,12 +110,12 @@ def plan(settings: Settings, job: Job) -> Plan:
         stats["widened"] = len(widened)
 
     def share(stages: Sequence[Stage], layout: Layout) -> None:
-        from prep.checkpoints.averaging.writing import write_parts
+        from prep.checkpoints.averaging_loops import write_parts
 
         write_parts(stages[0], files, weights, layout)
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
-        from prep.checkpoints.averaging.writing import write_files
+        from prep.checkpoints.averaging_loops import write_files
 
         [stage] = stages
         small = [write_small(stage, *each) for each in companions.files.items()]
@@ -134,7 +132,7 @@ def plan(settings: Settings, job: Job) -> Plan:
     return Plan([target], finish, share, describe)
 
 
-def _weights(settings: Settings) -> list[float]:
+def _weights(settings: AverageSettings) -> list[float]:
     count, given = len(settings.input), settings.weights
     if count < 2:
         raise SettingsError("Name two or more checkpoints, as in input=a.safetensors,b.safetensors.")
@@ -176,17 +174,17 @@ def _refuse_quantised(checkpoint: Checkpoint) -> None:
 def _figures(manifest: Manifest) -> Figures:
     shares = manifest.stats["shares"]
     listed = "equal shares" if len(set(shares)) == 1 else f"shares {some([f'{x:.4g}' for x in shares], 10)}"
-    return {"averaged": f"{len(shares):,} checkpoints, {listed}"} | checkpoint_report.figures(manifest)
+    return {"averaged": f"{len(shares):,} checkpoints, {listed}"} | report.figures(manifest)
 
 
 def _sections(manifest: Manifest) -> list[Section]:
     pairs = zip(manifest.settings["input"], manifest.stats["shares"], strict=True)
     table = Table("The share of each input", ["input", "share"], [[path, f"{x:.4g}"] for path, x in pairs])
-    return [table, *checkpoint_report.sections(manifest)]
+    return [table, *report.sections(manifest)]
 
 
 def _warnings(manifest: Manifest) -> Iterator[str]:
-    yield from checkpoint_report.warnings(manifest)
+    yield from report.warnings(manifest)
     if count := manifest.stats.get("widened"):
         yield f"The inputs differ in the types of {count:,} tensors, which are written in float32 or wider."
 
@@ -195,7 +193,7 @@ TASK = Task(
     name="average",
     about="Write the mean, a weighted mean or an EMA of several checkpoints.",
     example="input=base.safetensors,tuned.safetensors weights=1,3 out=soup",
-    settings=Settings,
+    settings=AverageSettings,
     label=lambda settings: settings.name or "-".join(map(label_of, settings.input[:2])),
     plan=plan,
     figures=_figures,

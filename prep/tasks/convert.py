@@ -1,184 +1,48 @@
 """`task=convert`: a checkpoint in bf16 and in quantised variants, one artifact each."""
 
 import contextlib
-import glob
 import logging
-import os
-import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from prep.checkpoints.checkpoint import locate
-from prep.checkpoints.companions import ADAPTER_CONFIG, find_companions
-from prep.checkpoints.copying import write_small
-from prep.checkpoints.file_names import SUFFIX, index_name, shard_patterns
-from prep.checkpoints.fitting import fitted
-from prep.checkpoints.folders import Blob
-from prep.checkpoints.header import WIDE_FLOATS
-from prep.checkpoints.model import Model
-from prep.checkpoints.ties import with_true_ties
-from prep.checkpoints.tokenizer_files import is_tokenizer_file, token_ids, with_files_of
-from prep.core.errors import ConflictError, InputError, SettingsError
-from prep.core.names import printable
-from prep.core.patterns import matches, parse_pattern
-from prep.core.quantities import parse_size
-from prep.core.settings import (
-    Role,
-    flag,
-    key,
-    list_of,
-    location_or_hub,
-    number,
-    one_of,
-    positive,
-    set_of,
-    text,
-)
-from prep.engine.claim import pinned_commits
-from prep.engine.decide import Decider
-from prep.engine.layout import Layout
-from prep.engine.manifest import Manifest, manifests_in
-from prep.engine.plan import Job, Outcome, Plan, Target
-from prep.engine.stage import Stage
-from prep.migrations.checkpoints import CONVERT_CORRECTIONS
-from prep.quant import checkpoint_report
-from prep.quant.accounting import weights_of
-from prep.quant.adapters.merged import Merged
-from prep.quant.casting import Cast, float_type, plan_cast
-from prep.quant.layers import Choice, Rule, check_patterns
-from prep.quant.layouts.model_files import CONFIG_DTYPES, plain_companions, plain_config, standard_stem
-from prep.quant.loaders import check_global_scales
-from prep.quant.variant_plan import Destination, Unquantisable, VariantPlan
-from prep.quant.variants import DEFAULT_VARIANTS, GROUP_SIZE, GROUP_SIZES, VARIANTS
-from prep.quant.weights import Weight
-from prep.stores.files import Input
-from prep.tasks.checkpoint_files import (
-    INPUT_HELP,
-    STATE_HELP,
-    STRIP_HELP,
-    TOKENIZER_HELP,
+from prep.checkpoints.inputs import (
     check_selection,
-    chosen_tokenizer,
-    file_stem,
     label_of,
-    left_out,
     open_input,
-    reading_stats,
     refuse_name_for_pipeline,
     refuse_new_config_in_place,
-    unread_by_vllm,
 )
-from prep.tasks.convert_adapters import DEFAULT_SCALES, open_adapters, signed_number
+from prep.checkpoints.model import Model
+from prep.checkpoints.writing import write_small
+from prep.core.errors import ConflictError, InputError, SettingsError
+from prep.core.names import printable
+from prep.engine.decide import Decider
+from prep.engine.layout import Layout
+from prep.engine.manifest import manifests_in
+from prep.engine.plan import Job, Outcome, Plan
+from prep.engine.stage import Stage
+from prep.migrations.checkpoints import CONVERT_CORRECTIONS
+from prep.quant import report
+from prep.quant.accounting import weights_of
+from prep.quant.conversion import (
+    ConvertSettings,
+    artifact_name,
+    as_trained,
+    choose_layers,
+    is_the_input,
+    naming_adapters,
+    plan_variant,
+    shared_companions,
+    with_adapters,
+)
+from prep.quant.layers import check_patterns
+from prep.quant.variant_plan import Unquantisable, VariantPlan
+from prep.quant.variants import GROUP_SIZE, GROUP_SIZES, VARIANTS
 from prep.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-_COMPANIONS = "companions"
-_NAME_ENDING = re.compile(r"_(bf16|int8_convrot|int8|fp8|nvfp4|mxfp8)$")
-"""Not `_fp16`: outputs of such a source have always kept it in their names."""
-_UNCHECKED = "To write the weights as they are all the same, add check_fit=false."
 
-
-def _group_size(value: Any) -> int:
-    if (size := positive(value)) % 8:
-        raise SettingsError("it must be a multiple of 8, such as 32, 64 or 128")
-    return size
-
-
-@dataclass(frozen=True)
-class Settings:
-    input: str | None = key(None, location_or_hub, INPUT_HELP)
-    variants: tuple[str, ...] = key(
-        DEFAULT_VARIANTS, set_of(one_of(*VARIANTS)), f"Any of {', '.join(VARIANTS)}.", Role.SELECTION
-    )
-    name: str | None = key(
-        None, file_stem, "The outputs' stem. By default the input's, less a trailing _<variant>."
-    )
-    save_as: str = key(
-        "files", one_of("files", "model"), "`files`, or `model` for a model folder, out/<variant>/."
-    )
-    shard_size: int | None = key(
-        None, parse_size, "Write shards of this size. By default, one file a variant."
-    )
-    group_size: int | None = key(
-        None, _group_size, "For w4a16: how many values of a row share a scale. By default one that fits."
-    )
-    include: tuple[str, ...] = key((), list_of(parse_pattern), "Also quantise the layers that match.")
-    exclude: tuple[str, ...] = key(
-        (), list_of(parse_pattern), "Never quantise the tensors that match, or cast them to bf16 or fp16."
-    )
-    like: str | None = key(None, location_or_hub, "Quantise the layers that this quantised checkpoint has.")
-    max_error: float | None = key(
-        None, number, "Leave layers whose relative error is above this, such as 0.01."
-    )
-    state: str | None = key(None, text, STATE_HELP)
-    strip: str | None = key(None, text, STRIP_HELP)
-    base_model: str | None = key(
-        None, location_or_hub, "A model folder or hub id whose config and tokenizer go with these weights."
-    )
-    tokenizer: str | None = key(None, location_or_hub, TOKENIZER_HELP)
-    check_fit: bool = key(True, flag, "Whether every name and shape of a model folder has to fit its config.")
-    lora: tuple[str, ...] = key(
-        (), list_of(location_or_hub), "LoRA adapters to merge first, in order: folders, files or hub ids."
-    )
-    lora_scale: tuple[float, ...] = key(
-        DEFAULT_SCALES, list_of(signed_number), "A factor on the adapters' updates: one, or one for each."
-    )
-    lora_ignore: tuple[str, ...] = key(
-        (), list_of(parse_pattern), "Files beside an adapter, and fields of its header, to leave unread."
-    )
-    engine: str = key(
-        "auto",
-        one_of("auto", "reference"),
-        "`reference` uses numpy in place of the compiled loops.",
-        Role.FREE,
-    )
-
-    @property
-    def quantises(self) -> bool:
-        return not all(VARIANTS[each].is_plain for each in self.variants)
-
-    def as_model(self, variant: str) -> bool:
-        """Tell whether a variant is written as a model folder."""
-        return self.save_as == "model" or VARIANTS[variant].is_served
-
-    def of(self, variant: str) -> "Settings":
-        """Return one artifact's settings. Of the keys that choose layers, only `exclude` concerns a cast."""
-        kind = VARIANTS[variant]
-        own = replace(
-            self,
-            variants=(variant,),
-            name=None if self.as_model(variant) else self.name,
-            save_as="model" if kind.is_served else self.save_as,
-        )
-        if not kind.takes_group_size:
-            own = _Ungrouped(**vars(replace(own, group_size=GROUP_SIZE)))
-        return replace(own, include=(), like=None, max_error=None) if kind.is_plain else own
-
-    def as_in(self, made: Manifest) -> "Settings":
-        """With the input out of reach, the manifest has the group size, and says if `exclude` changed a cast."""
-        if self.group_size is None and ("group_size" in made.stats or "misfits" not in made.stats):
-            return replace(self, group_size=made.stats.get("group_size", GROUP_SIZE))
-        return replace(self, exclude=()) if not self.quantises and "exclude" not in made.identity else self
-
-
-@dataclass(frozen=True)
-class _Ungrouped(Settings):
-    """The settings of an artifact without groups, which has nothing to decide."""
-
-    group_size: int = key(GROUP_SIZE, _group_size, "")
-
-
-@dataclass(frozen=True)
-class _Artifact:
-    target: Target
-    variant: VariantPlan | None
-    companions: Mapping[str, Blob | bytes]
-    stats: dict[str, Any] = field(default_factory=dict)
-
-
-def plan(settings: Settings, job: Job) -> Plan:
+def plan(settings: ConvertSettings, job: Job) -> Plan:
     model = open_input(
         settings.input,
         job,
@@ -193,7 +57,7 @@ def plan(settings: Settings, job: Job) -> Plan:
     _check_keys(settings, model)
     # transformers takes seconds to import, and has passed these inputs already if the artifacts are up to date.
     made = {old.name for old in manifests_in(job.out) if old.revision == job.revisions.current}
-    if not job.force and all(_artifact_name(each, settings, model) in made for each in settings.variants):
+    if not job.force and all(artifact_name(each, settings, model) in made for each in settings.variants):
         with contextlib.suppress(InputError, SettingsError):
             quick = _plan(settings, model, job, thorough=False)
             if all(Decider(job, target).reusable() for target in quick.targets):
@@ -205,23 +69,23 @@ def _changed_meanwhile(stages: Sequence[Stage]) -> list[Outcome]:
     raise ConflictError(f"{stages[0].job.location} changed while this job checked it. Run the job again.")
 
 
-def _plan(settings: Settings, source: Model, job: Job, thorough: bool) -> Plan:
-    model = _as_trained(settings, source, job, thorough)
-    wanted = [each for each in settings.variants if not _is_the_input(each, settings, model, job)]
+def _plan(settings: ConvertSettings, source: Model, job: Job, thorough: bool) -> Plan:
+    model = as_trained(settings, source, job, thorough)
+    wanted = [each for each in settings.variants if not is_the_input(each, settings, model, job)]
     weights = [weight for each in model.checkpoints if wanted for weight in weights_of(each)]
-    merged = _merged(settings, model, weights, job)
+    merged = with_adapters(settings, model, weights, job)
     model, weights = merged.model, merged.weights
     check_patterns("exclude", settings.exclude if wanted else (), weights)
     families = {VARIANTS[each].is_served for each in wanted if not VARIANTS[each].is_plain}
-    choices, like = _choose_layers(settings, model, weights, families, job)
+    choices, like = choose_layers(settings, model, weights, families, job)
     artifacts = [
-        _variant(each, settings, model, weights, choices.get(VARIANTS[each].is_served, {}), like)
+        plan_variant(each, settings, model, weights, choices.get(VARIANTS[each].is_served, {}), like)
         for each in wanted
     ]
     if model.checkpoints[0].whole_folder and not all(map(settings.as_model, settings.variants)):
         refuse_new_config_in_place(source, model, job)
-        artifacts += _shared_companions(settings, source, model, job)
-    artifacts = [_with_adapters(each, merged) for each in artifacts]
+        artifacts += shared_companions(settings, source, model, job)
+    artifacts = [naming_adapters(each, merged) for each in artifacts]
     named = {each.target.name: each for each in artifacts}
 
     def by_variant(stages: Sequence[Stage]) -> dict[VariantPlan, Stage]:
@@ -231,14 +95,14 @@ def _plan(settings: Settings, source: Model, job: Job, thorough: bool) -> Plan:
         from prep.quant.parts import write_parts
 
         if work := by_variant(stages):
-            write_parts(weights, work, layout, settings.engine == "auto")
+            write_parts(weights, work, layout)
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
         from prep.quant.convert import convert
 
         work = by_variant(stages)
         try:
-            converted = convert(weights, work, settings.max_error, settings.engine == "auto") if work else []
+            converted = convert(weights, work, settings.max_error) if work else []
         except Unquantisable:
             for variant, stage in work.items():
                 if not variant.variant.is_plain:  # whose work outlives another choice of layers
@@ -260,57 +124,7 @@ def _plan(settings: Settings, source: Model, job: Job, thorough: bool) -> Plan:
     )
 
 
-def _as_trained(settings: Settings, model: Model, job: Job, thorough: bool) -> Model:
-    """Make the weights and the config fit each other, if they are to be loaded together."""
-    together = bool(settings.base_model) or any(map(settings.as_model, settings.variants))
-    if together and settings.check_fit:
-        model = fitted(model, _UNCHECKED, thorough and not model.is_pipeline)
-    if together or model.checkpoints[0].origin.is_state_dict:
-        model = with_true_ties(model, ask=thorough and together and settings.check_fit)
-    if settings.base_model and not settings.tokenizer:
-        # The tokenizer that training saved knows the tokens that it added.
-        own = find_companions(locate(settings.input or "", pinned_commits(job.out))[0]).files
-        own = {path: blob for path, blob in own.items() if is_tokenizer_file(path)}
-        if own and {}.items() < token_ids(model.companions.files).items() < token_ids(own).items():
-            model = with_files_of(
-                model.with_only(model.only.noting("took the tokenizer beside the input")), own
-            )
-    return model
-
-
-def _merged(settings: Settings, model: Model, weights: list[Weight], job: Job) -> Merged:
-    """Plan the merge of any adapters, and put the tokenizer that the user chose in the place of all others."""
-    tokenizer = chosen_tokenizer(settings.tokenizer, model, job)
-    merged = Merged(model, weights)
-    if sources := open_adapters(settings.lora, settings.lora_scale, job):
-        from prep.quant.adapters.merging import merge
-
-        merged = merge(model, weights, sources, settings.lora_ignore, bool(tokenizer), settings.check_fit)
-    if tokenizer:
-        stats = merged.stats | {"tokenizer": f"from {settings.tokenizer}"}
-        merged = replace(merged, model=with_files_of(merged.model, tokenizer), stats=stats)
-    served = [each for each in settings.variants if VARIANTS[each].is_served]
-    if (
-        served
-        and ADAPTER_CONFIG in merged.model.companions.files
-        and not matches(settings.lora_ignore, ADAPTER_CONFIG)
-    ):
-        raise SettingsError(
-            f"An adapter lies in {model.shown}. transformers applies it, and vLLM would serve {served[0]} without it.\n"
-            f"Merge it with lora={model.shown}, or have it copied as it is with lora_ignore={ADAPTER_CONFIG}"
-        )
-    return merged
-
-
-def _with_adapters(artifact: _Artifact, merged: Merged) -> _Artifact:
-    """Add the adapters to the inputs of an artifact that they shape, and to a variant's figures."""
-    if not (merged.stats and (artifact.variant or merged.changes_companions)):
-        return artifact
-    target = replace(artifact.target, inputs=list(dict.fromkeys([*artifact.target.inputs, *merged.inputs])))
-    return replace(artifact, target=target, stats=artifact.stats | (merged.stats if artifact.variant else {}))
-
-
-def _check_keys(settings: Settings, model: Model) -> None:
+def _check_keys(settings: ConvertSettings, model: Model) -> None:
     if not settings.quantises:
         for name in ("include", "like", "max_error"):
             if getattr(settings, name) not in (None, ()):
@@ -328,147 +142,6 @@ def _check_keys(settings: Settings, model: Model) -> None:
         )
 
 
-def _choose_layers(
-    settings: Settings, model: Model, weights: Sequence[Weight], families: Collection[bool], job: Job
-) -> tuple[dict[bool, dict[str, Choice]], list[Input]]:
-    """Choose the layers for served variants (True), for ComfyUI's (False) or both, and list the inputs of `like`."""
-    layers, inputs = None, []
-    if settings.like and families:
-        like = open_input(settings.like, job, one_variant=True)
-        layers = {weight.layer for each in like.checkpoints for weight in weights_of(each) if weight.encoding}
-        inputs = like.inputs()
-    rules = dict.fromkeys(families, Rule(settings.include, settings.exclude, layers))
-    if True in families:
-        rules[True] = replace(rules[True], served=model.checkpoints[0].read_config())
-    return {served: rule.choose(weights) for served, rule in rules.items()}, inputs
-
-
-def _destinations(variant: str, settings: Settings, model: Model) -> list[Destination]:
-    """Name a variant's files. ComfyUI's never get a name that `from_pretrained` would load."""
-    plain, as_model = VARIANTS[variant].is_plain or VARIANTS[variant].is_served, settings.as_model(variant)
-    if not (as_model or model.is_pipeline):
-        return [Destination(model.only, _artifact_name(variant, settings, model))]
-    ending = f"_{variant}" if not plain else "" if as_model else f".{variant}"
-    folder = f"{variant}/" if as_model else ""
-    return [
-        Destination(each, folder + each.path_of(standard_stem(each) + ending), standard=plain)
-        for each in model.checkpoints
-    ]
-
-
-def _artifact_name(variant: str, settings: Settings, model: Model) -> str:
-    if settings.as_model(variant):
-        return variant
-    stem = "pipeline" if model.is_pipeline else _NAME_ENDING.sub("", model.only.stem)
-    return f"{settings.name or stem}_{variant}"
-
-
-def _variant(
-    name: str,
-    settings: Settings,
-    model: Model,
-    weights: Sequence[Weight],
-    choices: Mapping[str, Choice],
-    like: list[Input],
-) -> _Artifact:
-    kind, own, cast, config = VARIANTS[name], settings.of(name), Cast(), None
-    plain, destinations, stats = kind.is_plain, _destinations(name, settings, model), dict[str, Any]()
-    if kind.is_served:
-        config = _served_config(name, model)
-        kind = kind.served_in(float_type(config, weights))
-        cast, config = (
-            plan_cast(model, weights, (), dtype=kind.dtype),
-            plain_config(config, CONFIG_DTYPES[kind.dtype]),
-        )
-        if any(
-            w.dtype in WIDE_FLOATS and w.dtype != kind.dtype and w.key not in cast.uncast for w in weights
-        ):
-            stats["float_type"] = CONFIG_DTYPES[kind.dtype]
-    elif plain:
-        cast = plan_cast(model, weights, settings.exclude, settings.quantises, kind.dtype)
-        stats |= {"rounded": cast.rounded} if cast.rounded else {}
-    variant = VariantPlan(kind, destinations, choices, settings.shard_size, cast.uncast, config)
-    if kind.takes_group_size and not settings.group_size:
-        stats["group_size"] = variant.fitting_group_size(weights)
-        own = replace(own, group_size=stats["group_size"])
-    variant = replace(variant, variant=kind.with_groups_of(own.group_size or GROUP_SIZE)).without_misfits(
-        weights
-    )
-    if not (kind.takes_group_size and settings.group_size):  # which is the user's to choose
-        variant.check_coverage(weights)
-    check_global_scales(name, config or {}, variant.choices)
-    # The config is an input only where it shapes the bytes.
-    configured = any(weight.encoding for weight in weights) or (plain and cast.by_config)
-    configured |= any(each.origin.is_state_dict for each in model.checkpoints)
-    inputs = [
-        entry for each in model.checkpoints for entry in each.inputs(each.config if configured else None)
-    ]
-    companions = dict[str, Blob | bytes]()
-    if settings.as_model(name):
-        companions = {
-            f"{name}/{path}": each
-            for path, each in plain_companions(model, CONFIG_DTYPES[kind.dtype] if plain else None).items()
-        }
-        inputs += [blob.input for blob in model.companions.files.values()]
-        stats |= left_out(model.companions) | unread_by_vllm(model)
-    patterns = [
-        each for d in destinations if settings.shard_size or d.standard for each in shard_patterns(d.stem)
-    ]
-    patterns += [glob.escape(each.stem + SUFFIX) for each in destinations if each.standard]
-    target = Target(
-        _artifact_name(name, settings, model),
-        replace(own, exclude=()) if plain and not cast.by_exclude else own,
-        list(dict.fromkeys(inputs)) + ([] if plain else like),
-        files=[*companions, *(each.stem + SUFFIX for each in destinations if not settings.shard_size)],
-        patterns=patterns,
-        size=variant.size(weights),
-    )
-    if config is not None:
-        del companions[f"{name}/config.json"]  # it is written once `max_error` has settled the layers
-    return _Artifact(target, variant, companions, stats | reading_stats(model.checkpoints))
-
-
-def _served_config(variant: str, model: Model) -> dict[str, Any]:
-    config = {} if model.is_pipeline else model.only.read_config()
-    if "model_type" not in config or "config.json" not in model.companions.files:
-        raise InputError(
-            f"{variant} is a folder for vLLM and transformers, and {model.shown} has no config.json of theirs.\n"
-            "Give the model's own folder, or its config and tokenizer with base_model=FOLDER."
-        )
-    return config
-
-
-def _is_the_input(variant: str, settings: Settings, model: Model, job: Job) -> bool:
-    [first, *_] = _destinations(variant, settings, model)
-    output = job.out / (index_name(first.stem) if settings.shard_size else first.stem + SUFFIX)
-    read = next(iter(first.source.files.values())).input.path
-    if same := not settings.lora and output.exists() and os.path.isabs(read) and output.samefile(read):
-        log.info("%s is the input itself, so it counts as done.", output.name)
-    return same
-
-
-def _shared_companions(settings: Settings, source: Model, model: Model, job: Job) -> list[_Artifact]:
-    """Plan the config and the tokenizer as an artifact of their own, since the variants share them."""
-    companions = plain_companions(model)
-    if model.lies_in(job.out):
-        if any(isinstance(each, bytes) for each in companions.values()):
-            if model.is_pipeline:
-                raise SettingsError(
-                    f"diffusers would load the new weights with the quantization_config of {model.shown}.\n"
-                    "Choose another out."
-                )
-            log.warning(
-                "config.json is the source's, so it keeps its quantization_config. Another out gets a clean one."
-            )
-        return []
-    inputs = list(dict.fromkeys(model.companions.files[each].input for each in companions))
-    if not settings.lora and model.companions.files != source.companions.files:  # the weights shaped them
-        inputs += model.inputs()
-    own = _Ungrouped(settings.input, base_model=settings.base_model, tokenizer=settings.tokenizer)
-    target = Target(_COMPANIONS, own, inputs, list(companions))
-    return [_Artifact(target, None, companions, left_out(model.companions))] if companions else []
-
-
 def _describe(variants: Sequence[VariantPlan], max_error: float | None) -> Iterator[str]:
     for variant in variants:
         for layer, choice in variant.choices.items():
@@ -482,12 +155,12 @@ TASK = Task(
     name="convert",
     about="Merge adapters into a checkpoint, and cast or quantise it for vLLM, transformers or ComfyUI.",
     example="input=model.safetensors variants=bf16,int8_convrot out=variants",
-    settings=Settings,
+    settings=ConvertSettings,
     label=lambda settings: settings.name or label_of(settings.input),
     plan=plan,
-    figures=checkpoint_report.figures,
-    sections=checkpoint_report.sections,
-    warnings=checkpoint_report.warnings,
+    figures=report.figures,
+    sections=report.sections,
+    warnings=report.warnings,
     corrections=CONVERT_CORRECTIONS,
     parts=lambda settings: [settings.of(variant) for variant in settings.variants],
 )

@@ -7,6 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from prep.checkpoints.checkpoint import Checkpoint
+from prep.checkpoints.inputs import (
+    INPUT_HELP,
+    STATE_HELP,
+    STRIP_HELP,
+    check_selection,
+    label_of,
+    open_input,
+)
 from prep.checkpoints.model import Model
 from prep.checkpoints.ties import with_heads_alike
 from prep.core.errors import InputError, SettingsError
@@ -17,14 +25,6 @@ from prep.core.signatures import Signature
 from prep.engine.plan import Job
 from prep.ggml import model as gguf
 from prep.stores.files import read_head
-from prep.tasks.checkpoint_files import (
-    INPUT_HELP,
-    STATE_HELP,
-    STRIP_HELP,
-    check_selection,
-    label_of,
-    open_input,
-)
 from prep.tasks.task import Answer, Query
 from prep.tracking.settings import Tracking
 

@@ -7,14 +7,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from prep.checkpoints.origin import DCP, SAFETENSORS, TORCH, Selection
+from prep.checkpoints.checkpoint import DCP, SAFETENSORS, TORCH, StateChoice
+from prep.checkpoints.inputs import STATE_HELP, STRIP_HELP
 from prep.core.quantities import parse_count, show_size
 from prep.core.sections import Figures
 from prep.core.settings import flag, group, key, location, one_of, text
 from prep.engine.manifest import SUFFIX, Manifest
 from prep.engine.plan import Job
 from prep.tasks import revisions_of, task_named
-from prep.tasks.checkpoint_files import STATE_HELP, STRIP_HELP
 from prep.tasks.task import Answer, Query, Task
 from prep.tokenizers.lookup import TokenizerSettings
 from prep.tracking.settings import Tracking
@@ -78,7 +78,7 @@ def _describe(settings: Settings) -> Answer:
     from prep.inspection.formatting import format_description
     from prep.inspection.known_faults import known_faults
 
-    found = describe(settings.input, settings.decoding(), Selection(settings.state, settings.strip))
+    found = describe(settings.input, settings.decoding(), StateChoice(settings.state, settings.strip))
     if (settings.state or settings.strip) and found["kind"] not in (SAFETENSORS, TORCH, DCP):
         log.warning("state and strip have no effect, since this is not one checkpoint.")
     if artifact := found if found["kind"] == "artifact" else found.get("artifact"):

@@ -4,21 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from prep.checkpoints.copying import Copy, copied_file
+from prep.checkpoints.configs import CONFIG_DTYPES, with_dtype
 from prep.checkpoints.file_names import SUFFIX
-from prep.checkpoints.joining import Member, join
-from prep.checkpoints.model import Model
-from prep.checkpoints.sink import TensorFile
-from prep.checkpoints.splitting import REST
-from prep.core.errors import InputError, SettingsError
-from prep.core.names import printable
-from prep.core.patterns import parse_pattern
-from prep.core.settings import key, list_of, location_or_hub, one_of, parse_settings, text
-from prep.engine.plan import Job, Plan
-from prep.migrations.checkpoints import MERGE_CORRECTIONS
-from prep.quant import checkpoint_report
-from prep.quant.layouts.model_files import CONFIG_DTYPES, with_dtype
-from prep.tasks.checkpoint_files import (
+from prep.checkpoints.inputs import (
     INPUT_HELP,
     OTHER_NAME,
     STATE_HELP,
@@ -35,6 +23,17 @@ from prep.tasks.checkpoint_files import (
     refuse_name_for_pipeline,
     refuse_parts,
 )
+from prep.checkpoints.joining import Member, join
+from prep.checkpoints.model import Model
+from prep.checkpoints.splitting import REST
+from prep.checkpoints.writing import Copy, TensorFile, copied_file
+from prep.core.errors import InputError, SettingsError
+from prep.core.names import printable
+from prep.core.patterns import parse_pattern
+from prep.core.settings import key, list_of, location_or_hub, one_of, parse_settings, text
+from prep.engine.plan import Job, Plan
+from prep.migrations.checkpoints import MERGE_CORRECTIONS
+from prep.quant import report
 from prep.tasks.task import Task
 
 _CASTS = {
@@ -49,7 +48,7 @@ _CASTS = {
 
 
 @dataclass(frozen=True)
-class Source:
+class MergeItem:
     path: str | None = key(None, location_or_hub, INPUT_HELP)
     prefix: str = key("", str, "Put before each name.")
     strip: str = key("", str, "Taken off the start of each name first.")
@@ -58,13 +57,13 @@ class Source:
     cast: str | None = key(None, lambda value: _CASTS[one_of(*_CASTS)(text(value).lower())], "A float type.")
 
 
-def _source(value: Any) -> Source:
-    return parse_settings(Source, value if isinstance(value, Mapping) else {"path": value})
+def _source(value: Any) -> MergeItem:
+    return parse_settings(MergeItem, value if isinstance(value, Mapping) else {"path": value})
 
 
 @dataclass(frozen=True)
-class Settings:
-    input: tuple[Source, ...] = key(
+class MergeSettings:
+    input: tuple[MergeItem, ...] = key(
         (),
         list_of(_source),
         f"{INPUT_HELP} Or a list, whose items may be {{path, prefix, strip, include, exclude, cast}}.",
@@ -76,15 +75,15 @@ class Settings:
     strip: str | None = key(None, text, STRIP_HELP)
 
 
-def plan(settings: Settings, job: Job) -> Plan:
-    items = settings.input or [Source()]
+def plan(settings: MergeSettings, job: Job) -> Plan:
+    items = settings.input or [MergeItem()]
     models = [
         open_input(each.path, job, state=settings.state, strip=settings.strip, parts=True) for each in items
     ]
     sources = [checkpoint for model in models for checkpoint in model.checkpoints]
     refuse_parts(sources)
     check_selection(sources, settings.state, settings.strip)
-    is_plain = len(items) == 1 and replace(items[0], cast=None) == Source(items[0].path)
+    is_plain = len(items) == 1 and replace(items[0], cast=None) == MergeItem(items[0].path)
     if is_plain:
         models = [as_folder(models[0], settings.name, job)]
     main = next((model for model in models if model.companions.files), models[0])
@@ -152,11 +151,11 @@ TASK = Task(
     name="merge",
     about="Join shards, or several checkpoints, into one safetensors file.",
     example="input=sharded/model.safetensors.index.json out=merged",
-    settings=Settings,
+    settings=MergeSettings,
     label=lambda settings: settings.name or "-".join(label_of(each.path) for each in settings.input[:2]),
     plan=plan,
-    figures=checkpoint_report.figures,
-    sections=checkpoint_report.sections,
-    warnings=checkpoint_report.warnings,
+    figures=report.figures,
+    sections=report.sections,
+    warnings=report.warnings,
     corrections=MERGE_CORRECTIONS,
 )

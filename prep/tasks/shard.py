@@ -4,17 +4,9 @@ import logging
 import os
 from dataclasses import dataclass
 
-from prep.checkpoints.copying import Copy, copied_file
+from prep.checkpoints.checkpoint import SAFETENSORS
 from prep.checkpoints.file_names import SUFFIX, index_name, is_standard, shard_names, shard_patterns
-from prep.checkpoints.origin import SAFETENSORS
-from prep.checkpoints.shards import index_of, pack, weight_groups
-from prep.core.errors import ConflictError, InputError
-from prep.core.quantities import parse_size
-from prep.core.settings import key, location_or_hub, text
-from prep.engine.plan import Job, Plan
-from prep.migrations.checkpoints import SHARD_CORRECTIONS
-from prep.quant import checkpoint_report
-from prep.tasks.checkpoint_files import (
+from prep.checkpoints.inputs import (
     INPUT_HELP,
     STATE_HELP,
     STRIP_HELP,
@@ -29,13 +21,21 @@ from prep.tasks.checkpoint_files import (
     reading_stats,
     refuse_name_for_pipeline,
 )
+from prep.checkpoints.tensor_names import weight_groups
+from prep.checkpoints.writing import Copy, copied_file, index_of, pack
+from prep.core.errors import ConflictError, InputError
+from prep.core.quantities import parse_size
+from prep.core.settings import key, location_or_hub, text
+from prep.engine.plan import Job, Plan
+from prep.migrations.checkpoints import SHARD_CORRECTIONS
+from prep.quant import report
 from prep.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Settings:
+class ShardSettings:
     input: str | None = key(None, location_or_hub, INPUT_HELP)
     shard_size: int = key(5 * 10**9, parse_size, "The most tensor bytes in a shard: 5GB, 5GiB, or bare MiB.")
     name: str | None = key(None, file_stem, "The stem of the files' names. By default the input's.")
@@ -43,7 +43,7 @@ class Settings:
     strip: str | None = key(None, text, STRIP_HELP)
 
 
-def plan(settings: Settings, job: Job) -> Plan:
+def plan(settings: ShardSettings, job: Job) -> Plan:
     model = open_input(settings.input, job, state=settings.state, strip=settings.strip)
     check_selection(model.checkpoints, settings.state, settings.strip)
     refuse_name_for_pipeline(settings.name, model)
@@ -84,11 +84,11 @@ TASK = Task(
     name="shard",
     about="Write a safetensors checkpoint as shards, with their index.",
     example="input=model.safetensors shard_size=5GB out=sharded",
-    settings=Settings,
+    settings=ShardSettings,
     label=lambda settings: label_of(settings.input),
     plan=plan,
-    figures=checkpoint_report.figures,
-    sections=checkpoint_report.sections,
-    warnings=checkpoint_report.warnings,
+    figures=report.figures,
+    sections=report.sections,
+    warnings=report.warnings,
     corrections=SHARD_CORRECTIONS,
 )

@@ -5,24 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from prep.checkpoints.checkpoint import Checkpoint
-from prep.checkpoints.companions import Companions
-from prep.checkpoints.copying import SharedTensorsDiffer, copy_units, write_small
+from prep.checkpoints.checkpoint import TORCH, Checkpoint
 from prep.checkpoints.file_names import SUFFIX, index_name
-from prep.checkpoints.model import Model
-from prep.checkpoints.origin import TORCH
-from prep.checkpoints.recipe import Recipe, parse_recipe
-from prep.checkpoints.splitting import REST, Files, adopt_existing, files_by_recipe, identical_files
-from prep.core.errors import InputUnavailable, SettingsError
-from prep.core.names import slug
-from prep.core.settings import Role, key, list_of, location_or_hub, set_of, text
-from prep.engine.plan import Job, Outcome, Plan, Target
-from prep.engine.stage import Stage
-from prep.engine.units import run_remaining
-from prep.migrations.checkpoints import SPLIT_CORRECTIONS
-from prep.quant import checkpoint_report
-from prep.quant.variants import DEFAULT_VARIANTS
-from prep.tasks.checkpoint_files import (
+from prep.checkpoints.inputs import (
     STATE_HELP,
     STRIP_HELP,
     check_layouts,
@@ -35,22 +20,44 @@ from prep.tasks.checkpoint_files import (
     reading_stats,
     totals,
 )
+from prep.checkpoints.model import Companions, Model
+from prep.checkpoints.splitting import (
+    REST,
+    Files,
+    SplitRecipe,
+    adopt_existing,
+    files_by_recipe,
+    identical_files,
+    parse_recipe,
+)
+from prep.checkpoints.writing import SharedTensorsDiffer, copy_units, write_small
+from prep.core.errors import InputUnavailable, SettingsError
+from prep.core.names import slug
+from prep.core.settings import Role, key, list_of, location_or_hub, set_of, text
+from prep.engine.plan import Job, Outcome, Plan, Target
+from prep.engine.stage import Stage
+from prep.engine.units import run_remaining
+from prep.migrations.checkpoints import SPLIT_CORRECTIONS
+from prep.quant import report
+from prep.quant.variants import DEFAULT_VARIANTS
 from prep.tasks.task import Task
 
 
 @dataclass(frozen=True)
-class Settings:
+class SplitSettings:
     input: tuple[str, ...] = key(
         (), list_of(location_or_hub), "The recipe's root; for `auto`, two or more checkpoints."
     )
-    recipe: Recipe = key(Recipe({}, ()), parse_recipe, "`ming`, `auto`, or the path of a YAML recipe.")
+    recipe: SplitRecipe = key(
+        SplitRecipe({}, ()), parse_recipe, "`ming`, `auto`, or the path of a YAML recipe."
+    )
     variants: tuple[str, ...] = key(
         DEFAULT_VARIANTS, set_of(file_stem), "What {variant} stands for in the recipe.", Role.SELECTION
     )
     state: str | None = key(None, text, STATE_HELP)
     strip: str | None = key(None, text, STRIP_HELP)
 
-    def parts(self) -> list["Settings"]:
+    def parts(self) -> list["SplitSettings"]:
         return (
             [replace(self, variants=(each,)) for each in self.variants] if self.recipe.by_variant else [self]
         )
@@ -66,7 +73,7 @@ class _Part:
     companions: Companions
 
 
-def plan(settings: Settings, job: Job) -> Plan:
+def plan(settings: SplitSettings, job: Job) -> Plan:
     parts = _by_recipe(settings, job) if settings.recipe.groups else [_auto(settings, job)]
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
@@ -101,7 +108,7 @@ def _write(stage: Stage, part: _Part) -> Outcome:
     )
 
 
-def _by_recipe(settings: Settings, job: Job) -> list[_Part]:
+def _by_recipe(settings: SplitSettings, job: Job) -> list[_Part]:
     if len(settings.input) != 1:
         raise SettingsError(
             "This recipe takes one input, its root folder. For a list of checkpoints, pass recipe=auto."
@@ -141,7 +148,7 @@ def _by_recipe(settings: Settings, job: Job) -> list[_Part]:
     return parts
 
 
-def _open(location: str, settings: Settings, job: Job) -> Model:
+def _open(location: str, settings: SplitSettings, job: Job) -> Model:
     return open_input(location, job, state=settings.state, strip=settings.strip)
 
 
@@ -151,7 +158,7 @@ def _located(path: Path) -> Path:
     return index if not path.exists() and index.exists() else path
 
 
-def _auto(settings: Settings, job: Job) -> _Part:
+def _auto(settings: SplitSettings, job: Job) -> _Part:
     if len(settings.input) < 2:
         raise SettingsError(
             "recipe=auto takes two or more checkpoints, as in input=a.safetensors,b.safetensors."
@@ -188,14 +195,14 @@ TASK = Task(
     name="split",
     about="Split the shared parts out of related checkpoints.",
     example="input=base.safetensors,tuned.safetensors recipe=auto out=parts",
-    settings=Settings,
+    settings=SplitSettings,
     label=lambda settings: "-".join(map(label_of, settings.input[:2])),
     plan=plan,
-    figures=checkpoint_report.figures,
-    sections=checkpoint_report.sections,
-    warnings=checkpoint_report.warnings,
+    figures=report.figures,
+    sections=report.sections,
+    warnings=report.warnings,
     corrections=SPLIT_CORRECTIONS,
-    parts=Settings.parts,
+    parts=SplitSettings.parts,
     default_out=lambda settings: (
         settings.input[0] if settings.recipe.groups and len(settings.input) == 1 else None
     ),

@@ -16,8 +16,8 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorSt
 from prep import PrepError
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import Tensor
+from prep.checkpoints.readers.archives import Assembled, Chunk
 from prep.checkpoints.readers.dcp import _tile
-from prep.checkpoints.readers.views import Assembled, Chunk
 from tests.checkpoints.test_torch_files import MOMENTS, A, B, merged
 from tests.inspection.made import described, faults, patch
 from tests.safetensors_made import contents

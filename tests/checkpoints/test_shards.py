@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prep.checkpoints.header import Spec
-from prep.checkpoints.shards import pack, weight_groups
+from prep.checkpoints.tensor_names import weight_groups
+from prep.checkpoints.writing import pack
 
 FAMILIES = [
     ["weight"],

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 
 from prep import PrepError
 from prep.checkpoints.checkpoint import open_checkpoint
-from prep.checkpoints.readers import views
+from prep.checkpoints.readers import archives
 from tests.checkpoints.test_checkpoint import ModelHub
 from tests.checkpoints.test_pickles import RunsCode
 from tests.inspection.made import described, faults, patch
@@ -95,7 +95,7 @@ def test_any_range_of_any_strided_view_is_that_of_torch(data):
     length = data.draw(st.integers(0, len(expected) - start))
     with pytest.MonkeyPatch.context() as small:
         for name, size in {"BAND": 48, "_LONGEST_READ": 64, "_CHEAP_GAP": 4}.items():
-            small.setattr(views, name, size)
+            small.setattr(archives, name, size)
         assert tensor.read(start, length) == expected[start : start + length]
 
 

@@ -11,10 +11,10 @@ from prep.core.progress import Progress
 SCRIPT = """
 import sys
 import numpy as np
-from prep.quant.schemes import compiled
+from prep.quant import arithmetic
 values = np.ones((1, 16), np.float32)
-compiled.rotate(values, 16)
-hits = sum(compiled.rotate.stats.cache_hits.values())
+arithmetic.rotate(values, 16)
+hits = sum(arithmetic.rotate.stats.cache_hits.values())
 print(values.sum(), hits, any(n in sys.modules for n in ("scipy.linalg", "awkward")))
 """
 

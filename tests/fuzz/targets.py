@@ -12,9 +12,8 @@ import numpy as np
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
-from prep.checkpoints import metadata
 from prep.checkpoints.checkpoint import open_checkpoint
-from prep.checkpoints.header import Spec, encode_header
+from prep.checkpoints.header import LAYERS, Spec, encode_header, joined, narrowed
 from prep.cli.adapter import hydra_errors
 from prep.cli.overrides import as_typed, rewrite
 from prep.cli.presets import Presets
@@ -61,8 +60,8 @@ def safetensors(data: bytes, folder: Path) -> None:
     path.write_bytes(struct.pack("<Q", len(header)) + header + rest if parted else data)
     found = open_checkpoint(str(path))
     assert all(tensor.start + tensor.bytes <= tensor.source.size for tensor in found.tensors)
-    moved = metadata.narrowed(found.metadata, found.tensors, lambda name: f"x.{name}")
-    encode_header(found.tensors, metadata.joined([metadata.narrowed(found.metadata, found.tensors), moved]))
+    moved = narrowed(found.metadata, found.tensors, lambda name: f"x.{name}")
+    encode_header(found.tensors, joined([narrowed(found.metadata, found.tensors), moved]))
 
 
 def _read_some(path: Path) -> None:
@@ -192,7 +191,7 @@ def _gguf_seeds() -> list[bytes]:
 
 def _safetensors_seeds() -> list[bytes]:
     specs = [Spec("a.weight", "F32", (1, 2)), Spec("b", "F4", (2,)), Spec("c", "U8", (0,))]
-    header = encode_header(specs, {metadata.LAYERS: '{"layers":{"a":{"format":[1]},"z":{}}}'})
+    header = encode_header(specs, {LAYERS: '{"layers":{"a":{"format":[1]},"z":{}}}'})
     return [header[8:] + NEXT + bytes(9), encode_header(specs, {}) + bytes(9)]
 
 

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from prep.checkpoints.checkpoint import open_checkpoint
-from prep.checkpoints.metadata import LAYERS, listed_layers
+from prep.checkpoints.header import LAYERS, listed_layers
 from prep.cli.overrides import quoted
 from prep.core.errors import InputError, SettingsError
 from prep.core.quantities import parse_count

@@ -1,4 +1,4 @@
-"""The compiled loops give the bits of their numpy twins, and ranks give the bytes of one process."""
+"""The compiled loops refuse what is not finite, and give the same bytes on any CPU, threads and ranks."""
 
 import subprocess
 import sys
@@ -9,8 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from prep import PrepError
-from prep.quant import computing
-from prep.quant.schemes import compiled
+from prep.quant import arithmetic
 from prep.quant.variants import VARIANTS
 from tests.safetensors_made import contents, run
 
@@ -19,10 +18,9 @@ QUANTISED = [name for name, variant in VARIANTS.items() if not variant.is_plain]
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Counts the compiled chunks. Here a job of any size is worth compiling."""
-    made, original = [], compiled.find_peaks
-    monkeypatch.setattr(computing, "_WORTH_COMPILING", 1)
-    monkeypatch.setattr(compiled, "find_peaks", lambda *given: made.append(original(*given)))
+    """Counts the batches that are quantised."""
+    made, original = [], arithmetic.find_peaks
+    monkeypatch.setattr(arithmetic, "find_peaks", lambda *given: made.append(original(*given)))
     return made
 
 
@@ -49,25 +47,14 @@ def converted(out, variants=QUANTISED, source="m.safetensors", **keys):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half, torch.float])
-def test_files_and_errors_equal_numpys(calls, dtype):
+def test_files_and_errors_do_not_depend_on_the_threads(dtype):
     write_source(dtype)
-    plain = converted("plain", engine="reference")
-    assert not calls
-    assert converted("fast") == plain
-    assert len(calls) > 10
-
-
-def test_a_rotated_source_gives_the_same_too(calls):
-    write_source()
-    converted("first", "int8_convrot", engine="reference")
-    keys = {"variants": "bf16,int8", "source": "first/m_int8_convrot.safetensors"}
-    assert converted("fast", **keys) == converted("plain", **keys, engine="reference")
-    assert calls
+    assert converted("one", workers=1) == converted("three", workers=3)
 
 
 @pytest.mark.parametrize("variant", QUANTISED)
 @pytest.mark.parametrize("odd", [torch.nan, -torch.inf])
-def test_nan_and_infinity_are_refused(calls, variant, odd):
+def test_nan_and_infinity_are_refused(variant, odd):
     write_source(odd=odd)
     with pytest.raises(PrepError, match=r"layers\.\d\.mlp\.weight holds NaN or infinity"):
         converted("out", variant)
@@ -91,13 +78,13 @@ def test_the_bytes_do_not_depend_on_the_cpus_instructions(cli):
     keys = "task=convert", "input=m.safetensors", "variants=int8_convrot,fp8"
     cli(*keys, "out=native")
     cli(*keys, "out=generic", env={"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": "cache"})
-    cli(*keys, "out=numpy", "engine=reference")
-    assert contents("native") == contents("generic") == contents("numpy")
+    assert contents("native") == contents("generic")
 
 
-def test_a_small_job_does_not_import_numba():
+def test_a_rerun_does_not_import_numba():
     write_source()
-    script = "import sys, prep; prep.run('convert', input='m.safetensors', tracking='none')\n"
+    run("convert", input="m.safetensors", out="out")
+    script = "import sys, prep; prep.run('convert', input='m.safetensors', out='out', tracking='none')\n"
     script += "sys.exit('numba' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from prep import PrepError
-from prep.quant.checkpoint_report import figures, warnings
+from prep.quant.report import figures, warnings
 from prep.quant.variants import VARIANTS
 from tests.safetensors_made import run
 

@@ -1,13 +1,14 @@
 import json
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import prep
-from prep.checkpoints.averaging import compiled, reference
+from prep.checkpoints import averaging_loops
 from tests.safetensors_made import contents, interrupt, run
 
 TYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
@@ -154,19 +155,18 @@ def test_pipelines_are_averaged_component_by_component():
         run("average", input="a,b/vae", out="other")
 
 
-def test_workers_ranks_compiled_loops_and_a_resume_give_the_same_bytes(monkeypatch):
+def test_workers_ranks_and_a_resume_give_the_same_bytes(monkeypatch):
     keys = {"input": saved(*(tensors(seed, 20_000) for seed in range(3))), "ema": 0.7}
     run("average", **keys, out="plain", workers=1)
     for rank in (2, 0, 1):
         run("average", **keys, out="ranks", layout={"rank": rank, "world_size": 3})
-    monkeypatch.setattr("prep.checkpoints.averaging.blocks._WORTH_COMPILING", 0)
-    run("average", **keys, out="compiled", workers=3)
+    run("average", **keys, out="threads", workers=3)
     later = interrupt(monkeypatch, 25)
     with pytest.raises(KeyboardInterrupt):
         run("average", **keys, out="resumed", workers=1)
     run("average", **keys, out="resumed")
     assert 0 < sum(later) < 2 * Path("0.safetensors").stat().st_size
-    assert contents("plain") == contents("ranks") == contents("compiled") == contents("resumed")
+    assert contents("plain") == contents("ranks") == contents("threads") == contents("resumed")
 
 
 @pytest.mark.parametrize("kind", ["bf16", "f16"])
@@ -175,19 +175,18 @@ def test_the_compiled_loops_match_numpy_on_every_16_bit_value(kind):
     bits = bits[(bits & 0x7FFF) < (0x7F80 if kind == "bf16" else 0x7C00)]
     neighbours = np.where(bits & 0x7FFF, bits - 1, bits)  # whose means are ties
     for other, weight in (neighbours, 0.25), (np.random.default_rng(0).permutation(bits), 0.1):
-        results = []
-        for loops in reference, compiled:
-            total, out = np.empty(len(bits)), np.empty_like(bits)
-            getattr(loops, f"add_{kind}")(np.frombuffer(bits.tobytes(), "u2"), 0.25, total, True)
-            getattr(loops, f"add_{kind}")(np.frombuffer(other.tobytes(), "u2"), weight, total, False)
-            assert getattr(loops, f"divide_to_{kind}")(total, 0.25 + weight, out)
-            results.append((total.tobytes(), out.tobytes()))
-        assert results[0] == results[1]
+        total, out = np.empty(len(bits)), np.empty_like(bits)
+        getattr(averaging_loops, f"add_{kind}")(bits, 0.25, total, True)
+        getattr(averaging_loops, f"add_{kind}")(other, weight, total, False)
+        assert getattr(averaging_loops, f"divide_to_{kind}")(total, 0.25 + weight, out)
+        dtype = ml_dtypes.bfloat16 if kind == "bf16" else np.float16
+        exact = bits.view(dtype).astype(float) * 0.25 + other.view(dtype).astype(float) * weight
+        assert total.tobytes() == exact.tobytes()
+        assert out.tobytes() == (exact / (0.25 + weight)).astype(np.float32).astype(dtype).tobytes()
 
 
 @pytest.mark.parametrize("dtype", TYPES)
-def test_the_compiled_loops_notice_nan_and_keep_shared_infinities(dtype, monkeypatch):
-    monkeypatch.setattr("prep.checkpoints.averaging.blocks._WORTH_COMPILING", 0)
+def test_the_compiled_loops_notice_nan_and_keep_shared_infinities(dtype):
     mask = torch.tensor([0, -torch.inf] * 50, dtype=dtype)
     assert torch.equal(average({"w": mask}, {"w": mask.clone()})["w"], mask)
     with pytest.raises(prep.PrepError, match="NaN"):

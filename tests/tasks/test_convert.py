@@ -12,7 +12,7 @@ import prep
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import BITS, Spec, encode_header
 from prep.engine import stream
-from prep.quant import checkpoint_report
+from prep.quant import report
 from prep.quant.convert import _Output
 
 ALL = ["bf16", "int8_convrot", "int8", "fp8"]
@@ -213,7 +213,7 @@ def test_like_takes_the_choice_from_another_file(source):
 def test_max_error_leaves_the_worst_layers_and_the_report_lists_them(source):
     source["layers.2.mlp.weight"][:, 0] = 100
     save_file(source, "model.safetensors")
-    bars, worst, *_ = checkpoint_report.sections(convert(variants="int8", out="all")[0])
+    bars, worst, *_ = report.sections(convert(variants="int8", out="all")[0])
     assert [f"layers.{label}" for label in bars.labels] == LINEAR and worst.rows[0][0] == "layers.2.mlp"
     convert(variants=["int8", "int8_convrot"], max_error=0.01)
     assert quantised("int8") == [LINEAR[0], LINEAR[1], LINEAR[3]] and quantised() == LINEAR

@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -12,10 +13,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import prep
-from prep.quant import checkpoint_report, computing
-from prep.quant.adapters import compiled, reference
-from prep.quant.schemes import compiled as compiled_schemes
-from prep.quant.schemes import reference as reference_schemes
+from prep.quant import arithmetic, computing, report
+from prep.quant.adapters.applying import pad_ranks, to_tiles
 from tests.safetensors_made import contents, interrupt, run
 
 Q, UP = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.up_proj"
@@ -92,7 +91,7 @@ def manifest():
 
 
 def warnings():
-    return " ".join(checkpoint_report.warnings(manifest()))
+    return " ".join(report.warnings(manifest()))
 
 
 def config():
@@ -101,24 +100,22 @@ def config():
 
 @settings(max_examples=40)
 @given(st.integers(1, 5), st.integers(1, 600), st.integers(1, 20), st.integers(0, 99))
-def test_the_kernel_and_its_twin_give_the_same_bits_and_the_right_product(rows, width, rank, seed):
+def test_the_kernel_gives_the_right_product_with_its_ranks_summed_in_order(rows, width, rank, seed):
     rng = np.random.default_rng(seed)
     shapes = (rows, width), (rows, rank), (rank, width)
     values, left, right = (rng.standard_normal(shape, np.float32) for shape in shapes)
-    fast, plain = values.copy(), values.copy()
-    compiled.add_product(fast, reference.pad_ranks(left), reference.to_tiles(right), 0.3)
-    reference.add_product(plain, reference.pad_ranks(left), reference.to_tiles(right), 0.3)
-    assert fast.tobytes() == plain.tobytes()
+    fast = values.copy()
+    arithmetic.add_product(fast, pad_ranks(left), to_tiles(right), 0.3)
+    assert fast.tobytes() == (values + sum(map(np.outer, left.T, right)) * np.float32(0.3)).tobytes()
     np.testing.assert_allclose(fast, values + 0.3 * left.astype(float) @ right, atol=1e-5)
 
 
 def test_the_compiled_cast_to_bf16_gives_the_bits_of_ml_dtypes():
     low = np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)
     values = (np.arange(1 << 16, dtype=np.uint32)[:, None] << 16 | low).view(np.float32)
-    fast, plain = np.empty((2, *values.shape), np.uint16)
-    compiled_schemes.narrow(values, fast)
-    reference_schemes.narrow(values, plain)
-    np.testing.assert_array_equal(fast, plain)
+    arithmetic.narrow(values, bits := np.empty(values.shape, np.uint16))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(bits, values.astype(ml_dtypes.bfloat16).view(np.uint16))
 
 
 def test_a_trainers_files_and_a_base_models_config_make_a_served_folder():
@@ -170,7 +167,7 @@ def test_adapters_are_summed_in_float32_and_rounded_once():
 @pytest.mark.parametrize("transposed", [False, True])
 def test_dora_rescales_each_output_of_what_earlier_adapters_left(transposed, monkeypatch):
     monkeypatch.setattr(computing, "_CHUNK_VALUES", 700)
-    monkeypatch.setattr("prep.quant.adapters.applying._BLOCK_VALUES", 900)
+    monkeypatch.setattr("prep.quant.adapters.applying._BATCH_VALUES", 900)
     base = base_of({UP: (300, 7) if transposed else (7, 300)})[f"{UP}.weight"]
     first, second, magnitude = factors(UP, 7, 300), factors(UP, 7, 300), torch.rand(7) * 20
     peft(first, "first", fan_in_fan_out=transposed)
@@ -277,7 +274,7 @@ def test_a_layer_that_is_left_unquantised_is_merged_and_keeps_its_type():
     assert torch.equal(found["model.norm.weight"], norm.half())
 
 
-def test_the_bytes_are_the_same_with_any_loops_chunks_ranks_or_interruption(monkeypatch):
+def test_the_bytes_are_the_same_with_any_batches_ranks_or_interruption(monkeypatch):
     layers = [f"model.layers.{n}.mlp.up_proj" for n in range(4)]
     base_of(dict.fromkeys(layers, (300, 512)), dtype=torch.bfloat16)
     tensors = {name: each for layer in layers for name, each in factors(layer, 300, 512, 9).items()}
@@ -285,11 +282,10 @@ def test_the_bytes_are_the_same_with_any_loops_chunks_ranks_or_interruption(monk
         tensors | {f"{layer}.lora_magnitude_vector": torch.rand(300) for layer in layers}, r=9, use_dora=True
     )
     keys = {"variants": ["bf16", "fp8"]}
-    convert(**keys, engine="reference", workers=1)
+    convert(**keys, workers=1)
     with monkeypatch.context() as patch:
-        patch.setattr(computing, "_WORTH_COMPILING", 0)
         patch.setattr(computing, "_CHUNK_VALUES", 5000)
-        convert(**keys, workers=3, out="compiled")
+        convert(**keys, workers=3, out="small")
     for rank in 1, 0:
         convert(**keys, layout={"rank": rank, "world_size": 2}, out="ranks")
     monkeypatch.setattr(computing, "_BATCH_VALUES", 1)
@@ -297,7 +293,7 @@ def test_the_bytes_are_the_same_with_any_loops_chunks_ranks_or_interruption(monk
     with pytest.raises(KeyboardInterrupt):
         convert(**keys, workers=1, out="resumed")
     convert(**keys, out="resumed")
-    assert contents("out") == contents("compiled") == contents("ranks") == contents("resumed")
+    assert contents("out") == contents("small") == contents("ranks") == contents("resumed")
 
 
 @pytest.mark.parametrize("save_as", ["model", "files"])
@@ -355,7 +351,7 @@ def test_the_summary_says_what_was_merged_and_a_changed_adapter_is_another_reque
     peft(tensors, base_model_name_or_path="org/base")
     convert()
     said = "LoRA on 1 layers, rank 2, scaled by 3; 1 tensors replaced; trained on org/base"
-    assert checkpoint_report.figures(manifest())["adapter"].endswith(said)
+    assert report.figures(manifest())["adapter"].endswith(said)
     written = os.stat("out/bf16/model.safetensors").st_mtime_ns
     convert(lora_scale=1)
     assert os.stat("out/bf16/model.safetensors").st_mtime_ns == written

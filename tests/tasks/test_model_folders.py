@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from prep import PrepError
+from prep.checkpoints import header
 from tests.inspection.made import described, faults
 from tests.safetensors_made import contents, run
 
@@ -226,16 +227,14 @@ def test_a_sharded_adapter_gets_a_warning(capsys):
 
 
 def test_each_shard_looks_up_only_its_own_listed_layers(monkeypatch):
-    from prep.checkpoints import metadata
-
-    tried, match = [], metadata.match_layers
-    monkeypatch.setattr(metadata, "match_layers", lambda names, t: tried.extend(names) or match(names, t))
+    tried, match = [], header.match_layers
+    monkeypatch.setattr(header, "match_layers", lambda names, t: tried.extend(names) or match(names, t))
     listed = {f"{n}.up" if n % 2 else f"net.model.{n}.up": {"format": "int8_tensorwise"} for n in range(30)}
     tensors = {f"model.{n}.up.weight": torch.ones(8, 8, dtype=torch.int8) for n in range(30)}
-    save_file(tensors, "m.safetensors", {metadata.LAYERS: json.dumps({"layers": listed})})
+    save_file(tensors, "m.safetensors", {header.LAYERS: json.dumps({"layers": listed})})
     run("shard", input="m.safetensors", shard_size="64B", out="o")
     held = [described(str(path))["metadata"] for path in Path("o").glob("*.index.json")]
-    assert [metadata.listed_layers(each) for each in held] == [listed]
+    assert [header.listed_layers(each) for each in held] == [listed]
     assert len(tried) < 5 * len(listed)
 
 
@@ -307,7 +306,7 @@ def test_the_vocabulary_files_of_every_tokenizer_in_transformers_are_known():
     import importlib.util
     import re
 
-    from prep.checkpoints.companions import has_own_name
+    from prep.checkpoints.model import has_own_name
 
     sources = Path(importlib.util.find_spec("transformers").origin).parent.glob("models/*/tokenization_*.py")
     tables = (

@@ -1,19 +1,22 @@
-"""Opens the two containers of torch.save, a zip archive and the legacy format: their pickle and their storages."""
+"""Opens the containers of torch.save, a zip archive and the legacy format, and reads views of their storages."""
 
+import bisect
 import functools
+import math
 import struct
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prep.checkpoints.folders import Blob
+from prep.checkpoints.header import Tensor
 from prep.checkpoints.readers.pickles import (
     MOST_BYTES,
     Global,
     Pickle,
     PickleCutOff,
-    Unsupported,
+    UnsupportedCheckpoint,
     read_pickle,
 )
 from prep.core.errors import InputError, one_line
@@ -51,7 +54,7 @@ _SMALL_PICKLE = 512
 
 @dataclass(slots=True, eq=False)
 class Storage:
-    """A range of a file that holds one storage. It is a `Source`."""
+    """A range of a file that holds one storage. It is a `ByteSource`."""
 
     blob: Blob
     size: int
@@ -121,13 +124,17 @@ def open_zip(blob: Blob, start: int, length: int, read: Reader) -> Archive:
     # Every entry lies in one folder, which has the name that the file was saved under.
     entries = {each.filename.partition("/")[2]: each for each in listed if not each.filename.endswith("/")}
     if "constants.pkl" in entries:
-        raise Unsupported(f"{blob.shown} is a TorchScript program. Save its state_dict() with torch.save.")
+        raise UnsupportedCheckpoint(
+            f"{blob.shown} is a TorchScript program. Save its state_dict() with torch.save."
+        )
     if "data.pkl" not in entries:
-        raise Unsupported(f"{blob.shown} is a zip archive that torch.save did not write. Unpack it first.")
+        raise UnsupportedCheckpoint(
+            f"{blob.shown} is a zip archive that torch.save did not write. Unpack it first."
+        )
 
     def storage(entry: zipfile.ZipInfo) -> Storage:
         if entry.compress_type != zipfile.ZIP_STORED or entry.flag_bits & 1:
-            raise Unsupported(
+            raise UnsupportedCheckpoint(
                 f"{blob.shown} was zipped again: {printable(entry.filename)} is compressed or encrypted. "
                 "Load it in torch and save it again."
             )
@@ -172,7 +179,7 @@ class _Window:
     def read(self, count: int = -1, /) -> bytes:
         left = max(0, self._length - self._position)
         if (count := left if count < 0 else min(count, left)) > _MOST_DIRECTORY_BYTES:
-            raise Unsupported(f"{self._shown} has a zip directory above the limit of 100 MB.")
+            raise UnsupportedCheckpoint(f"{self._shown} has a zip directory above the limit of 100 MB.")
         self._position += count
         return self._read(self._start + self._position - count, count)
 
@@ -218,11 +225,184 @@ def _legacy_pickles(blob: Blob) -> list[Pickle]:
     raise _too_large(blob)
 
 
-def _too_large(blob: Blob) -> Unsupported:
-    return Unsupported(f"{blob.shown} has a pickle above the limit of {MOST_BYTES >> 20} MiB.")
+def _too_large(blob: Blob) -> UnsupportedCheckpoint:
+    return UnsupportedCheckpoint(f"{blob.shown} has a pickle above the limit of {MOST_BYTES >> 20} MiB.")
 
 
-def _big_endian(blob: Blob) -> Unsupported:
-    return Unsupported(
+def _big_endian(blob: Blob) -> UnsupportedCheckpoint:
+    return UnsupportedCheckpoint(
         f"{blob.shown} was written on a big-endian machine. Load it in torch and save it again."
     )
+
+
+if TYPE_CHECKING:
+    from prep.core.arrays import Array
+
+Counts = tuple[int, ...]
+
+BAND = 8 << 20
+"""A strided view is gathered in bands of this size, since each band of a transposed matrix touches every column."""
+_CACHED_BANDS = 10
+_LONGEST_READ = 1 << 20
+_CHEAP_GAP = 1 << 15
+"""Reading this many bytes for nothing costs less than another system call."""
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Count the elements of storage from a view's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def row_major(shape: Counts) -> Counts:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def is_contiguous(shape: Counts, strides: Counts) -> bool:
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, row_major(shape), strict=True))
+
+
+def boxes(shape: Counts, first: int, end: int) -> Iterator[tuple[Counts, Counts]]:
+    """Divide a row-major range of elements into consecutive boxes, and yield the corner and the sizes of each."""
+    steps = row_major(shape)
+    while first < end:
+        corner = tuple(first // step % size for step, size in zip(steps, shape, strict=True))
+        axis = next(n for n, step in enumerate(steps) if first % step == 0 and step <= end - first)
+        count = min((end - first) // steps[axis], shape[axis] - corner[axis])
+        yield corner, (*(1,) * axis, count, *shape[axis + 1 :])
+        first += count * steps[axis]
+
+
+def _dot(corner: Sequence[int], strides: Sequence[int]) -> int:
+    return sum(index * stride for index, stride in zip(corner, strides, strict=True))
+
+
+def _gather(
+    shape: Counts, width: int, start: int, length: int, fill: Callable[["Array", Counts], None]
+) -> bytes:
+    """Return a range of a tensor's bytes. `fill` writes the box with a given corner into an array."""
+    import numpy as np
+
+    first, end = start // width, -(-(start + length) // width)
+    values, done = np.empty(end - first, f"u{width}"), 0
+    for corner, sizes in boxes(shape, first, end):
+        fill(values[done : done + math.prod(sizes)].reshape(sizes), corner)
+        done += math.prod(sizes)
+    return values.view(np.uint8)[start % width :][:length].tobytes()
+
+
+@dataclass(frozen=True)
+class Strided:
+    """A view of a storage that is not contiguous. The offset and the strides count elements of `width` bytes."""
+
+    storage: Storage
+    width: int
+    offset: int
+    shape: Counts
+    strides: Counts
+
+    @classmethod
+    def of(cls, storage: Storage, width: int, offset: int, shape: Counts, strides: Counts) -> "Strided":
+        """Leave out the axes of size 1, whose strides may be anything."""
+        kept = [axis for axis, size in enumerate(shape) if size != 1]
+        return cls(storage, width, offset, tuple(shape[n] for n in kept), tuple(strides[n] for n in kept))
+
+    @property
+    def shown(self) -> str:
+        return self.storage.shown
+
+    def read(self, start: int, length: int) -> bytes:
+        bands = range(start - start % BAND, start + length, BAND) if length else ()
+        return b"".join(_band(self, at)[max(0, start - at) : start + length - at] for at in bands)
+
+    def peek(self, start: int, length: int) -> bytes:
+        return self.gather(start, length, self.storage.peek)
+
+    def gather(self, start: int, length: int, read: Callable[[int, int], bytes]) -> bytes:
+        length = min(length, math.prod(self.shape) * self.width - start)
+
+        def fill(out: "Array", corner: Counts) -> None:
+            self._fill(out, self.offset + _dot(corner, self.strides), read)
+
+        return _gather(self.shape, self.width, start, length, fill)
+
+    def _fill(self, out: "Array", offset: int, read: Callable[[int, int], bytes]) -> None:
+        """Read a small box in one piece, or in one per index of its widest stride. Halve any other along that."""
+        import numpy as np
+
+        width, strides = self.width, [stride * self.width for stride in self.strides]
+        span = extent(out.shape, self.strides) * width
+        if span <= min(_LONGEST_READ, 4 * out.nbytes + _CHEAP_GAP):
+            out[...] = np.ndarray(out.shape, out.dtype, read(offset * width, span), strides=strides)
+            return
+        axis = max((n for n in range(out.ndim) if out.shape[n] > 1), key=strides.__getitem__)
+        count, step = out.shape[axis], strides[axis]
+        if (piece := span - (count - 1) * step) * count <= min(_LONGEST_READ, 4 * out.nbytes + _CHEAP_GAP):
+            data = b"".join([read(offset * width + n * step, piece) for n in range(count)])
+            strides[axis] = piece
+            out[...] = np.ndarray(out.shape, out.dtype, data, strides=strides)
+            return
+        half, before = out.shape[axis] // 2, (slice(None),) * axis
+        self._fill(out[(*before, slice(half))], offset, read)
+        self._fill(out[(*before, slice(half, None))], offset + half * self.strides[axis], read)
+
+
+@functools.lru_cache(maxsize=_CACHED_BANDS)
+def _band(view: Strided, start: int) -> bytes:
+    return view.gather(start, BAND, view.storage.read)
+
+
+@dataclass(slots=True, eq=False)
+class Chunk:
+    """A box of a larger tensor, stored as a tensor of its own."""
+
+    corner: Counts
+    sizes: Counts
+    file: str
+    open: Callable[[], Tensor]
+    _opened: Tensor | None = None
+
+    def read(self, start: int, length: int) -> bytes:
+        self._opened = self._opened or self.open()
+        return self._opened.read(start, length)
+
+
+class Assembled:
+    """A tensor that is put together from chunks, which must cover it exactly."""
+
+    def __init__(self, shown: str, width: int, shape: Counts, chunks: Sequence[Chunk]) -> None:
+        self.shown, self.chunks = shown, sorted(chunks, key=lambda chunk: chunk.corner)
+        self._width, self._shape, steps = width, shape, row_major(shape)
+        self._starts = [_dot(chunk.corner, steps) * width for chunk in self.chunks]
+        self._bytes = math.prod(shape) * width
+        self._consecutive = all(is_contiguous(chunk.sizes, steps) for chunk in chunks)
+
+    def read(self, start: int, length: int) -> bytes:
+        if not self._consecutive:
+            return _gather(self._shape, self._width, start, length, self._fill)
+        parts, number = [], bisect.bisect(self._starts, start) - 1
+        while length:
+            chunk, at = self.chunks[number], start - self._starts[number]
+            parts.append(chunk.read(at, count := min(length, math.prod(chunk.sizes) * self._width - at)))
+            start, length, number = start + count, length - count, number + 1
+        return b"".join(parts)  # which copies nothing if there is one part
+
+    def peek(self, start: int, length: int) -> bytes:
+        return self.read(start, min(length, self._bytes - start))
+
+    def _fill(self, out: "Array", corner: Counts) -> None:
+        """Copy each chunk's share of a box. The box is consecutive in the tensor, so that share is in the chunk."""
+        import numpy as np
+
+        for chunk in self.chunks:
+            target, inside = [], []
+            for at, size, chunk_at, chunk_size in zip(
+                corner, out.shape, chunk.corner, chunk.sizes, strict=True
+            ):
+                if (low := max(at, chunk_at)) >= (high := min(at + size, chunk_at + chunk_size)):
+                    break
+                target.append(slice(low - at, high - at))
+                inside.append(low - chunk_at)
+            else:
+                part = out[tuple(target)]
+                data = chunk.read(_dot(inside, row_major(chunk.sizes)) * self._width, part.nbytes)
+                part[...] = np.frombuffer(data, out.dtype).reshape(part.shape)

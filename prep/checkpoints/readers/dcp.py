@@ -8,21 +8,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from prep.checkpoints.file_names import DCP_METADATA, DCP_SUFFIX
 from prep.checkpoints.folders import Blob, Folder, required_blob
 from prep.checkpoints.header import Tensor
-from prep.checkpoints.readers.archives import damaged, open_zip
-from prep.checkpoints.readers.names import DCP_METADATA, DCP_SUFFIX
+from prep.checkpoints.readers.archives import Assembled, Chunk, Counts, damaged, open_zip
 from prep.checkpoints.readers.pickles import (
     MOST_BYTES,
     MOST_OPERATIONS,
     Global,
     Instance,
-    Unsupported,
+    UnsupportedCheckpoint,
     read_pickle,
 )
-from prep.checkpoints.readers.states import Entry, Path, Role
-from prep.checkpoints.readers.tensors import as_counts, is_tensor, safetensors_type, tensor_of, width_of
-from prep.checkpoints.readers.views import Assembled, Chunk, Counts
+from prep.checkpoints.readers.states import Entry, EntryKind, Path
+from prep.checkpoints.readers.torch_files import as_counts, is_tensor, safetensors_type, tensor_of, width_of
 from prep.core.errors import InputError, InputUnavailable
 from prep.core.names import natural_key, printable, some, stays_inside
 from prep.core.signatures import Signature, identify_file
@@ -100,9 +99,9 @@ class Dcp:
 
     def _entry(self, key: str, path: Path, item: Any) -> Entry:
         if isinstance(item, Instance) and item.made_by.endswith(".BytesStorageMetadata"):
-            return Entry(path, Role.OTHER)
+            return Entry(path, EntryKind.OTHER)
         fields = _fields(item)
-        role = Role.SCALAR if as_counts(fields.get("size")) == () else Role.TENSOR
+        role = EntryKind.SCALAR if as_counts(fields.get("size")) == () else EntryKind.TENSOR
         return Entry(path, role, functools.partial(self._tensor, key, fields))
 
     def _tensor(self, key: str, fields: dict[Any, Any], name: str) -> Tensor:
@@ -120,7 +119,7 @@ class Dcp:
             if (place := self._places.get((key, corner))) is None:
                 raise damaged(self.shown, f"the chunk of {key} at {list(corner)} is missing")
             if place.transformed:
-                raise Unsupported(
+                raise UnsupportedCheckpoint(
                     f"{self.shown} was saved with an extension, such as zstd. Save it without one."
                 )
             opener = functools.partial(self._open_chunk, key, place, torch_type, sizes)
@@ -163,7 +162,7 @@ def _metadata_file(folder: Folder) -> Blob:
     if DCP_METADATA in folder.names:
         return required_blob(folder, DCP_METADATA)
     if f"__0{DCP_METADATA}" in folder.names:
-        raise Unsupported(
+        raise UnsupportedCheckpoint(
             f"{folder.shown} was saved with use_collectives=False, so no file says how the ranks' chunks fit together."
         )
     raise InputUnavailable(
@@ -174,7 +173,7 @@ def _metadata_file(folder: Folder) -> Blob:
 
 def _unpickled(blob: Blob, files: int) -> Any:
     if blob.size > (limit := MOST_BYTES + files * _BYTES_PER_FILE):
-        raise Unsupported(
+        raise UnsupportedCheckpoint(
             f"{blob.shown} takes {blob.size:,} bytes; the limit for {files:,} files is {limit:,}."
         )
     if not Signature.PICKLE.matches(head := blob.peek(0, 64)):

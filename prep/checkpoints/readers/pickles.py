@@ -17,7 +17,7 @@ _MOST_MARKS = 1000
 _LONGEST_KEY = 4096
 
 
-class Unsupported(InputError):
+class UnsupportedCheckpoint(InputError):
     """An intact file with content that prep does not read."""
 
 
@@ -79,7 +79,7 @@ def read_pickle(data: bytes, shown: str, start: int = 0, most_operations: int = 
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(file)):
             if count >= most_operations or len(machine.stack) > _MOST_STACKED:
-                raise Unsupported(
+                raise UnsupportedCheckpoint(
                     f"{shown} has a pickle that is too large: the limits are {most_operations:,} operations "
                     f"and {_MOST_STACKED:,} values on the stack."
                 )

@@ -21,8 +21,7 @@ from prep.checkpoints.skeletons import INSTALL, Loaded, Skeleton, can_ask_transf
 from prep.checkpoints.ties import ties_of
 from prep.core.errors import InputError
 from prep.core.names import natural_key, printable, some
-from prep.quant.adapters import experts
-from prep.quant.adapters.comparing import same_values, same_weights
+from prep.quant.adapters.applying import MATRICES, of_expert, same_values, same_weights
 from prep.quant.adapters.names import Finder
 from prep.quant.adapters.reading import Adapter, Change, Saved, refused
 from prep.quant.weights import Update, Weight
@@ -135,10 +134,10 @@ class Attacher:
         elif self._finder.find(f"{stack}.{update.experts}.down_proj.weight"):
             raise refused(update.up, "is for fewer experts than the input has", _OTHER_BASE)
         else:
-            matrices = experts.MATRICES[change.parameter]
+            matrices = MATRICES[change.parameter]
             for number in range(update.experts):
                 for part, matrix in enumerate(matrices):
-                    own = experts.of_expert(update, number, part, len(matrices))
+                    own = of_expert(update, number, part, len(matrices))
                     yield Change(f"{stack}.{number}.{matrix}", "weight", own)
 
     def _stored_rows(self, change: Change) -> list[tuple[str, int]]:

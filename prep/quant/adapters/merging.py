@@ -12,10 +12,9 @@ from prep.checkpoints.architectures import (
     with_settings,
 )
 from prep.checkpoints.checkpoint import Checkpoint
-from prep.checkpoints.companions import VOCABULARY
 from prep.checkpoints.fitting import DoesNotFit, class_note, with_fitting_class
 from prep.checkpoints.folders import Blob, read_json
-from prep.checkpoints.model import Model
+from prep.checkpoints.model import VOCABULARY, Model
 from prep.checkpoints.skeletons import INSTALL, Skeleton, can_ask_transformers, skeleton_of
 from prep.checkpoints.ties import untied
 from prep.checkpoints.tokenizer_files import (
@@ -29,9 +28,8 @@ from prep.checkpoints.tokenizer_files import (
 from prep.core.errors import InputError
 from prep.core.names import printable, some
 from prep.quant.adapters.attaching import Attacher
-from prep.quant.adapters.merged import Merged
 from prep.quant.adapters.reading import Adapter, read_adapter
-from prep.quant.weights import Weight
+from prep.quant.weights import Merged, Weight
 
 _OF_THE_INPUT = (
     "dtype",

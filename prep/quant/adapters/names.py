@@ -9,7 +9,7 @@ from prep.core.errors import InputError
 from prep.core.names import printable, some
 from prep.quant.weights import Weight
 
-_WRAPPERS = (
+_LEADING = (
     r"base_model|model|module|_orig_mod|transformer|language_model|text_model|backbone"
     r"|diffusion_model|unet|text_encoder(_\d)?|cond_stage_model|conditioner\.embedders\.0"
 )
@@ -27,7 +27,7 @@ class Finder:
     ) -> None:
         """A model's type is a wrapper too, as `bert` is in BERT's task models. `loaded` knows transformers' names."""
         self._loaded, self._by_place = loaded, dict[str | None, Weight]()
-        self._wrapper = re.compile(rf"({'|'.join([_WRAPPERS, *map(re.escape, model_types)])})\.")
+        self._wrapper = re.compile(rf"({'|'.join([_LEADING, *map(re.escape, model_types)])})\.")
         self._known = defaultdict[str, list[tuple[bool, Weight]]](list)
         """By each spelling, the weights that have it, and whether it is their whole name."""
         self._components = set[str]()

@@ -9,20 +9,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from prep.checkpoints.checkpoint import Checkpoint
-from prep.checkpoints.companions import ADAPTER_CONFIG
 from prep.checkpoints.folders import Blob, read_json
 from prep.checkpoints.header import FP8, WIDE_FLOATS, Tensor
+from prep.checkpoints.model import ADAPTER_CONFIG
 from prep.checkpoints.numbers import to_float32
 from prep.core.errors import InputError
 from prep.core.names import printable, some
-from prep.quant.adapters import experts
-from prep.quant.adapters.config import AdapterConfig, understand
-from prep.quant.adapters.surroundings import (
+from prep.quant.adapters.applying import STACK, parameter_of
+from prep.quant.adapters.config import (
     DIFFUSERS_SETTINGS,
     KOHYA_ALPHA,
+    AdapterConfig,
     Beside,
     files_beside,
     header_settings,
+    understand,
 )
 from prep.quant.weights import Update
 
@@ -109,7 +110,7 @@ def read_adapter(
                 tokens.append(_tokens(_WRAPPED_ORIGINAL.sub("", trained["module"]), tensor, config))
         elif found and not (config and config.saves(name) and "lora_" not in name):
             module, role = found["module"], str(found.lastgroup)
-            parts = modules[module if experts.STACK.fullmatch(module) else _WRAPPED_ORIGINAL.sub("", module)]
+            parts = modules[module if STACK.fullmatch(module) else _WRAPPED_ORIGINAL.sub("", module)]
             if parts.setdefault(role, tensor) is not tensor:
                 raise refused(tensor, f"has the same role as {parts[role].name}")
         elif config and (config_file or DIFFUSERS_SETTINGS in checkpoint.metadata):
@@ -241,7 +242,7 @@ def _changes(
     down, up = parts.pop(f"{kind}down"), parts.pop(f"{kind}up")
     _check_factors(down, up)
     config, own_name = _config_of(module, configs)
-    if config and config.target_parameters and not (kind or parts) and experts.STACK.fullmatch(own_name):
+    if config and config.target_parameters and not (kind or parts) and STACK.fullmatch(own_name):
         yield _expert_change(own_name, down, up, config, strength)
         return
     if config and config.targets(f"{own_name}.weight"):
@@ -262,8 +263,8 @@ def _changes(
 
 
 def _expert_change(module: str, down: Tensor, up: Tensor, config: AdapterConfig, strength: float) -> Change:
-    found = experts.STACK.fullmatch(module)
-    if not (found and (parameter := experts.parameter_of(found, config))):
+    found = STACK.fullmatch(module)
+    if not (found and (parameter := parameter_of(found, config))):
         raise refused(down, "belongs to none of the target_parameters of the adapter's config")
     name = f"{found['stack']}.{parameter}"
     if down.shape[0] % (rank := int(config.rank.of(name))):

@@ -1,21 +1,19 @@
-"""What the checkpoint tasks share: their `input`, and plans that copy tensors into files."""
+"""What the checkpoint tasks share: opening their `input`, and the figures on what they read and left out."""
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from prep.checkpoints.architectures import vllm_ignores_head
-from prep.checkpoints.checkpoint import Checkpoint
-from prep.checkpoints.companions import Companions
-from prep.checkpoints.copying import Copy, copy_units, write_small
+from prep.checkpoints.checkpoint import Checkpoint, StateChoice
+from prep.checkpoints.configs import check_layout
 from prep.checkpoints.file_names import is_standard, stem_of
 from prep.checkpoints.fitting import fitted, with_base_model
 from prep.checkpoints.folders import Blob
-from prep.checkpoints.model import Model, open_model, unused_selection
-from prep.checkpoints.origin import Selection
-from prep.checkpoints.prefixes import wrapper_problem
-from prep.checkpoints.sink import TensorFile
+from prep.checkpoints.model import Companions, Model, open_model, unused_selection
+from prep.checkpoints.tensor_names import wrapper_problem
 from prep.checkpoints.tokenizer_files import tokenizer_in
+from prep.checkpoints.writing import Copy, TensorFile, copy_units, write_small
 from prep.core.errors import InputError, SettingsError
 from prep.core.names import some, stays_inside
 from prep.core.quantities import show_size
@@ -23,7 +21,6 @@ from prep.core.settings import text
 from prep.engine.claim import pinned_commits
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
-from prep.quant.layouts.plain import check_layout
 from prep.stores.files import Input
 
 INPUT_HELP = (
@@ -58,7 +55,7 @@ def open_input(
     """
     if not location:
         raise SettingsError("Say what to read, as in input=model.safetensors.")
-    pins, selection = pinned_commits(job.out), Selection(state, strip)
+    pins, selection = pinned_commits(job.out), StateChoice(state, strip)
     model = open_model(location, pins, one_variant=one_variant, beside=beside, selection=selection)
     if not parts:
         refuse_parts(model.checkpoints)
@@ -107,7 +104,7 @@ def refuse_new_config_in_place(old: Model, new: Model, job: Job) -> None:
 
 def check_selection(sources: Sequence[Checkpoint], state: str | None, strip: str | None) -> None:
     """Refuse a `state` or a `strip` that applied to none of a task's inputs."""
-    if problem := unused_selection(sources, Selection(state, strip)):
+    if problem := unused_selection(sources, StateChoice(state, strip)):
         raise SettingsError(problem)
 
 

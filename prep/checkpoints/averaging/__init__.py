@@ -1,1 +1,0 @@
-"""Averages checkpoints, one block of values at a time."""

@@ -1,1 +1,0 @@
-"""How codes and scales are named, packed and described for the program that loads them."""

@@ -1,1 +1,0 @@
-"""The arithmetic of quantisation: from float values to codes and scales."""
