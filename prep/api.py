@@ -7,9 +7,9 @@ from prep.core.sections import Bars, Table
 from prep.core.settings import Role, flag, group, key, list_of, location, number, one_of, positive, text
 from prep.engine.lineage import Correction
 from prep.engine.manifest import Manifest
+from prep.engine.phases import Unit, Units
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
-from prep.engine.units import Unit, Units
 from prep.stores.files import Input
 from prep.tasks.plugins import files_in
 from prep.tasks.task import Task

@@ -34,9 +34,9 @@ from prep.core.progress import Progress
 from prep.core.quantities import show_size
 from prep.core.threads import ordered_map
 from prep.engine.manifest import FileEntry
+from prep.engine.phases import Unit, Units
 from prep.engine.stage import Stage
 from prep.engine.stream import Stream
-from prep.engine.units import Unit, Units
 from prep.stores.files import files_kept_open
 
 log = logging.getLogger(__name__)

@@ -12,11 +12,11 @@ from prep.cleaning.survey import survey
 from prep.cleaning.writing import Writer
 from prep.core.allocator import keep_freed_blocks
 from prep.engine.layout import Layout
+from prep.engine.phases import run_rank_share, run_remaining
 from prep.engine.plan import Outcome
+from prep.engine.ranks import Team
 from prep.engine.spill.scratch import PREFIX, Damaged
 from prep.engine.stage import Stage
-from prep.engine.team import Team
-from prep.engine.units import run_rank_share, run_remaining
 from prep.text.corpus import Position
 
 

@@ -11,8 +11,8 @@ from prep.cleaning.screen import CONTAMINATION, PASSED, Screen
 from prep.cleaning.survey import Survey
 from prep.core.arrays import Array
 from prep.engine.manifest import FileEntry
+from prep.engine.phases import Unit, Units
 from prep.engine.stage import Stage
-from prep.engine.units import Unit, Units
 from prep.text.arrow import as_arrow, string_array, take_rows
 from prep.text.writer import ParquetWriter, write_empty
 

@@ -16,10 +16,10 @@ from prep.engine.commit import commit, commit_pending, complete_commit
 from prep.engine.decide import Decider, Match
 from prep.engine.job import InputHasher, Job, inputs_to_hash
 from prep.engine.manifest import WORK, FileChecks, Manifest
+from prep.engine.phases import run_rank_share, run_remaining
 from prep.engine.plan import Plan
 from prep.engine.publish import Work, library_versions, publish, rewrite_manifest
 from prep.engine.stage import Stage
-from prep.engine.units import run_rank_share, run_remaining
 
 log = logging.getLogger(__name__)
 

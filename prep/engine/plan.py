@@ -7,8 +7,8 @@ from typing import Any
 from prep.engine.job import Job, Target
 from prep.engine.layout import Layout
 from prep.engine.manifest import FileEntry
+from prep.engine.phases import Units
 from prep.engine.stage import Stage
-from prep.engine.units import Units
 
 __all__ = ["Job", "Outcome", "Plan", "Target"]
 

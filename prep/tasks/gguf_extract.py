@@ -11,9 +11,9 @@ from prep.core.quantities import show_size
 from prep.core.settings import Role, flag, key, list_of, location, one_of
 from prep.engine.claim import pinned_commits
 from prep.engine.manifest import Manifest
+from prep.engine.phases import Unit, Units
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
-from prep.engine.units import Unit, Units
 from prep.ggml import tensor_report
 from prep.ggml.header import Tensor
 from prep.ggml.model import open_model

@@ -18,9 +18,9 @@ from prep.core.names import natural_key, printable, some
 from prep.core.settings import Key
 from prep.core.user_code import REFERENCE, describe_error, import_attribute, search_working_folder
 from prep.engine.manifest import SUFFIX
+from prep.engine.phases import Unit, Units
 from prep.engine.plan import Job, Outcome, Plan, Target, collect_units
 from prep.engine.stage import Stage
-from prep.engine.units import Unit, Units
 from prep.stores.files import Input
 from prep.tasks.task import Command, Query, Task
 

@@ -16,9 +16,9 @@ from prep.core.quantities import parse_count
 from prep.core.settings import Role, flag, group, key, location, location_or_hub, one_of, positive
 from prep.engine.claim import pinned_commits
 from prep.engine.manifest import Manifest
+from prep.engine.phases import Units
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
-from prep.engine.units import Units
 from prep.migrations.chats import SFT_CORRECTIONS, lost_tokens
 from prep.migrations.datasets import SOURCE_CORRECTIONS
 from prep.tasks.chat_model import chat_model

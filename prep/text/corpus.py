@@ -9,13 +9,13 @@ from typing import Generic, NamedTuple, TypeVar
 
 from prep.core.names import printable
 from prep.engine.manifest import digest, portable
+from prep.engine.schedule import in_order
 from prep.stores.retry import Scope
 from prep.text.batch import Batch, ColumnChoice, LongText, Piece, ReadOptions, RowNumbering, UnreadableData
 from prep.text.columns import normalise_name
 from prep.text.prefetch import SMALL_FILE, HeadPrefetch, PrefetchWindow
 from prep.text.readers.detect import SourceChoice, UnclearColumn, choose_for_source, pieces
 from prep.text.records import CHAT_COLUMNS
-from prep.text.schedule import in_order
 from prep.text.source import SourceFile
 
 C = TypeVar("C")

@@ -4,8 +4,8 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
+from prep.engine.ranks import Team
 from prep.engine.stage import Stage
-from prep.engine.team import Team
 from prep.text.corpus import Position
 from prep.tokens import parts
 from prep.tokens.block import Block

@@ -13,9 +13,9 @@ from typing import Any
 from prep.core.errors import InputError
 from prep.core.progress import Progress
 from prep.engine.journal import Record
+from prep.engine.ranks import Team
 from prep.engine.stage import Stage
 from prep.engine.stream import checkpoints
-from prep.engine.team import Team
 from prep.text.batch import LongText
 from prep.text.corpus import Position, Rows, Unit, read_units
 from prep.tokens.block import Block, encode_long_row, encode_rows

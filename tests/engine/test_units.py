@@ -5,8 +5,8 @@ import pytest
 
 from prep.engine.build import produce
 from prep.engine.layout import Layout
+from prep.engine.phases import Unit, Units
 from prep.engine.plan import Job, Plan, Target
-from prep.engine.units import Unit, Units
 from tests.corpora import contents
 from tests.engine.toy import Settings
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prep.text.schedule import in_order
+from prep.engine.schedule import in_order
 
 
 @given(st.lists(st.integers(0, 12), max_size=20), st.integers(1, 5))

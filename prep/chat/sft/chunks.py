@@ -15,8 +15,8 @@ from prep.chat.encoder import ChatEncoder
 from prep.chat.sft.encoding import Encoded, Rules, encode_rows
 from prep.chat.sft.parts import Part, write_part
 from prep.core.processes import Pool
+from prep.engine.phases import Unit
 from prep.engine.stage import Stage
-from prep.engine.units import Unit
 from prep.text.batch import Batch, Fault, LongText
 from prep.text.corpus import Corpus, Position, Rows
 from prep.text.report import FILTERED, RowCounts, RowSpan

@@ -13,11 +13,11 @@ from prep.core.progress import Progress
 from prep.core.threads import prefetched
 from prep.engine.journal import Record
 from prep.engine.layout import Layout
+from prep.engine.phases import run_rank_share, run_remaining
 from prep.engine.plan import Outcome
 from prep.engine.spill.scratch import discarding_if_damaged
 from prep.engine.stage import Stage
 from prep.engine.stream import Stream
-from prep.engine.units import run_rank_share, run_remaining
 from prep.tokenizers.documents import Documents
 from prep.tokenizers.lookup import find_tokenizer
 from prep.tokens import offset_index

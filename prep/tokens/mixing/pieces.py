@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from prep.core.progress import Progress
 from prep.core.threads import ordered_map
+from prep.engine.phases import Unit, Units
 from prep.engine.spill import sorting
 from prep.engine.spill.scratch import StagedFile
 from prep.engine.stage import Stage
-from prep.engine.units import Unit, Units
 
 
 class Piece(NamedTuple):
