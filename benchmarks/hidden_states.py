@@ -7,9 +7,9 @@ import numpy as np
 
 import prep
 from benchmarks.measure import Bench, Row, Timing
-from prep.inference import arrow_dataset
-from prep.inference.arrow_dataset import SampleDataset, SampleIds
-from prep.inference.folder import DATA, STATE
+from prep.chat import draft
+from prep.chat.draft import SampleDataset, SampleIds
+from prep.chat.trainers import DATA, STATE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 9000
@@ -59,12 +59,12 @@ def _random_samples(folder: Path, count: int) -> None:
     drawn = (rng.integers(0, 128_000, rng.integers(*GPU_ROW_TOKENS)) for _ in range(count))
     samples = [SampleIds(ids, np.ones(len(ids), bool)) for ids in drawn]
     parts = [
-        arrow_dataset.SCHEMA.serialize(),
-        arrow_dataset.record_batch(samples),
-        arrow_dataset.END_OF_STREAM,
+        draft.SCHEMA.serialize(),
+        draft.record_batch(samples),
+        draft.END_OF_STREAM,
     ]
     (folder / DATA).write_bytes(b"".join(parts))
-    (folder / STATE).write_bytes(arrow_dataset.state(DATA, "0" * 64))
+    (folder / STATE).write_bytes(draft.state(DATA, "0" * 64))
 
 
 def _beside_bare(case: str, ours: Timing, bare: Timing) -> Row:
@@ -75,7 +75,7 @@ def _beside_bare(case: str, ours: Timing, bare: Timing) -> Row:
 
 
 def _gpu_rows(bench: Bench, device: str) -> Iterator[Row]:
-    from prep.inference.budget import GPU_TOKENS
+    from prep.inference.devices import GPU_TOKENS
 
     count = max(1, round(GPU_ROWS * bench.scale))
     model = bench.built("large-model", _large_model)
@@ -96,7 +96,7 @@ def _gpu_rows(bench: Bench, device: str) -> Iterator[Row]:
 def rows(bench: Bench) -> Iterator[Row]:
     import torch
 
-    from prep.inference.budget import CPU_TOKENS
+    from prep.inference.devices import CPU_TOKENS
 
     if torch.cuda.is_available():
         yield from _gpu_rows(bench, "cuda:0")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.hidden_states import MODEL, chats_file
 from benchmarks.measure import Bench, Command, Row
-from prep.inference.folder import STATE
+from prep.chat.trainers import STATE
 
 CHATS, EXCHANGES = 40_000, 400
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from transformers import AutoModel
 
-from prep.inference.arrow_dataset import SampleDataset
-from prep.inference.batching import WINDOW, prefix_groups, take_batch, windows
-from prep.inference.folder import DATA
+from prep.chat.draft import SampleDataset
+from prep.chat.trainers import DATA
+from prep.inference.transformers_backend import WINDOW, prefix_groups, take_batch, windows
 
 folder, name, device, dtype, budget = sys.argv[1:]
 placement = {} if device == "cpu" else {"device_map": device}

@@ -1,19 +1,20 @@
 """Turns a chat into passages: texts with the spans that are trained on. Each passage becomes one sample."""
 
+import functools
+import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from prep.chat.presence import locate
-from prep.chat.replies import Replies, Stops, shared_prefix
+from prep.chat.replies import Replies, Stops, locate, shared_prefix
 from prep.chat.template import Template
-from prep.chat.turns import Chat
+from prep.chat.turns import BadChat, Chat, Turn
 
 LONG_CHAT = 40
 """In a chat of more turns, rendering the whole history for each reply would cost too much."""
 
 
-class Passage(NamedTuple):
+class MaskedText(NamedTuple):
     text: str
     spans: list[tuple[int, int]]
     """In characters, and in order."""
@@ -27,7 +28,7 @@ class Planner:
     def __init__(self, template: Template, stops: Stops, train_on: str, per_turn: bool) -> None:
         self.template, self._stops, self._train_on, self._per_turn = template, stops, train_on, per_turn
 
-    def passages(self, chat: Chat) -> list[Passage]:
+    def passages(self, chat: Chat) -> list[MaskedText]:
         if self._per_turn:
             return [passage for _, passage in self.each_turn(chat)]
         if not (trained := self.trained_turns(chat)):
@@ -43,16 +44,16 @@ class Planner:
         )
         if self._train_on == "all":
             return _all_but_context(replies, chat, groups)
-        return [Passage(text, list(spans.values())) for text, spans in groups]
+        return [MaskedText(text, list(spans.values())) for text, spans in groups]
 
-    def each_turn(self, chat: Chat) -> Iterator[tuple[int, Passage]]:
+    def each_turn(self, chat: Chat) -> Iterator[tuple[int, MaskedText]]:
         """Yield each trained turn's number with its own passage, which is trained on to its very end."""
         if trained := self.trained_turns(chat):
             replies = Replies(self.template, self._stops, chat)
             replies.check_context_is_printed(trained[-1])
             for at in trained:
                 reply = replies.reply(at)
-                yield at, Passage(reply.text, [(reply.start, len(reply.text))], reply.unused_prompt)
+                yield at, MaskedText(reply.text, [(reply.start, len(reply.text))], reply.unused_prompt)
 
     def trained_turns(self, chat: Chat) -> list[int]:
         trained = [at for at in _assistant_turns(chat) if chat.turns[at].trained]
@@ -122,7 +123,7 @@ def _by_windows(replies: Replies, chat: Chat, turns: list[int]) -> list[_Group] 
     return [(last.text, {at: spans[at] for at in turns[:-1]} | {turns[-1]: (last.start, last.end)})]
 
 
-def _all_but_context(replies: Replies, chat: Chat, groups: list[_Group]) -> list[Passage]:
+def _all_but_context(replies: Replies, chat: Chat, groups: list[_Group]) -> list[MaskedText]:
     """Train on every token but those of context turns, and those that an earlier passage has trained."""
     passages, previous = [], ""
     for text, spans in groups:
@@ -140,7 +141,7 @@ def _all_but_context(replies: Replies, chat: Chat, groups: list[_Group]) -> list
         muted += _muted_inputs(chat, text, spans, replies.stops)
         edges = [start, *(max(start, edge) for span in sorted(muted) for edge in span), len(text)]
         if kept := [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]:
-            passages.append(Passage(text, kept))
+            passages.append(MaskedText(text, kept))
         previous = text
     return passages
 
@@ -171,3 +172,97 @@ def _find_text(core: str, text: str, start: int, end: int, stops: Stops) -> tupl
         return closed[-1].span()
     span = locate(core, text[start:end])
     return span and (start + span[0], start + span[1])
+
+
+_OPEN, _CLOSE = "\U0010fffb", "\U0010fffc"
+_SLOT = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
+_THINK_TAGS = re.compile("(</?think>)")
+_SHAPES = 2048
+
+_Shape = tuple[tuple[str, str, str, bool], ...]
+
+
+class _ShapePlan(NamedTuple):
+    """Texts as patterns for `str.format`."""
+
+    whole: str
+    passages: list[tuple[list[str], str]]
+    """Each passage cut at the edges of its spans, with its unused prompt."""
+
+
+class ShapeCache:
+    """Plans a chat with one render, by reusing the plan of earlier chats of the same shape. Threads may share it.
+
+    A shape is a chat with a slot in place of each text. Its plan is used for a chat only if the template's
+    real output equals the shape's output with the slots filled.
+    """
+
+    def __init__(self, planner: Planner) -> None:
+        self.planner, self._template = planner, planner.template
+        self._plan = functools.lru_cache(_SHAPES)(self._plan_shape)
+
+    def passages(self, chat: Chat) -> list[MaskedText]:
+        turns = chat.turns
+        has_more = chat.tools or chat.variables or any(t.calls or t.written_call or t.others for t in turns)
+        if has_more or len(turns) > LONG_CHAT:
+            return self.planner.passages(chat)
+        texts: list[str] = []
+        plan = self._plan(
+            tuple(
+                (
+                    t.role,
+                    _with_slots(t.content, texts),
+                    t.reasoning and _with_slots(t.reasoning, texts),
+                    t.trained,
+                )
+                for t in turns
+            )
+        )
+        if not plan or not self._fits(plan, chat, texts):
+            return self.planner.passages(chat)
+        passages = []
+        for patterns, unused_prompt in plan.passages:
+            parts = [pattern.format(*texts) for pattern in patterns]
+            edges = list(itertools.accumulate(map(len, parts)))
+            passages.append(
+                MaskedText("".join(parts), list(zip(edges[::2], edges[1::2], strict=False)), unused_prompt)
+            )
+        return passages
+
+    def _fits(self, plan: _ShapePlan, chat: Chat, texts: list[str]) -> bool:
+        try:
+            return self._render(chat) == plan.whole.format(*texts)
+        except BadChat:
+            return False
+
+    def _render(self, chat: Chat) -> str:
+        return self._template.render(self._template.messages(chat.turns), self._template.variables(chat))
+
+    def _plan_shape(self, shape: _Shape) -> _ShapePlan | None:
+        chat = Chat([Turn(*turn) for turn in shape], None, {})
+        try:
+            passages, whole = self.planner.passages(chat), self._render(chat)
+        except BadChat:  # the real chat will say why
+            return None
+        planned = []
+        for text, spans, unused_prompt in passages:
+            edges = [0, *(edge for span in spans for edge in span), len(text)]
+            planned.append(([_pattern(text[a:b]) for a, b in itertools.pairwise(edges)], unused_prompt))
+        if any(_OPEN in text or _CLOSE in text for parts, unused in planned for text in (*parts, unused)):
+            return None  # a span ends inside a slot
+        return _ShapePlan(_pattern(whole), planned)
+
+
+def _with_slots(text: str, texts: list[str]) -> str:
+    """Move a text to `texts`, and return its slot. Outer white space and <think> tags stay: templates act on them."""
+    if "think>" in text and len(parts := _THINK_TAGS.split(text)) > 1:
+        return "".join(part if at % 2 else _with_slots(part, texts) for at, part in enumerate(parts))
+    if not (core := text.strip()):
+        return text
+    texts.append(core)
+    slot = f"{_OPEN}{len(texts) - 1}{_CLOSE}"
+    return slot if len(core) == len(text) else text.replace(core, slot, 1)
+
+
+def _pattern(text: str) -> str:
+    return _SLOT.sub(r"{\1}", text.replace("{", "{{").replace("}", "}}"))

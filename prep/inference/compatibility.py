@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from prep.chat.tokenizer_files import read_tokenizer
+from prep.chat.draft import SampleDataset
+from prep.chat.model import TOKENIZER, read_tokenizer
 from prep.core.errors import InputError, PrepError
 from prep.core.names import printable, some
 from prep.engine.manifest import Manifest
-from prep.inference.arrow_dataset import SampleDataset
-from prep.inference.model import TOKENIZER, Architecture
+from prep.inference.model import Architecture
 from prep.stores.hub import HubModel, ModelFiles, Repository
 from prep.text.prose import is_media_name, parsed
 from prep.text.records import CHAT_COLUMNS

@@ -1,6 +1,14 @@
-"""Chooses which of a machine's GPUs this rank uses."""
+"""The devices that a model runs on: which GPUs, how large a batch, how states are copied, and 16-bit CPUs."""
 
-from collections.abc import Mapping
+import contextlib
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
 
 from prep.engine.layout import Layout, Slot
 
@@ -30,3 +38,190 @@ def _slot(visible: int, environment: Mapping[str, str], layout: Layout) -> Slot:
         return Slot(0, 1)
     # Where the other ranks run is unknown, so assume that they are all on this machine.
     return Slot(layout.rank, layout.world_size)
+
+
+log = logging.getLogger(__name__)
+
+CPU_TOKENS = 2048
+GPU_TOKENS = 32_768
+"""Enough to fill a GPU. Larger batches only take more memory."""
+_UNMEASURED_TOKENS = 16_384
+_STATES_BYTES = 512 << 20
+"""Bounds a batch's states, and so the pinned host memory."""
+_USABLE = 0.7
+"""The rest of the free memory is left for fragmentation, and for longer rows than those measured."""
+_NO_MEMORY = re.compile("out of memory|allocate memory|not enough memory|alloc_failed|bad_alloc", re.I)
+
+
+class TokenBudget:
+    """`tokens` is the size of the next batch, padding included."""
+
+    def __init__(self, requested: int | None, devices: Sequence[str], bytes_per_token: int) -> None:
+        self._gpus = [] if requested else [each for each in devices if each.startswith("cuda")]
+        self._bytes_per_token, self._largest_measured = bytes_per_token, 0
+        if self._gpus:
+            self._ceiling = max(1, min(GPU_TOKENS, _STATES_BYTES // bytes_per_token))
+        else:
+            self._ceiling = requested or (CPU_TOKENS if list(devices) == ["cpu"] else _UNMEASURED_TOKENS)
+        self.tokens = min(CPU_TOKENS, self._ceiling) if self._gpus else self._ceiling
+
+    @contextmanager
+    def measuring(self, tokens: int) -> Iterator[None]:
+        """Set the budget from the memory that a pass over `tokens` takes, if it is the largest pass so far.
+
+        torch counts memory as it queues the work, so this does not wait for the GPU.
+        """
+        if not self._gpus or tokens <= self._largest_measured:
+            yield
+            return
+        before = [(gpu, torch.cuda.memory_allocated(gpu), _free_bytes(gpu)) for gpu in self._gpus]
+        for gpu in self._gpus:
+            torch.cuda.reset_peak_memory_stats(gpu)
+        yield
+        self._largest_measured, self.tokens = tokens, self._ceiling
+        for gpu, allocated, free in before:
+            # The previous batch's states stay on the GPU while they are copied.
+            per_token = (torch.cuda.max_memory_allocated(gpu) - allocated) / tokens + self._bytes_per_token
+            self.tokens = max(1, min(self.tokens, int(_USABLE * free / per_token)))
+
+    def lower(self, tokens: int) -> None:
+        """Keep all later batches within `tokens`, after a larger one ran out of memory."""
+        self.tokens = self._ceiling = min(self.tokens, tokens)
+        log.warning("Out of memory; batches now hold %s tokens.", f"{self.tokens:,}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Tell whether an allocation failed. The CPU, MPS, cuBLAS and pinned memory raise a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
+def _free_bytes(gpu: str) -> int:
+    """Count what the driver has free, and what torch holds in its cache."""
+    return (
+        torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    )
+
+
+class Download(NamedTuple):
+    tensors: list[torch.Tensor]
+    """In host memory. They must not be read before `wait` has returned."""
+    wait: Callable[[], None]
+    """May be called on any thread, and more than once. It raises the errors of the device's queued work."""
+
+
+class BlockingTransfers:
+    """Plain copies, for the CPU and MPS."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def selected(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device)
+
+    def download(self, tensors: Sequence[torch.Tensor]) -> Download:
+        return Download([tensor.cpu() for tensor in tensors], lambda: None)
+
+
+class CudaTransfers:
+    """Copies through pinned buffers, and downloads on a second stream.
+
+    The buffers come from torch's caching host allocator, which reuses one only when no tensor or array refers
+    to it and its copies have ended.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    def selected(self) -> contextlib.AbstractContextManager[Any]:
+        """Make this GPU the thread's current one. Otherwise every rank would open a context on GPU 0."""
+        return torch.cuda.device(self.device)
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        # A few kB, queued on the model's own stream, which orders them before the pass.
+        return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def download(self, tensors: Sequence[torch.Tensor]) -> Download:
+        """Begin to copy contiguous tensors once the work queued so far has made them. They must not change."""
+        buffers = [
+            torch.empty(each.shape, dtype=each.dtype, device="cpu", pin_memory=True) for each in tensors
+        ]
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self._stream):
+            for buffer, tensor in zip(buffers, tensors, strict=True):
+                # Without this, the next pass could be given the tensor's memory while it is being copied.
+                tensor.record_stream(self._stream)
+                buffer.copy_(tensor, non_blocking=True)
+        # Blocking, so that waiting threads sleep instead of spinning.
+        copied = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+        copied.record(self._stream)
+
+        def wait() -> None:
+            with self.selected():
+                copied.synchronize()
+
+        return Download(buffers, wait)
+
+
+def transfers_for(device: torch.device) -> BlockingTransfers | CudaTransfers:
+    return CudaTransfers(device) if device.type == "cuda" else BlockingTransfers(device)
+
+
+_MATMULS = {
+    "linear",
+    "matmul",
+    "__matmul__",
+    "mm",
+    "addmm",
+    "bmm",
+    "baddbmm",
+    "_grouped_mm",
+    "scaled_dot_product_attention",
+}
+_INSTRUCTIONS = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
+
+
+class Float32Matmul(TorchFunctionMode):
+    """Accumulates in float32 and rounds the result, as the hardware would. Weights stay 16-bit in memory."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if (
+            getattr(func, "__name__", "") not in _MATMULS
+            or "out" in kwargs
+            or not any(map(self._narrow, args))
+        ):
+            return func(*args, **kwargs)
+        wide = {name: self._wide(value) for name, value in kwargs.items()}
+        return func(*map(self._wide, args), **wide).to(self._dtype)
+
+    def _narrow(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.dtype == self._dtype
+
+    def _wide(self, value: Any) -> Any:
+        return value.float() if self._narrow(value) else value
+
+
+def fast_matmul(dtype: torch.dtype, devices: Sequence[str]) -> contextlib.AbstractContextManager[Any]:
+    """Return a context that enables `Float32Matmul` if this CPU needs it."""
+    # An older torch cannot report the CPU's instructions; float32 is correct on any CPU.
+    has: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    if list(devices) != ["cpu"] or dtype == torch.float32 or any(map(has.get, _INSTRUCTIONS[dtype])):
+        return contextlib.nullcontext()
+    return Float32Matmul(dtype)

@@ -1,12 +1,14 @@
 """Reads, checks and writes the hidden states of one sample (a payload, as vLLM calls it) in chunks of tokens."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
+from prep.chat.draft import Row
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import BITS, WIDE_FLOATS, Metadata, Spec, encode_header, file_order, read_header
 from prep.checkpoints.numbers import from_float32, to_float32, whole
@@ -205,3 +207,12 @@ def distance(one: Payload, other: Payload) -> float:
             np.linalg.norm(ours - theirs, axis=2) / np.maximum(np.linalg.norm(ours, axis=2), 1e-30)
         ).sum(axis=0)
     return float(errors.max() / one.shape[0])
+
+
+Accept = Callable[[Row, Payload], None]
+"""Receives a row's states, whose metadata has SOURCE, on any thread. It raises BadPayload to have the row retried."""
+
+
+class Backend(Protocol):
+    def run(self, rows: Iterable[Row], accept: Accept) -> Generator[tuple[Row, str | None], None, None]:
+        """Compute the rows and yield each once, in any order: with None if it was accepted, else with the error."""

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from prep.chat.draft import SampleIds
 from prep.chat.encoder import ChatEncoder
 from prep.chat.turns import BadChat
-from prep.inference.arrow_dataset import SampleIds
 from prep.text.batch import Batch, LongText
 from prep.text.corpus import Position, Rows
 

@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
+from prep.chat.draft import SampleIds
 from prep.core.arrays import Array
 from prep.engine.stage import Stage
 from prep.engine.workfile import WorkFile
-from prep.inference.arrow_dataset import SampleIds
 from prep.inference.rendering import Rendered, Slice
 
 PART_SECONDS = 2.0

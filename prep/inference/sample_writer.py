@@ -9,7 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from prep.chat import draft
+from prep.chat.draft import SampleDataset, SampleIds
 from prep.chat.encoder import ChatEncoder
+from prep.chat.trainers import DATA, FREQUENCIES, INFO, STATE
 from prep.core.errors import InputError
 from prep.core.progress import Progress
 from prep.core.ragged import bounds_of, text_bytes
@@ -19,9 +22,6 @@ from prep.engine.plan import Outcome
 from prep.engine.spill import sorting
 from prep.engine.spill.scratch import TemporaryFile
 from prep.engine.stage import Stage
-from prep.inference import arrow_dataset
-from prep.inference.arrow_dataset import SampleDataset, SampleIds
-from prep.inference.folder import DATA, FREQUENCIES, INFO, STATE
 from prep.inference.rendering import Draw, Rendered, Slice, has_bad_row, has_trained_token, render, slices
 from prep.inference.sample_parts import Parts, PartWriter, StoredSlice, from_stored, to_stored
 from prep.text.batch import Fault
@@ -167,11 +167,11 @@ def _shuffled(stage: Stage, runs: list[sorting.Run], count: int) -> Generator[li
 def _write(stage: Stage, spec: SamplesSpec, counts: _Counts, batches: Iterable[list[SampleIds]]) -> FileEntry:
     """Write the Arrow file, with each sample cut to max_length."""
     file, kept = stage.create(DATA), slice(spec.max_length)
-    file.write(arrow_dataset.SCHEMA.serialize())
+    file.write(draft.SCHEMA.serialize())
     for batch in batches:
         counts.truncated += sum(len(sample.ids) > spec.max_length for sample in batch)
-        file.write(arrow_dataset.record_batch([SampleIds(ids[kept], mask[kept]) for ids, mask in batch]))
-    file.write(arrow_dataset.END_OF_STREAM)
+        file.write(draft.record_batch([SampleIds(ids[kept], mask[kept]) for ids, mask in batch]))
+    file.write(draft.END_OF_STREAM)
     return stage.keep(file)
 
 
@@ -220,8 +220,8 @@ def _count_and_keep(counts: _Counts, piece: Slice, rendered: list[Rendered], spe
 def _finish_folder(stage: Stage, data: FileEntry, counts: _Counts, encoder: ChatEncoder) -> Outcome:
     rows, files, reading = SampleDataset([stage.path_of(DATA)]), [data], counts.reading
     trained_ids = _count_trained_ids(rows)
-    small = {FREQUENCIES: arrow_dataset.torch_file(trained_ids), INFO: arrow_dataset.dataset_info()}
-    for name, content in (small | {STATE: arrow_dataset.state(DATA, data.sha256)}).items():
+    small = {FREQUENCIES: draft.torch_file(trained_ids), INFO: draft.dataset_info()}
+    for name, content in (small | {STATE: draft.state(DATA, data.sha256)}).items():
         file = stage.create(name)
         file.write(content)
         files.append(stage.keep(file))

@@ -1,5 +1,6 @@
 """The transformers back end: one thread keeps the model busy with batches, while others check and write rows."""
 
+import itertools
 import logging
 import os
 from collections import deque
@@ -12,19 +13,54 @@ from typing import Any
 import numpy as np
 import torch
 
+from prep.chat.draft import Row
 from prep.core.errors import SettingsError, one_line
 from prep.engine.plan import Job
-from prep.inference.arrow_dataset import Row
-from prep.inference.backend import Accept
-from prep.inference.batching import WINDOW, PrefixGroup, prefix_groups, take_batch, windows
-from prep.inference.budget import TokenBudget, is_out_of_memory
-from prep.inference.capture import DTYPES, Capture
-from prep.inference.cpu_matmul import fast_matmul
-from prep.inference.devices import own_gpus
-from prep.inference.loading import load_model
-from prep.inference.payload import FP8, FP8_MAX, MIN_SCALE, SOURCE, BadPayload, Payload, StatesSpec
-from prep.inference.transfers import Download, transfers_for
+from prep.inference.decoder import DTYPES, Capture, load_model
+from prep.inference.devices import (
+    Download,
+    TokenBudget,
+    fast_matmul,
+    is_out_of_memory,
+    own_gpus,
+    transfers_for,
+)
+from prep.inference.payload import FP8, FP8_MAX, MIN_SCALE, SOURCE, Accept, BadPayload, Payload, StatesSpec
 from prep.stores.hub import ModelFiles
+
+PrefixGroup = list[Row]
+"""A row, and then the rows that are prefixes of it. In a causal model they share its states."""
+
+WINDOW = 512
+"""How many rows are sorted by length at a time."""
+_MIN_FILL = 0.85
+
+
+def prefix_groups(rows: Sequence[Row]) -> list[PrefixGroup]:
+    """Group each row with its prefixes, longest first. The samples of one chat usually form one group."""
+    groups: list[PrefixGroup] = []
+    # In this order a prefix comes right after the rows that extend it.
+    for row in sorted(rows, key=lambda row: row.ids.tobytes(), reverse=True):
+        if groups and np.array_equal(groups[-1][0].ids[: len(row.ids)], row.ids):
+            groups[-1].append(row)
+        else:
+            groups.append([row])
+    return sorted(groups, key=lambda group: -len(group[0].ids))
+
+
+def take_batch(waiting: list[PrefixGroup], budget: int) -> list[PrefixGroup]:
+    """Remove and return the next batch: at most `budget` tokens including padding, or else one row."""
+    longest, count = len(waiting[0][0].ids), 1
+    while count < min(len(waiting), budget // longest) and len(waiting[count][0].ids) >= _MIN_FILL * longest:
+        count += 1
+    batch, waiting[:count] = waiting[:count], []
+    return batch
+
+
+def windows(rows: Iterator[Row], size: int) -> Iterator[list[Row]]:
+    while window := list(itertools.islice(rows, size)):
+        yield window
+
 
 log = logging.getLogger(__name__)
 

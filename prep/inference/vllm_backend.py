@@ -13,16 +13,15 @@ from typing import Any
 
 import requests
 
+from prep.chat.draft import Row
 from prep.core.errors import InputError, InputUnavailable
 from prep.core.names import printable, some
 from prep.core.secrets import redact
 from prep.core.threads import ordered_map
 from prep.engine.locks import is_flocked
-from prep.inference.arrow_dataset import Row
-from prep.inference.backend import Accept
 from prep.inference.folder import row_of
-from prep.inference.payload import SOURCE, BadPayload, Payload
-from prep.inference.server_command import SERVED_NAME, short_name
+from prep.inference.payload import SOURCE, Accept, BadPayload, Payload
+from prep.inference.server import SERVED_NAME, short_name
 from prep.stores.retry import Call, RetryPolicy, Transient, status_fault
 
 log = logging.getLogger(__name__)

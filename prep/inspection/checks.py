@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from prep.chat.trainers import STATE
 from prep.core.arrays import Array
 from prep.core.errors import InputError, PrepError
 from prep.engine.lineage import owner_of, walk
 from prep.engine.manifest import SUFFIX, FileEntry, Manifest
-from prep.inference.folder import STATE, row_of
+from prep.inference.folder import row_of
 from prep.inspection import states
 from prep.inspection.artifact import reading_manifest
 from prep.inspection.kinds import KINDS, Context, FileKind, kind_of

@@ -8,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from prep.chat.trainers import STATE
 from prep.checkpoints.checkpoint import DCP, EVERYTHING, SAFETENSORS, TORCH, StateChoice
 from prep.core.errors import InputError, PrepError
 from prep.core.names import printable
 from prep.core.signatures import identify_file
 from prep.engine.lineage import owner_of, walk
 from prep.engine.manifest import SUFFIX, Manifest
-from prep.inference.folder import STATE, row_of
+from prep.inference.folder import row_of
 from prep.inspection import artifact, gguf, sft, states, weights
 from prep.inspection.kinds import KINDS, kind_of
 from prep.inspection.paths import existing_path

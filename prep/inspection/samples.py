@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from prep.chat.draft import SampleDataset
+from prep.chat.trainers import STATE
 from prep.core.errors import InputError
-from prep.inference.arrow_dataset import SampleDataset
-from prep.inference.folder import STATE
 from prep.inspection.scan import Content
 from prep.inspection.tokens import DecodeOptions
 from prep.text.files import saved_files

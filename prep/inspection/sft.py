@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from prep.chat.sft import report
+from prep.chat import report
 from prep.core.names import printable
 from prep.core.sections import Table
 from prep.engine.manifest import Manifest
 from prep.inspection.scan import Content
 
 if TYPE_CHECKING:
-    from prep.chat.sft.shard import Block
+    from prep.chat.layouts import RowBatch
 
 _BAR = 30
 
@@ -53,7 +53,7 @@ def content(path: Path, manifest: Manifest, recorded: Mapping[str, int]) -> Cont
     """Read a shard as its trainer would, and check every sample and the recorded counts."""
     import pyarrow as pa
 
-    from prep.chat.sft.formats import FORMATS
+    from prep.chat.layouts import FORMATS
 
     vocab_size, max_length = manifest.stats["vocabulary"]["vocab_size"], manifest.settings["max_length"]
     read, counts, faults = FORMATS[manifest.settings["trainer"]].read, Counter[str](), dict[str, None]()
@@ -71,7 +71,7 @@ def content(path: Path, manifest: Manifest, recorded: Mapping[str, int]) -> Cont
     return Content(faults=[*faults, *miscounts])
 
 
-def _block_faults(block: "Block", vocab_size: int, max_length: int) -> Iterator[str]:
+def _block_faults(block: "RowBatch", vocab_size: int, max_length: int) -> Iterator[str]:
     import numpy as np
 
     if (block.lengths <= 0).any():

@@ -52,7 +52,7 @@ def requested_rows(folder: Path) -> int | None:
 
 def missing_rows(folder: Path, rows: Sequence[int]) -> int:
     """Count the rows without a file, out of those requested, else all samples, else up to the last file."""
-    from prep.inference.arrow_dataset import SampleDataset
+    from prep.chat.draft import SampleDataset
     from prep.inspection.samples import data_files
 
     wanted = requested_rows(folder)
@@ -82,7 +82,7 @@ def samples_of(folder: Path, manifest: Manifest | None) -> Path | None:
 
 def sample_ids(samples: Path, rows: Sequence[int]) -> Iterator[Array | None]:
     """Yield the token ids of each row, or None for a row that the samples do not have."""
-    from prep.inference.arrow_dataset import SampleDataset
+    from prep.chat.draft import SampleDataset
     from prep.inspection.samples import data_files
 
     saved = SampleDataset(data_files(samples))

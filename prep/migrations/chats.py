@@ -95,8 +95,7 @@ def _template_unread(manifest: Manifest) -> Sequence[str] | None:
 
 
 def _packed_for_another_model(manifest: Manifest) -> Sequence[str] | None:
-    from prep.chat.sft.packing import why_samples_meet
-    from prep.chat.tokenizer_files import model_json
+    from prep.chat.model import model_json, why_samples_meet
     from prep.stores.hub import HubModel
 
     if not manifest.settings["pack"]:
@@ -118,7 +117,7 @@ def _val_in_train(manifest: Manifest) -> Sequence[str] | None:
     every_reply_is_trained = settings["train_on"] == "assistant" and _main_column(manifest) != "prompt"
     if stats["tokens"] > _FEW_TOKENS or not every_reply_is_trained:
         return None
-    from prep.chat.sft.formats import FORMATS
+    from prep.chat.layouts import FORMATS
 
     openings: dict[str, set[bytes]] = {"train": set(), "val": set()}
     for entry in (each for each in manifest.files if each.info):
@@ -233,6 +232,6 @@ def inputs_as_recorded(inputs: Sequence[Input], model: ModelFiles, out: Path) ->
         or any(Path(e.path).name in _STOP_TOKEN_FILES for e in old.inputs)
     ):
         return inputs
-    from prep.chat.tokenizer_files import generation_stop_ids
+    from prep.chat.model import generation_stop_ids
 
     return fewer if old.stats.get("generation_stop_ids") in (None, generation_stop_ids(model)) else inputs

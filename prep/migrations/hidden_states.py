@@ -4,10 +4,11 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from prep.chat.trainers import STATE
 from prep.core.errors import InputUnavailable
 from prep.engine.lineage import Correction, all_files, may_be
 from prep.engine.manifest import Manifest, portable
-from prep.inference.folder import STATE, arrow_files, samples_manifest
+from prep.inference.folder import arrow_files, samples_manifest
 from prep.inference.model import WEIGHTS, missing_packages, read_config
 from prep.stores.hub import HubModel, ModelFiles, find_model
 
@@ -36,7 +37,7 @@ def _is_served(manifest: Manifest) -> bool:
 
 
 def _misloaded(manifest: Manifest) -> Sequence[str] | None:
-    from prep.inference.weights import undeclared_quantisation, weight_files
+    from prep.inference.model import undeclared_quantisation, weight_files
 
     if undeclared_quantisation((model := _model(manifest)).folder):
         return all_files(manifest, True)
@@ -48,7 +49,7 @@ def _misloaded(manifest: Manifest) -> Sequence[str] | None:
         or not weight_files(model.folder)
     ):
         return None
-    from prep.inference.loading import is_misloaded
+    from prep.inference.decoder import is_misloaded
 
     return all_files(manifest, is_misloaded(model.folder))
 
@@ -62,9 +63,9 @@ def _partial_last_slot(manifest: Manifest) -> Sequence[str]:
 
 def _unfit_inputs(manifest: Manifest) -> Sequence[str]:
     """Clear an artifact whose inputs pass today's checks. Their errors count as "may be affected"."""
-    from prep.inference.arrow_dataset import SampleDataset
+    from prep.chat.draft import SampleDataset
     from prep.inference.compatibility import check_samples
-    from prep.inference.weights import check_no_adapter
+    from prep.inference.model import check_no_adapter
 
     places = [*_places(manifest, "input"), manifest.folder.parent]
     folder = next((each for each in places if (each / STATE).exists()), places[0])

@@ -31,10 +31,18 @@ from prep.engine.layout import Layout
 from prep.engine.manifest import Manifest
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
-from prep.inference import report
-from prep.inference.folder import REQUESTED_ROWS, arrow_files, payload_name, samples_manifest
+from prep.inference.folder import (
+    REQUESTED_ROWS,
+    arrow_files,
+    payload_name,
+    samples_manifest,
+    states_figures,
+    states_sections,
+    states_warnings,
+    trainer_flags,
+)
 from prep.inference.model import WEIGHTS, Architecture, require
-from prep.inference.server_command import context_length, served_name, server_command, server_dtype
+from prep.inference.server import context_length, served_name, server_command, server_dtype
 from prep.migrations.hidden_states import CORRECTIONS
 from prep.stores.hub import find_model
 from prep.stores.store import write_atomic
@@ -42,7 +50,7 @@ from prep.tasks.task import Task
 
 if TYPE_CHECKING:
     from prep.core.arrays import Array
-    from prep.inference.backend import Backend
+    from prep.inference.payload import Backend
     from prep.inference.vllm_backend import Server
 
 log = logging.getLogger(__name__)
@@ -153,10 +161,10 @@ class _Target(Target):
 def plan(settings: Settings, job: Job) -> Plan:
     if not settings.input:
         raise SettingsError("Say which samples, as in input=data/samples.")
-    from prep.inference.arrow_dataset import SampleDataset
+    from prep.chat.draft import SampleDataset
+    from prep.inference.model import check_no_adapter, check_plain_or_declared
     from prep.inference.payload import FP8, StatesSpec
     from prep.inference.state_writer import StateWriter
-    from prep.inference.weights import check_no_adapter, check_plain_or_declared
 
     (paths, inputs), made = arrow_files(Path(settings.input)), samples_manifest(Path(settings.input))
     model = find_model(_model_name(settings, made), "config.json", WEIGHTS, pinned_commits(job.out))
@@ -241,7 +249,7 @@ def plan(settings: Settings, job: Job) -> Plan:
             yield f"rank   {job.layout.rank} takes {len(rows):,} rows from row {rows.start:,}"
         if settings.backend.name == "vllm":
             yield f"server {command}"
-        if flags := report.trainer_flags(layers, settings.fp8, None if job.remote else job.out):
+        if flags := trainer_flags(layers, settings.fp8, None if job.remote else job.out):
             yield f"train  with {flags}"
 
     # Resolve the defaults, so that giving them explicitly makes the same request.
@@ -287,9 +295,9 @@ TASK = Task(
     settings=Settings,
     label=lambda settings: os.path.basename(settings.input or ""),
     plan=plan,
-    figures=report.states_figures,
-    sections=report.states_sections,
-    warnings=report.states_warnings,
+    figures=states_figures,
+    sections=states_sections,
+    warnings=states_warnings,
     corrections=CORRECTIONS,
     default_out=lambda settings: settings.input and os.path.join(settings.input, "hidden_states"),
 )

@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from prep.chat import report
+from prep.chat.model import chat_model
+from prep.chat.trainers import DATA, FREQUENCIES, INFO, STATE
 from prep.core.quantities import parse_count
 from prep.core.settings import Role, flag, group, key, location, location_or_hub, one_of, or_all, positive
 from prep.engine.claim import pinned_commits
 from prep.engine.layout import Layout
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
-from prep.inference import report
-from prep.inference.folder import DATA, FREQUENCIES, INFO, STATE
 from prep.migrations.chats import SAMPLES_CORRECTIONS, inputs_as_recorded
 from prep.migrations.datasets import CORRECTIONS
-from prep.tasks.chat_model import chat_model
 from prep.tasks.task import Task
 from prep.text.dataset import Dataset
 from prep.text.report import refuse_skipped_rows, source_figures, source_warnings
@@ -64,11 +64,13 @@ def plan(settings: Settings, job: Job) -> Plan:
 
     @functools.cache
     def spec() -> "SamplesSpec":
+        from prep.chat.encoder import ChatEncoder
         from prep.inference.sample_writer import SamplesSpec
         from prep.text.corpus import Corpus
 
         corpus = Corpus(files, replace(settings.dataset.options(), chats=True))
-        encoder = model.encoder(
+        encoder = ChatEncoder(
+            model,
             per_turn=True,
             max_length=settings.max_length,
             trust_remote_code=settings.trust_remote_code,

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from prep.chat.sft import report
-from prep.chat.sft.packing import why_samples_meet
-from prep.chat.sft.trainers import TEMPLATE, TRAINERS
+from prep.chat import report
+from prep.chat.model import chat_model, why_samples_meet
+from prep.chat.trainers import TEMPLATE, TRAINERS
 from prep.core.errors import SettingsError
 from prep.core.names import printable
 from prep.core.quantities import parse_count
@@ -21,13 +21,12 @@ from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
 from prep.migrations.chats import SFT_CORRECTIONS, lost_tokens
 from prep.migrations.datasets import SOURCE_CORRECTIONS
-from prep.tasks.chat_model import chat_model
 from prep.tasks.task import Task
 from prep.text.dataset import Dataset
 from prep.text.report import refuse_skipped_rows
 
 if TYPE_CHECKING:
-    from prep.chat.sft.chunks import Chunk, Chunks
+    from prep.chat.rendering import Chunk, Chunks
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +94,7 @@ def plan(given: Settings, job: Job) -> Plan:
 
     @functools.cache
     def config() -> dict[str, Any]:
-        from prep.chat.tokenizer_files import model_json
+        from prep.chat.model import model_json
 
         return model_json(model.files, "config.json")
 
@@ -107,14 +106,15 @@ def plan(given: Settings, job: Job) -> Plan:
 
     @functools.cache
     def chunks() -> "Chunks":
-        from prep.chat.sft.chunks import Chunks
-        from prep.chat.sft.encoding import Rules
+        from prep.chat.encoder import ChatEncoder
+        from prep.chat.rendering import Chunks, Rules
         from prep.core.processes import Pool
         from prep.text.corpus import Corpus
 
         corpus = Corpus(source.files, replace(settings.dataset.options(), chats=True))
         build = functools.partial(
-            model.encoder,
+            ChatEncoder,
+            model,
             train_on=settings.train_on,
             trust_remote_code=settings.trust_remote_code,
             expected_bytes=corpus.size,
@@ -128,7 +128,7 @@ def plan(given: Settings, job: Job) -> Plan:
         chunks().run(stage, chunk)
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
-        from prep.chat.sft.writing import Output, write_output
+        from prep.chat.writing import Output, write_output
 
         output = Output(
             settings.trainer,

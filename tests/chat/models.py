@@ -6,8 +6,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from prep.chat.encoder import ChatEncoder
+from prep.chat.model import chat_model
 from prep.chat.turns import BadChat
-from prep.tasks.chat_model import chat_model
 from prep.text.records import as_record
 
 MARKERS = ["<bos>", "<end>", "<eos>", "<system>", "<user>", "<assistant>", "<tool>"]
@@ -68,7 +69,7 @@ def save_model(source, stops=("<end>",), tokenizer=None, folder="model", **confi
 
 
 def load(folder, **options):
-    return chat_model(folder, None, {}).encoder(**options)
+    return ChatEncoder(chat_model(folder, None, {}), **options)
 
 
 def encode(encoder, row):

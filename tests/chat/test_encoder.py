@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from prep.chat.shapes import ShapeCache
+from prep.chat.passages import ShapeCache
 from prep.chat.template import Template
 from prep.chat.turns import BadChat
 from prep.core.errors import SettingsError

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from prep.chat.sft.packing import best_fit, why_samples_meet
+from prep.chat.model import why_samples_meet
+from prep.chat.splits import best_fit
 
 
 def plain_best_fit(lengths, capacity):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 
-from prep.chat.tokenizer_files import KNOWN_CLASSES
+from prep.chat.model import KNOWN_CLASSES
 from tests.chat.models import MARKERS, alternating, byte_tokenizer, encode, load, save_model, template
 
 CHAT = alternating("Is  12 a cafe\u0301?", "Yes  12 🙂", "a <new> b", "Yes")

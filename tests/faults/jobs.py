@@ -232,7 +232,7 @@ FAULT_JOBS["convert:lora"] = Job(
 
 def shrink_units():
     """So that a job of a few kB has checkpoints and parts, as a large one does."""
-    from prep.chat.sft import splits
+    from prep.chat import splits
     from prep.cleaning import scan
     from prep.engine import stream
     from prep.inference import sample_parts

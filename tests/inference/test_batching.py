@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prep.inference.arrow_dataset import Row
-from prep.inference.batching import prefix_groups, take_batch, windows
+from prep.chat.draft import Row
+from prep.inference.transformers_backend import prefix_groups, take_batch, windows
 
 
 def numbered(rows):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from prep.inference.budget import TokenBudget, is_out_of_memory
+from prep.inference.devices import TokenBudget, is_out_of_memory
 
 MB = 1 << 20
 

@@ -17,10 +17,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import prep
+from prep.chat import draft
+from prep.chat.draft import SampleIds
+from prep.chat.trainers import DATA, INFO, STATE
 from prep.engine.manifest import manifests_in
-from prep.inference import arrow_dataset, cpu_matmul, transformers_backend
-from prep.inference.arrow_dataset import SampleIds
-from prep.inference.folder import DATA, INFO, STATE
+from prep.inference import devices, transformers_backend
 from prep.inference.payload import Payload
 from prep.inference.transformers_backend import TransformersBackend
 
@@ -51,14 +52,12 @@ def save_samples(rows):
     """Write samples without a manifest, as speculators does."""
     (folder := Path("samples")).mkdir(exist_ok=True)
     batches = [
-        arrow_dataset.record_batch([SampleIds(np.array(ids), np.ones(len(ids), bool)) for ids in part])
+        draft.record_batch([SampleIds(np.array(ids), np.ones(len(ids), bool)) for ids in part])
         for part in (rows[:4], rows[4:])
     ]
-    (folder / DATA).write_bytes(
-        b"".join([arrow_dataset.SCHEMA.serialize(), *batches, arrow_dataset.END_OF_STREAM])
-    )
-    (folder / STATE).write_bytes(arrow_dataset.state(DATA, "0" * 64))
-    (folder / INFO).write_bytes(arrow_dataset.dataset_info())
+    (folder / DATA).write_bytes(b"".join([draft.SCHEMA.serialize(), *batches, draft.END_OF_STREAM]))
+    (folder / STATE).write_bytes(draft.state(DATA, "0" * 64))
+    (folder / INFO).write_bytes(draft.dataset_info())
 
 
 @pytest.fixture
@@ -150,8 +149,8 @@ def test_float32_matmul_agrees_with_torch(run, dtype, monkeypatch):
     for out, native in {"wide": False, "native": True}.items():
         has = {"amx_bf16": native, "amx_fp16": native}
         monkeypatch.setattr(torch.cpu, "get_capabilities", has.copy)
-        mode = cpu_matmul.fast_matmul(getattr(torch, dtype), ["cpu"])
-        assert isinstance(mode, cpu_matmul.Float32Matmul) != native
+        mode = devices.fast_matmul(getattr(torch, dtype), ["cpu"])
+        assert isinstance(mode, devices.Float32Matmul) != native
         run(dtype=dtype, out=out, max_samples=1)
     assert states(0, "wide").dtype == getattr(torch, dtype)
     assert error(states(0, "wide"), states(0, "native")) < 2 * torch.finfo(getattr(torch, dtype)).eps
@@ -167,7 +166,7 @@ def test_no_slow_matmul_is_left_in_a_16_bit_pass(model):
             return func(*args, **kwargs or {})
 
     seen, loaded = set(), transformers.AutoModel.from_pretrained(model, dtype=torch.bfloat16)
-    with Watch(), cpu_matmul.Float32Matmul(torch.bfloat16):
+    with Watch(), devices.Float32Matmul(torch.bfloat16):
         loaded(torch.tensor([ROWS[0]]))
     assert seen == {torch.float32}
 

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 import prep
 from prep.inference import transformers_backend
-from prep.inference.transfers import CudaTransfers
+from prep.inference.devices import CudaTransfers
 from tests.tasks.test_hidden_states import error, save_samples
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import prep
-from prep.inference.adoption import TOLERANCE
 from prep.inference.payload import Payload, distance
+from prep.inference.state_writer import TOLERANCE
 from tests.conftest import ROOT
 
 pytestmark = pytest.mark.peer

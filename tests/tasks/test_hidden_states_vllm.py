@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import prep
-from prep.inference.server_command import server_command
+from prep.inference.server import server_command
 from prep.inference.vllm_backend import Server
 from prep.stores.retry import Transient
 from tests.inspection.made import faults

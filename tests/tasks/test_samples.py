@@ -15,8 +15,8 @@ from datasets import Dataset, load_from_disk
 from transformers import AutoTokenizer
 
 import prep
+from prep.chat import report
 from prep.chat.encoder import ChatEncoder
-from prep.inference import report
 from prep.text.readers import framing
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

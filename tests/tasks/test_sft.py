@@ -16,9 +16,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from prep.chat import layouts, rendering, splits, writing
 from prep.chat.encoder import ChatEncoder
-from prep.chat.sft import chunks, shard, splits, writing
-from prep.chat.sft.trainers import TRAINERS
+from prep.chat.trainers import TRAINERS
 from prep.cli.main import main
 from prep.core import processes
 from prep.core.errors import InputError, PrepError, SettingsError
@@ -52,10 +52,10 @@ def chats():
 @pytest.fixture
 def small_units(monkeypatch):
     monkeypatch.setattr(framing, "CHUNK", 3000)
-    monkeypatch.setattr(chunks, "_BATCH_ROWS", 4)
+    monkeypatch.setattr(rendering, "_BATCH_ROWS", 4)
     monkeypatch.setattr(splits, "SHARD_TOKENS", 0)
     monkeypatch.setattr(splits, "SHARD_ROWS", 12)
-    monkeypatch.setattr(shard, "_BLOCK_TOKENS", 1500)
+    monkeypatch.setattr(layouts, "_BLOCK_TOKENS", 1500)
 
 
 def manifest():
@@ -289,7 +289,7 @@ def test_bytes_do_not_depend_on_workers_ranks_or_chunks(chats, small_units, monk
     for rank in 2, 0, 1:
         sft("ranks", layout={"rank": rank, "world_size": 3}, **KEYS)
     monkeypatch.setattr(framing, "CHUNK", 2000)
-    monkeypatch.setattr(chunks, "BYTES_PER_PROCESS", Path("chats.jsonl").stat().st_size * 2 // 3)
+    monkeypatch.setattr(rendering, "BYTES_PER_PROCESS", Path("chats.jsonl").stat().st_size * 2 // 3)
     started, start = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[-1])
     encode, needed = ChatEncoder.encode, threading.Event()
@@ -308,7 +308,7 @@ def test_a_small_job_starts_no_process(chats, small_units, monkeypatch):
     assert trl_samples() == expected(chats)
 
 
-@pytest.mark.parametrize("module, step", [(chunks, "write_part"), (writing, "Shard")])
+@pytest.mark.parametrize("module, step", [(rendering, "write_part"), (writing, "ChatShard")])
 def test_an_interrupted_job_repeats_no_finished_step(chats, small_units, monkeypatch, module, step):
     calls, original, fail_at = [], getattr(module, step), None
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from prep.chat.sft import shard, splits
-from prep.chat.sft.packing import why_samples_meet
+from prep.chat import layouts, splits
+from prep.chat.model import why_samples_meet
 from prep.engine.manifest import Manifest
 from prep.tasks.sft import TASK
 from tests.sft_made import expected, random_chats, sft, write_inputs
@@ -19,7 +19,7 @@ def samples(monkeypatch, tmp_path):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(splits, "SHARD_TOKENS", 0)
     monkeypatch.setattr(splits, "SHARD_ROWS", 2)
-    monkeypatch.setattr(shard, "_BLOCK_TOKENS", 500)
+    monkeypatch.setattr(layouts, "_BLOCK_TOKENS", 500)
     return expected(write_inputs(random_chats(24)))
 
 

@@ -1,4 +1,4 @@
-"""Writes and reads the files of each trainer. A reader raises ValueError at what the trainer would misread."""
+"""The rows of one output file, in the form that every trainer's layout is written from and read back into."""
 
 import gzip
 import io
@@ -8,18 +8,66 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from prep.chat.sft.shard import Block, Shard
-from prep.chat.sft.trainers import olmo_dtype
+from prep.chat.trainers import olmo_dtype
 from prep.core.arrays import Array
 from prep.core.ragged import bounds_of
 from prep.engine.manifest import FileEntry, digest
 from prep.text.arrow import as_arrow
+
+_BLOCK_TOKENS = 1 << 19
+"""Each block becomes a parquet row group or an Arrow batch, so this number shapes the bytes."""
+
+
+class RowBatch(NamedTuple):
+    """Consecutive rows."""
+
+    ids: Array
+    mask: Array
+    """True where the token is in the loss. It is not shifted."""
+    lengths: Array
+    """The tokens of each sample."""
+    row_samples: Array
+    """The samples of each row."""
+
+    def sample_offsets(self) -> Array:
+        return bounds_of(self.lengths)
+
+    def row_offsets(self) -> Array:
+        return np.asarray(self.sample_offsets()[bounds_of(self.row_samples)])
+
+
+def unpack(tokens: Array) -> tuple[Array, Array]:
+    """Split stored tokens into their ids and their mask."""
+    signed = tokens.view("<i4")
+    return signed & 0x7FFFFFFF, signed < 0
+
+
+@dataclass(frozen=True)
+class ChatShard:
+    tokens: Array
+    lengths: Array
+    rows: Sequence[Sequence[int]]
+    """The numbers of each row's samples."""
+    packed: bool
+    vocab_size: int
+
+    def blocks(self) -> Iterator[RowBatch]:
+        offsets, first, size = bounds_of(self.lengths).tolist(), 0, 0
+        for end, row in enumerate(self.rows, 1):
+            size += sum(offsets[each + 1] - offsets[each] for each in row)
+            if size >= _BLOCK_TOKENS or end == len(self.rows):
+                rows = self.rows[first:end]
+                order = [each for row in rows for each in row]
+                tokens = np.concatenate([self.tokens[offsets[each] : offsets[each + 1]] for each in order])
+                yield RowBatch(*unpack(tokens), self.lengths[order], np.array(list(map(len, rows))))
+                first, size = end, 0
+
 
 IGNORED = -100
 _READ_ROWS = 64
@@ -27,20 +75,20 @@ _READ_ROWS = 64
 Columns = dict[str, pa.Array]
 
 
-def trl_content(shard: Shard) -> Iterator[bytes]:
-    def columns(block: Block) -> Columns:
+def trl_content(shard: ChatShard) -> Iterator[bytes]:
+    def columns(block: RowBatch) -> Columns:
         lengths = _lists(bounds_of(block.row_samples), block.lengths.astype(np.int32))
         return _ids_and_labels(block) | ({"seq_lengths": lengths} if shard.packed else {})
 
     return _stream(map(columns, shard.blocks()), _parquet_writer)
 
 
-def read_trl(path: Path, vocab_size: int) -> Iterator[Block]:
+def read_trl(path: Path, vocab_size: int) -> Iterator[RowBatch]:
     return map(_labelled_block, _parquet_batches(path))
 
 
-def axolotl_content(shard: Shard) -> Iterator[bytes]:
-    def columns(block: Block) -> Columns:
+def axolotl_content(shard: ChatShard) -> Iterator[bytes]:
+    def columns(block: RowBatch) -> Columns:
         ones = _lists(block.row_offsets(), np.ones(len(block.ids), np.int8))
         return _ids_and_labels(block) | {"attention_mask": ones}
 
@@ -62,7 +110,7 @@ def saved_dataset_files(shards: Sequence[FileEntry]) -> list[bytes]:
     return [b"{}\n", json.dumps(state, indent=2).encode()]
 
 
-def read_axolotl(path: Path, vocab_size: int) -> Iterator[Block]:
+def read_axolotl(path: Path, vocab_size: int) -> Iterator[RowBatch]:
     with pa.OSFile(str(path)) as file:
         for batch in pa.ipc.open_stream(file):
             if not (_per_token(batch, "attention_mask") == 1).all():
@@ -70,8 +118,8 @@ def read_axolotl(path: Path, vocab_size: int) -> Iterator[Block]:
             yield _labelled_block(batch)
 
 
-def megatron_content(shard: Shard) -> Iterator[bytes]:
-    def columns(block: Block) -> Columns:
+def megatron_content(shard: ChatShard) -> Iterator[bytes]:
+    def columns(block: RowBatch) -> Columns:
         rows = block.row_offsets()
         starts = block.sample_offsets()[:-1] - np.repeat(rows[:-1], block.row_samples)
         # No sample's first token is trained on, so the shift carries nothing into the sample before it.
@@ -84,7 +132,7 @@ def megatron_content(shard: Shard) -> Iterator[bytes]:
     return _stream(map(columns, shard.blocks()), _parquet_writer)
 
 
-def read_megatron(path: Path, vocab_size: int) -> Iterator[Block]:
+def read_megatron(path: Path, vocab_size: int) -> Iterator[RowBatch]:
     for batch in _parquet_batches(path):
         (row_lengths, ids), mask = _column(batch, "input_ids"), _per_token(batch, "loss_mask")
         row_samples, starts = _column(batch, "seq_start_id")
@@ -93,23 +141,23 @@ def read_megatron(path: Path, vocab_size: int) -> Iterator[Block]:
         if not np.isin(mask, (0, 1)).all():
             raise ValueError("loss_mask has values other than 0 and 1")
         starts = starts + np.repeat(bounds_of(row_lengths)[:-1], row_samples)
-        yield Block(ids, np.roll(mask == 1, 1), np.diff(starts, append=len(ids)), row_samples)
+        yield RowBatch(ids, np.roll(mask == 1, 1), np.diff(starts, append=len(ids)), row_samples)
 
 
-def olmo_ids(shard: Shard) -> Iterator[bytes]:
+def olmo_ids(shard: ChatShard) -> Iterator[bytes]:
     return (block.ids.astype(olmo_dtype(shard.vocab_size)).tobytes() for block in shard.blocks())
 
 
-def olmo_mask(shard: Shard) -> Iterator[bytes]:
+def olmo_mask(shard: ChatShard) -> Iterator[bytes]:
     return (block.mask.tobytes() for block in shard.blocks())
 
 
-def olmo_boundaries(shard: Shard) -> Iterator[bytes]:
+def olmo_boundaries(shard: ChatShard) -> Iterator[bytes]:
     spans = itertools.pairwise(bounds_of(shard.lengths).tolist())
     yield zlib.compress("".join(f"{start},{end}\n" for start, end in spans).encode(), 1, wbits=31)
 
 
-def read_olmo(path: Path, vocab_size: int) -> Iterator[Block]:
+def read_olmo(path: Path, vocab_size: int) -> Iterator[RowBatch]:
     ids = np.fromfile(path, olmo_dtype(vocab_size))
     mask = np.fromfile(path.with_name(path.name.replace("token_ids", "labels_mask")), np.uint8)
     with gzip.open(path.with_suffix(".csv.gz"), "rt") as file:
@@ -118,26 +166,26 @@ def read_olmo(path: Path, vocab_size: int) -> Iterator[Block]:
         raise ValueError("its mask is not one 0 or 1 for each token")
     if not np.array_equal([*starts, len(ids)], [0, *ends]):
         raise ValueError("its boundaries do not cover its tokens")
-    yield Block(ids, mask == 1, ends - starts, np.ones(len(ends), np.int64))
+    yield RowBatch(ids, mask == 1, ends - starts, np.ones(len(ends), np.int64))
 
 
 def _lists(offsets: Array, values: Array) -> pa.Array:
     return pa.ListArray.from_arrays(as_arrow(offsets.astype(np.int32)), as_arrow(values))
 
 
-def _ids_and_labels(block: Block) -> Columns:
+def _ids_and_labels(block: RowBatch) -> Columns:
     rows, labels = block.row_offsets(), np.where(block.mask, block.ids, np.int32(IGNORED))
     return {"input_ids": _lists(rows, block.ids), "labels": _lists(rows, labels)}
 
 
-def _labelled_block(batch: pa.RecordBatch) -> Block:
+def _labelled_block(batch: pa.RecordBatch) -> RowBatch:
     (row_lengths, ids), labels = _column(batch, "input_ids"), _per_token(batch, "labels")
     if ((labels != IGNORED) & (labels != ids)).any():
         raise ValueError(f"a label is neither its token's id nor {IGNORED}")
     if "seq_lengths" not in batch.schema.names:
-        return Block(ids, labels != IGNORED, row_lengths, np.ones(len(batch), np.int64))
+        return RowBatch(ids, labels != IGNORED, row_lengths, np.ones(len(batch), np.int64))
     row_samples, lengths = _column(batch, "seq_lengths")
-    block = Block(ids, labels != IGNORED, lengths, row_samples)
+    block = RowBatch(ids, labels != IGNORED, lengths, row_samples)
     if not np.array_equal(np.diff(block.row_offsets()), row_lengths):
         raise ValueError("seq_lengths does not add up to its row's length")
     return block
@@ -180,18 +228,18 @@ def _stream(blocks: Iterable[Mapping[str, pa.Array]], open_writer: Callable[...,
 
 
 @dataclass(frozen=True)
-class Format:
-    contents: Sequence[Callable[[Shard], Iterator[bytes]]]
+class FileLayout:
+    contents: Sequence[Callable[[ChatShard], Iterator[bytes]]]
     """The content of each of `Trainer.shard_files`."""
-    read: Callable[[Path, int], Iterator[Block]]
+    read: Callable[[Path, int], Iterator[RowBatch]]
     """Reads a shard back, from the path of its first file and the size of the vocabulary."""
     folder_contents: Callable[[Sequence[FileEntry]], list[bytes]] = lambda shards: []
     """The content of each of `Trainer.folder_files`."""
 
 
 FORMATS = {
-    "trl": Format([trl_content], read_trl),
-    "axolotl": Format([axolotl_content], read_axolotl, saved_dataset_files),
-    "olmo": Format([olmo_ids, olmo_mask, olmo_boundaries], read_olmo),
-    "megatron": Format([megatron_content], read_megatron),
+    "trl": FileLayout([trl_content], read_trl),
+    "axolotl": FileLayout([axolotl_content], read_axolotl, saved_dataset_files),
+    "olmo": FileLayout([olmo_ids, olmo_mask, olmo_boundaries], read_olmo),
+    "megatron": FileLayout([megatron_content], read_megatron),
 }

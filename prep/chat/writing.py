@@ -11,15 +11,11 @@ from typing import Any
 import numpy as np
 
 from prep.chat.encoder import ChatEncoder
-from prep.chat.sft.chunks import Chunks, Totals
-from prep.chat.sft.encoding import LOST
-from prep.chat.sft.formats import FORMATS
-from prep.chat.sft.packing import best_fit
-from prep.chat.sft.parts import Part
-from prep.chat.sft.report import FILL_PERCENTS, SHARE_PERCENTS, refuse_lost_tokens
-from prep.chat.sft.shard import Shard, unpack
-from prep.chat.sft.splits import Holdout, Split, everything
-from prep.chat.sft.trainers import SPLITS, TEMPLATE, TRAINERS
+from prep.chat.layouts import FORMATS, ChatShard, unpack
+from prep.chat.rendering import LOST, Chunks, Part, Totals
+from prep.chat.report import FILL_PERCENTS, SHARE_PERCENTS, refuse_lost_tokens
+from prep.chat.splits import ChatSplit, Holdout, best_fit, everything
+from prep.chat.trainers import SPLITS, TEMPLATE, TRAINERS
 from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.core.progress import Progress
@@ -63,12 +59,12 @@ def write_output(stage: Stage, chunks: Chunks, output: Output) -> Outcome:
         if name.startswith(LOST)
     }
     lost = dict(sorted(lost.items(), key=lambda each: int(each[0])))
-    splits = [Split("train", parts, lambda number: everything(parts[number]), output.max_length)]
+    splits = [ChatSplit("train", parts, lambda number: everything(parts[number]), output.max_length)]
     if not output.may_lose_tokens:
         refuse_lost_tokens(lost, splits[0].trained_tokens, counts["dropped"], output.max_length)
     if output.val_chats:
         holdout = Holdout(parts, output.val_chats)
-        splits = [Split(name, parts, getattr(holdout, name), output.max_length) for name in SPLITS]
+        splits = [ChatSplit(name, parts, getattr(holdout, name), output.max_length) for name in SPLITS]
         if not splits[0].tokens:
             raise InputError(
                 f"val_samples={output.val_chats:,} leaves nothing for train: val takes {len(holdout.chats):,} "
@@ -132,7 +128,7 @@ def _no_samples_message(totals: Totals, max_length: int) -> str:
 
 
 def _write_split(
-    stage: Stage, split: Split, output: Output, vocab_size: int, progress: Progress
+    stage: Stage, split: ChatSplit, output: Output, vocab_size: int, progress: Progress
 ) -> tuple[list[FileEntry], dict[str, Any]]:
     files, counts, histograms = list[FileEntry](), Counter[str](), dict[str, Array]()
     write = functools.partial(_write_shard, stage, split, output, vocab_size)
@@ -153,7 +149,7 @@ def _write_split(
 
 
 def _write_shard(
-    stage: Stage, split: Split, output: Output, vocab_size: int, number: int
+    stage: Stage, split: ChatSplit, output: Output, vocab_size: int, number: int
 ) -> tuple[list[FileEntry], dict[str, int], dict[str, Array]]:
     """Write one shard, and return its files, its counts and its histograms."""
     samples = split.samples_of(number)
@@ -172,7 +168,7 @@ def _write_shard(
     ):
         name = f"{split.name}/{pattern.format(f'{number:05d}')}"
         if not (entry := stage.finished(name)):
-            shard = shard or Shard(
+            shard = shard or ChatShard(
                 split.tokens_of(number, counts["tokens"]), lengths, rows, output.pack, vocab_size
             )
             file = stage.create(name)
@@ -189,7 +185,7 @@ def _write_shard(
     return entries, counts, histograms
 
 
-def _previews(split: Split, encoder: ChatEncoder) -> list[dict[str, Any]]:
+def _previews(split: ChatSplit, encoder: ChatEncoder) -> list[dict[str, Any]]:
     """Decode a split's first samples as runs of text, each with whether it is trained on."""
     offsets = bounds_of(split.samples_of(0)["length"][: _SHOWN_SAMPLES[split.name]]).tolist()
     tokens = split.tokens_of(0, offsets[-1])

@@ -1,19 +1,68 @@
-"""Reads a model's tokenizer, special tokens and chat templates as transformers' AutoTokenizer would.
+"""What the tasks that read chats need of a model: its tokenizer, its templates, and whether its rows may be packed.
 
-The common tokenizer classes are read without transformers. Any other is loaded by it.
+The files are read as transformers' AutoTokenizer would. For an uncommon class of tokenizer, it does read them.
 """
 
 import importlib.util
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from prep.core.errors import InputError, InputUnavailable, SettingsError, one_line
 from prep.core.names import printable
-from prep.stores.hub import HubModel, ModelFiles
+from prep.stores.files import Input
+from prep.stores.hub import HubModel, ModelFiles, find_model
 from prep.tokenizers.tokenizer import Json
+
+TOKENIZER = (
+    "tokenizer*",
+    "*.jinja",
+    "chat_template.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab*",
+    "merges.txt",
+)
+_ALSO_READ = ("config.json", "generation_config.json", "additional_chat_templates/tool_use.jinja")
+
+
+@dataclass(frozen=True)
+class ChatModel:
+    files: ModelFiles
+    template: Input | None
+
+    @property
+    def inputs(self) -> list[Input]:
+        """Everything that shapes the ids and masks."""
+        paths = [] if self.files.commit else [self.files.folder / name for name in _ALSO_READ]
+        more = [Input.of_file(path, "model") for path in paths if path.is_file()]
+        return [*self.files.inputs, *filter(None, [self.template]), *more]
+
+    def template_text(self) -> str | None:
+        return _template_text(self.template.path) if self.template else None
+
+
+def chat_model(model: str | None, chat_template: str | None, pins: Mapping[str, str]) -> ChatModel:
+    if not model:
+        raise SettingsError(
+            "Say which model the samples are for, as in model=HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    files = find_model(model, "tokenizer_config.json", TOKENIZER, pins)
+    return ChatModel(files, Input.of_file(chat_template, "model") if chat_template else None)
+
+
+def _template_text(path: str) -> str:
+    try:
+        text = Path(path).read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8. Save the template in that encoding.") from None
+    if "messages" not in text or "{%" not in text or text.lstrip().startswith(('{"', "{\n")):
+        raise InputError(f"{path} is not a chat template. Expected a Jinja file with a loop over `messages`.")
+    return text
+
 
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 _QWEN2_WORDS = (
@@ -64,7 +113,7 @@ KNOWN_CLASSES = {
 
 
 @dataclass(frozen=True)
-class TokenizerFiles:
+class SavedTokenizer:
     spec: Json | None
     """The tokenizer.json that gives the ids. None if only `loaded` can."""
     named: dict[str, str]
@@ -76,7 +125,7 @@ class TokenizerFiles:
     why_loaded: str = ""
 
 
-def read_tokenizer(model: ModelFiles, trust_remote_code: bool) -> TokenizerFiles:
+def read_tokenizer(model: ModelFiles, trust_remote_code: bool) -> SavedTokenizer:
     found = _read_directly(model)
     files = _load(model, trust_remote_code, found) if isinstance(found, str) else found
     if files.templates:
@@ -92,7 +141,7 @@ def generation_stop_ids(model: ModelFiles) -> list[int]:
     return [each for each in (given if isinstance(given, list) else [given]) if isinstance(each, int)]
 
 
-def _read_directly(model: ModelFiles) -> TokenizerFiles | str:
+def _read_directly(model: ModelFiles) -> SavedTokenizer | str:
     """Read the files, or return the reason why transformers must."""
     config = model_json(model, "tokenizer_config.json")
     name, model_type = str(config.get("tokenizer_class")), model_json(model, "config.json").get("model_type")
@@ -120,7 +169,7 @@ def _read_directly(model: ModelFiles) -> TokenizerFiles | str:
     if known.steps:
         bpe = {"type": "BPE", "vocab": spec["model"]["vocab"], "merges": spec["model"]["merges"]}
         spec |= known.steps | {"model": bpe}
-    return TokenizerFiles(spec, named, _templates(model, config), bool(config.get("sanitize_control_tokens")))
+    return SavedTokenizer(spec, named, _templates(model, config), bool(config.get("sanitize_control_tokens")))
 
 
 def _special_tokens(config: Json) -> tuple[dict[str, str], list[str]]:
@@ -151,7 +200,7 @@ def _by_name(templates: Any) -> dict[str, str]:
     return {"default": templates} if templates and isinstance(templates, str) else dict(templates or {})
 
 
-def _load(model: ModelFiles, trust_remote_code: bool, why: str) -> TokenizerFiles:
+def _load(model: ModelFiles, trust_remote_code: bool, why: str) -> SavedTokenizer:
     if importlib.util.find_spec("transformers") is None:
         raise SettingsError(
             f"Only transformers can load the tokenizer of {model.name}: {why}.\nRun pip install transformers."
@@ -166,7 +215,7 @@ def _load(model: ModelFiles, trust_remote_code: bool, why: str) -> TokenizerFile
         raise InputError(f"Cannot load the tokenizer of {model.name}: {printable(one_line(error))}") from None
     backend = getattr(loaded, "backend_tokenizer", None)
     plain = type(loaded).__module__.startswith("transformers.") and not loaded.split_special_tokens
-    return TokenizerFiles(
+    return SavedTokenizer(
         json.loads(backend.to_str()) if backend and plain else None,
         {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)},
         _by_name(loaded.chat_template),
@@ -205,3 +254,44 @@ def _read(path: Path, read: Callable[[], Any]) -> Any:
         return read()
     except ValueError as error:
         raise InputError(f"Cannot read {path}: {error}. Copy or fetch it again.") from None
+
+
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "indexed_attention", "attention"}
+_POSITIONS = re.compile("rope|rotary")
+_PLAIN_TYPES = re.compile(
+    "(llama4?|mistral|ministral3?|mixtral|qwen[23]|qwen3_vl|gemma[234]?n?|phi3?)(_moe)?(_text)?|gpt2|gpt_bigcode|opt"
+)
+"""transformers builds these of attention alone, whatever else their config says or leaves out."""
+_SIZE_WORDS = frozenset(
+    """activation altup attention attn base block blocks channels chunk ctx decoder dense dim dropout emb embd embed
+    embedding embeddings end every expert experts factor ffn first floor freq full global group groups head heads
+    hidden index indexer inner input inputs interleave intermediate interval k key kv laurel layer layers len length
+    limit local logit logits lora max mlp model moe mtp multiple multiplier n nextn no nope norm num of only original
+    output pattern per position positions pre predict prefix pretraining proj q qk query rank replace rope rotary routed
+    routing scalar scale scaling seq sequence shared size sliding softcapping sparse sparsity start step swiglu theta
+    tok token tokens topk tp types v value vocab window word zero ep architectures initial context to keep""".split()  # noqa: SIM905
+)
+"""The words in the settings of attention, feed-forward and embedding layers."""
+_NOT_A_SIZE = re.compile(r"(^_|_ids?$|_types$)")
+
+
+def why_samples_meet(config: Mapping[str, Any]) -> str | None:
+    """Return why a model is not known to keep the samples of a packed row apart, or None if it is.
+
+    Trainers mark a boundary by positions that start again. Attention that takes such positions honours it. A state
+    or a convolution runs on, so each size that the config sets must belong to a kind of layer that is understood.
+    """
+    outer, config = config, config.get("text_config") or config
+    if others := sorted({*map(str, config.get("layer_types") or ())} - _PLAIN_LAYERS):
+        return f"it has layers of the type {others[0]}"
+    if _PLAIN_TYPES.fullmatch(str(config.get("model_type"))) and not outer.get("auto_map"):
+        return None
+    if "vision_config" in outer:  # Qwen2-VL, for one, makes positions of its own
+        return "it is multimodal, and not known to take its positions from the trainer"
+    for name, value in config.items():
+        is_size = type(value) in (int, list) and value and not _NOT_A_SIZE.search(name)
+        if is_size and not _SIZE_WORDS.issuperset(name.split("_")):
+            return f"its config sets {name}, which is no part of an attention or feed-forward layer"
+    if not any(map(_POSITIONS.search, config)) or config.get("alibi") or config.get("is_encoder_decoder"):
+        return "its attention is not known to start again at position 0"
+    return None

@@ -1,6 +1,6 @@
 """The table of trainers: the names of each one's files, and the settings that it needs for them.
 
-It imports no array library, so that help and reruns stay quick. `formats` writes and reads the files.
+It imports no array library, so that help and reruns stay quick. `layouts` writes and reads the files.
 """
 
 from collections.abc import Callable, Sequence
@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 SPLITS = ("train", "val")
 TEMPLATE = "chat_template.jinja"
-SAVED_DATASET = ("dataset_info.json", "state.json")
+SAVED_DATASET = INFO, STATE = "dataset_info.json", "state.json"
+DATA, FREQUENCIES = "data-00000-of-00001.arrow", "token_freq.pt"
+"""With those two, the files of a draft model's samples."""
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,13 @@
 
 import itertools
 import mmap
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from prep.chat.sft.encoding import CONTEXT, LAST, SAMPLE, TRAINED
-from prep.chat.sft.parts import Part
+from prep.chat.rendering import CONTEXT, LAST, SAMPLE, TRAINED, Part
 from prep.core.arrays import Array
 from prep.core.ragged import bounds_of
 
@@ -128,7 +127,7 @@ def everything(part: Part) -> Chosen:
     return Chosen(table := part.samples(), np.ones(len(table), bool))
 
 
-class Split:
+class ChatSplit:
     """The selected samples in source order, divided into shards of about equal size."""
 
     def __init__(
@@ -173,3 +172,30 @@ class Split:
             starts = self._starts[number] + np.cumsum(lengths) - lengths
             if (chosen := selected & (low <= starts) & (starts < high)).any():
                 yield self._parts[number], Chosen(table, chosen, context)
+
+
+def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    """Group sample numbers into rows: the longest sample first, each into the fullest row that has room for it.
+
+    Rows come in the source order of their longest samples, so that a file is not sorted by length.
+    """
+    rows: list[list[int]] = []
+    rooms: list[int] = []  # the keys of rows_by_room, ascending
+    rows_by_room: dict[int, list[list[int]]] = {}
+    for number in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        length = lengths[number]
+        assert 0 < length <= capacity
+        if (at := bisect_left(rooms, length)) == len(rooms):
+            room, row = capacity, list[int]()
+            rows.append(row)
+        else:
+            room = rooms[at]
+            row = rows_by_room[room].pop()
+            if not rows_by_room[room]:
+                del rows_by_room[room], rooms[at]
+        row.append(number)
+        if room := room - length:
+            if room not in rows_by_room:
+                insort(rooms, room)
+            rows_by_room.setdefault(room, []).append(row)
+    return [sorted(row) for row in sorted(rows)]

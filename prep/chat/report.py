@@ -1,10 +1,10 @@
-"""The summary, the warnings and the report of the sft task."""
+"""The summaries, warnings and reports of the tasks `sft` and `samples`."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from prep.chat.sft.trainers import TRAINERS, Written
+from prep.chat.trainers import TRAINERS, Written
 from prep.core.console import short_path
 from prep.core.errors import InputError
 from prep.core.sections import Bars, Figures, Passage, Passages, Section, doubling_bars
@@ -123,3 +123,27 @@ def sections(manifest: Manifest) -> list[Section]:
     note = "The highlighted tokens are trained on. Long turns are shortened in the middle."
     passages = Passages("First samples", first_samples(manifest), note)
     return [passages, *distributions(manifest), *bad_rows(manifest.stats)]
+
+
+def samples_figures(manifest: Manifest) -> Figures:
+    stats = manifest.stats
+    return {
+        "samples": f"{stats['samples']:,}",
+        "tokens": f"{stats['tokens']:,}, of which {stats['learnt_tokens']:,} are trained on",
+        "at max_length": f"{stats['truncated']:,} cut short, {stats['dropped']:,} dropped",
+        "rows": rows_figure(stats),
+        **stats.get("choices", {}),
+    }
+
+
+def samples_sections(manifest: Manifest) -> list[Section]:
+    stats = manifest.stats
+    passages = [
+        Passage(f"sample {number}", [(context, False), (trained, True)])
+        for number, (context, trained) in enumerate(stats["first_samples"])
+    ]
+    return [
+        Passages("First samples", passages, "The highlighted tokens are trained on: their loss mask is 1."),
+        doubling_bars("Sample lengths", stats["lengths"], "tokens", "samples"),
+        *bad_rows(stats),
+    ]

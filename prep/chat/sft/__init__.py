@@ -1,1 +1,0 @@
-"""Samples for fine-tuning: encoding in parallel, the validation split, packing, and the trainers' layouts."""
