@@ -19,9 +19,9 @@ from prep.chat.turns import BadChat, Chat, Turn
 from prep.core.arrays import Array
 from prep.core.errors import InputError, SettingsError
 from prep.core.ragged import Ragged, utf8_rows
-from prep.tokenizers.compiled_path import CompiledPath
+from prep.tokenizers.engines import Engines
+from prep.tokenizers.references import load_matching_specials
 from prep.tokenizers.tokenizer import NO_EOS, Json, Tokenizer, leaves
-from prep.tokenizers.with_tokenizers import load_matching_specials
 
 Span = tuple[int, int]
 _WORD_SLOTS = 1 << 18
@@ -50,7 +50,7 @@ class SpanTokenizer:
             self._around = _around(loaded.encode("a"), loaded.encode("a", add_special_tokens=False))
         self.specials: list[str] = [token.content for token in added if token.special]
         self.size, self.decode, self._encode = tokenizer.size, tokenizer.decode, tokenizer.encode
-        self._path = CompiledPath(tokenizer, expected_bytes, _WORD_SLOTS)
+        self._path = Engines(tokenizer, ["numba"], expected_bytes, word_slots=_WORD_SLOTS)
 
     @property
     def leading(self) -> list[int]:

@@ -1,1 +1,1 @@
-"""Tokenizers: finding them, their reference libraries, and the fast path."""
+"""Tokenizers: finding one (`lookup`), its reference library, the faster `engines`, and documents (`encoder`)."""

@@ -1,38 +1,32 @@
-"""Encodes texts as documents (an optional BOS, the ids and one EOT), with the fastest exact engine."""
+"""Encodes texts as documents: an optional BOS, the ids and one EOT. A long text is encoded in fragments."""
 
-import importlib.util
 import logging
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from prep.core.arrays import Array
-from prep.core.ragged import Ragged, arrow_bytes, bounds_of, utf8_rows
+from prep.core.ragged import arrow_bytes, bounds_of, utf8_rows
 from prep.core.threads import ordered_map
 from prep.text.arrow import strings
-from prep.tokenizers.compiled_path import CompiledPath
 from prep.tokenizers.documents import Documents, FileIds
-from prep.tokenizers.sample_check import reference_ids
-from prep.tokenizers.tokenizer import Tokenizer, Unsupported, check_eos
+from prep.tokenizers.engines import FAST_ENGINES, Engines
+from prep.tokenizers.tokenizer import Tokenizer, UnsupportedTokenizer, check_eos, fragments
 
 log = logging.getLogger(__name__)
 
-_SPLIT_WINDOW = 4096
 _LARGE_FRAGMENT = 16 << 20
 
 
 class Encoder:
-    """Encodes with one tokenizer. It is safe to share between threads.
-
-    `expected_bytes` estimates all the text to come. Without it, the compiled path starts once enough has come.
-    """
+    """Encodes with one tokenizer. It is safe to share between threads."""
 
     def __init__(
         self, tokenizer: Tokenizer, workers: int = 1, fast: bool = True, expected_bytes: int = 0
@@ -42,19 +36,17 @@ class Encoder:
         self.eot = tokenizer.eos
         self.dtype: np.dtype[Any] = np.dtype("<u2" if tokenizer.size <= 1 << 16 else "<u4")
         self._fast = fast
-        self._path = (
-            _choose(tokenizer, workers, expected_bytes) if fast else _Reference(tokenizer, "engine=reference")
-        )
+        self._engines = Engines(tokenizer, FAST_ENGINES if fast else (), expected_bytes, workers)
 
     @property
     def engine(self) -> str:
         """The name of what encodes: gigatoken, numba, or the reference library."""
-        return self._path.engine
+        return self._engines.choice[0]
 
     @property
     def reason(self) -> str:
         """Why that engine was chosen, for the summary."""
-        return self._path.reason
+        return self._engines.choice[1]
 
     def accepts_engine(self, engine: str) -> bool:
         """Tell whether ids from this engine may be reused. `engine=reference` rejects those of a fast path."""
@@ -65,7 +57,7 @@ class Encoder:
         sizes = text_sizes(texts)
         if not sizes.any():
             return Documents(np.empty(0, self.dtype), sizes)
-        ids, bounds = self._path.encode(arrow_bytes(texts.fill_null("") if texts.null_count else texts))
+        ids, bounds = self._engines.encode(arrow_bytes(texts.fill_null("") if texts.null_count else texts))
         marked = bounds_of(sizes > 0)
 
         def marks(token: int | None) -> pa.LargeBinaryArray:
@@ -80,23 +72,24 @@ class Encoder:
     def encode_long(self, text: Iterable[bytes], scratch: Path) -> Documents:
         """Encode one document of any size, in fragments on all workers, into a temporary file."""
 
-        def encode(part: tuple[str, str]) -> Array:
-            context, fragment = part
+        def encode(pair: tuple[str, str]) -> Array:
+            context, fragment = pair
             if len(fragment) > _LARGE_FRAGMENT:
                 log.warning(
                     "%s characters have no known safe split point for this tokenizer, so they are encoded "
                     "at once. If memory runs out, divide the text into documents.",
                     f"{len(fragment):,}",
                 )
-            ids = self._path.encode(utf8_rows([context + fragment])).values
+            ids = self._engines.encode(utf8_rows([context + fragment])).values
             return ids[len(self.tokenizer.encode([context])[0]) :].astype(self.dtype)
 
         file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
         try:
             if self.tokenizer.bos is not None:
                 file.write(np.array([self.tokenizer.bos], self.dtype).data)
-            with closing(ordered_map(encode, _fragments(text, self._split_point()), self.workers)) as parts:
-                for ids in parts:
+            pairs = fragments(map(bytes.decode, text), self._split_point())
+            with closing(ordered_map(encode, pairs, self.workers)) as encoded:
+                for ids in encoded:
                     file.write(ids.data)
             file.write(np.array([self.eot], self.dtype).data)
         except BaseException:
@@ -106,55 +99,14 @@ class Encoder:
         return Documents(FileIds(file, self.dtype, 0, size), np.array([size], np.int64))
 
     def _split_point(self) -> re.Pattern[str] | None:
-        if self.tokenizer.split_point or not self.tokenizer.recipe:
+        if self.tokenizer.split_point or self.tokenizer.library != "tokenizers":
             return self.tokenizer.split_point
-        from prep.tokenizers.compiled.split_point import split_point
+        from prep.tokenizers.compiled.steps import split_point
 
         try:
-            return split_point(self.tokenizer.recipe())
-        except Unsupported:
+            return split_point(self.tokenizer.source.recipe)
+        except UnsupportedTokenizer:
             return None
-
-
-class _Path(Protocol):
-    @property
-    def engine(self) -> str: ...
-
-    @property
-    def reason(self) -> str: ...
-
-    def encode(self, texts: Ragged) -> Ragged: ...
-
-
-class _Reference:
-    def __init__(self, tokenizer: Tokenizer, reason: str) -> None:
-        self._tokenizer, self.engine, self.reason = tokenizer, tokenizer.library, reason
-
-    def encode(self, texts: Ragged) -> Ragged:
-        return reference_ids(self._tokenizer, texts)
-
-
-def _choose(tokenizer: Tokenizer, workers: int, expected_bytes: int) -> _Path:
-    """Prefer gigatoken where it suits the tokenizer, then the compiled path, then the reference."""
-    # gigatoken would pass on nearly every document of code if runs of spaces are added tokens, as in NeoX.
-    spaces_added = tokenizer.fast and any(token.isspace() for token in tokenizer.fast.added)
-    if spaces_added and (compiled := CompiledPath(tokenizer, expected_bytes)).recipe:
-        return compiled
-    if not tokenizer.fast:
-        obstacle = "gigatoken does not know this encoding's pattern or byte order"
-    elif importlib.util.find_spec("gigatoken") is None:
-        obstacle = "gigatoken is not installed"
-    else:
-        from prep.tokenizers.fast import FastPath
-
-        if (path := FastPath(tokenizer, workers)).agrees():
-            return path
-        obstacle = f"gigatoken differs from {tokenizer.library} on this tokenizer"
-    if tokenizer.recipe:
-        return CompiledPath(tokenizer, expected_bytes)
-    if tokenizer.fast:
-        log.warning("%s, so %s encodes: the same ids, slower.", obstacle, tokenizer.library)
-    return _Reference(tokenizer, obstacle)
 
 
 def _as_binary(ids: Array, bounds: Array) -> pa.LargeBinaryArray:
@@ -167,21 +119,3 @@ def text_sizes(texts: pa.LargeStringArray) -> Array:
         return np.zeros(0, np.int64)
     sizes = arrow_bytes(texts).sizes
     return sizes * texts.is_valid().to_numpy(zero_copy_only=False) if texts.null_count else sizes
-
-
-def _fragments(blocks: Iterable[bytes], split_point: re.Pattern[str] | None) -> Iterator[tuple[str, str]]:
-    """Yield the fragments of a text, each after the context that keeps it from being taken for a beginning."""
-    held: list[str] = []
-    context = ""
-    for block in blocks:
-        text = block.decode()
-        found = split_point and (
-            split_point.search(text, max(0, len(text) - _SPLIT_WINDOW)) or split_point.search(text)
-        )
-        if found:
-            yield context, "".join([*held, text[: found.start()]])
-            context = "\n" if found.lastgroup == "line" else ""
-            held = [text[found.end() if found.lastgroup == "dropped" else found.start() :]]
-        else:
-            held.append(text)
-    yield context, "".join(held)

@@ -12,8 +12,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from prep.core.errors import ConflictError, PrepError
 from prep.tokenizers.lookup import find_tokenizer
-from prep.tokenizers.probes import byte_level_name
-from prep.tokenizers.tokenizer import NO_EOS
+from prep.tokenizers.tokenizer import NO_EOS, byte_level_name
 
 
 def export_encoding(name: str, folder: Path) -> None:

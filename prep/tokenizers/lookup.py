@@ -1,4 +1,7 @@
-"""Finds a tokenizer by its name, without importing a tokenizer library until it is loaded."""
+"""The `tokenizer` keys, and how a name leads to a tiktoken encoding or a `tokenizer.json` with its EOS and BOS.
+
+No tokenizer library is imported until it is needed.
+"""
 
 import functools
 import hashlib
@@ -21,11 +24,11 @@ from prep.stores.store import sha256_of
 from prep.tokenizers.tokenizer import (
     GPT2_REPO,
     NO_EOS,
+    FoundTokenizer,
     Json,
     Specials,
     Tokenizer,
-    TokenizerFiles,
-    Vocabulary,
+    byte_level_name,
     check_eos,
     vocabulary_of,
 )
@@ -58,7 +61,7 @@ class TokenizerSettings:
         "Begin each document with the BOS (`true`), a token, or none (`false`). By default what it adds itself.",
     )
 
-    def find(self) -> TokenizerFiles:
+    def find(self) -> FoundTokenizer:
         if self.revision and not is_hub_id(self.name):
             raise SettingsError(f"tokenizer.revision is for a plain hub id, which {self.name} is not.")
         name = f"{self.name}@{self.revision}" if self.revision else self.name
@@ -66,12 +69,30 @@ class TokenizerSettings:
         check_eos(files.eos, self.name)
         return files
 
-    def decided(self, files: TokenizerFiles) -> "TokenizerSettings":
+    def decided(self, files: FoundTokenizer) -> "TokenizerSettings":
         """Fill in the delimiters that the tokenizer's files decide. An encoding of tiktoken has no such files."""
         if "/" not in self.name:
             return replace(self, bos=None if self.bos == "false" else self.bos)
         bos = "false" if files.bos is None else "true" if files.bos == files.specials.named_bos else files.bos
         return replace(self, eos=self.eos or str(files.eos), bos=self.bos or str(bos))
+
+
+@dataclass(frozen=True)
+class _Description:
+    """A tokenizer as its files describe it, before `tokenizer.eos` and `tokenizer.bos` apply."""
+
+    version: str
+    loadable: str
+    size: int
+    id_of: Callable[[str], int | None]
+    eos: int | None
+    bos: Callable[[], int | None]
+    load: Callable[[], Tokenizer]
+    unk: int | None = None
+    prefix: tuple[int, ...] = ()
+    """The ids that the tokenizer puts before a text."""
+    end_of_text: Callable[[], int | None] | None = None
+    """Finds the token that ends a document, where `eos` may end a chat's turn instead."""
 
 
 _ENCODINGS = re.compile(r"gpt2|\w+k_(base|edit|harmony)")
@@ -89,14 +110,14 @@ def tokenizer_name(name: str) -> str:
     return location(name)
 
 
-def find_tokenizer(name: str, eos: str | None = None, bos: str | None = None) -> TokenizerFiles:
+def find_tokenizer(name: str, eos: str | None = None, bos: str | None = None) -> FoundTokenizer:
     """Find a tokenizer's files. A hub id may end in `@revision`.
 
     `eos` and `bos` are a token's text or id. `bos` may also be `true`, for the tokenizer's own, or `false`.
     By default they are its end of text, and the BOS that it would add.
     """
     name = tokenizer_name(name)
-    found = _vocabulary(name)
+    found = _describe(name)
     end_of_text = found.end_of_text or (lambda: found.eos)
     last = end_of_text() if eos is None else _token("eos", eos, name, found)
     first, added = _bos(bos, name, found), next(iter(found.prefix), None)
@@ -104,7 +125,7 @@ def find_tokenizer(name: str, eos: str | None = None, bos: str | None = None) ->
     if (last, first) != (found.eos, None):
         version = hashlib.sha256(f"{version} {last} {first}".encode()).hexdigest()
     delimiter = NO_EOS if last is None else last
-    return TokenizerFiles(
+    return FoundTokenizer(
         Input(name, "tokenizer", version=version),
         lambda: replace(_loaded(found), eos=delimiter, bos=first),
         found.loadable,
@@ -115,7 +136,7 @@ def find_tokenizer(name: str, eos: str | None = None, bos: str | None = None) ->
     )
 
 
-def _bos(given: str | None, name: str, found: Vocabulary) -> int | None:
+def _bos(given: str | None, name: str, found: _Description) -> int | None:
     if given is None and len(found.prefix) > 1:
         raise SettingsError(
             f"{name} begins each text with the ids {', '.join(map(str, found.prefix))}, and a document takes "
@@ -133,7 +154,7 @@ def _bos(given: str | None, name: str, found: Vocabulary) -> int | None:
 _last_loaded: dict[str, Tokenizer] = {}
 
 
-def _loaded(found: Vocabulary) -> Tokenizer:
+def _loaded(found: _Description) -> Tokenizer:
     """Load a tokenizer and cache it, since the jobs of a sweep or pipeline usually share one."""
     if found.version not in _last_loaded:
         _last_loaded.clear()
@@ -141,14 +162,14 @@ def _loaded(found: Vocabulary) -> Tokenizer:
     return _last_loaded[found.version]
 
 
-def _vocabulary(name: str) -> Vocabulary:
+def _describe(name: str) -> _Description:
     if os.path.isabs(name):
         return _on_disk(Path(name))
     repo, _, revision = name.partition("@")
     return _on_hub(repo, revision or None) if "/" in repo else _find_encoding(name)
 
 
-def _token(role: str, given: str, name: str, found: Vocabulary) -> int:
+def _token(role: str, given: str, name: str, found: _Description) -> int:
     number = int(given) if re.fullmatch("-?[0-9]+", given) else found.id_of(given)
     if number is None or not 0 <= number < found.size:
         raise SettingsError(
@@ -162,7 +183,7 @@ _GPT2_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783
 _EOT, _GPT2_EOT = "<|endoftext|>", 50256
 
 
-def _find_encoding(name: str) -> Vocabulary:
+def _find_encoding(name: str) -> _Description:
     if name in ("gpt2", "r50k_base"):
         return _gpt2()
     import tiktoken
@@ -184,7 +205,7 @@ def _find_encoding(name: str) -> Vocabulary:
     digest = hashlib.sha256(json.dumps([encoding._pat_str, specials], sort_keys=True).encode())
     digest.update(b"".join(b"%d %d %s" % (rank, len(token), token) for token, rank in sorted(ranks.items())))
     eos = specials.get(_EOT)
-    return Vocabulary(
+    return _Description(
         digest.hexdigest(),
         name,
         encoding.n_vocab,
@@ -195,28 +216,26 @@ def _find_encoding(name: str) -> Vocabulary:
     )
 
 
-def _gpt2() -> Vocabulary:
+def _gpt2() -> _Description:
     # tiktoken's own download host is blocked on many clusters, and the hub has the same file.
     path = cached_file(GPT2_REPO, "vocab.json")
     if sha256_of(path) != _GPT2_SHA256:
         raise InputError(f"{path.resolve()} is not GPT-2's vocabulary. Delete it to fetch it again.")
 
     def id_of(token: str) -> int | None:
-        from prep.tokenizers.probes import byte_level_name
-
         ids: dict[str, int] = json.loads(path.read_bytes())
         return ids.get(byte_level_name(token.encode(errors="replace")))
 
     def load() -> Tokenizer:
-        from prep.tokenizers.with_tiktoken import gpt2_encoding
+        from prep.tokenizers.references import gpt2_encoding
 
         return _load(gpt2_encoding(path))
 
-    return Vocabulary(_GPT2_SHA256, GPT2_REPO, _GPT2_EOT + 1, id_of, _GPT2_EOT, lambda: _GPT2_EOT, load)
+    return _Description(_GPT2_SHA256, GPT2_REPO, _GPT2_EOT + 1, id_of, _GPT2_EOT, lambda: _GPT2_EOT, load)
 
 
 def _load(encoding: Any) -> Tokenizer:
-    from prep.tokenizers.with_tiktoken import load_encoding
+    from prep.tokenizers.references import load_encoding
 
     return load_encoding(encoding)
 
@@ -234,7 +253,7 @@ _END_OF_TEXT = re.compile(
 _END_OF_TURN = re.compile(r"\W*(im_end|eo[tm](_id)?|end|return|(end[_▁]?of[_▁]?)?turn(_token)?)\W*", re.I)
 
 
-def _on_hub(repo: str, revision: str | None) -> Vocabulary:
+def _on_hub(repo: str, revision: str | None) -> _Description:
     try:
         model = HubModel.with_file(repo, _NAME, revision)
     except NotOnHub as error:
@@ -242,7 +261,7 @@ def _on_hub(repo: str, revision: str | None) -> Vocabulary:
     return _read(model.file(_NAME), repo, model.optional_file)
 
 
-def _on_disk(given: Path) -> Vocabulary:
+def _on_disk(given: Path) -> _Description:
     if not given.exists():
         raise InputUnavailable(f"There is no tokenizer at {given}. Give a folder or a {_NAME}.")
     path = given / _NAME if given.is_dir() else given
@@ -255,7 +274,7 @@ def _on_disk(given: Path) -> Vocabulary:
 
 
 @loading()
-def _read(path: Path, loadable: str, beside: Callable[[str], Path | None]) -> Vocabulary:
+def _read(path: Path, loadable: str, beside: Callable[[str], Path | None]) -> _Description:
     spec = _json(path)
     try:
         model, added = spec["model"], spec.setdefault("added_tokens", [])
@@ -312,7 +331,7 @@ def _read(path: Path, loadable: str, beside: Callable[[str], Path | None]) -> Vo
         token["special"] = bool(token.get("special")) or token["id"] == eos
 
     def load() -> Tokenizer:
-        from prep.tokenizers.with_tokenizers import load_json
+        from prep.tokenizers.references import load_json
 
         return load_json(spec, str(path))
 
@@ -320,7 +339,7 @@ def _read(path: Path, loadable: str, beside: Callable[[str], Path | None]) -> Vo
     prefix = _prefix(spec.get("post_processor"))
     if not prefix and config(_CONFIGS[0]).get("add_bos_token") is True:
         prefix = named("bos")
-    return Vocabulary(
+    return _Description(
         _version(spec, eos),
         loadable,
         size,

@@ -13,14 +13,13 @@ from tokenizers import Regex, pre_tokenizers
 from benchmarks.tokenizer_files import ON_HUB, STRUCTURES, tokenizer_of
 from prep.core.ragged import utf8_rows
 from prep.tokenizers.compiled import pipeline
-from prep.tokenizers.compiled.spans import Scratch, spans_of
-from prep.tokenizers.compiled.split_point import split_point
-from prep.tokenizers.compiled.splitter import Splitter
-from prep.tokenizers.compiled.steps import Split, read_recipe
+from prep.tokenizers.compiled.memory import ScratchArrays, spans_of
+from prep.tokenizers.compiled.scanning import Splitter
+from prep.tokenizers.compiled.steps import SplitStep, read_recipe, split_point
 from prep.tokenizers.documents import blocks
-from prep.tokenizers.encoder import Encoder, _fragments
+from prep.tokenizers.encoder import Encoder
 from prep.tokenizers.lookup import find_tokenizer
-from prep.tokenizers.tokenizer import Unsupported
+from prep.tokenizers.tokenizer import UnsupportedTokenizer, fragments
 from tests import tokenizer_families as families
 from tests import tokenizers_made as made
 from tests.corpora import texts
@@ -111,7 +110,7 @@ def test_a_word_at_a_split_point_is_not_prefixed_as_the_first(tmp_path):
 
 def test_a_pattern_that_fails_at_the_end_of_a_long_run_still_matches_later():
     spans = spans_of(*utf8_rows([" \u3000" * 500_000 + "1  "]))
-    assert Splitter(Split(r"\s+$")).parts(spans, Scratch())[1].tolist() == [2_000_001, 2_000_003]
+    assert Splitter(SplitStep(r"\s+$")).parts(spans, ScratchArrays())[1].tolist() == [2_000_001, 2_000_003]
 
 
 @pytest.mark.parametrize("name", ["SmolLM2 and StarCoder2", "Llama 2", "Mistral"])
@@ -123,7 +122,7 @@ def test_special_tokens_are_matched_if_the_library_is_set_to_match_them(name):
 
 def test_threads_with_caches_that_overflow_give_the_same_ids(monkeypatch):
     monkeypatch.setattr(pipeline, "WORD_SLOTS", 256)
-    monkeypatch.setattr(pipeline, "_PART_BYTES", 500)
+    monkeypatch.setattr(pipeline, "_BATCH_BYTES", 500)
     reference = families.SMALL["NeoX and OLMo"]()
     kernels = compiled(reference)
     with ThreadPoolExecutor(4) as pool:
@@ -132,11 +131,11 @@ def test_threads_with_caches_that_overflow_give_the_same_ids(monkeypatch):
 
 
 def test_a_pattern_that_outgrows_its_tables_is_refused_on_every_later_call():
-    splitter = Splitter(Split("[中я]*я[中я]{12}"))
-    assert len(splitter.parts(spans_of(*utf8_rows(["a"])), Scratch())[0]) == 1
+    splitter = Splitter(SplitStep("[中я]*я[中я]{12}"))
+    assert len(splitter.parts(spans_of(*utf8_rows(["a"])), ScratchArrays())[0]) == 1
     for _ in range(2):
-        with pytest.raises(Unsupported, match="states"):
-            splitter.parts(spans_of(*utf8_rows(["中я"])), Scratch())
+        with pytest.raises(UnsupportedTokenizer, match="states"):
+            splitter.parts(spans_of(*utf8_rows(["中я"])), ScratchArrays())
 
 
 def _pattern(rng, depth=2):
@@ -161,10 +160,10 @@ def test_a_random_pattern_splits_as_in_the_library_or_is_refused():
     behaviors = {"Isolated": "isolated", "Removed": "removed", "Contiguous": "contiguous"}
     behaviors |= {"MergedWithPrevious": "merged_with_previous", "MergedWithNext": "merged_with_next"}
     for _ in range(250):
-        step = Split(_pattern(rng, 1), rng.choice(list(behaviors)), rng.random() < 0.3)
+        step = SplitStep(_pattern(rng, 1), rng.choice(list(behaviors)), rng.random() < 0.3)
         try:
-            starts, ends, _ = Splitter(step).parts(spans, Scratch())
-        except Unsupported:
+            starts, ends, _ = Splitter(step).parts(spans, ScratchArrays())
+        except UnsupportedTokenizer:
             continue
         accepted += 1
         split = pre_tokenizers.Split(Regex(step.pattern), behaviors[step.behavior], step.invert)
@@ -193,13 +192,13 @@ def test_real_vocabularies_give_the_ids_of_the_library(name):
     recipe = recipe_of(reference)
     assert differing(pipeline.Pipeline(recipe), reference, rows) == []
     parts = [f"{row}a b\nc" for row in rows[:1500]]
-    fragments = list(_fragments(map(str.encode, parts), split_point(recipe)))
-    assert len(fragments) > 1500
+    pairs = list(fragments(parts, split_point(recipe)))
+    assert len(pairs) > 1500
 
     def ids(text):
         return reference.encode(text, add_special_tokens=False).ids
 
-    joined = [token for context, text in fragments for token in ids(context + text)[len(ids(context)) :]]
+    joined = [token for context, text in pairs for token in ids(context + text)[len(ids(context)) :]]
     assert joined == ids("".join(parts))
 
 

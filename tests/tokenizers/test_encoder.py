@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prep import PrepError
-from prep.tokenizers import fast
+from prep.tokenizers import with_gigatoken
 from prep.tokenizers.documents import blocks
 from prep.tokenizers.encoder import Encoder
 from prep.tokenizers.lookup import find_tokenizer
@@ -50,7 +50,8 @@ def test_the_fast_path_equals_tiktoken_on_every_code_point(encoder, span):
 
 def test_gigatoken_alone_differs_on_a_letter_that_tiktoken_does_not_know(tokenizer, encoder):
     text = "\u088f's"
-    assert tokenizer.fast.own.new_fast().encode(text).tolist() != gpt2().encode_ordinary(text)
+    alone = with_gigatoken._from_encoding(tokenizer.source).new()
+    assert alone.encode(text).tolist() != gpt2().encode_ordinary(text)
     assert ids_of(encoder, ["a", text, "b"]) == reference(["a", text, "b"])
 
 
@@ -63,7 +64,7 @@ def test_any_rows_equal_tiktoken(encoder, rows):
 def test_wide_code_points_are_found_whether_rare_or_common(size, places):
     data = np.full(size, 0xDF, np.uint8)
     data[[at for at in places if at < size]] = 0xE0
-    assert sorted(fast._wide_starts(data)) == sorted({at for at in places if at < size})
+    assert sorted(with_gigatoken._wide_starts(data)) == sorted({at for at in places if at < size})
 
 
 @given(st.lists(TRICKY.map("".join)))
@@ -89,9 +90,10 @@ def test_a_difference_in_the_sample_stops_the_run(tokenizer):
 
 def test_the_word_cache_is_replaced_when_memory_grows(tokenizer, monkeypatch):
     made, resident = [], iter(range(1, 10**12, 50 << 20))
-    monkeypatch.setattr(fast, "_resident_bytes", lambda: next(resident))
-    own = tokenizer.fast.own
-    counting = dataclasses.replace(own, new_fast=lambda: made.append(1) or own.new_fast())
-    encoder = Encoder(dataclasses.replace(tokenizer, fast=dataclasses.replace(tokenizer.fast, own=counting)))
+    monkeypatch.setattr(with_gigatoken, "_resident_bytes", lambda: next(resident))
+    translation, code_points = with_gigatoken._prepared(tokenizer.source)
+    counting = translation._replace(new=lambda: made.append(1) or translation.new())
+    monkeypatch.setattr(with_gigatoken, "_prepared", lambda _: (counting, code_points))
+    encoder = Encoder(tokenizer)
     assert [ids_of(encoder, ["a b"]) for _ in range(10)] == [reference(["a b"])] * 10
     assert 1 < len(made) < 5

@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 import prep
-from prep.tokenizers import compiled_path
+from prep.tokenizers import engines
 from prep.tokenizers.encoder import Encoder
 from prep.tokenizers.lookup import find_tokenizer
 from tests import tokenizer_families as families
@@ -74,7 +74,7 @@ def test_a_difference_in_the_sample_stops_the_run():
 
 
 def test_the_kernels_take_over_once_enough_text_has_come(monkeypatch):
-    monkeypatch.setattr(compiled_path, "SMALL_JOB_BYTES", 20)
+    monkeypatch.setattr(engines, "SMALL_JOB_BYTES", 20)
     reference = families.SMALL["Mistral"]()
     encoder = Encoder(loaded(reference), expected_bytes=19)
     for engine in "tokenizers", "numba":
@@ -83,7 +83,7 @@ def test_the_kernels_take_over_once_enough_text_has_come(monkeypatch):
 
 
 def test_one_long_text_starts_the_kernels_in_a_small_job(monkeypatch):
-    monkeypatch.setattr(compiled_path, "_LONG_TEXT_BYTES", 20)
+    monkeypatch.setattr(engines, "_LONG_TEXT_BYTES", 20)
     encoder = Encoder(loaded(families.SMALL["Mistral"]()))
     for size, engine in (19, "tokenizers"), (20, "numba"):
         ids_of(encoder, "a" * size)
@@ -91,12 +91,35 @@ def test_one_long_text_starts_the_kernels_in_a_small_job(monkeypatch):
 
 
 def test_gigatoken_passes_documents_with_added_tokens_on_to_the_kernels(monkeypatch):
-    monkeypatch.setattr(compiled_path, "SMALL_JOB_BYTES", 0)
+    monkeypatch.setattr(engines, "SMALL_JOB_BYTES", 0)
     reference = made.byte_level(made.QWEN2, normalizers.NFC(), ["<think>"])
     encoder = Encoder(loaded(reference))
     for rows in ["a<think>e\u0301", "b"], ["a<think>e\u0301", "plain " * 50, "語\u088f's"]:
         right = [token for row in rows for token in (*reference.encode(row).ids, encoder.eot)]
         assert encoder.encode(pa.array(rows, pa.large_string())).ids.tolist() == right
+    assert encoder.engine == "gigatoken"
+
+
+def test_gigatoken_that_fails_the_first_comparison_gives_way_with_a_warning(caplog):
+    tokenizer = find_tokenizer("gpt2").load()
+
+    def encode(rows):
+        return tokenizer.encode([row.replace("Hello", "Bye") for row in rows])
+
+    encoder = Encoder(dataclasses.replace(tokenizer, encode=encode))
+    assert ids_of(encoder, "Hello") == encode(["Hello"])[0].tolist()
+    assert encoder.engine == "tiktoken"
+    assert "gigatoken failed a comparison" in caplog.text
+
+
+def test_documents_that_gigatoken_passes_on_reach_the_library_if_the_kernels_refuse(monkeypatch):
+    monkeypatch.setattr(engines, "SMALL_JOB_BYTES", 0)
+    reference = made.byte_level(made.QWEN2, normalizers.NFC(), ["\xe9!", "e\u0301!"])
+    tokenizer = loaded(reference)
+    assert "equal once normalised" in engines.Engines(tokenizer, ["numba"]).choice[1]
+    encoder = Encoder(tokenizer)
+    for text in "e\u0301 one", "e\u0301 two", "語":
+        assert ids_of(encoder, text) == reference.encode(text).ids
     assert encoder.engine == "gigatoken"
 
 
@@ -110,7 +133,7 @@ def test_a_small_job_does_not_import_numba_and_says_why(cli):
 
 
 def test_both_engines_write_the_same_bytes_and_record_their_reason(monkeypatch):
-    monkeypatch.setattr(compiled_path, "SMALL_JOB_BYTES", 1000)
+    monkeypatch.setattr(engines, "SMALL_JOB_BYTES", 1000)
     write_corpus()
     keys = {"dataset": "in.jsonl", "tokenizer.name": "./t", "val_tokens": 0, "tracking": "none"}
     [fast], [slow] = (prep.run("tokenize", out=name, engine=name, **keys) for name in ("auto", "reference"))

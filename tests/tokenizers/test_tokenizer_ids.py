@@ -46,7 +46,7 @@ PLUGINS = {
 }
 BERT, SMOL = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M"
 HUB = ["openai-community/gpt2", "FacebookAI/roberta-base", SMOL, BERT]
-SLOW = {"lowercase", "possessive", "my_own", SMOL, BERT}
+SLOW = {"neox", "lowercase", "possessive", "my_own", SMOL, BERT}
 
 
 @pytest.fixture
@@ -102,6 +102,7 @@ def test_the_ids_equal_those_of_the_reference(name, load, tmp_path):
     assert encoder.engine == (tokenizer.library if name in SLOW else "gigatoken")
     rows = [*made.noise(1200), *texts(50), "\u088f's a\u0295A ..\u0897", " ".join(texts(500))]
     assert differing(encoder, reference, rows) == []
+    assert name in SLOW or encoder.engine == "gigatoken"
     assert differing(Encoder(tokenizer, fast=False), reference, rows[-200:]) == []
     parts = [row.encode() for row in made.noise(400, 3)]
     documents = Encoder(tokenizer, fast=False).encode_long(parts, tmp_path)

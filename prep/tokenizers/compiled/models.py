@@ -8,21 +8,25 @@ import numpy as np
 from prep.core.arrays import Array
 from prep.core.compiled import kernel
 from prep.core.ragged import Ragged, utf8_rows
-from prep.tokenizers.compiled.characters import BLOCK, BLOCKS
-from prep.tokenizers.compiled.memory import decode, get, load, prefetch, put
-from prep.tokenizers.compiled.spans import Spans
-from prep.tokenizers.compiled.steps import Recipe
-from prep.tokenizers.compiled.tables import (
+from prep.tokenizers.compiled.memory import (
     LOW,
     ROOT,
+    Spans,
     child,
+    decode,
     find,
+    get,
     hash_table,
     home,
+    load,
     longest,
+    prefetch,
+    put,
     trie,
     whole,
 )
+from prep.tokenizers.compiled.regex import BLOCK, BLOCKS
+from prep.tokenizers.compiled.steps import TokenizerRecipe
 from prep.tokenizers.tokenizer import BYTE_TOKENS, Json
 
 Model = Callable[[Spans], Ragged]
@@ -33,7 +37,7 @@ _SCANNED = 24
 _UNKNOWN_PENALTY = 10.0
 
 
-def load_model(recipe: Recipe) -> Model:
+def load_model(recipe: TokenizerRecipe) -> Model:
     return {"BPE": _load_bpe, "Unigram": _load_unigram, "WordPiece": _load_wordpiece}[recipe.kind](recipe)
 
 
@@ -57,7 +61,7 @@ def _byte_ids(model: Json, vocab: dict[str, int]) -> Array:
     return np.array([vocab.get(name, -1) if model.get("byte_fallback") else -1 for name in BYTE_TOKENS])
 
 
-def _load_bpe(recipe: Recipe) -> Model:
+def _load_bpe(recipe: TokenizerRecipe) -> Model:
     model, vocab = recipe.model, recipe.model["vocab"]
     char_ids = np.zeros(BLOCKS * BLOCK, np.uint32)  # one more than the id, so that unused pages stay free
     for token, number in vocab.items():
@@ -73,7 +77,7 @@ def _load_bpe(recipe: Recipe) -> Model:
     return _model(_bpe, char_ids, _byte_ids(model, vocab), merges, words, *options, scratch=5)
 
 
-def _load_unigram(recipe: Recipe) -> Model:
+def _load_unigram(recipe: TokenizerRecipe) -> Model:
     # The library's own scores: its JSON parser may round the last bit differently, which decides ties.
     model = json.loads(recipe.reference.model.__getstate__())
     vocab = {piece: number for number, (piece, _) in enumerate(model["vocab"])}
@@ -82,7 +86,7 @@ def _load_unigram(recipe: Recipe) -> Model:
     return _model(_unigram, _vocabulary_trie(vocab), scores, _byte_ids(model, vocab), *unknown, scratch=3)
 
 
-def _load_wordpiece(recipe: Recipe) -> Model:
+def _load_wordpiece(recipe: TokenizerRecipe) -> Model:
     model, vocab = recipe.reference.model, recipe.model["vocab"]
     prefix = utf8_rows([model.continuing_subword_prefix]).values
     options = prefix, vocab[model.unk_token], model.max_input_chars_per_word

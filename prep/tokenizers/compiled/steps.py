@@ -1,8 +1,9 @@
-"""Reads a loaded tokenizer as a list of simple steps from text to words. It needs no numba."""
+"""Reads a loaded tokenizer as a list of simple steps from text to words, and finds where they cut. No numba."""
 
 import collections
 import itertools
 import json
+import re
 import string
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,10 +11,18 @@ from typing import Any
 
 import tokenizers
 
-from prep.tokenizers.compiled.characters import NOT_SPACE, NUMERIC, PUNCTUATION, SIGN, SPACE, WORD
-from prep.tokenizers.compiled.regex import ANY, literal, parse
-from prep.tokenizers.patterns import WORD_PATTERNS
-from prep.tokenizers.tokenizer import BYTE_TOKENS, Json, Unsupported, leaves
+from prep.tokenizers.compiled.regex import (
+    ANY,
+    NOT_SPACE,
+    NUMERIC,
+    PUNCTUATION,
+    SIGN,
+    SPACE,
+    WORD,
+    literal,
+    parse,
+)
+from prep.tokenizers.tokenizer import BYTE_TOKENS, WORD_PATTERNS, Json, UnsupportedTokenizer, leaves
 
 META_SPACE = "▁"
 LETTERS = string.ascii_lowercase + "".join(
@@ -75,7 +84,7 @@ class Replace:
 
 
 @dataclass(frozen=True)
-class Prefix:
+class Prepend:
     text: str
     unless: str = ""
     """A part that begins with one of these characters gets none."""
@@ -83,7 +92,7 @@ class Prefix:
 
 
 @dataclass(frozen=True)
-class Split:
+class SplitStep:
     pattern: str
     behavior: str = "Isolated"
     invert: bool = False
@@ -98,13 +107,13 @@ class ByteLetters:
     """Writes each byte as the letter that stands for it in a byte-level vocabulary."""
 
 
-Step = Added | Normalize | Strip | Replace | Prefix | Split | ByteLetters
+Step = Added | Normalize | Strip | Replace | Prepend | SplitStep | ByteLetters
 SPACE_TO_META = Replace(literal(" "), META_SPACE)
-AT_SPACES = Split(f"{SPACE}*{NOT_SPACE}+|{SPACE}+", cuts_after=LETTERS)
+AT_SPACES = SplitStep(f"{SPACE}*{NOT_SPACE}+|{SPACE}+", cuts_after=LETTERS)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TokenizerRecipe:
     steps: tuple[Step, ...]
     kind: str
     """BPE, Unigram or WordPiece."""
@@ -120,8 +129,8 @@ class Recipe:
         return "SentencePiece BPE" if META_SPACE in self.model["vocab"] else "BPE"
 
 
-def read_recipe(reference: Any, model: Json) -> Recipe:
-    """Return the steps of a `tokenizers.Tokenizer`, or raise Unsupported with the part that has none."""
+def read_recipe(reference: Any, model: Json) -> TokenizerRecipe:
+    """Return the steps of a `tokenizers.Tokenizer`, or raise UnsupportedTokenizer with the part that has none."""
     kind = type(reference.model).__name__
     _check_model(kind, model)
     steps: list[Step] = [*_added(reference, normalized=False)]
@@ -137,27 +146,27 @@ def read_recipe(reference: Any, model: Json) -> Recipe:
         # Words are cut before their spaces are replaced, so that the cache also saves that work.
         at = len(steps) - (steps[-1:] == [SPACE_TO_META])
         steps[at:at] = _uncrossed_cuts(model, spaces_too=at < len(steps))
-    if sum(isinstance(step, Prefix) and step.first_only for step in steps) > 1:
-        raise Unsupported("two Metaspace pre-tokenizers that prefix the first word")
+    if sum(isinstance(step, Prepend) and step.first_only for step in steps) > 1:
+        raise UnsupportedTokenizer("two Metaspace pre-tokenizers that prefix the first word")
     for step in steps:
-        if isinstance(step, Split | Replace):
+        if isinstance(step, SplitStep | Replace):
             parse(step.pattern)
-    return Recipe(tuple(steps), kind, model, reference)
+    return TokenizerRecipe(tuple(steps), kind, model, reference)
 
 
 def _check_model(kind: str, model: Json) -> None:
     if kind not in ("BPE", "Unigram", "WordPiece"):
-        raise Unsupported(f"the {kind} model")
+        raise UnsupportedTokenizer(f"the {kind} model")
     if kind == "Unigram":
         if model.get("unk_id") is None:
-            raise Unsupported("Unigram without an unknown token")
+            raise UnsupportedTokenizer("Unigram without an unknown token")
         return
     if model.get("unk_token") is not None and model["unk_token"] not in model["vocab"]:
-        raise Unsupported("an unknown token that is not in the vocabulary")
+        raise UnsupportedTokenizer("an unknown token that is not in the vocabulary")
     if kind == "BPE" and (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")):
-        raise Unsupported("BPE with a subword prefix or suffix")
+        raise UnsupportedTokenizer("BPE with a subword prefix or suffix")
     if len(set(model["vocab"].values())) < len(model["vocab"]):
-        raise Unsupported("two tokens with one id")
+        raise UnsupportedTokenizer("two tokens with one id")
 
 
 def _configs(component: Any) -> list[Json]:
@@ -183,9 +192,9 @@ def _added(reference: Any, normalized: bool) -> Iterator[Added]:
     if not active:
         return
     if len({token.text for token in tokens}) < len(tokens):
-        raise Unsupported("added tokens that are equal once normalised")
+        raise UnsupportedTokenizer("added tokens that are equal once normalised")
     if any(token.rstrip for token in active) and any(t.lstrip and t.text[0].isspace() for t in active):
-        raise Unsupported("added tokens that strip each other")
+        raise UnsupportedTokenizer("added tokens that strip each other")
     yield Added(tuple(tokens))
 
 
@@ -201,43 +210,47 @@ def _normalizer(config: Json) -> list[Step]:
         case "Replace":
             return [Replace(_pattern(config), config["content"])]
         case "Prepend" if config["prepend"]:
-            return [Prefix(config["prepend"])]
+            return [Prepend(config["prepend"])]
         case "Strip":
             return [Strip(config["strip_left"], config["strip_right"])]
-    raise Unsupported(f"the {config['type']} normalizer")
+    raise UnsupportedTokenizer(f"the {config['type']} normalizer")
 
 
 def _pre_tokenizer(config: Json) -> list[Step]:
     # The first split changes no result. It is the faster kind, and the cache follows it.
-    at_spaces: list[Step] = [AT_SPACES, Split(f"{SPACE}+", "Removed")]
+    at_spaces: list[Step] = [AT_SPACES, SplitStep(f"{SPACE}+", "Removed")]
     match config["type"]:
         case "ByteLevel":
-            prefix = [Prefix(" ", unless=" ")] * config["add_prefix_space"]
-            return [*prefix, *[Split(_BYTE_LEVEL, cuts_after=LETTERS)] * config["use_regex"], ByteLetters()]
+            prefix = [Prepend(" ", unless=" ")] * config["add_prefix_space"]
+            return [
+                *prefix,
+                *[SplitStep(_BYTE_LEVEL, cuts_after=LETTERS)] * config["use_regex"],
+                ByteLetters(),
+            ]
         case "Split":
             known = _pattern(config) in WORD_PATTERNS and config["behavior"] == "Isolated"
-            return [Split(_pattern(config), config["behavior"], config["invert"], LETTERS * known)]
+            return [SplitStep(_pattern(config), config["behavior"], config["invert"], LETTERS * known)]
         case "Digits":
-            return [Split(NUMERIC if config["individual_digits"] else f"{NUMERIC}+")]
+            return [SplitStep(NUMERIC if config["individual_digits"] else f"{NUMERIC}+")]
         case "Punctuation":
-            return [Split(PUNCTUATION, config["behavior"])]
+            return [SplitStep(PUNCTUATION, config["behavior"])]
         case "CharDelimiterSplit":
-            return [Split(literal(config["delimiter"]), "Removed")]
+            return [SplitStep(literal(config["delimiter"]), "Removed")]
         case "WhitespaceSplit":
             return at_spaces
         case "Whitespace":
-            return [*at_spaces, Split(f"{WORD}+|{SIGN}+")]
+            return [*at_spaces, SplitStep(f"{WORD}+|{SIGN}+")]
         case "BertPreTokenizer":
-            return [*at_spaces, Split(PUNCTUATION)]
+            return [*at_spaces, SplitStep(PUNCTUATION)]
         case "Metaspace":
             mark, scheme = config["replacement"], config["prepend_scheme"]
             both = literal(f" {mark}")
             return [
-                *[Prefix(mark, f" {mark}", scheme == "first")] * (scheme != "never"),
-                *[Split(f"[{both}][^{both}]*|[^{both}]+", cuts_after=LETTERS)] * config["split"],
+                *[Prepend(mark, f" {mark}", scheme == "first")] * (scheme != "never"),
+                *[SplitStep(f"[{both}][^{both}]*|[^{both}]+", cuts_after=LETTERS)] * config["split"],
                 Replace(literal(" "), mark),
             ]
-    raise Unsupported(f"the {config['type']} pre-tokenizer")
+    raise UnsupportedTokenizer(f"the {config['type']} pre-tokenizer")
 
 
 def _uncrossed_cuts(model: Json, spaces_too: bool) -> list[Step]:
@@ -274,4 +287,96 @@ def _uncrossed_cuts(model: Json, spaces_too: bool) -> list[Step]:
         goes_on.append(f"[{one_of(chars)}](?![{one_of(nexts)}])" if nexts else f"[{one_of(chars)}]")
     letters = "".join(c for c in LETTERS if spaces_too and META_SPACE not in followers.get(c, ()))
     lines = "\n" not in followers and bool(none_unknown or "\n" in vocab)
-    return [Split(f"(?:{'|'.join(goes_on)})*{ANY}", cuts_after=letters, cuts_lines=lines)]
+    return [SplitStep(f"(?:{'|'.join(goes_on)})*{ANY}", cuts_after=letters, cuts_lines=lines)]
+
+
+_SAFE_PATTERNS = {NUMERIC, f"{NUMERIC}+", PUNCTUATION, r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+", " {2,}"}
+"""These match no letter of `LETTERS`, single space or newline, and do not look at what follows."""
+
+
+def split_point(recipe: TokenizerRecipe) -> re.Pattern[str] | None:
+    """Return a pattern for the places where a step is known to cut, or None if there are none.
+
+    If its group `dropped` matches, the second part begins after it: the tokenizer puts that space back.
+    If its group `line` matches, the second part is encoded after a newline, whose ids are then left out.
+    """
+    pattern = "|".join(filter(None, (_between_words(recipe), _between_lines(recipe))))
+    return re.compile(pattern) if pattern else None
+
+
+def _between_lines(recipe: TokenizerRecipe) -> str | None:
+    """Return a pattern for the starts of lines. Unlike spaces, they also occur in Chinese text and in tables."""
+    start, newline, next_kept = r"(?<=\n)(?P<line>)", "\n", True
+    for step in recipe.steps:
+        match step:
+            case Added(tokens):
+                if any((token.lstrip or token.rstrip) and not token.as_text for token in tokens):
+                    return None
+                if holding := [token for token in tokens if newline in token.text]:
+                    return start + r"(?=[^\n])" if next_kept and _take_all_newlines(holding) else None
+            case _ if step == AT_SPACES:
+                return start
+            case _ if newline != "\n":
+                return None
+            case SplitStep(cuts_lines=True) | SplitStep("[\r\n]" | r"[\r\n]", "Isolated"):
+                return start
+            case SplitStep(pattern, "Isolated") if pattern in WORD_PATTERNS and next_kept:
+                return start + r"(?=[^\W_])"
+            case Normalize(config):
+                normalize = step.function()
+                newline, next_kept = normalize("\n"), next_kept and config["type"] == "NFC"
+                if newline not in ("\n", " ") or not normalize("\r\n").endswith(newline):
+                    return None
+            case SplitStep(pattern, "Isolated") if pattern in _SAFE_PATTERNS:
+                pass
+            case _ if isinstance(step, Prepend) or step == SPACE_TO_META:
+                pass
+            case _:
+                return None
+    return None
+
+
+def _take_all_newlines(tokens: list[AddedToken]) -> bool:
+    """Tell whether every run of newlines is matched by these tokens, and nothing with it, as in Gemma."""
+    plain = all(set(token.text) == {"\n"} and not (token.as_text or token.single_word) for token in tokens)
+    return plain and any(token.text == "\n" for token in tokens)
+
+
+def _between_words(recipe: TokenizerRecipe) -> str | None:
+    """Return a pattern for spaces between two letters."""
+    letters, dropped = LETTERS, False
+    has_added = any(isinstance(step, Added) for step in recipe.steps)
+    for done, step in enumerate(recipe.steps):
+        match step:
+            case SplitStep(cuts_after=cuts_after) if cuts_after:
+                prefixes = [later for later in recipe.steps[done:] if isinstance(later, Prepend)]
+                if step != AT_SPACES and any(prefix.first_only for prefix in prefixes):
+                    return None  # the word at the cut would count as the first
+                letters = "".join(letter for letter in letters if letter in cuts_after)
+                space = "(?P<dropped> )" if dropped else " "
+                return f"(?<=[{letters}]){space}(?=[{letters}])" if letters else None
+            case Normalize():
+                normalize = step.function()
+                letters = "".join(c for c in letters if normalize(f"{c} {c}") == f"{c} {c}")
+            case Added(tokens) if not any(map(_reaches_a_space, tokens)):
+                pass
+            case SplitStep(pattern, "Isolated") | Replace(pattern) if pattern in _SAFE_PATTERNS:
+                pass
+            case Strip(left=False):
+                pass
+            case Prepend(unless=unless) if " " in unless and not dropped:
+                pass
+            case Prepend(text) if text == META_SPACE and recipe.steps[:1] == (step,) and not has_added:
+                if recipe.steps[-1] != SPACE_TO_META or len(recipe.steps) != 3:
+                    return None
+                dropped = True
+            case _:
+                return None
+    return None
+
+
+def _reaches_a_space(token: AddedToken) -> bool:
+    """Tell whether a token can take in a space that stands between two letters."""
+    text = token.text.replace(META_SPACE, " ")
+    strips = (token.lstrip or token.rstrip) and not token.as_text
+    return strips or text == " " or bool(re.search(r"\w | \w", text))

@@ -1,4 +1,4 @@
-"""Loads a `tokenizer.json` for tokenizers (the reference), and for the fast paths that it suits."""
+"""Loads a tokenizer into its reference library, tiktoken or tokenizers, which defines the right ids."""
 
 import functools
 import itertools
@@ -7,40 +7,126 @@ import logging
 import os
 import re
 import secrets
-import unicodedata
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import tokenizers
 
 from prep.core.arrays import Array
 from prep.core.errors import InputError
-from prep.tokenizers import probes
-from prep.tokenizers.patterns import GPT2, IN_TOKENIZERS, SPACE_SPLIT
 from prep.tokenizers.tokenizer import (
+    BYTE_OF_LETTER,
     BYTE_TOKENS,
+    CL100K,
+    GPT2,
+    IN_TIKTOKEN,
+    IN_TOKENIZERS,
     NO_EOS,
-    EnginePair,
-    FastPathSpec,
+    SPACE_SPLIT,
     Json,
+    Pattern,
     Tokenizer,
+    fragments,
     leaves,
     panics_as_errors,
     vocabulary_of,
 )
 
+if TYPE_CHECKING:
+    from tiktoken import Encoding
+
+    from prep.tokenizers.compiled.steps import TokenizerRecipe
+
 log = logging.getLogger(__name__)
+
+_BLANK = "\t\v\f \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
+_LONG_RUN = 10_000
+_LONG_BLANKS = re.compile(f"(?<![{_BLANK}])[{_BLANK}]{{{_LONG_RUN},}}+(?![\r\n])")
+_LONG_SPACE = re.compile(f"(?<![{_BLANK}\r\n])[{_BLANK}\r\n]{{{_LONG_RUN},}}")
+
+
+def gpt2_encoding(vocabulary: Path) -> "Encoding":
+    """Build GPT-2's encoding from the hub's `vocab.json`."""
+    import tiktoken
+
+    ids = json.loads(vocabulary.read_bytes())
+    specials = {"<|endoftext|>": ids.pop("<|endoftext|>")}
+    ranks = {t.translate(BYTE_OF_LETTER).encode("latin-1"): rank for t, rank in ids.items()}
+    return tiktoken.Encoding("gpt2", pat_str=GPT2.regex, mergeable_ranks=ranks, special_tokens=specials)
+
+
+def load_encoding(encoding: "Encoding") -> Tokenizer:
+    pattern = IN_TIKTOKEN.get(encoding._pat_str)
+
+    def decode(ids: Sequence[int]) -> str:
+        return b"".join(map(token_bytes, ids)).decode(errors="replace")
+
+    def token_bytes(token: int) -> bytes:
+        try:
+            return encoding.decode_single_token_bytes(token)
+        except KeyError:  # the ids of an encoding may have gaps
+            return "\ufffd".encode()
+
+    encode = functools.partial(_encode_with_tiktoken, encoding, pattern)
+    split_point = pattern.split_point if pattern else None
+    return Tokenizer("tiktoken", encoding.n_vocab, NO_EOS, encode, decode, encoding, split_point)
+
+
+def _encode_with_tiktoken(encoding: "Encoding", pattern: Pattern | None, texts: Sequence[str]) -> list[Array]:
+    done: list[Array] = []
+    try:
+        with panics_as_errors():
+            for text in texts:
+                if pattern and len(text) >= 10 * _LONG_RUN:
+                    encoded = _around_long_spaces(encoding, pattern, text)
+                    done.append(np.fromiter(itertools.chain.from_iterable(encoded), np.uint32))
+                else:
+                    done.append(np.array(encoding.encode_ordinary(text), np.uint32))
+    except (RuntimeError, ValueError) as error:
+        raise InputError(
+            f"tiktoken's {encoding.name} fails on the document that begins {texts[len(done)][:60]!r}: "
+            f"{error}\nA very long run of white space is the usual cause. Shorten it or drop the document."
+        ) from None
+    return done
+
+
+def _around_long_spaces(encoding: "Encoding", pattern: Pattern, text: str) -> Iterator[list[int]]:
+    """Encode long runs of spaces separately, since tiktoken's regex panics on a million of them.
+
+    A run is one word, without its last space if text follows.
+    """
+    at = 0
+    for run in (_LONG_BLANKS if pattern.by_line else _LONG_SPACE).finditer(text):
+        if run.end() == len(text) and pattern is CL100K:
+            break  # it takes all white space at the end as one word, and without backtracking
+        yield encoding.encode_ordinary(text[at : run.start()])
+        at = run.end() - (run.end() < len(text))
+        yield encoding._encode_single_piece(text[run.start() : at])
+    yield encoding.encode_ordinary(text[at:])
+
 
 _BATCH_CHARS = 1 << 16
 """The library needs several hundred bytes of memory per character in a batch."""
-_MAX_ADDED_CHARS = 50_000
-_NOT_IN_UTF8 = {0xC0, 0xC1, *range(0xF5, 0x100)}
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedJson:
+    """A `tokenizer.json`, and the `tokenizers.Tokenizer` that was loaded from it."""
+
+    spec: Json
+    reference: Any
+
+    @functools.cached_property
+    def recipe(self) -> "TokenizerRecipe":
+        """Its steps, for the kernels. Raises UnsupportedTokenizer."""
+        from prep.tokenizers.compiled.steps import read_recipe
+
+        return read_recipe(self.reference, self.spec["model"])
 
 
 def load_json(spec: Json, path: str) -> Tokenizer:
-    # prep runs its own threads, and this is the only way to turn the library's thread pool off.
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if spec["model"].get("dropout"):
         log.warning("%s has BPE dropout, which draws other ids each time. It is turned off.", path)
     mark = secrets.token_hex(16)
@@ -48,47 +134,44 @@ def load_json(spec: Json, path: str) -> Tokenizer:
     reference = _reference(spec, path)
     reference.encode_special_tokens = True
     # The library numbers added tokens itself, whatever the file says.
-    held = {token.content: number for number, token in reference.get_added_tokens_decoder().items()}
     for token in spec["added_tokens"]:
         if (number := reference.token_to_id(token["content"])) not in (token["id"], None):
             raise InputError(
                 f"{path} gives {token['content'].removesuffix(mark)!r} the id {token['id']}, but tokenizers "
                 f"loads it as {number}.\nLoad and save it with tokenizers to fix its ids."
             )
-    size = max([*vocabulary_of(spec["model"]).values(), *held.values()]) + 1
-    split_point = _split_point(spec)
-    return Tokenizer(
-        "tokenizers",
-        size,
-        NO_EOS,
-        functools.partial(_encode, reference, split_point),
-        lambda ids: reference.decode(list(ids), skip_special_tokens=False).replace(mark, ""),
-        _fast(spec, reference),
-        split_point,
-        recipe=_recipe(reference, spec),
-    )
+    return _tokenizer(spec, reference, _split_point(spec), mark)
 
 
 def load_matching_specials(spec: Json, path: str) -> tuple[Tokenizer, Any]:
     """Load a tokenizer that finds special tokens in the text, as chats need. Return the library's object too."""
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     model = spec["model"]
     if "merges" in model:
         model["dropout"] = None
         model["merges"] = [tuple(m.split(" ") if isinstance(m, str) else m) for m in model["merges"]]
     reference = _reference(spec, path)
-    tokenizer = Tokenizer(
+    return _tokenizer(spec, reference), reference
+
+
+def _tokenizer(
+    spec: Json, reference: Any, split_point: re.Pattern[str] | None = None, mark: str = ""
+) -> Tokenizer:
+    return Tokenizer(
         "tokenizers",
-        max([*vocabulary_of(model).values(), *reference.get_added_tokens_decoder()]) + 1,
+        max([*vocabulary_of(spec["model"]).values(), *reference.get_added_tokens_decoder()]) + 1,
         NO_EOS,
-        functools.partial(_encode, reference, None),
-        lambda ids: reference.decode(list(ids), skip_special_tokens=False),
-        recipe=_recipe(reference, spec),
+        functools.partial(encode_with_tokenizers, reference, split_point),
+        lambda ids: reference.decode(list(ids), skip_special_tokens=False).replace(mark, ""),
+        LoadedJson(spec, reference),
+        split_point,
     )
-    return tokenizer, reference
 
 
 def _reference(spec: Json, path: str) -> Any:
+    import tokenizers
+
+    # prep runs its own threads, and this is the only way to turn the library's thread pool off.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     bare = spec | {"truncation": None, "padding": None, "post_processor": None}
     try:
         with panics_as_errors():
@@ -104,16 +187,6 @@ def _reference(spec: Json, path: str) -> Any:
                 'cannot encode with an empty token.\nSet "normalized" to false for that token.'
             )
     return reference
-
-
-def _recipe(reference: Any, spec: Json) -> Callable[[], Any]:
-    @functools.cache
-    def read() -> Any:
-        from prep.tokenizers.compiled.steps import read_recipe
-
-        return read_recipe(reference, spec["model"])
-
-    return read
 
 
 def _specials_hidden(spec: Json, mark: str) -> Json:
@@ -150,8 +223,10 @@ def _specials_hidden(spec: Json, mark: str) -> Json:
     return spec | {"model": model, "added_tokens": added}
 
 
-def _encode(reference: Any, split_point: re.Pattern[str] | None, texts: Sequence[str]) -> list[Array]:
-    parts: list[list[Array]] = [[] for _ in texts]
+def encode_with_tokenizers(
+    reference: Any, split_point: re.Pattern[str] | None, texts: Sequence[str]
+) -> list[Array]:
+    encoded: list[list[Array]] = [[] for _ in texts]
     for batch in _batches(texts, split_point):
         try:
             with panics_as_errors():  # unlike `encode`, the batch calls release the GIL
@@ -162,23 +237,18 @@ def _encode(reference: Any, split_point: re.Pattern[str] | None, texts: Sequence
                 "\nDrop that document, or choose a tokenizer that can encode it."
             ) from None
         for (row, _), encoding in zip(batch, done, strict=True):
-            parts[row].append(np.array(encoding.ids, np.uint32))
-    return [each[0] if len(each) == 1 else np.concatenate(each) for each in parts]
+            encoded[row].append(np.array(encoding.ids, np.uint32))
+    return [each[0] if len(each) == 1 else np.concatenate(each) for each in encoded]
 
 
 def _batches(texts: Sequence[str], split_point: re.Pattern[str] | None) -> Iterator[list[tuple[int, str]]]:
     batch: list[tuple[int, str]] = []
     size = 0
     for row, text in enumerate(texts):
-        cuts = [0]
-        while split_point and len(text) > cuts[-1] + _BATCH_CHARS:
-            found = split_point.search(text, cuts[-1] + _BATCH_CHARS)
-            if not found:
-                break
-            cuts.append(found.start())
-        for start, end in itertools.pairwise([*cuts, len(text)]):
-            batch.append((row, text[start:end]))
-            if (size := size + end - start + 8) >= _BATCH_CHARS:
+        stream = (text[at : at + _BATCH_CHARS] for at in range(0, len(text), _BATCH_CHARS))
+        for _, fragment in fragments(stream, split_point) if len(text) > _BATCH_CHARS else [("", text)]:
+            batch.append((row, fragment))
+            if (size := size + len(fragment) + 8) >= _BATCH_CHARS:
                 yield batch
                 batch, size = [], 0
     if batch:
@@ -189,7 +259,7 @@ def _kinds(step: Json | None) -> list[str]:
     return [each["type"] for each in leaves(step)]
 
 
-def _byte_level(spec: Json) -> tuple[Json, re.Pattern[str]] | None:
+def byte_level_pattern(spec: Json) -> tuple[Json, re.Pattern[str]] | None:
     """Return the pre-tokenizer for gigatoken and its split point, or None if its pattern is not a tested one."""
     steps, kinds = leaves(spec.get("pre_tokenizer")), _kinds(spec.get("pre_tokenizer"))
     if set(_kinds(spec.get("normalizer"))) - {"NFC"} or kinds[-1:] != ["ByteLevel"]:
@@ -208,7 +278,7 @@ def _byte_level(spec: Json) -> tuple[Json, re.Pattern[str]] | None:
 
 def _split_point(spec: Json) -> re.Pattern[str] | None:
     cutting, normalising = _kinds(spec.get("pre_tokenizer")), _kinds(spec.get("normalizer"))
-    if known := _byte_level(spec):
+    if known := byte_level_pattern(spec):
         split_point = known[1]
     elif (cutting, normalising) == (["BertPreTokenizer"], ["BertNormalizer"]):
         split_point = GPT2.split_point
@@ -224,45 +294,3 @@ def _split_point(spec: Json) -> re.Pattern[str] | None:
         if split_point.search(token["content"]) or ((reaches or normalised) and not token["special"]):
             return None
     return split_point
-
-
-def _fast(spec: Json, reference: Any) -> FastPathSpec | None:
-    model, known = spec["model"], _byte_level(spec)
-    altering = ("byte_fallback", "continuing_subword_prefix", "end_of_word_suffix")
-    if not known or "merges" not in model or any(map(model.get, altering)):
-        return None
-    vocab = model["vocab"]
-    missing = {byte for byte in range(256) if probes.byte_level_name(bytes([byte])) not in vocab}
-    added = {token["content"] for token in spec["added_tokens"] if not token["special"]}
-    if missing - _NOT_IN_UTF8 or sum(map(len, added)) > _MAX_ADDED_CHARS:
-        return None
-    # Of a repeated merge, one library keeps the first and the other the last.
-    if len(set(vocab.values())) < len(vocab) or len(set(model["merges"])) < len(model["merges"]):
-        return None
-    # gigatoken reads a token that is not in byte-level notation as plain text, which may be another token's bytes.
-    letters = set(probes.byte_level_name(bytes(range(256))))
-    usable = {token: number for token, number in vocab.items() if letters.issuperset(token)}
-    unused = enumerate(sorted(missing), max(vocab.values()) + 1)
-    usable |= {probes.byte_level_name(bytes([byte])): number for number, byte in unused}
-    bare = tokenizers.Tokenizer(reference.model)
-    pairs = [(probes.byte_level_name(pair[:1]), probes.byte_level_name(pair[1:])) for pair in probes.PAIRS]
-    small = {probes.byte_level_name(token): rank for token, rank in probes.VOCABULARY.items()}
-    probing = tokenizers.Tokenizer(tokenizers.models.BPE(small, pairs))
-    bare.pre_tokenizer = probing.pre_tokenizer = reference.pre_tokenizer
-
-    def engines(tokenizer: Any, model: Json) -> EnginePair:
-        text = json.dumps({"model": model, "pre_tokenizer": known[0], "added_tokens": []})
-
-        def new() -> Any:
-            import gigatoken
-
-            return gigatoken.Tokenizer.from_json(text)
-
-        return EnginePair(functools.partial(_encode, tokenizer, None), new)
-
-    return FastPathSpec(
-        engines(bare, model | {"vocab": usable}),
-        engines(probing, {"vocab": small, "merges": pairs}),
-        tuple(sorted(added | {unicodedata.normalize("NFC", token) for token in added})),
-        nfc=bool(_kinds(spec.get("normalizer"))),
-    )
