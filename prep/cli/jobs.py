@@ -199,8 +199,7 @@ def _reads(step: Step, other: Step) -> bool:
     paths = (Path(text) for text in _texts(as_plain(step.request.settings)))
     out = Path(other.request.out)
     return any(
-        (path if other.request.job.remote else path.absolute()).is_relative_to(out)
-        or out.is_relative_to(path)
+        (path if other.request.job.url else path.absolute()).is_relative_to(out) or out.is_relative_to(path)
         for path in paths
         if len(path.parts) > 1
     )

@@ -91,7 +91,7 @@ class Request:
     @property
     def out(self) -> str:
         """The output folder as a value for `out`. A URL keeps its login."""
-        return str(self.common.out if self.job.remote else self.job.out)
+        return str(self.common.out if self.job.url else self.job.out)
 
     def resolved(self) -> dict[str, Any]:
         """Return every key as the job sees it, without secrets."""
@@ -155,9 +155,6 @@ def parse_request(values: Mapping[str, Any]) -> Request:
 
 def staged(job: Job, url: str, staging: Path) -> Job:
     """Return a job that writes to a URL, through a folder of its own under `staging`."""
-    from prep.engine.output import RemoteOutput  # not needed at start-up
-    from prep.stores.output_store import FsspecStore
-
     if is_http(url):
         raise SettingsError(
             "out cannot be an HTTP address. Give a folder, or a URL such as s3://bucket/path."
@@ -167,9 +164,7 @@ def staged(job: Job, url: str, staging: Path) -> Job:
             "out cannot have a query, which would become part of every file's name. Remove all from the `?` on, "
             "and give credentials and options in the environment, as with AWS_PROFILE or AWS_ENDPOINT_URL."
         )
-    store = FsspecStore(url.rstrip("/"))
-    folder = staging / f"{slug(store.url.rpartition('/')[2])}-{digest(store.url)[:12]}"
-    return replace(job, out=folder, remote=RemoteOutput(store, folder))
+    return job.writing_to(url, staging)
 
 
 def _typed_for_plugin(task: Command[Any], settings: Any, values: Mapping[str, Any]) -> dict[str, Any]:

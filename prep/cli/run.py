@@ -21,7 +21,6 @@ from prep.core.secrets import redact_all
 from prep.core.sections import Figures
 from prep.core.signals import terminable
 from prep.engine.build import Produced, produce
-from prep.engine.claim import folder_lock
 from prep.engine.decide import reuse_without_inputs
 from prep.engine.dry_run import describe_plan
 from prep.engine.job import Job
@@ -59,7 +58,7 @@ class Result:
 
 
 def shown_out(job: Job) -> str:
-    return job.remote.url if job.remote else console.short_path(job.out)
+    return job.url or console.short_path(job.out)
 
 
 def summary(task: Task[Any], job: Job, produced: Produced, seconds: float) -> str:
@@ -163,7 +162,7 @@ class Recorder:
 
         for manifest in manifests:
             if self._run.link and _was_built(manifest, result):
-                link_manifest(manifest, self._run.link, self._request.job.remote)
+                link_manifest(manifest, self._run.link, self._request.job.output)
         return where
 
     def _should_record(self, result: Result) -> bool:
@@ -249,24 +248,16 @@ def _answer(query: Query[Any], request: Request) -> Result:
 def _dry_run(task: Task[Any], request: Request) -> Result:
     with contextlib.ExitStack() as stack:
         job = request.job
-        if job.remote:
+        if job.url:
             import tempfile
 
             job = staged(job, request.out, Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        _read_store(job)
+        job.output.catch_up()
         plan = task.plan(request.settings, job)
         console.say("\n".join([f"{task.name}: dry run, nothing is written", *describe_plan(job, plan)]))
     if plan.refusal:
         raise InputError(plan.refusal)
     return Result("dry run")
-
-
-def _read_store(job: Job) -> None:
-    """Bring the staging folder up to date, if `out` is a URL."""
-    if job.remote:
-        with folder_lock(job.out):
-            job.remote.refresh()
-            job.remote.fetch_journals()
 
 
 def _make(task: Task[Any], request: Request, recorder: Recorder | None) -> Result:
@@ -303,7 +294,7 @@ def _warnings(task: Task[Any], produced: Produced) -> Iterator[str]:
 
 def _produce(task: Task[Any], request: Request, on_finishing: Callable[[], None]) -> Produced:
     settings, job = request.settings, request.job
-    _read_store(job)
+    job.output.catch_up()
     try:
         plan = task.plan(settings, job)
     except InputUnavailable as error:

@@ -11,14 +11,15 @@ from dataclasses import dataclass, field, replace
 from prep.core.errors import ConflictError, InputUnavailable, OutputError, PrepError
 from prep.core.names import some
 from prep.core.quantities import show_size
-from prep.engine.claim import Claim, folder_lock, has_progress, mark_refused
-from prep.engine.commit import commit, commit_pending, complete_commit
+from prep.engine.claim import Claim, has_progress, mark_refused
 from prep.engine.decide import Decider, Match
 from prep.engine.job import InputHasher, Job, inputs_to_hash
-from prep.engine.manifest import WORK, FileChecks, Manifest
+from prep.engine.locks import folder_lock
+from prep.engine.manifest import WORK, Manifest
+from prep.engine.output import FileChecks
 from prep.engine.phases import run_rank_share, run_remaining
 from prep.engine.plan import Plan
-from prep.engine.publish import Work, library_versions, publish, rewrite_manifest
+from prep.engine.publish import Work, library_versions, publish
 from prep.engine.stage import Stage
 
 log = logging.getLogger(__name__)
@@ -40,8 +41,8 @@ class Produced:
 
 def produce(job: Job, plan: Plan, on_finishing: Callable[[], None] = lambda: None) -> Produced:
     """Make a plan's artifacts. `on_finishing` is called in the one process that will commit them."""
-    started, checks = time.monotonic(), FileChecks(job.out, job.remote)
-    if job.remote:  # a task can check only local files, so it adopts none from a store
+    started, checks = time.monotonic(), FileChecks(job.output)
+    if job.url:  # a task can check only local files, so it adopts none from a store
         plan = replace(plan, targets=[replace(target, adopts=False) for target in plan.targets])
     with contextlib.ExitStack() as stack:
         # Decide. Reuse needs no lock and no write access.
@@ -119,13 +120,13 @@ def _reuse(decider: Decider, claim: Claim | None = None) -> Manifest | None:
     if (manifest := decider.reusable()) is None:
         return None
     stored = decider.stored
-    has_leftovers = (job.out / WORK).exists() or (job.remote and job.remote.starting_with(job.out / WORK))
+    has_leftovers = (job.out / WORK).exists() or job.output.names_in(WORK)
     if claim or manifest is not stored or has_leftovers:
         with contextlib.suppress(OSError, PrepError), contextlib.ExitStack() as stack:
             if claim := claim or _claim(stack, decider):
                 with folder_lock(job.out):
                     if manifest is not stored and Manifest.read(manifest.path) == stored:
-                        rewrite_manifest(job, manifest)
+                        job.output.write_manifest(manifest)
                     if claim.holds_only_own_work():
                         claim.clear()
     return manifest
@@ -139,12 +140,11 @@ def _begin(decider: Decider, claim: Claim) -> Iterator[Work]:
     def remove_old_files() -> None:
         # New files appear one by one, and must never stand beside those of another request.
         with folder_lock(job.out):
-            if job.remote:  # another rank may have replaced them since this one listed the store
-                job.remote.refresh()
-            if commit_pending(job, claim.folder):  # another rank died while it was doing this
-                complete_commit(job, claim.folder)
+            job.output.refresh()  # another rank may have replaced them since this one listed the store
+            if job.output.commit_pending(claim.folder):  # another rank died while it was doing this
+                job.output.complete_commit(claim.folder)
             if names := decider.occupants_at_start().files_to_remove():
-                commit(job, claim.folder, names, [])
+                job.output.commit(claim.folder, names, [])
 
     with folder_lock(job.out):
         decision = decider.build()
@@ -182,7 +182,7 @@ def _begin(decider: Decider, claim: Claim) -> Iterator[Work]:
 
 
 def _stage_type(job: Job) -> type[Stage]:
-    if job.remote is None:
+    if not job.url:
         return Stage
     from prep.engine.uploads import UploadingStage  # not needed at start-up
 
@@ -190,7 +190,7 @@ def _stage_type(job: Job) -> type[Stage]:
 
 
 def _check_space(job: Job, stages: Sequence[Stage]) -> None:
-    if job.remote:
+    if job.url:
         return
     needed = sum(max(0, stage.target.size - stage.bytes_held()) for stage in stages if stage.target.size)
     # Other ranks are filling the same disk, so each one checks for its own share.

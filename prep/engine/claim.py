@@ -1,25 +1,25 @@
-"""The locks by which a process claims an artifact's work folder, and by which ranks meet in it."""
+"""An artifact's work folder: whose unfinished work it holds, and the locks by which processes claim it."""
 
 import contextlib
 import json
 import logging
 import os
 import platform
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from prep.core.errors import ConflictError, OutputError
 from prep.core.names import some
 from prep.engine import locks
-from prep.engine.commit import commit, commit_pending, complete_commit
 from prep.engine.job import Job, Target, discard_work_from_changed_inputs
 from prep.engine.journal import read_journals
 from prep.engine.manifest import WORK, digest, same, setting_differences
+from prep.engine.output import REQUEST
 from prep.migrations.manifests import SCHEMA
 from prep.stores.store import write_atomic
 
-REQUEST = "request.json"
+log = logging.getLogger(__name__)
+
 _REFUSED = "refused"
 
 
@@ -106,20 +106,6 @@ def reason_to_discard(job: Job, target: Target) -> str | None:
     return some(changes) or ("an input changed" if input_changed else None)
 
 
-log = logging.getLogger(__name__)
-
-
-@contextlib.contextmanager
-def folder_lock(out: Path) -> Iterator[None]:
-    """Lock all of `out` briefly, to join a job, to leave it or to commit."""
-    try:
-        with locks.waiting_for(out / WORK / f"gate{locks.SUFFIX}"):
-            yield
-    finally:
-        with contextlib.suppress(OSError):
-            (out / WORK).rmdir()
-
-
 class Claim:
     """One process's part in building one artifact. Call its methods under `folder_lock`."""
 
@@ -136,8 +122,7 @@ class Claim:
 
         Return False if another rank is already finishing, as when all are restarted after a crash in that step.
         """
-        if self.job.remote:
-            self._writing.enter_context(self.job.remote.writing())
+        self._writing.enter_context(self.job.output.writing())
         held = locks.held_locks(self.folder)
         finishing = self._finishing.path.stem in held
         if finishing and self.job.layout.world_size > 1:
@@ -151,9 +136,9 @@ class Claim:
                 f"Another prep job is already running on {self.target.name} in {self.job.location}.\n"
                 "Wait for it to end, or choose another out."
             )
-        if commit_pending(self.job, self.folder):
+        if self.job.output.commit_pending(self.folder):
             log.info("Completing an interrupted commit in %s.", self.job.location)
-            complete_commit(self.job, self.folder)
+            self.job.output.complete_commit(self.folder)
         return True
 
     def prepare_folder(self, reason_to_discard: str | None) -> None:
@@ -172,7 +157,7 @@ class Claim:
                 and same(self.target.identity, stored_identity(old, self.target), old["cwd"])
             )
             if self.target.additive and old and not checked:
-                commit(self.job, self.folder, published_by(self.folder, adopted=False), [])
+                self.job.output.commit(self.folder, published_by(self.folder, adopted=False), [])
             self.clear()
         if discard_work_from_changed_inputs(self.folder, self.target):
             log.info(
@@ -221,8 +206,7 @@ class Claim:
         return request is None or request.get("asked") == self._request_id
 
     def clear(self) -> None:
-        if self.job.remote:
-            self.job.remote.clear(self.folder)
+        self.job.output.clear(self.folder)
         # The request goes last, since it says whose the rest is.
         for path in sorted(self.folder.iterdir(), key=lambda path: path.name == REQUEST):
             if path.suffix != locks.SUFFIX:
@@ -234,7 +218,7 @@ class Claim:
         self._finishing.release()
         with self._writing, contextlib.suppress(OSError, OutputError, ConflictError):
             alone = self.job.layout.world_size == 1 or not any(self.folder.glob("*.done"))
-            kept = has_progress(self.folder) or commit_pending(self.job, self.folder)
+            kept = has_progress(self.folder) or self.job.output.commit_pending(self.folder)
             if alone and not kept and not locks.held_locks(self.folder):
                 self.clear()
             self.folder.rmdir()

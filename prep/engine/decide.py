@@ -1,7 +1,6 @@
 """Decides what a request does with what is already in `out`: reuse, resume, refuse or build. Writes nothing."""
 
 import enum
-import glob
 import itertools
 import json
 import os
@@ -18,12 +17,10 @@ from prep.core.quantities import parse_size
 from prep.core.secrets import MASK, redact
 from prep.core.settings import Role, as_plain, chosen, keys_of, resolved
 from prep.engine.claim import has_progress, published_by, reason_to_discard
-from prep.engine.commit import commit_pending
 from prep.engine.job import Job, Target, content_hash
 from prep.engine.lineage import Defect, all_files, owners
 from prep.engine.manifest import (
     DamagedManifest,
-    FileChecks,
     Manifest,
     has_hash,
     intact,
@@ -32,7 +29,9 @@ from prep.engine.manifest import (
     same,
     setting_differences,
 )
+from prep.engine.output import FileChecks
 from prep.stores.files import Input
+from prep.stores.store import open_store
 
 
 class Match(enum.Enum):
@@ -179,7 +178,7 @@ def _same_input(now: Input, before: Input, recorded_hash: str | None, cwd: str) 
     if recorded_hash:
         return content_hash(now.path) == recorded_hash
     if before.version:  # prep made it, and its manifest has not come along
-        return os.path.isfile(now.path) and has_hash(Path(now.path), before.version)
+        return (file := open_store(now.path).stat()) is not None and has_hash(file, before.version)
     return True if now.mtime_ns == before.mtime_ns and not os.path.exists(before.path) else None
 
 
@@ -223,18 +222,6 @@ def _input_changes(inputs: Sequence[Input], old: Manifest) -> list[str]:
     return listed or changed or ["the inputs come in another order"]
 
 
-def present_files(job: Job, names: list[str], patterns: Sequence[str]) -> list[str]:
-    if job.remote:
-        return job.remote.present(names, patterns)
-    out = job.out
-    # One listing per folder, since a target may name a million files.
-    listings = {folder: _listing(out / folder) for folder in {os.path.dirname(name) for name in names}}
-    found = [name for name in names if os.path.basename(name) in listings[os.path.dirname(name)]]
-    for pattern in patterns:
-        found += sorted(Path(name).as_posix() for name in glob.glob(pattern, root_dir=out))
-    return list(dict.fromkeys(found))
-
-
 def unknown_files_error(job: Job, names: Iterable[str]) -> ConflictError:
     return ConflictError(
         f"{job.location} holds files that prep has no record of writing: {some(names)}.\n"
@@ -259,11 +246,11 @@ def protect_inputs(job: Job, target: Target, names: list[str]) -> None:
     """Raise if replacing or removing one of these files would destroy an input."""
     if not names:
         return
-    out, read = (job.remote and job.remote.store.local_folder) or job.out, set()
+    out, read = job.output.store.path or job.out, set()
     for entry in target.inputs:
         if os.path.isabs(entry.path):
             read |= {os.path.realpath(entry.path), _directory_entry(entry.path)}
-        elif job.remote and (url := redact(entry.path)).startswith(f"{job.location}/"):
+        elif job.url and (url := redact(entry.path)).startswith(f"{job.location}/"):
             read.add(_directory_entry(out / url.removeprefix(f"{job.location}/")))
     root = os.path.realpath(out)
     for name in names:
@@ -272,10 +259,6 @@ def protect_inputs(job: Job, target: Target, names: list[str]) -> None:
                 f"{job.location}/{name} is an input of this job, and inputs are never overwritten, "
                 "even with force=true. Choose another out."
             )
-
-
-def _listing(folder: Path) -> set[str]:
-    return set(os.listdir(folder)) if folder.is_dir() else set()
 
 
 def _directory_entry(path: str | Path) -> str:
@@ -317,7 +300,7 @@ class Decider:
     """Makes the decisions for one target. They are asked for again under the lock, so it remembers its checks."""
 
     def __init__(self, job: Job, target: Target, checks: FileChecks | None = None) -> None:
-        self.job, self.target, self.checks = job, target, checks or FileChecks(job.out, job.remote)
+        self.job, self.target, self.checks = job, target, checks or FileChecks(job.output)
         self._compared: tuple[Manifest, Comparison] | None = None
 
     @property
@@ -327,7 +310,7 @@ class Decider:
 
     def reusable(self) -> Manifest | None:
         """Return the artifact if it is up to date and intact, with the present times of its files and inputs."""
-        if commit_pending(self.job, self.job.work_folder(self.target.name)):
+        if self.job.output.commit_pending(self.job.work_folder(self.target.name)):
             return None
         try:
             comparison = self._compare(Manifest.read(self.target.manifest_path(self.job.out)))
@@ -339,7 +322,7 @@ class Decider:
         held = {entry.path for entry in comparison.manifest.files}
         if self.target.additive and not all(name in held for name in self.target.files):
             return None
-        return intact(comparison.manifest, self.checks)
+        return intact(comparison.manifest, self.checks.checked)
 
     def build(self) -> Build:
         """Decide how to build the target. Raise ConflictError if that would destroy something."""
@@ -369,7 +352,7 @@ class Decider:
         `published` are files that this work has put in place, and `more_names` any that the target did not foresee.
         """
         job, target = self.job, self.target
-        present = present_files(job, [*target.files, *more_names], target.patterns)
+        present = job.output.present([*target.files, *more_names], target.patterns)
         found, listed, own = Occupants(), set(published), None
         for old in manifests_in(job.out):
             files = {entry.path for entry in old.files}
@@ -440,7 +423,7 @@ def reuse_without_inputs(job: Job, settings: Sequence[Any], cause: InputUnavaila
     found = []
     for each in settings:
         old = next((m for m in candidates if made_by(each, m)), None)
-        if old is None or (old := intact(old, FileChecks(job.out, job.remote))) is None:
+        if old is None or (old := intact(old, job.output.checked)) is None:
             return None
         if defects := job.revisions.defects(old):
             raise InputUnavailable(

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from prep.core.names import printable, some
 from prep.core.quantities import show_size
 from prep.engine.claim import has_progress
-from prep.engine.commit import commit_pending
 from prep.engine.decide import Decider, Match
 from prep.engine.job import Job
 from prep.engine.plan import Plan
@@ -32,7 +31,7 @@ def _describe_decision(decider: Decider) -> Iterator[str]:
     if old := decider.reusable():
         yield f"skip   {some(entry.path for entry in old.files)} ({show_size(old.bytes)}): up to date"
         return
-    if commit_pending(job, folder):
+    if job.output.commit_pending(folder):
         yield f"finish the interrupted commit of {target.name}"
         return
     decision = decider.build()

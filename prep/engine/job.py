@@ -1,4 +1,4 @@
-"""How a task is run. Nothing here changes an output byte."""
+"""What is asked of the engine: the job, its targets, and how their inputs are recognised and watched."""
 
 import contextlib
 import os
@@ -6,27 +6,28 @@ import threading
 import uuid
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from prep.core.errors import PrepError
 from prep.core.settings import Role, resolved
 from prep.engine.layout import Layout, Slot
 from prep.engine.lineage import Revisions
 from prep.engine.manifest import SUFFIX, WORK, Manifest, digest, portable
+from prep.engine.output import Output, StagedOutput
 from prep.stores.files import Input, check_unchanged
-
-if TYPE_CHECKING:
-    from prep.engine.output import RemoteOutput
+from prep.stores.store import open_store
 
 
 @dataclass(frozen=True)
 class Job:
+    """How a task is run. Nothing here changes an output byte."""
+
     task: str
     out: Path
-    """The output folder, or the local staging folder if `remote` is set."""
+    """The output folder, or the local staging folder of a URL."""
     workers: int = 1
     force: bool = False
     layout: Layout = field(default_factory=Layout)
@@ -35,13 +36,26 @@ class Job:
     """Set by a launcher that runs its jobs on this machine."""
     typed: dict[str, Any] = field(default_factory=dict, compare=False)
     """Goes into `Manifest.typed`."""
-    remote: "RemoteOutput | None" = field(default=None, compare=False)
-    """Set if `out` is a URL."""
+    staged: StagedOutput | None = field(default=None, compare=False)
+
+    def writing_to(self, url: str, staging: Path) -> "Job":
+        """Return a job that writes to a URL, through a folder of its own under `staging`."""
+        staged = StagedOutput(open_store(url, is_output=True), staging)
+        return replace(self, out=staged.folder, staged=staged)
+
+    @cached_property
+    def output(self) -> Output:
+        return self.staged or Output(self.out)
+
+    @property
+    def url(self) -> str:
+        """`out` without its secrets if it is a URL, and else empty."""
+        return self.output.url
 
     @property
     def location(self) -> str:
         """The output folder as the user knows it: a URL or a path."""
-        return self.remote.url if self.remote else str(self.out)
+        return self.url or str(self.out)
 
     def work_folder(self, artifact: str) -> Path:
         """Return the folder that holds an artifact's unfinished work."""
@@ -50,6 +64,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Target:
+    """One artifact that a job is to make."""
+
     name: str
     settings: Any
     """The task's settings dataclass, less the keys that do not concern this artifact."""
@@ -139,6 +155,8 @@ _SUFFIX = ".unsettled"
 
 
 class Watch:
+    """Notices an input that changes during a run, and keeps what was made from it out of later runs."""
+
     def __init__(self, inputs: Sequence[Input]) -> None:
         self._inputs = inputs
         # An artifact is known by its hashes, so only its files can show a change.
@@ -178,6 +196,8 @@ def _mark(entry: Input) -> str:
 
 
 def _files_of(artifact: Input) -> list[Input]:
+    if "://" in artifact.path:  # there every read checks the file's version
+        return []
     try:
         made = Manifest.read(Path(artifact.path))
         read = [entry for entry in made.files if entry.sha256 == artifact.version] or made.files

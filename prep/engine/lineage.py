@@ -1,69 +1,97 @@
-"""Finds artifacts: those under a folder, and those that made another's inputs."""
+"""Finds artifacts at a path or URL, follows their inputs, and tells which ones a correction makes invalid."""
 
 import contextlib
 import functools
 import logging
 import os
 import posixpath
-import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from prep.core.errors import InputError, InputUnavailable, PrepError
 from prep.core.names import natural_key
-from prep.engine.manifest import OWN_FILE, SUFFIX, FileEntry, Manifest, manifests_in
+from prep.engine.manifest import SUFFIX, FileEntry, Manifest, manifests_in
 from prep.stores.files import Input, RemoteFile, is_http
-from prep.stores.hub import hub_files
-from prep.stores.object_stores import fsspec_files
 from prep.stores.retry import RemoteError
+from prep.stores.store import Place, Store, files_at, open_store, split
+
+log = logging.getLogger(__name__)
 
 _STORES = ("mlartifacts", "mlruns")
 _LEVELS = 4
 """How many folders above a file its manifest may lie: a variant's folder may hold a model's subfolders."""
 
 
+def folders_below(root: Place, unreadable: Callable[[OSError], None]) -> Iterator[tuple[Store, list[str]]]:
+    """Yield a folder and those below it, each with its files. Hidden folders, links and MLflow's are left out."""
+    store = open_store(root)
+    try:
+        names, folders = store.listdir()
+    except OSError as error:
+        unreadable(error)
+        return
+    yield store, sorted(names, key=natural_key)
+    for name in sorted(folders, key=natural_key):
+        if name[0] != "." and name not in _STORES and not (store.path and (store.path / name).is_symlink()):
+            yield from folders_below(store.at(name), unreadable)
+
+
 def walk(root: Path, unreadable: Callable[[OSError], None]) -> Iterator[tuple[Path, list[str]]]:
-    """Yield each folder with its files, less hidden ones and MLflow's stores."""
-    for folder, names in _folders(root, unreadable):
-        yield folder, sorted((name for name in names if name[0] != "."), key=natural_key)
+    """Yield each local folder with its files, less hidden ones."""
+    for store, names in folders_below(root, unreadable):
+        yield Path(store.location), [name for name in names if name[0] != "."]
 
 
-def _folders(root: Path, unreadable: Callable[[OSError], None] | None) -> Iterator[tuple[Path, list[str]]]:
-    for folder, folders, names in os.walk(root, onerror=unreadable):
-        folders[:] = sorted((n for n in folders if n[0] != "." and n not in _STORES), key=natural_key)
-        yield Path(folder), names
+def manifest_paths(root: str | Path) -> Iterator[str]:
+    """Yield the paths or URLs of the manifests at any depth below a folder, or the one that `root` names."""
+    if str(root).endswith(SUFFIX) and not os.path.isdir(root):
+        yield str(root)
+    for store, names in folders_below(root, lambda error: None):
+        yield from (store.locate(name) for name in sorted(names) if name.endswith(SUFFIX))
 
 
-def manifest_paths(root: Path) -> Iterator[Path]:
-    """Yield the manifests at any depth below a folder, or the one that `root` names."""
-    if root.name.endswith(SUFFIX) and not root.is_dir():
-        yield root
-    for folder, names in _folders(root, None):
-        yield from (folder / name for name in sorted(names) if name.endswith(SUFFIX))
+_Listed = dict[str, tuple[Manifest, FileEntry]]
 
 
-def owner_of(path: Path) -> tuple[Manifest, FileEntry] | None:
-    for folder in path.parents[:_LEVELS]:
-        name = path.relative_to(folder).as_posix()
-        with contextlib.suppress(InputError, OSError):
-            for manifest in manifests_in(folder):
-                if entry := next((each for each in manifest.files if each.path == name), None):
-                    return manifest, entry
+def _listed_in(folder: str) -> _Listed:
+    try:
+        return {entry.path: (made, entry) for made in reversed(manifests_in(folder)) for entry in made.files}
+    except (InputError, OSError):  # an unreadable folder must not stop this job
+        return {}
+
+
+def owner_of(
+    location: str | Path, listed_in: Callable[[str], _Listed] = _listed_in
+) -> tuple[Manifest, FileEntry] | None:
+    """Return the manifest that lists the file at a path or URL, and the file's entry."""
+    folder, name = split(location)
+    for _ in range(_LEVELS):
+        if found := listed_in(folder).get(name):
+            return found
+        folder, above = split(folder)
+        if not above:
+            break
+        name = f"{above}/{name}"
     return None
+
+
+def _local_owners() -> Callable[[Input], tuple[Manifest, FileEntry] | None]:
+    """Return `owner_of` for many inputs. It reads each folder once, and none at a URL."""
+    listed_in = functools.cache(_listed_in)
+    return lambda entry: owner_of(entry.path, listed_in) if os.path.isabs(entry.path) else None
 
 
 def makers(inputs: Iterable[Input]) -> list[Manifest]:
     """List the artifacts that these inputs came from and that have not changed since."""
-    owner, found = _Owners(), {}
+    owner, found = _local_owners(), {}
     for entry in inputs:
         if entry.role == "artifact":
             with contextlib.suppress(InputError, OSError):
-                made = Manifest.read(Path(entry.path))
+                made = Manifest.read(entry.path)
                 if entry.version in (made.as_input().version, *(file.sha256 for file in made.files)):
                     found[made.path] = made
-        elif (listed := owner(entry.path)) and (
+        elif (listed := owner(entry)) and (
             entry.version == listed[1].sha256
             or (entry.bytes, entry.mtime_ns) == (listed[1].bytes, listed[1].mtime_ns)
         ):
@@ -73,76 +101,40 @@ def makers(inputs: Iterable[Input]) -> list[Manifest]:
 
 def owners(inputs: Iterable[Input]) -> list[Manifest]:
     """List the artifacts that are now at the inputs' paths, whether or not they have changed since."""
-    owner, found = _Owners(), {}
+    owner, found = _local_owners(), {}
     for entry in inputs:
         if entry.role == "artifact":
             with contextlib.suppress(InputError, OSError):
-                found[Path(entry.path)] = Manifest.read(Path(entry.path))
-        elif listed := owner(entry.path):
+                made = Manifest.read(entry.path)
+                found[made.path] = made
+        elif listed := owner(entry):
             found[listed[0].path] = listed[0]
     return list(found.values())
 
 
 def by_hash(inputs: Iterable[Input]) -> list[Input]:
     """Identify the inputs that prep made by their hashes, so that rebuilding or copying one changes nothing."""
-    owner, found = _Owners(), []
+    owner, found = _local_owners(), []
     for entry in inputs:
-        listed = owner(entry.path)
+        listed = owner(entry)
         intact = listed and listed[1].checked(listed[0].folder)
         found.append(replace(entry, version=intact.sha256) if intact else entry)
     return found
 
 
-class _Owners:
-    """Looks up the manifest and entry of a local file, if an artifact lists it."""
-
-    def __init__(self) -> None:
-        self._listed = functools.cache(self._list)
-
-    def __call__(self, path: str) -> tuple[Manifest, FileEntry] | None:
-        folders = Path(path).parents[:_LEVELS] if os.path.isabs(path) else ()
-        return next((found for folder in folders if (found := self._listed(folder).get(path))), None)
-
-    @staticmethod
-    def _list(folder: Path) -> dict[str, tuple[Manifest, FileEntry]]:
-        try:
-            return {
-                str(folder / entry.path): (made, entry)
-                for made in manifests_in(folder)
-                for entry in made.files
-            }
-        except (InputError, OSError):  # an unreadable folder must not stop this job
-            return {}
-
-
 def find(
     url: str, pins: Mapping[str, str] | None = None, unread: dict[str, str] | None = None
 ) -> list[RemoteFile]:
-    """Return the file at a URL, or the files below a folder or matching a glob.
-
-    `pins` maps a hub repository's URL to the commit to read. `unread` is filled as by `files_to_read`.
-    """
-    try:
-        if is_http(url):
-            from prep.stores.http import http_file
-
-            return [http_file(url)]
-        if url.startswith("hf://"):
-            return hub_files(url, pins or {})
-        return files_to_read(url, fsspec_files(url), {} if unread is None else unread)
-    except RemoteError as error:
-        raise InputUnavailable(str(error)) from None
-
-
-def files_to_read(url: str, found: list[RemoteFile], unread: dict[str, str]) -> list[RemoteFile]:
-    """Choose from the files found at a URL: the dataset of an artifact there, or else what prep did not write.
+    """Return the files to read at a URL: the dataset of an artifact there, or else what prep did not write.
 
     Files and folders that are left out, although their rows are not among those read, go into `unread`.
     """
+    found, unread = files_at(url, pins), {} if unread is None else unread
     folder, by_url = url.rstrip("/"), {file.url: file for file in found}
-    if folder in by_url:
+    if folder in by_url or is_http(url) or url.startswith("hf://"):
         return found
-    manifests = list(_manifests(found))
+    places = dict.fromkeys(split(name)[0] for name in by_url if name.endswith(SUFFIX))
+    manifests = [(place, manifest) for place in places for manifest in manifests_in(place)]
     written = {
         f"{place}/{name}"
         for place, manifest in manifests
@@ -168,30 +160,13 @@ def files_to_read(url: str, found: list[RemoteFile], unread: dict[str, str]) -> 
     for manifest, entry in chosen:
         file = by_url.get(f"{folder}/{entry.path}")
         if file is None or file.size != entry.bytes:
-            raise RemoteError(
-                url, f"{entry.path} is damaged or missing. Run task={manifest.task} again to rebuild it"
-            )
+            cause = f"{entry.path} is damaged or missing. Run task={manifest.task} again to rebuild it"
+            raise InputUnavailable(str(RemoteError(url, cause)))
     return [by_url[f"{folder}/{entry.path}"] for _, entry in chosen] or others
 
 
 def _text_entries(manifest: Manifest) -> list[FileEntry]:
     return [entry for entry in manifest.files if (entry.info or {}).get("dataset") is True]
-
-
-def _manifests(found: Sequence[RemoteFile]) -> Iterator[tuple[str, Manifest]]:
-    """Yield each readable manifest among the files, with the URL of its folder."""
-    by_folder = defaultdict(list)
-    for file in found:
-        if OWN_FILE.fullmatch(posixpath.basename(file.url)):
-            by_folder[file.url.rpartition("/")[0]].append(file)
-    for place, files in by_folder.items():
-        with tempfile.TemporaryDirectory() as copies:
-            for file in files:
-                Path(copies, posixpath.basename(file.url)).write_bytes(file.read(0, file.size))
-            yield from ((place, manifest) for manifest in manifests_in(Path(copies)))
-
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

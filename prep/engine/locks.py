@@ -1,4 +1,4 @@
-"""File locks that the system releases when their process dies."""
+"""Locks that end with their holder: file locks on one file system, and a lease between machines."""
 
 import contextlib
 import errno
@@ -15,7 +15,7 @@ from pathlib import Path
 from prep.core.errors import ConflictError, OutputError, PrepError
 from prep.core.signals import deferred
 from prep.engine.manifest import WORK
-from prep.stores.store import ObjectStore
+from prep.stores.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +81,17 @@ def waiting_for(path: Path) -> Iterator[None]:
         time.sleep(0.02)
 
 
+@contextlib.contextmanager
+def folder_lock(out: Path) -> Iterator[None]:
+    """Lock all of `out` briefly, to join a job, to leave it or to commit."""
+    try:
+        with waiting_for(out / WORK / f"gate{SUFFIX}"):
+            yield
+    finally:
+        with contextlib.suppress(OSError):
+            (out / WORK).rmdir()
+
+
 def held_locks(folder: Path) -> list[str]:
     """List the locks in a folder that live processes hold, and delete the others."""
     held = []
@@ -136,7 +147,13 @@ FOLDER = f"{WORK}/.lease/"
 
 
 class Lease:
-    def __init__(self, store: ObjectStore, staging: Path) -> None:
+    """Keeps the jobs of two machines from writing to one URL at the same time.
+
+    It is an object that a conditional write creates and its holder keeps rewriting. It belongs to a staging
+    folder, whose own locks order the processes that share it.
+    """
+
+    def __init__(self, store: Store, staging: Path) -> None:
         self._store, self._token = store, staging / WORK / "lease"
         self._renewing = threading.Lock()
         self._held = False
@@ -179,11 +196,11 @@ class Lease:
         if is_new := not found.startswith(self._owner):
             if self._name:
                 self._name, found = self._once_expired(self._name, found)
-            expired, before = self._name, self._store.list(FOLDER).keys()
+            expired, before = self._name, self._store.files(FOLDER).keys()
             self._name = f"{FOLDER}{int(expired.removeprefix(FOLDER) or 0) + 1:08}"
             if max(before, default="") != expired or not self._store.create(self._name, self._owner):
                 raise self._conflict()
-            overtaken = self._store.list(FOLDER).keys() - before != {self._name}
+            overtaken = self._store.files(FOLDER).keys() - before != {self._name}
             if overtaken or (expired and self._store.read_if_present(expired) not in (None, found)):
                 self._store.delete(self._name)
                 raise self._conflict()
@@ -193,7 +210,7 @@ class Lease:
 
     def _once_expired(self, name: str, content: bytes) -> tuple[str, bytes]:
         """Watch another machine's lease until it expires or is released. Raise if it is renewed."""
-        log.info("Checking whether the last job on %s is still running.", self._store.url)
+        log.info("Checking whether the last job on %s is still running.", self._store)
         deadline, now = time.monotonic() + EXPIRY_SECONDS, (name, content)
         while now == (name, content) and time.monotonic() < deadline:
             time.sleep(RENEWAL_SECONDS / 4)
@@ -204,7 +221,7 @@ class Lease:
 
     def _keep_renewing(self, stop: threading.Event) -> None:
         while not stop.wait(RENEWAL_SECONDS):
-            with self._renewing, contextlib.suppress(PrepError):  # `check` raises it in the job's own threads
+            with self._renewing, contextlib.suppress(PrepError, OSError):  # `check` raises it in the job
                 if not stop.is_set():
                     self._renew()
 
@@ -227,21 +244,21 @@ class Lease:
         ):
             return
         if self._renewing.acquire(timeout=RENEWAL_SECONDS):
-            with contextlib.suppress(OutputError):
+            with contextlib.suppress(OutputError, OSError):
                 if self._newest()[1].startswith(self._owner):
-                    for name in sorted(self._store.list(FOLDER)):
+                    for name in sorted(self._store.files(FOLDER)):
                         self._store.delete(name)
                     self._store.remove_empty_folders(FOLDER, WORK)
                 self._token.unlink(missing_ok=True)
             self._renewing.release()
 
     def _newest(self) -> tuple[str, bytes]:
-        name = max(self._store.list(FOLDER), default="")
+        name = max(self._store.files(FOLDER), default="")
         content = self._store.read_if_present(name) if name else None
         return ("", b"") if content is None else (name, content)
 
     def _conflict(self) -> ConflictError:
         return ConflictError(
-            f"Another prep job is writing to {self._store.url}, from another machine or staging folder.\n"
+            f"Another prep job is writing to {self._store}, from another machine or staging folder.\n"
             "Wait for it to end, or choose another out."
         )

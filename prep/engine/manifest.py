@@ -1,24 +1,27 @@
 """The manifest, `<name>.prep.json`: what an artifact holds and how it was made."""
 
 import builtins
+import contextlib
 import functools
 import hashlib
+import io
 import json
 import math
 import os
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol, TypedDict
 
 from prep.core.errors import InputError
 from prep.core.names import stays_inside
 from prep.core.nesting import check_nesting
 from prep.migrations.manifests import SCHEMA, migrate
-from prep.stores.files import Input
+from prep.stores.files import File, Input
+from prep.stores.store import FolderStore, Place, Store, open_store, split
 
 
 def digest(value: Any) -> str:
@@ -121,12 +124,11 @@ def hash_like(recorded: str) -> Hash:
     return BlockHash() if recorded.startswith(_MARK) else hashlib.sha256()
 
 
-def has_hash(path: Path, recorded: str) -> bool:
+def has_hash(file: File, recorded: str) -> bool:
     """Tell whether a file has the recorded hash, of either kind."""
-    state, buffer = hash_like(recorded), memoryview(bytearray(1 << 18))
-    with open(path, "rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            state.update(buffer[:count])
+    state = hash_like(recorded)
+    for data in file.blocks(0, file.size):
+        state.update(data)
     return state.hexdigest() == recorded
 
 
@@ -149,7 +151,7 @@ class FileEntry:
     """Relative to the manifest, with forward slashes."""
     bytes: int
     sha256: str
-    """The file's sha256 or, if the job asked for that, a marked hash of its blocks. See `hashes.py`."""
+    """The file's sha256 or, if the job asked for that, a marked hash of its blocks."""
     mtime_ns: int = 0
     info: dict[str, Any] | None = None
     """What the task knows of this one file."""
@@ -163,25 +165,42 @@ class FileEntry:
     def to_json(self) -> dict[str, Any]:
         return {name: value for name in self.__slots__ if (value := getattr(self, name)) is not None}
 
-    def checked(self, folder: Path, name: str | None = None) -> "FileEntry | None":
-        """Return this entry with the file's present time, or None if it is damaged. Hash only if the time changed."""
-        path = os.path.join(folder, name or self.path)
-        try:
-            status = os.stat(path)
-            if status.st_size != self.bytes:
-                return None
-            if status.st_mtime_ns == self.mtime_ns:
-                return self
-            intact = has_hash(Path(path), self.sha256)
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+    def checked(self, folder: Place, name: str | None = None) -> "FileEntry | None":
+        """Return this entry with its file's present time or version, or None if that is damaged or missing."""
+        return self.matching(open_store(folder).stat(name or self.path))
+
+    def matching(self, file: File | None) -> "FileEntry | None":
+        """Do the same for a file that was listed. It is hashed only if its time or version has changed."""
+        if file is None or file.size != self.bytes:
             return None
-        return replace(self, mtime_ns=status.st_mtime_ns) if intact else None
+        found = file.input
+        if found.version == self.version if found.version else found.mtime_ns == self.mtime_ns:
+            return self
+        try:
+            return self.stamped(file) if has_hash(file, self.sha256) else None
+        except FileNotFoundError:
+            return None
+
+    def stamped(self, file: File) -> "FileEntry":
+        found = file.input
+        return (
+            replace(self, version=found.version)
+            if found.mtime_ns is None
+            else replace(self, mtime_ns=found.mtime_ns)
+        )
+
+
+class Predecessor(TypedDict, total=False):
+    created: str
+    reasons: list[str]
+    propagated: list[str]
+    """The faults that also affect whatever was made from it."""
 
 
 @dataclass(frozen=True)
 class Manifest:
     path: Path
-    """Where the manifest lies. It is not stored, so the folder can be moved."""
+    """Where the manifest lies. It is not stored, so the folder can be moved. For a URL, use `store`."""
     task: str
     settings: dict[str, Any]
     """Every key of the task, resolved. A later request is compared with these."""
@@ -201,10 +220,8 @@ class Manifest:
     """For each rank of a divided job: its host, and the seconds and bytes of its share."""
     revision: int = 1
     """The revision of the task's code that wrote it."""
-    replaces: dict[str, Any] = field(default_factory=dict)
-    """Set if it was rebuilt because of a correction: when its predecessor was `created`, the `reasons`,
-    and those faults that `propagated` to whatever was made from the predecessor."""
-
+    replaces: Predecessor = field(default_factory=lambda: Predecessor())
+    """The artifact that stood here before, if this one was built because of a correction."""
     input_hashes: list[str | None] = field(default_factory=list, repr=False)
     """The XXH3-128 of each local input, in the order of `inputs`. Empty if none was hashed."""
     tracking: dict[str, str] = field(default_factory=dict)
@@ -213,7 +230,14 @@ class Manifest:
     """For a plugin, what to type where the stored value will not do: `task` as `package.module:TASK`, and
     keys such as sizes. It is shown in the command that rebuilds the artifact, and never imported."""
     url: str = ""
-    """The folder that holds the files, if it was written to a URL. `path` is then a local copy of the manifest."""
+    """The folder that holds the files, if it was written to a URL or read from one."""
+    read_from: Any = field(default=None, repr=False, compare=False)
+    """The Store that it was read from. It is not stored."""
+
+    @property
+    def store(self) -> Store:
+        """Its folder, for reading its files."""
+        return self.read_from or FolderStore(self.folder)
 
     def distrusting(self, names: Iterable[str]) -> "Manifest":
         """Return a copy in which no file can match the entries of these names, so that they are made again."""
@@ -253,10 +277,9 @@ class Manifest:
 
     def as_input(self) -> Input:
         """Describe this artifact as another job's input, identified by its files' hashes."""
-        listing = json.dumps([(entry.path, entry.sha256) for entry in self.files])
-        return Input(
-            str(self.path), "artifact", self.bytes, version=hashlib.sha256(listing.encode()).hexdigest()
-        )
+        version = digest([(entry.path, entry.sha256) for entry in self.files])
+        location = str(self.path) if self.store.path else self.store.locate(self.path.name)
+        return Input(location, "artifact", self.bytes, version=version)
 
     def own_names(self) -> list[str]:
         """List the manifest's own files: any long lists, then the manifest itself."""
@@ -279,54 +302,25 @@ class Manifest:
         yield self.path.name, [(json.dumps(body, indent=1, allow_nan=False) + "\n").encode()]
 
     @classmethod
-    def read(cls, path: Path) -> "Manifest":
-        content = path.read_bytes()
-        lists = [each.stat() for key in _LISTS if (each := path.with_suffix(f".{key}.jsonl")).exists()]
-        return _parse(path, content, tuple((each.st_size, each.st_mtime_ns) for each in lists))
+    def read(cls, location: str | Path) -> "Manifest":
+        """Read the manifest at a path or URL. Raise FileNotFoundError or DamagedManifest."""
+        folder, name = split(location)
+        store, stem = open_store(folder), name.removesuffix("json")
+        lists = [store.stat(f"{stem}{key}.jsonl") for key in _LISTS]
+        return _parse(store.location, name, store.read(name), tuple(file and file.input for file in lists))
 
     def _validate(self) -> None:
-        tables = self.settings, self.typed, self.stats, self.identity, self.selection, self.versions
-        texts = (
-            self.task,
-            self.fingerprint,
-            self.created,
-            self.cwd,
-            self.url,
-            *(entry.path for entry in self.inputs),
-        )
-        if not all(isinstance(t, dict) for t in tables) or not all(isinstance(t, str) for t in texts):
-            raise TypeError("a field has the wrong type")
-        if not (isinstance(self.ranks, list) and all(isinstance(rank, dict) for rank in self.ranks)):
-            raise TypeError("its ranks are no list of tables")
-        if not (isinstance(self.input_hashes, list) and len(self.input_hashes) in (0, len(self.inputs))):
-            raise TypeError("its hashes do not match its inputs")
-        if not (isinstance(self.tracking, dict) and all(isinstance(v, str) for v in self.tracking.values())):
-            raise TypeError("its tracking is not a table of strings")
-        if type(self.revision) is not int or not isinstance(self.replaces, dict):
-            raise TypeError("its revision is no number, or what it replaces is no table")
-        if self.replaces and not (
-            isinstance(self.replaces["created"], str) and isinstance(self.replaces["propagated"], list)
-        ):
-            raise TypeError("what it replaces has no time or no list of faults")
+        """Check what the types cannot say."""
+        if len(self.input_hashes) not in (0, len(self.inputs)):
+            raise ValueError("its hashes do not match its inputs")
+        if self.replaces and not {"created", "propagated"} <= self.replaces.keys():
+            raise ValueError("what it replaces has no time or no list of faults")
         f"{self.fingerprint}{self.created}".encode()  # a lone surrogate would break `key`
-        for entry in self.files:
-            if not (
-                stays_inside(entry.path)
-                and can_be_path(entry.path)
-                and _is_size(entry.bytes)
-                and isinstance(entry.sha256, str)
-                and isinstance(entry.mtime_ns, int)
-                and (entry.info is None or isinstance(entry.info, dict))
-            ):
-                raise ValueError(f"bad entry for {entry.path[:200]}")
-        for source in self.inputs:
-            if not (
-                isinstance(source.role, str)
-                and (source.bytes is None or _is_size(source.bytes))
-                and (source.mtime_ns is None or isinstance(source.mtime_ns, int))
-                and (source.version is None or isinstance(source.version, str))
-            ):
-                raise ValueError(f"bad entry for {source.path[:200]}")
+        bad = [each.path for each in self.files if not (stays_inside(each.path) and can_be_path(each.path))]
+        entries: list[FileEntry | Input] = [*self.files, *self.inputs]
+        bad += [each.path for each in entries if not 0 <= (each.bytes or 0) < 2**64]
+        if bad:
+            raise ValueError(f"bad entry for {bad[0][:200]}")
         check_nesting([entry.info for entry in self.files])
 
 
@@ -339,92 +333,72 @@ def can_be_path(name: str) -> bool:
     return len(raw) <= 255 or (len(raw) <= 1024 and max(map(len, raw.split(b"/"))) <= 255)
 
 
-def _is_size(value: Any) -> bool:
-    return isinstance(value, int) and 0 <= value < 2**64
-
-
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text[:20]} is no finite number")
     return number
 
 
-_STORED = [f.name for f in fields(Manifest) if f.name != "path"]
-_LISTS: dict[str, type[Input | FileEntry]] = {"inputs": Input, "files": FileEntry}
+_STORED = [each.name for each in fields(Manifest) if each.name not in ("path", "read_from")]
+_LISTS = "inputs", "files"
 
 
 @functools.lru_cache(maxsize=2)
-def _parse(path: Path, content: bytes, lists: object) -> Manifest:
+def _parse(folder: str, name: str, content: bytes, lists: object) -> Manifest:
     """Parse a manifest. Cached, since a job reads its manifest several times and a long one takes seconds."""
+    import msgspec  # not needed at start-up
+
+    store = open_store(folder)
+    path = (store.path or Path(str(store))) / name
+    shown = path if store.path else f"{store}/{name}"
     try:
         body = json.loads(content, parse_float=_finite, parse_constant=_finite)
         check_nesting(body)
         if body["schema"] > SCHEMA:
-            raise InputError(f"{path} has schema {body['schema']}, from a newer prep. Upgrade to read it.")
-        body = migrate(body)
-        for key, entry_type in _LISTS.items():
-            body[key] = [entry_type(**entry) for entry in _entries(path.parent, body[key])]
-        manifest = Manifest(path, **{name: body[name] for name in _STORED if name in body})
+            raise InputError(f"{shown} has schema {body['schema']}, from a newer prep. Upgrade to read it.")
+        body = migrate(body) | {key: _entries(store, body[key]) for key in _LISTS}
+        body |= (
+            {"path": path, "read_from": None}
+            if store.path
+            else {"path": path, "read_from": store, "url": str(store)}
+        )
+        manifest = msgspec.convert(body, Manifest)
         manifest._validate()
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise DamagedManifest(f"The manifest {path} is damaged ({error!r}).") from None
+        raise DamagedManifest(f"The manifest {shown} is damaged ({error!r}).") from None
     return manifest
 
 
-def _entries(folder: Path, stored: Any) -> Iterator[Any]:
+def _entries(store: Store, stored: Any) -> list[Any]:
     if isinstance(stored, list):
-        yield from stored
-        return
-    if not (stays_inside(name := stored["path"]) and can_be_path(name) and (folder / name).is_file()):
+        return stored
+    if not (stays_inside(name := stored["path"]) and can_be_path(name) and store.stat(name)):
         raise ValueError(f"its list {name[:200]} is missing")
-    count = 0
-    with open(folder / name, "rb") as lines:
-        for line in lines:
-            count += 1
-            yield json.loads(line)
-    if count != stored["count"]:
-        raise ValueError(f"{name} has {count} entries, not {stored['count']}")
+    entries = list(map(json.loads, io.BytesIO(store.read(name))))
+    if len(entries) != stored["count"]:
+        raise ValueError(f"{name} has {len(entries)} entries, not {stored['count']}")
+    return entries
 
 
-def manifests_in(folder: Path) -> list[Manifest]:
+def manifests_in(folder: Place) -> list[Manifest]:
     """List the readable manifests that lie directly in a folder."""
-    found = []
-    for path in sorted(folder.glob(f"*{SUFFIX}")):
-        try:
-            found.append(Manifest.read(path))
-        except (DamagedManifest, FileNotFoundError):
-            continue
+    store, found, names = open_store(folder), [], list[str]()
+    with contextlib.suppress(PermissionError):  # its files may be readable although it cannot be listed
+        names = store.listdir()[0]
+    for name in names:
+        if name.endswith(SUFFIX):
+            with contextlib.suppress(DamagedManifest, FileNotFoundError):
+                found.append(Manifest.read(store.locate(name)))
     return found
 
 
-if TYPE_CHECKING:
-    from prep.engine.output import RemoteOutput
-
-
-class FileChecks:
-    """Remembers the result of checking each published file, so that a run checks it once."""
-
-    def __init__(self, out: Path, remote: "RemoteOutput | None" = None) -> None:
-        self.check_now = remote.checked if remote else lambda entry: entry.checked(out)
-        self._results: dict[str, tuple[FileEntry, FileEntry | None]] = {}
-
-    def checked(self, entry: FileEntry) -> FileEntry | None:
-        # Whoever replaces a file records another entry, which is then checked anew.
-        known = self._results.get(entry.path)
-        if known is None or known[0] != entry:
-            known = self._results[entry.path] = entry, self.check_now(entry)
-        return known[1]
-
-    def forget_failures(self) -> None:
-        """Check failed files again: a rank records a file just before it renames it into place."""
-        self._results = {name: known for name, known in self._results.items() if known[1]}
-
-
-def intact(manifest: Manifest, checks: FileChecks | None = None) -> Manifest | None:
+def intact(
+    manifest: Manifest, check: Callable[[FileEntry], FileEntry | None] | None = None
+) -> Manifest | None:
     """Return the manifest with its files' present times, or None if one is damaged or missing."""
-    files, checks = [], checks or FileChecks(manifest.folder)
+    files, store = [], manifest.store
     for entry in manifest.files:
-        if (checked := checks.checked(entry)) is None:
+        if (checked := check(entry) if check else entry.checked(store)) is None:
             return None
         files.append(checked)
     return manifest if files == manifest.files else replace(manifest, files=files)

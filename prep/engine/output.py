@@ -1,218 +1,325 @@
-"""An `out` that is a URL. The engine works in a local staging folder, which this class mirrors to the store.
+"""Where a job's files go, and the commit that replaces them in steps that a later run can complete.
 
-The staging folder holds copies of the manifests, the locks and the journals, and each file until it is uploaded.
+The engine always works in a local folder. For an `out` that is a URL this is a staging folder, which holds
+copies of the manifests, the locks and the journals, and each file until it is uploaded.
 """
 
 import contextlib
 import fnmatch
+import functools
 import json
+import posixpath
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from prep.core.names import stays_inside
+from prep.core.names import slug, stays_inside
 from prep.core.threads import ordered_map
-from prep.engine.locks import Lease, held_locks
-from prep.engine.manifest import OWN_FILE, WORK, FileEntry, Manifest, hash_like
-from prep.stores.store import ObjectStore, StoredObject, write_atomic
+from prep.engine.locks import Lease, folder_lock, held_locks
+from prep.engine.manifest import OWN_FILE, WORK, FileEntry, Manifest, digest
+from prep.stores.files import File
+from prep.stores.store import FolderStore, Store, top_level, write_atomic
 
 T = TypeVar("T")
 
+REQUEST = "request.json"
+"""In a work folder: says whose work it is."""
+# The intent file's name gives the phase: once new files may be in place, nothing is removed again.
 _REMOVING, _RENAMING = "commit-removing.json", "commit-renaming.json"
-_RECORD = re.compile(rf"{re.escape(WORK)}/[^/]+/(request\.json|journal@[\w-]+)")
-_REQUESTS_AT_ONCE = 8
-_BLOCK = 32 << 20
+_RECORD = re.compile(rf"{re.escape(WORK)}/[^/]+/({re.escape(REQUEST)}|journal@[\w-]+)")
 
 
-class RemoteOutput:
-    def __init__(self, store: ObjectStore, staging: Path) -> None:
-        self.store, self.staging, self.url = store, staging, store.url
-        self._objects: dict[str, StoredObject] = {}
-        self._lease = Lease(store, staging)
+class Output:
+    """An `out` that is a folder. Names are relative to it, and `work` is the path of an artifact's work folder."""
+
+    url = ""
+    _requests_at_once = 1
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.store: Store = FolderStore(folder)
+
+    def name_of(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+    def stat(self, name: str) -> File | None:
+        return self.store.stat(name)
+
+    def names_in(self, folder: str) -> set[str]:
+        """List the files and folders directly in a folder."""
+        return set().union(*self.store.at(folder).listdir())
+
+    def present(self, names: Sequence[str], patterns: Sequence[str]) -> list[str]:
+        """List what has one of these names, or matches one of these globs."""
+        listing = functools.cache(self.names_in)  # since a target may name a million files
+        found = [name for name in names if posixpath.basename(name) in listing(posixpath.dirname(name))]
+        for pattern in patterns:
+            level = [""]
+            for part in pattern.split("/"):
+                level = [
+                    posixpath.join(at, name) for at in level for name in listing(at) if matches(name, part)
+                ]
+            found += sorted(level)
+        return list(dict.fromkeys(found))
+
+    def checked(self, entry: FileEntry) -> FileEntry | None:
+        """Return an entry with its published file's present time or version, or None if that is damaged."""
+        return entry.matching(self.stat(entry.path))
+
+    def versioned(self, entry: FileEntry) -> FileEntry:
+        """Add to a file's entry what is known only once it has its final name."""
+        return entry
+
+    def write(self, name: str, content: bytes) -> None:
+        self.store.write(name, content)
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        for name, content in manifest.serialise():
+            write_atomic(self.folder / name, content)
+            self.upload_record(self.folder / name)
+
+    def move(self, source: str, name: str) -> None:
+        self.store.move(source, name)
+
+    def delete(self, name: str) -> None:
+        self.store.delete(name)
+
+    def commit(self, work: Path, remove: Sequence[str], rename: Sequence[tuple[str, FileEntry]]) -> bool:
+        """Record the intent, remove files, then give work files their names, each in the order given."""
+        if not self._upload_missing([(work / name, entry.bytes) for name, entry in rename]):
+            return False
+        intent = {"remove": remove, "rename": [[name, entry.to_json()] for name, entry in rename]}
+        self.write(self.name_of(work / _REMOVING), json.dumps(intent).encode())
+        self.refresh()
+        return self.complete_commit(work)
+
+    def commit_pending(self, work: Path) -> bool:
+        return any(self.stat(self.name_of(work / name)) for name in (_REMOVING, _RENAMING))
+
+    def complete_commit(self, work: Path) -> bool:
+        """Carry out the recorded intent. If its files have been damaged since, drop it and return False."""
+        folder = self.name_of(work)
+        removing, renaming = f"{folder}/{_REMOVING}", f"{folder}/{_RENAMING}"
+        placing = bool(self.stat(renaming))
+        try:
+            body = json.loads(self.store.read(renaming if placing else removing))
+            remove, rename = (
+                body["remove"],
+                {f"{folder}/{n}": FileEntry(**entry) for n, entry in body["rename"]},
+            )
+            sound = all(map(stays_inside, [*remove, *rename, *(entry.path for entry in rename.values())]))
+        except (ValueError, TypeError, KeyError):
+            remove, rename, sound = [], {}, False
+        waiting = {name: entry.path for name, entry in rename.items() if self.stat(name)}
+        complete = sound and all(
+            self._holds(name, entry) if name in waiting else placing and self._holds(entry.path, entry)
+            for name, entry in rename.items()
+        )
+        final_names = [entry.path for entry in rename.values()]
+        if complete and not placing:
+            self._remove(remove)
+            self.move(removing, renaming)
+            self.store.sync(folder)
+        if complete:
+            self._place(list(waiting.items()), set(map(posixpath.dirname, final_names)))
+        elif sound and placing:
+            self._remove(final_names[::-1])
+        self.delete(removing)  # an object store's move may have stopped before it did this
+        self.delete(renaming)
+        self.refresh()
+        return complete
+
+    def _holds(self, name: str, entry: FileEntry) -> bool:
+        return entry.matching(self.stat(name)) is not None
+
+    def _remove(self, names: Sequence[str]) -> None:
+        self._each(self.delete, [name for name in names if OWN_FILE.fullmatch(name)])
+        self._each(self.delete, names)
+        folders = sorted(set(map(posixpath.dirname, names)), reverse=True)
+        self.store.sync(*folders)
+        self.store.remove_empty_folders(*filter(None, folders))
+
+    def _place(self, moves: Sequence[tuple[str, str]], folders: set[str]) -> None:
+        # The file that scripts test for comes after its companions, and the manifest last.
+        together = max(0, sum(not OWN_FILE.fullmatch(name) for _, name in moves) - 1)
+        self._each(lambda move: self.move(*move), moves[:together])
+        for move in moves[together:]:
+            if move == moves[-1]:  # the manifest must not reach the disk before the files that it lists
+                self.store.sync(*folders)
+            self.move(*move)
+        self.store.sync("")
+
+    def _each(self, function: Callable[[T], None], items: Sequence[T]) -> None:
+        for _ in ordered_map(function, items, self._requests_at_once):
+            pass
+
+    # The rest keeps a staging folder and its store in step. A plain folder is both.
+
+    def catch_up(self) -> None:
+        """Fetch the manifests and the unfinished work, before a job is planned."""
+
+    def writing(self) -> contextlib.AbstractContextManager[None]:
+        """Keep other machines out, and catch up with what they did. Enter and leave under the folder lock."""
+        return contextlib.nullcontext()
+
+    def refresh(self) -> None:
+        """See what other processes have published."""
+
+    def upload_record(self, path: Path) -> None:
+        """Upload a small file that may be growing."""
+
+    def clear(self, work: Path) -> None:
+        """Delete the uploaded part of a work folder."""
+
+    def _upload_missing(self, sizes: Sequence[tuple[Path, int]]) -> bool:
+        """Upload the work files that the store lacks. Return False if one is lost."""
+        return True
+
+
+class StagedOutput(Output):
+    """An `out` that is a URL. It keeps a listing of the store, and checks the lease before every change."""
+
+    _requests_at_once = 8
+
+    def __init__(self, store: Store, staging: Path) -> None:
+        """`staging` may serve many URLs, each of which gets a folder of its own."""
+        self.store, self.url = store, str(store)
+        self.folder = staging / f"{slug(self.url.rpartition('/')[2])}-{digest(self.url)[:12]}"
+        self._lease = Lease(store, self.folder)
+        self._listed: dict[str, File | int] = {}
+        """Of a file that this process has uploaded since the listing, only the size."""
+
+    def stat(self, name: str) -> File | None:
+        found = self._listed.get(name)
+        return self.store.stat(name) if isinstance(found, int) else found
+
+    def names_in(self, folder: str) -> set[str]:
+        prefix = posixpath.join(folder, "")
+        return set().union(*top_level(name.removeprefix(prefix) for name in self.starting_with(prefix)))
+
+    def starting_with(self, prefix: str) -> list[str]:
+        return sorted(name for name in list(self._listed) if name.startswith(prefix))
+
+    def has_uploaded(self, path: Path, size: int) -> bool:
+        found = self._listed.get(self.name_of(path))
+        return getattr(found, "size", found) == size
+
+    def versioned(self, entry: FileEntry) -> FileEntry:
+        return entry.stamped(self.stat(entry.path) or self.store.file(entry.path))
+
+    def write(self, name: str, content: bytes) -> None:
+        self._lease.check()
+        self.store.write(name, content)
+        self._listed[name] = len(content)
+
+    def upload(self, path: Path) -> None:
+        self._lease.check()
+        self.store.upload(name := self.name_of(path), path)
+        self._listed[name] = path.stat().st_size
+
+    def join(self, parts: Sequence[str], name: str) -> None:
+        self._lease.check()
+        self.store.join(parts, name)
+        self._listed[name] = self.store.file(name)
+
+    def move(self, source: str, name: str) -> None:
+        self.delete(name)
+        self._lease.check()
+        self.store.move(source, name)
+        self._listed[name] = self.store.file(name)
+        self._listed.pop(source, None)
+
+    def delete(self, name: str) -> None:
+        if name in self._listed:
+            self._lease.check()
+            self.store.delete(name)
+            self._listed.pop(name, None)
+
+    def download(self, path: Path) -> None:
+        file = self.store.file(self.name_of(path))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomic(path, file.blocks(0, file.size))
+
+    def catch_up(self) -> None:
+        with folder_lock(self.folder):
+            self.refresh()
+            self._fetch_journals()
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """Keep other machines out of the store, and catch up with what they did. Use it under the folder lock."""
         with self._lease.held() as is_new:
             self.refresh()
             if is_new:
-                self.fetch_journals()
+                self._fetch_journals()
             yield
 
-    def name_of(self, path: Path) -> str:
-        """Return the name in the store of a path in the staging folder."""
-        return path.relative_to(self.staging).as_posix()
-
     def refresh(self) -> None:
-        """List the store again, and make the local manifests equal to its own."""
-        self._objects = self.store.list()
-        for path in self.staging.glob("*.prep.*"):
-            if path.name not in self._objects:
+        self._listed = dict(self.store.files())
+        for path in self.folder.glob("*.prep.*"):
+            if path.name not in self._listed:
                 path.unlink(missing_ok=True)
-        for name in filter(OWN_FILE.fullmatch, self._objects):
+        for name in filter(OWN_FILE.fullmatch, list(self._listed)):
             self._download_record(name)
 
-    def fetch_journals(self) -> None:
+    def upload_record(self, path: Path) -> None:
+        self.write(self.name_of(path), path.read_bytes())
+
+    def clear(self, work: Path) -> None:
+        self._each(self.delete, self.starting_with(f"{self.name_of(work)}/"))
+        self.store.remove_empty_folders(self.name_of(work))
+
+    def _upload_missing(self, sizes: Sequence[tuple[Path, int]]) -> bool:
+        missing = [path for path, size in sizes if not self.has_uploaded(path, size)]
+        if none_lost := all(path.exists() for path in missing):
+            self._each(self.upload, missing)
+        return none_lost
+
+    def _holds(self, name: str, entry: FileEntry) -> bool:
+        # Only one process ever writes a work object, so its size will do, and nothing is downloaded.
+        return self.has_uploaded(self.folder / name, entry.bytes)
+
+    def _fetch_journals(self) -> None:
         """Make the staging folder's unfinished work that of the store, which another machine may have changed."""
-        for request in self.staging.glob(f"{WORK}/*/request.json"):
+        for request in self.folder.glob(f"{WORK}/*/{REQUEST}"):
             name = self.name_of(request)
-            stale = name not in self._objects or self.store.read_if_present(name) != request.read_bytes()
+            stale = name not in self._listed or self.store.read_if_present(name) != request.read_bytes()
             if stale and not held_locks(request.parent):
                 shutil.rmtree(request.parent)
-        for name in filter(_RECORD.fullmatch, list(self._objects)):
-            if stays_inside(name) and not (self.staging / name).exists():
+        for name in filter(_RECORD.fullmatch, list(self._listed)):
+            if stays_inside(name) and not (self.folder / name).exists():
                 self._download_record(name)
 
     def _download_record(self, name: str) -> None:
         """Download a small object that a running job may have rewritten or deleted since the listing."""
         if (content := self.store.read_if_present(name)) is not None:
-            (self.staging / name).parent.mkdir(parents=True, exist_ok=True)
-            write_atomic(self.staging / name, [content])
+            FolderStore(self.folder).write(name, content)
 
-    def present(self, names: Iterable[str], patterns: Sequence[str]) -> list[str]:
-        """List the objects that have one of these names or match one of these globs."""
-        found = [name for name in names if name in self._objects]
-        return list(
-            dict.fromkeys(found + sorted(matching(list(self._objects), patterns) if patterns else ()))
-        )
 
-    def starting_with(self, path: Path) -> list[Path]:
-        """List, in order, the uploaded files whose path starts with this one."""
-        prefix = self.name_of(path)
-        return [
-            self.staging / name for name in sorted(n for n in list(self._objects) if n.startswith(prefix))
-        ]
+class FileChecks:
+    """Remembers the result of checking each published file, so that a run checks it once."""
 
-    def holds(self, path: Path, size: int) -> bool:
-        """Tell whether a file of the staging folder has been uploaded."""
-        found = self._objects.get(self.name_of(path))
-        return found is not None and found.size == size
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self._results: dict[str, tuple[FileEntry, FileEntry | None]] = {}
 
     def checked(self, entry: FileEntry) -> FileEntry | None:
-        """Return an entry with its object's present version, or None if it is damaged. Hash only if that changed."""
-        found = self._objects.get(entry.path)
-        if found is None or found.size != entry.bytes:
-            return None
-        if entry.version is not None and entry.version == found.version:
-            return entry
-        digest = hash_like(entry.sha256)
-        for block in self._blocks(entry.path):
-            digest.update(block)
-        return self.versioned(entry) if digest.hexdigest() == entry.sha256 else None
+        # Whoever replaces a file records another entry, which is then checked anew.
+        known = self._results.get(entry.path)
+        if known is None or known[0] != entry:
+            known = self._results[entry.path] = entry, self._output.checked(entry)
+        return known[1]
 
-    def versioned(self, entry: FileEntry) -> FileEntry:
-        return replace(entry, version=self._objects[entry.path].version)
-
-    def upload(self, path: Path) -> None:
-        self._lease.check()
-        self.store.upload(name := self.name_of(path), path)
-        self._objects[name] = StoredObject(path.stat().st_size, None)
-
-    def write(self, path: Path, content: bytes) -> None:
-        self._lease.check()
-        self.store.write(name := self.name_of(path), content)
-        self._objects[name] = StoredObject(len(content), None)
-
-    def join(self, parts: Sequence[Path], path: Path) -> None:
-        self._lease.check()
-        self.store.join([self.name_of(part) for part in parts], name := self.name_of(path))
-        self._objects[name] = self.store.stat(name)
-
-    def upload_record(self, path: Path) -> None:
-        """Upload a small file that may be growing."""
-        self.write(path, path.read_bytes())
-
-    def upload_manifest(self, manifest: Manifest) -> None:
-        for name in manifest.own_names():
-            self.upload_record(self.staging / name)
-
-    def download(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomic(path, self._blocks(self.name_of(path)))
-
-    def move(self, work: str, name: str) -> None:
-        self._lease.check()
-        self._delete([name])
-        self.store.move(work, name)
-        self._objects[name] = self.store.stat(name)
-        self._objects.pop(work, None)
-
-    def commit(self, folder: Path, remove: Sequence[str], rename: Sequence[tuple[str, FileEntry]]) -> bool:
-        """Like a local commit: record the intent, remove objects, then give the uploaded files their names."""
-        missing = [folder / work for work, entry in rename if not self.holds(folder / work, entry.bytes)]
-        if not all(path.exists() for path in missing):
-            return False
-        _in_parallel(self.upload, missing)
-        intent = {"remove": remove, "rename": [[work, entry.path, entry.bytes] for work, entry in rename]}
-        self.write(folder / _REMOVING, json.dumps(intent).encode())
-        self._objects = self.store.list()
-        return self.complete_commit(folder)
-
-    def commit_pending(self, folder: Path) -> bool:
-        return any(self.name_of(folder / name) in self._objects for name in (_REMOVING, _RENAMING))
-
-    def complete_commit(self, folder: Path) -> bool:
-        """Carry out the recorded intent. If its objects have been lost since, drop it and return False."""
-        removing, renaming = (self.name_of(folder / name) for name in (_REMOVING, _RENAMING))
-        placing = renaming in self._objects
-        try:
-            body = json.loads(self.store.read(renaming if placing else removing))
-            remove, rename = body["remove"], [(self.name_of(folder / w), n, s) for w, n, s in body["rename"]]
-            sound = all(map(stays_inside, [*remove, *(name for each in rename for name in each[:2])]))
-        except (ValueError, TypeError, KeyError):
-            remove, rename, sound = [], [], False
-        waiting = [(work, name) for work, name, size in rename if self.holds(self.staging / work, size)]
-        placed = [name for work, name, size in rename if placing and self.holds(self.staging / name, size)]
-        complete = sound and len({name for _, name in waiting}.union(placed)) == len(rename)
-        if complete:
-            if not placing:
-                self._delete([name for name in remove if OWN_FILE.fullmatch(name)])
-                self._delete(remove)
-                self.move(removing, renaming)
-            # The file that scripts test for comes after its companions, and the manifest last.
-            together = max(0, sum(not OWN_FILE.fullmatch(name) for _, name in waiting) - 1)
-            _in_parallel(lambda each: self.move(*each), waiting[:together])
-            for work, name in waiting[together:]:
-                self.move(work, name)
-        elif sound:
-            self._delete(placed)
-        self._delete([removing])
-        self._delete([renaming])
-        self.refresh()
-        return complete
-
-    def clear(self, folder: Path) -> None:
-        """Delete the uploaded part of a work folder."""
-        prefix = self.name_of(folder) + "/"
-        self._delete([name for name in self._objects if name.startswith(prefix)])
-        self.store.remove_empty_folders(prefix)
-
-    def _delete(self, names: Sequence[str]) -> None:
-        def delete(name: str) -> None:
-            self._lease.check()
-            self.store.delete(name)
-            self._objects.pop(name, None)
-
-        _in_parallel(delete, [name for name in names if name in self._objects])
-
-    def _blocks(self, name: str) -> Iterator[bytes]:
-        size = self._objects[name].size
-        return (self.store.read(name, at, min(size, at + _BLOCK)) for at in range(0, size, _BLOCK))
+    def forget_failures(self) -> None:
+        """Check failed files again: a rank records a file just before it renames it into place."""
+        self._results = {name: known for name, known in self._results.items() if known[1]}
 
 
-def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
-    """List the names that match one of the globs, in which `*` stays within a folder."""
-    parts = [pattern.split("/") for pattern in patterns]
-
-    def matches(name: list[str], pattern: list[str]) -> bool:
-        return len(name) == len(pattern) and all(map(fnmatch.fnmatchcase, name, pattern))
-
-    return [name for name in names if any(matches(name.split("/"), each) for each in parts)]
-
-
-def _in_parallel(function: Callable[[T], None], items: Sequence[T]) -> None:
-    for _ in ordered_map(function, items, _REQUESTS_AT_ONCE):
-        pass
+def matches(name: str, pattern: str) -> bool:
+    """Match a name against a glob, in which `*` stays within a folder and leaves out hidden names."""
+    names, parts = name.split("/"), pattern.split("/")
+    return len(names) == len(parts) and all(
+        fnmatch.fnmatchcase(each, part) and (part[:1] == "." or each[:1] != ".")
+        for each, part in zip(names, parts, strict=True)
+    )

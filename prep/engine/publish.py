@@ -5,12 +5,10 @@ import datetime
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from prep.core.errors import OutputError
 from prep.core.settings import Role, as_plain, chosen
-from prep.engine.claim import Claim, folder_lock
-from prep.engine.commit import commit
+from prep.engine.claim import Claim
 from prep.engine.decide import (
     Comparison,
     Decider,
@@ -19,12 +17,12 @@ from prep.engine.decide import (
     relocated,
     unknown_files_error,
 )
-from prep.engine.job import Job
-from prep.engine.manifest import FileEntry, Manifest, intact
+from prep.engine.locks import folder_lock
+from prep.engine.manifest import FileEntry, Manifest, Predecessor, intact
 from prep.engine.plan import Outcome
 from prep.engine.stage import Stage
 from prep.stores.files import Input
-from prep.stores.store import sha256_of, write_atomic, write_synced
+from prep.stores.store import sha256_of, write_synced
 
 
 @dataclass(frozen=True)
@@ -60,16 +58,9 @@ def publish(
         typed=job.typed,
         replaces=_replaces(work),
         input_hashes=hashes if any(hashes) else [],
-        url=job.remote.url if job.remote else "",
+        url=job.url,
     )
     return _keep_old_files(work, manifest) or _commit(work, manifest)
-
-
-def rewrite_manifest(job: Job, manifest: Manifest) -> None:
-    for name, content in manifest.serialise():
-        write_atomic(manifest.folder / name, content)
-    if job.remote:
-        job.remote.upload_manifest(manifest)
 
 
 def library_versions(libraries: Sequence[str]) -> dict[str, str]:
@@ -82,7 +73,7 @@ def library_versions(libraries: Sequence[str]) -> dict[str, str]:
     return versions
 
 
-def _replaces(work: Work) -> dict[str, Any]:
+def _replaces(work: Work) -> Predecessor:
     if (old := work.comparison) is None or old.match is Match.DIFFERENT:
         return {}
     if old.match is not Match.OUTDATED:
@@ -97,11 +88,11 @@ def _keep_old_files(work: Work, new: Manifest) -> Manifest | None:
         return None
     if new.as_input() != comparison.manifest.as_input():
         raise other_artifact_error(job, new.path, comparison.reasons)
-    if (old := intact(comparison.manifest, work.decider.checks)) is None:
+    if (old := intact(comparison.manifest, work.decider.checks.checked)) is None:
         return None
     kept = replace(relocated(old, target), input_hashes=new.input_hashes)
     with folder_lock(job.out):
-        rewrite_manifest(job, kept)
+        job.output.write_manifest(kept)
         work.claim.clear()
     return kept
 
@@ -117,23 +108,19 @@ def _commit(work: Work, manifest: Manifest) -> Manifest:
         renames.append((path.name, FileEntry(name, status.st_size, sha256_of(path), status.st_mtime_ns)))
     new = {entry.path: entry for entry in manifest.files}
     with folder_lock(job.out):
-        if job.remote:
-            job.remote.refresh()
+        job.output.refresh()
         found = work.decider.occupants(published, new)
-        check = work.decider.checks.check_now
-        foreign = [name for name in found.unknown if name not in new or check(new[name]) is None]
+        foreign = [name for name in found.unknown if name not in new or job.output.checked(new[name]) is None]
         if foreign and not job.force:
             raise unknown_files_error(job, foreign)
         old = replace(
             found, superseded=[*filter(None, [found.previous]), *found.superseded]
         ).files_to_remove()
         kept = published.intersection(new)
-        committed = commit(job, stage.folder, [name for name in old if name not in kept], renames)
-        if committed and job.remote:
-            # An object's version is known only once it has its final name.
-            manifest = replace(manifest, files=[job.remote.versioned(entry) for entry in manifest.files])
-            rewrite_manifest(job, manifest)
+        committed = job.output.commit(stage.folder, [name for name in old if name not in kept], renames)
         if committed:
+            if (files := list(map(job.output.versioned, manifest.files))) != manifest.files:
+                job.output.write_manifest(manifest := replace(manifest, files=files))
             work.claim.clear()
     if not committed:
         raise OutputError(f"Work files in {stage.folder} changed during the run. Run the same command again.")

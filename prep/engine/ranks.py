@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from prep.engine.claim import Claim, folder_lock
-from prep.engine.locks import held_locks
+from prep.engine.claim import Claim
+from prep.engine.locks import folder_lock, held_locks
 from prep.engine.stage import Stage
 
 _REREAD_SECONDS = 1.0

@@ -18,7 +18,8 @@ from prep.core.names import printable, stays_inside
 from prep.engine.decide import other_artifact_error, unknown_files_error
 from prep.engine.job import Job, Target, Watch
 from prep.engine.journal import Journal, Record, read_journals
-from prep.engine.manifest import BlockHash, FileChecks, FileEntry, Hash, Manifest
+from prep.engine.manifest import BlockHash, FileEntry, Hash, Manifest
+from prep.engine.output import FileChecks
 from prep.engine.workfile import Prefix, ScratchFile, WorkFile
 from prep.stores.store import sha256_of
 
@@ -36,7 +37,7 @@ class Stage:
         checks: FileChecks | None = None,
     ) -> None:
         self.job, self.target = job, target
-        self._checks = checks or FileChecks(job.out, job.remote)
+        self._checks = checks or FileChecks(job.output)
         self.watch = Watch(target.inputs)
         self.previous = previous
         """The finished artifact of this same request, if it is being repaired or extended."""
@@ -126,7 +127,7 @@ class Stage:
             return entry
         self._before_publishing()
         may_replace = self.job.force or entry.path in self._replaceable
-        if not may_replace and self._is_taken(entry.path) and self._checks.check_now(entry) is None:
+        if not may_replace and self._is_taken(entry.path) and self.job.output.checked(entry) is None:
             raise unknown_files_error(self.job, [entry.path])
         # The record comes first: a published file without one would be taken for the user's.
         self._note(entry, None)

@@ -1,4 +1,4 @@
-"""Runs uploads in the background, and holds the writer back while too much is waiting."""
+"""The stage of a job whose `out` is a URL: it uploads what is written, large files while they grow."""
 
 import contextlib
 import functools
@@ -12,9 +12,9 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from prep.engine.claim import REQUEST, folder_lock
+from prep.engine.locks import folder_lock
 from prep.engine.manifest import FileEntry, Hash
-from prep.engine.output import RemoteOutput, matching
+from prep.engine.output import REQUEST, StagedOutput, matches
 from prep.engine.stage import Stage, work_stem
 from prep.engine.workfile import Prefix, WorkFile
 
@@ -80,15 +80,16 @@ def count_for(size: int) -> int:
 class Pieces:
     """The pieces of one output file. No two processes write one object, and another's is trusted once hashed."""
 
-    def __init__(self, remote: RemoteOutput, stem: Path, process: str) -> None:
+    def __init__(self, remote: StagedOutput, stem: Path, process: str) -> None:
         self._remote, self._stem, self._process = remote, stem, process
         self.paths: dict[int, Path] = {}
 
     def find_earlier(self) -> None:
         """Take for each number the whole piece that the latest attempt uploaded."""
-        for path in self._remote.starting_with(self._stem.with_suffix(".piece-")):
+        for name in self._remote.starting_with(self._remote.name_of(self._stem.with_suffix(".piece-"))):
+            path = self._remote.folder / name
             number = int(path.name.partition("@")[0].rpartition("-")[2])
-            if self._remote.holds(path, len(span(number))):
+            if self._remote.has_uploaded(path, len(span(number))):
                 self.paths[number] = path
 
     def is_held(self, number: int) -> bool:
@@ -98,7 +99,8 @@ class Pieces:
         return self._remote.store.read(self._remote.name_of(self.paths[number]))
 
     def write(self, number: int, content: bytes) -> None:
-        self._remote.write(path := self._stem.with_suffix(f".piece-{number}@{self._process}"), content)
+        path = self._stem.with_suffix(f".piece-{number}@{self._process}")
+        self._remote.write(self._remote.name_of(path), content)
         self.paths[number] = path
 
     def send(self, number: int, local: Path) -> None:
@@ -115,7 +117,9 @@ class Pieces:
                 mapped.madvise(mmap.MADV_REMOVE)
 
     def join(self, count: int, path: Path) -> None:
-        self._remote.join([self.paths[number] for number in range(count)], path)
+        self._remote.join(
+            [self._remote.name_of(self.paths[n]) for n in range(count)], self._remote.name_of(path)
+        )
 
     def blocks(self, local: Path, size: int, uploaded: Collection[int]) -> Iterator[bytes]:
         """Yield the first `size` bytes of a file, of which these pieces are in the store and the rest is local."""
@@ -212,8 +216,8 @@ JOURNAL_SECONDS = 2.0
 class UploadingStage(Stage):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        assert self.job.remote
-        self._remote, self._uploads = self.job.remote, Uploads()
+        assert self.job.staged
+        self._remote, self._uploads = self.job.staged, Uploads()
         self._outputs = set(self.target.files)
         self._read_by_task: set[Path] = set()
         self._deleting = threading.Lock()
@@ -236,7 +240,7 @@ class UploadingStage(Stage):
 
     def finished(self, name: str) -> FileEntry | None:
         entry, work = self._files.get(name, (None, None))
-        if entry and work and self._remote.holds(self.folder / work, entry.bytes):
+        if entry and work and self._remote.has_uploaded(self.folder / work, entry.bytes):
             self._checked.add(name)
         return super().finished(name)
 
@@ -252,7 +256,7 @@ class UploadingStage(Stage):
 
     def read(self, name: str, start: int, length: int) -> bytes:
         self._wait_for(name)
-        if self._remote.holds(path := super().path_of(name), self._files[name][0].bytes):
+        if self._remote.has_uploaded(path := super().path_of(name), self._files[name][0].bytes):
             return self._remote.store.read(self._remote.name_of(path), start, start + length)
         return super().read(name, start, length)
 
@@ -295,7 +299,7 @@ class UploadingStage(Stage):
 
     def _is_output(self, name: str) -> bool:
         """Tell outputs from a task's intermediate files. An output that was not foreseen goes at the commit."""
-        return name in self._outputs or bool(matching([name], self.target.patterns))
+        return name in self._outputs or any(matches(name, each) for each in self.target.patterns)
 
     def _pieces(self, name: str) -> Pieces:
         return Pieces(self._remote, self.folder / work_stem(name), self.process)
@@ -314,7 +318,7 @@ class UploadingStage(Stage):
             self._start(entry.path, entry.bytes, lambda: self._upload(file.path))
 
     def _is_taken(self, name: str) -> bool:
-        return bool(self._remote.present([name], ()))
+        return bool(self._remote.stat(name))
 
     def _place(self, file: WorkFile, entry: FileEntry) -> None:
         joined = _join(file)
@@ -357,7 +361,7 @@ class UploadingStage(Stage):
         with self._sending_journal:
             started, path = time.monotonic(), self._journal.path
             waiting = list(_drained(self._uploaded))
-            if path.exists() and not self._remote.holds(path, path.stat().st_size):
+            if path.exists() and not self._remote.has_uploaded(path, path.stat().st_size):
                 self._remote.upload_record(path)
                 self._journal_due = time.monotonic() + max(JOURNAL_SECONDS, 10 * (time.monotonic() - started))
             self._recorded.extend(waiting)

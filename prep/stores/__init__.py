@@ -1,1 +1,1 @@
-"""Access to inputs: HTTP, the Hugging Face hub, object stores and local files, read in byte ranges."""
+"""Where inputs and outputs live: folders, object stores, the hub and HTTP. Start with `store.py`."""

@@ -1,4 +1,4 @@
-"""A remote file that can be read in byte ranges or through a seekable handle, whatever its transport."""
+"""One version of a file, local or remote: what identifies it, and reading it in ranges or through a handle."""
 
 from __future__ import annotations
 
@@ -107,10 +107,8 @@ def read_head(path: str | os.PathLike[str], length: int = 64) -> bytes:
     return read_range(path, 0, length) if os.path.isfile(path) else b""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class LocalFile:
-    """The local counterpart of `RemoteFile`."""
-
     input: Input
 
     @property
@@ -125,6 +123,9 @@ class LocalFile:
         """Yield a range in blocks of at most 1 MiB."""
         for position in range(start, end, _BLOCK):
             yield read_exactly(self.input.path, position, min(_BLOCK, end - position))
+
+    def open(self) -> BinaryIO:
+        return open(self.input.path, "rb")
 
 
 _FIRST_STEP = 256 << 10
@@ -184,6 +185,9 @@ class RemoteFile:
     def open(self, prefetched: Sequence[Fetch] = (), ahead: bool = True) -> BinaryIO:
         """Return a seekable handle for one thread, which uses `prefetched` ranges and can read ahead."""
         return cast(BinaryIO, _Handle(self, prefetched, ahead))
+
+
+File = LocalFile | RemoteFile
 
 
 @dataclass(frozen=True, slots=True)

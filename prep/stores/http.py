@@ -13,7 +13,7 @@ import urllib3
 
 from prep.stores import retry
 from prep.stores.files import CHANGED, NO_RANGES, RemoteFile
-from prep.stores.retry import RemoteError, Transient, is_transient_status, retried, status_fault
+from prep.stores.retry import NoSuchFile, RemoteError, Transient, is_transient_status, retried, status_fault
 
 _BLOCK = 4 << 20
 _REDIRECTS = 10
@@ -65,7 +65,8 @@ class Http:
                 if fault := status_fault(status, response.headers):
                     raise fault
                 if status not in (200, 206, 416):
-                    raise RemoteError(url, f"{self._explain(status)} (HTTP {status})")
+                    kind = NoSuchFile if status == 404 else RemoteError
+                    raise kind(url, f"{self._explain(status)} (HTTP {status})")
                 yield response
         # Only the names of these errors are shown: their messages contain the query, which may be secret.
         except (ValueError, requests.TooManyRedirects) as error:

@@ -1,4 +1,4 @@
-"""Turns the errors of the Hugging Face clients into messages that say what to do."""
+"""The Hugging Face hub: a repository's files at one commit, its cache, and models by their names."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from urllib.parse import quote, unquote
 from prep.core.errors import InputUnavailable, PrepError, one_line
 from prep.stores import retry
 from prep.stores.files import Input, RemoteFile
-from prep.stores.retry import RemoteError, as_transient, retried
+from prep.stores.retry import NoSuchFile, RemoteError, as_transient, retried
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
@@ -144,7 +144,7 @@ class Repository:
 
     def _translated(self, error: Exception) -> Exception:
         cause = explain_hub_error(error, self.kind, self.name)
-        return as_transient(error) or RemoteError(self.url, cause)
+        return as_transient(error) or (NoSuchFile if is_missing_file(error) else RemoteError)(self.url, cause)
 
 
 def _listing_page(url: str) -> tuple[dict[str, int], str | None]:
@@ -197,7 +197,7 @@ def hub_files(url: str, pins: Mapping[str, str]) -> list[RemoteFile]:
         if not path or re.match(pattern, name) or name.startswith(path + "/")
     ]
     if not matches:
-        raise RemoteError(url, "there is no such file or folder")
+        raise NoSuchFile(url, "there is no such file or folder")
     return matches
 
 

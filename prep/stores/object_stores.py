@@ -1,45 +1,24 @@
-"""Files on S3 and other fsspec file systems. Credentials and endpoints are configured through fsspec."""
+"""The calls to fsspec behind `ObjectStore` and URLs with globs. Credentials and endpoints are fsspec's."""
 
+import contextlib
 import glob
 import re
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 
 from prep.core.secrets import MASK, redact
+from prep.core.threads import ordered_map
 from prep.stores.files import CHANGED, RemoteFile
 from prep.stores.retry import RemoteError, as_transient, retried
 
-T = TypeVar("T")
-
 ANONYMOUS_HINT = "; for a public S3 bucket, set FSSPEC_S3='{\"anon\": true}'"
+COPIED_PART, MOST_PARTS = 128 << 20, 10_000
+_COPIES_AT_ONCE = 8
+_LONGEST_READ = 32 << 20
 _PASSWORD = re.compile(r"://[^/:@]*:(.+)@")
 _VERSIONS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "updated", "created")
-
-
-@dataclass(frozen=True)
-class _Fsspec:
-    filesystem: Any
-    path: str
-
-    def blocks(self, file: RemoteFile, start: int, end: int) -> Generator[bytes, None, None]:
-        try:
-            data = with_errors_translated(
-                file.url, lambda: self.filesystem.cat_file(self.path, start=start, end=end)
-            )
-        except RemoteError:
-            self._check_unchanged(file)
-            raise
-        self._check_unchanged(file)
-        if data:
-            yield data
-
-    def _check_unchanged(self, file: RemoteFile) -> None:
-        # fsspec has no conditional read. A file that is the same afterwards was the same during it.
-        info = with_errors_translated(file.url, lambda: self.filesystem.info(self.path))
-        if (info["size"], version_of(info)) != (file.size, file.version):
-            raise RemoteError(file.url, CHANGED)
 
 
 def is_s3(url: str) -> bool:
@@ -64,45 +43,16 @@ def connect(url: str, **options: Any) -> tuple[Any, str]:
     return filesystem, path
 
 
-def fsspec_files(url: str) -> list[RemoteFile]:
-    """Return the file at a URL, or the files below a folder or matching a glob."""
-    filesystem, path = with_errors_translated(url, lambda: connect(url))
-
-    def listing() -> dict[str, Any]:
-        if glob.has_magic(path) and not filesystem.exists(path):
-            matches = filesystem.glob(path, detail=True)
-        else:
-            matches = {path: filesystem.info(path)}
-        files: dict[str, Any] = {}
-        for name, info in matches.items():
-            files |= filesystem.find(name, detail=True) if info["type"] == "directory" else {name: info}
-        return files
-
-    scheme = url.partition("://")[0]
-    # Some back ends keep the host or bucket in their paths, and some do not.
-    root = url.rstrip("/").removesuffix(path.rstrip("/")) if path.rstrip("/") in url else f"{scheme}://"
-    return [
-        RemoteFile(root + name, info["size"], version_of(info), _Fsspec(filesystem, name))
-        for name, info in retried(url, lambda: with_errors_translated(url, listing), planning=True).items()
-        if not name.endswith("/")
-    ]
-
-
-def version_of(info: Mapping[str, Any]) -> str | None:
-    # The in-memory file system lists this as a number, but gives a datetime for one file.
-    if isinstance(created := info.get("created"), datetime):
-        info = {**info, "created": created.timestamp()}
-    return next((str(info[name]).strip('"') for name in _VERSIONS if info.get(name)), None)
-
-
-def with_errors_translated(url: str, function: Callable[[], T]) -> T:
-    """Call a function of fsspec, and turn its errors into Transient or RemoteError."""
+@contextlib.contextmanager
+def errors_translated(url: str) -> Iterator[None]:
+    """Turn the errors of fsspec into Transient or RemoteError."""
     try:
-        return function()
+        yield
     except RemoteError:
         raise
     except FileNotFoundError as error:
-        missing = "bucket" if "bucket does not exist" in str(error) else "file or folder"
+        code = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+        missing = "bucket" if code == "NoSuchBucket" else "file or folder"
         raise RemoteError(url, f"there is no such {missing}") from None
     except Exception as error:  # every back end has errors of its own
         if fault := as_transient(error):
@@ -114,3 +64,108 @@ def with_errors_translated(url: str, function: Callable[[], T]) -> T:
         if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
             cause += f". Check the credentials{ANONYMOUS_HINT}"
         raise RemoteError(url, cause) from None
+
+
+def fsspec_files(url: str) -> list[RemoteFile]:
+    """Return the file at a URL, or the files below a folder or matching a glob."""
+
+    @errors_translated(url)
+    def listing() -> list[RemoteFile]:
+        filesystem, path = connect(url)
+        if glob.has_magic(path) and not filesystem.exists(path):
+            matches = filesystem.glob(path, detail=True)
+        else:
+            matches = {path: filesystem.info(path)}
+        files: dict[str, Any] = {}
+        for name, info in matches.items():
+            files |= filesystem.find(name, detail=True) if info["type"] == "directory" else {name: info}
+        # Some back ends keep the host or bucket in their paths, and some do not.
+        path, scheme = path.rstrip("/"), url.partition("://")[0]
+        root = url.rstrip("/").removesuffix(path) if path in url else f"{scheme}://"
+        return [
+            listed_file(root + name, filesystem, name, info)
+            for name, info in files.items()
+            if not name.endswith("/")
+        ]
+
+    return retried(url, listing, planning=True)
+
+
+def listed_file(url: str, filesystem: Any, path: str, info: Mapping[str, Any]) -> RemoteFile:
+    return RemoteFile(url, info["size"], _version_of(info), _Fsspec(filesystem, path))
+
+
+def _version_of(info: Mapping[str, Any]) -> str | None:
+    # The in-memory file system lists this as a number, but gives a datetime for one file.
+    if isinstance(created := info.get("created"), datetime):
+        info = {**info, "created": created.timestamp()}
+    return next((str(info[name]).strip('"') for name in _VERSIONS if info.get(name)), None)
+
+
+@dataclass(frozen=True)
+class _Fsspec:
+    filesystem: Any
+    path: str
+
+    def blocks(self, file: RemoteFile, start: int, end: int) -> Generator[bytes, None, None]:
+        while start < end:
+            try:
+                with errors_translated(file.url):
+                    data = self.filesystem.cat_file(
+                        self.path, start=start, end=min(end, start + _LONGEST_READ)
+                    )
+            except RemoteError:
+                self._check_unchanged(file)
+                raise
+            self._check_unchanged(file)
+            if not data:
+                return
+            start += len(data)
+            yield data
+
+    def _check_unchanged(self, file: RemoteFile) -> None:
+        # fsspec has no conditional read. A file that is the same afterwards was the same during it.
+        with errors_translated(file.url):
+            info = self.filesystem.info(self.path)
+        if (info["size"], _version_of(info)) != (file.size, file.version):
+            raise RemoteError(file.url, CHANGED)
+
+
+def copy(filesystem: Any, source: str, path: str) -> None:
+    """Copy an object on the server."""
+    if "s3" in filesystem.protocol and (size := filesystem.size(source)) > COPIED_PART:
+        # s3fs copies parts of 50 MiB, which are too many above 524 GB.
+        assemble(filesystem, [(source, each) for each in parts_to_copy(size)], path, IfNoneMatch="*")
+    else:
+        filesystem.cp_file(source, path)
+
+
+def parts_to_copy(size: int) -> list[range]:
+    """Divide an object into few enough parts for one multipart upload."""
+    step = max(COPIED_PART, -(-size // MOST_PARTS))
+    return [range(start, min(size, start + step)) for start in range(0, size, step)]
+
+
+def assemble(s3: Any, sources: Sequence[tuple[str, range | None]], path: str, **condition: str) -> None:
+    """Make an S3 object from whole objects or ranges of them, on the server. Leave no upload open on failure."""
+
+    def located(path: str) -> dict[str, str]:
+        return dict(zip(("Bucket", "Key"), s3.split_path(path), strict=False))
+
+    def copy_part(number: int) -> dict[str, Any]:
+        source, span = sources[number - 1]
+        within = {"CopySourceRange": f"bytes={span.start}-{span.stop - 1}"} if span else {}
+        done = s3.call_s3(
+            "upload_part_copy", **upload, PartNumber=number, CopySource=located(source), **within
+        )
+        return {"PartNumber": number, "ETag": done["CopyPartResult"]["ETag"]}
+
+    upload = located(path)
+    upload["UploadId"] = s3.call_s3("create_multipart_upload", **upload)["UploadId"]
+    try:
+        parts = list(ordered_map(copy_part, range(1, len(sources) + 1), _COPIES_AT_ONCE))
+        s3.call_s3("complete_multipart_upload", **upload, MultipartUpload={"Parts": parts}, **condition)
+    except BaseException:
+        with contextlib.suppress(Exception):
+            s3.call_s3("abort_multipart_upload", **upload)
+        raise

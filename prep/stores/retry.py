@@ -1,4 +1,4 @@
-"""The retry policy for network requests: which failures are temporary, and how long to wait."""
+"""Network calls that can be cancelled, and the one retry policy: which failures pass, and how long to wait."""
 
 import logging
 import random
@@ -119,6 +119,10 @@ class RemoteError(InputError):
     def __init__(self, url: str, cause: str) -> None:
         self.cause = printable(redact(cause))
         super().__init__(f"Cannot read {printable(redact(url))}: {self.cause}.")
+
+
+class NoSuchFile(RemoteError):
+    """The server answered that there is nothing at the URL."""
 
 
 @dataclass(frozen=True)

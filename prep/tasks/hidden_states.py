@@ -249,7 +249,7 @@ def plan(settings: Settings, job: Job) -> Plan:
             yield f"rank   {job.layout.rank} takes {len(rows):,} rows from row {rows.start:,}"
         if settings.backend.name == "vllm":
             yield f"server {command}"
-        if flags := trainer_flags(layers, settings.fp8, None if job.remote else job.out):
+        if flags := trainer_flags(layers, settings.fp8, None if job.url else job.out):
             yield f"train  with {flags}"
 
     # Resolve the defaults, so that giving them explicitly makes the same request.

@@ -33,7 +33,7 @@ def answer(settings: Settings, job: Job, tracking: Tracking) -> Answer:
     if not os.path.exists(settings.input):
         raise not_found(settings.input)
     states, manifests = dict[Path, tuple[str, str | None]](), []
-    for path in manifest_paths(Path(settings.input)):
+    for path in map(Path, manifest_paths(settings.input)):
         try:
             manifests.append(Manifest.read(path))
         except InputError as error:

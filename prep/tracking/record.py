@@ -1,6 +1,5 @@
 """Starts and finishes a job's MLflow run. A tracking failure is a warning, and never fails the job."""
 
-import contextlib
 import logging
 import sys
 import time
@@ -8,13 +7,15 @@ import uuid
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from prep.core.errors import PrepError, one_line
 from prep.core.names import printable
 from prep.core.secrets import redact
 from prep.engine.lineage import makers
+from prep.engine.locks import folder_lock
 from prep.engine.manifest import Manifest
+from prep.engine.output import Output
 from prep.stores.store import write_atomic
 from prep.tracking import entries
 from prep.tracking.channel import Channel, Reply, TrackingError, shared_channel
@@ -203,28 +204,23 @@ def _ms(moment: float | None) -> int:
     return int(1000 * (moment or time.time()))
 
 
-if TYPE_CHECKING:
-    from prep.engine.output import RemoteOutput
-
 log = logging.getLogger(__name__)
 
 
-def link_manifest(manifest: Manifest, link: dict[str, str], remote: "RemoteOutput | None" = None) -> None:
+def link_manifest(manifest: Manifest, link: dict[str, str], output: Output | None = None) -> None:
     """Set a manifest's `tracking` on disk, unless another job has replaced it. A failure is only a warning."""
-    from prep.engine.claim import folder_lock  # not needed at start-up
-
+    output = output or Output(manifest.folder)
     if manifest.tracking == link:
         return
     try:
         if not manifest.path.exists():  # locking would create its folder again
             return
-        with folder_lock(manifest.folder), remote.writing() if remote else contextlib.nullcontext():
+        with folder_lock(manifest.folder), output.writing():
             current = Manifest.read(manifest.path)
             if current.key == manifest.key:
                 files = dict(replace(current, tracking=link).serialise())
                 write_atomic(manifest.path, files[manifest.path.name])
-                if remote:
-                    remote.upload_record(manifest.path)
+                output.upload_record(manifest.path)
     except (OSError, PrepError) as error:
         log.warning(
             "Cannot write the MLflow run id into %s: %s. task=sync adds it later.", manifest.path, error

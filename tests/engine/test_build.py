@@ -312,7 +312,9 @@ def test_mending_an_artifact_hashes_each_touched_file_once(toy, monkeypatch):
     for name in files():
         os.utime(Path("out", name), (1, 1))
     hashed, real = [], manifest.has_hash
-    monkeypatch.setattr(manifest, "has_hash", lambda path, hash: hashed.append(path.name) or real(path, hash))
+    monkeypatch.setattr(
+        manifest, "has_hash", lambda file, hash: hashed.append(Path(file.input.path).name) or real(file, hash)
+    )
     toy.run()
     assert (sorted(hashed), contents("out")) == (list(files()), files())
 

@@ -5,8 +5,7 @@ import sys
 import pytest
 
 from prep.core.signals import deferred, terminable
-from prep.engine.claim import folder_lock
-from prep.engine.locks import is_flocked
+from prep.engine.locks import folder_lock, is_flocked
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

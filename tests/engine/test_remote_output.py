@@ -11,15 +11,17 @@ from pathlib import Path
 
 import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from prep.cli.main import main
 from prep.cli.run import run_job
 from prep.core.errors import ConflictError, OutputError, PrepError, SettingsError
 from prep.engine import build, decide, locks, uploads
 from prep.engine.lineage import find
+from prep.engine.output import Output
 from prep.engine.stage import work_stem
-from prep.stores.object_stores import with_errors_translated
-from prep.stores.output_store import FsspecStore, StoreError, parts_to_copy
+from prep.stores.object_stores import errors_translated, parts_to_copy
+from prep.stores.store import ObjectStore, StoreError
 from tests.faults.jobs import line_of, make_inputs, request
 
 pytestmark = pytest.mark.usefixtures("short_lease")
@@ -57,7 +59,7 @@ class Failing:
         patch.setattr(locks, "RENEWAL_SECONDS", 60)  # or the number of requests would depend on time
         patch.setattr(locks, "EXPIRY_SECONDS", 360)
         for name in "create", "write", "upload", "move", "delete":
-            patch.setattr(FsspecStore, name, self.guarded(getattr(FsspecStore, name)))
+            patch.setattr(ObjectStore, name, self.guarded(getattr(ObjectStore, name)))
 
     def guarded(self, method):
         def call(*arguments):
@@ -110,10 +112,9 @@ def test_the_same_request_reads_no_data_even_on_another_machine(url, monkeypatch
     make_inputs("shard", "in", 0)
     assert run("shard", url).state == "built"
     shutil.rmtree("outputs")
-    read, original = [], FsspecStore.read_if_present
-    monkeypatch.setattr(FsspecStore, "read", None)
+    read, original = [], MemoryFileSystem.cat_file
     monkeypatch.setattr(
-        FsspecStore, "read_if_present", lambda *given: read.append(given[1]) or original(*given)
+        MemoryFileSystem, "cat_file", lambda *given, **span: read.append(given[1]) or original(*given, **span)
     )
     result = run("shard", url)
     assert result.state == "reused" and url in result.log
@@ -150,14 +151,14 @@ def test_another_request_and_unknown_objects_are_refused_until_forced(url):
 def test_staging_holds_only_the_files_being_uploaded(url, monkeypatch):
     monkeypatch.setattr(uploads, "WAITING_BYTES", 1)
     make_inputs("tokenize", "in", 0)
-    held, original = [], FsspecStore.upload
+    held, original = [], ObjectStore.upload
     no_output = {"journal", work_stem("val-hashes"), work_stem("read-hashes")}
 
     def upload(store, name, source):
         held.append(sum(path.name.split("@")[0] not in no_output for path in source.parent.glob("*@*")))
         original(store, name, source)
 
-    monkeypatch.setattr(FsspecStore, "upload", upload)
+    monkeypatch.setattr(ObjectStore, "upload", upload)
     run("tokenize", url, "staging=scratch format=npy shard_tokens=100")
     assert len(data(url)) > 20 and max(held) <= 5
     assert [path.suffix for path in Path("scratch").rglob("*") if path.is_file()] == [".json"]
@@ -209,7 +210,7 @@ def test_an_object_of_any_size_is_copied_within_the_limits_of_s3(size):
 
 
 def during_the_first_upload(monkeypatch, action):
-    calls, upload = itertools.count(), FsspecStore.upload
+    calls, upload = itertools.count(), ObjectStore.upload
 
     def interrupted(*given):
         if not next(calls):
@@ -217,7 +218,7 @@ def during_the_first_upload(monkeypatch, action):
         upload(*given)
 
     monkeypatch.setattr(uploads, "AT_ONCE", 1)
-    monkeypatch.setattr(FsspecStore, "upload", interrupted)
+    monkeypatch.setattr(ObjectStore, "upload", interrupted)
 
 
 @pytest.mark.parametrize("inputs", ["in", "other"])
@@ -276,24 +277,24 @@ def test_a_file_url_leaves_no_work_folder():
 )
 def test_an_s3_url_without_a_plain_bucket_is_refused_before_any_request(out, words, monkeypatch):
     monkeypatch.setattr(fsspec.core, "url_to_fs", None)
-    for use in FsspecStore(out).list, lambda: find(out):
+    for use in ObjectStore(out).files, lambda: find(out):
         with pytest.raises(PrepError, match=words) as refusal:
             use()
         assert "hunter" not in str(refusal.value)
 
 
 def test_a_password_that_a_back_end_repeats_is_masked():
-    def log_in():
+    with (
+        pytest.raises(PrepError, match=r"cannot log in with '\*\*\*'"),
+        errors_translated("ftp://me:hunter2@127.0.0.1/out"),
+    ):
         raise OSError("cannot log in with 'hunter2'")
-
-    with pytest.raises(PrepError, match=r"cannot log in with '\*\*\*'"):
-        with_errors_translated("ftp://me:hunter2@127.0.0.1/out", log_in)
 
 
 def test_a_file_gets_its_name_only_once_the_store_has_its_record(url, monkeypatch):
     make_inputs("gguf_extract", "in", 0)
     monkeypatch.setattr(uploads, "AT_ONCE", 1)
-    recorded, original = [], FsspecStore.move
+    recorded, original = [], ObjectStore.move
 
     def move(store, source, name):
         if ".prep" not in name:
@@ -301,7 +302,7 @@ def test_a_file_gets_its_name_only_once_the_store_has_its_record(url, monkeypatc
             recorded.append(name.encode() in journals)
         original(store, source, name)
 
-    monkeypatch.setattr(FsspecStore, "move", move)
+    monkeypatch.setattr(ObjectStore, "move", move)
     run("gguf_extract", url)
     assert recorded == [True] * 4
 
@@ -373,7 +374,7 @@ def test_a_forced_rank_does_not_remove_what_another_publishes_meanwhile(url, in_
         return lock(folder)
 
     monkeypatch.setattr(build, "folder_lock", before_the_removal)
-    commit, removed = build.commit, []
-    monkeypatch.setattr(build, "commit", lambda *given: removed.append(given[2]) or commit(*given))
+    commit, removed = Output.commit, []
+    monkeypatch.setattr(Output, "commit", lambda *given: removed.append(given[2]) or commit(*given))
     assert run("gguf_extract", out, f"{ranks}1").state == "built"
-    assert len(removed) == 1 and data(out) == data("right")
+    assert [bool(names) for names in removed] == [True, False] and data(out) == data("right")

@@ -2,9 +2,9 @@
 
 import os
 import types
-from pathlib import Path
 
-from prep.engine import commit, manifest, workfile
+from prep.engine import manifest, workfile
+from prep.stores.store import FolderStore
 
 
 def _os_with(**changed):
@@ -18,11 +18,12 @@ def _os_with(**changed):
 
 
 def rename():
-    def copy(source, target):
-        Path(target).write_bytes(Path(source).read_bytes())
-        os.unlink(source)
+    def copy(store, source, name):
+        (store.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (store.path / name).write_bytes(store.read(source))
+        store.delete(source)
 
-    commit.os = _os_with(replace=copy)
+    FolderStore.move = copy
 
 
 def sync():
@@ -30,9 +31,7 @@ def sync():
 
 
 def check():
-    manifest.FileEntry.checked = lambda self, folder, name=None: (
-        self if (folder / (name or self.path)).exists() else None
-    )
+    manifest.FileEntry.matching = lambda self, file: self if file else None
 
 
 SAFEGUARDS = {each.__name__: each for each in (rename, sync, check)}

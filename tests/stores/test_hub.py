@@ -14,6 +14,7 @@ from prep.engine.lineage import find
 from prep.stores import retry
 from prep.stores.hub import HubModel, Repository
 from prep.stores.retry import RemoteError
+from prep.stores.store import open_store
 from tests.gguf_made import write_gguf
 from tests.hub_server import TOKEN, HubServer
 from tests.servers import FileServer
@@ -141,3 +142,12 @@ def test_a_mirror_that_lists_only_branches_gives_the_files_of_the_commit(monkeyp
     assert HubModel.latest("org/model", {}).listing["model.safetensors"].version == "a" * 40
     with pytest.raises(InputUnavailable):  # main is no longer the pinned commit
         HubModel.latest("org/model", {"hf://org/model": "b" * 40})
+
+
+def test_the_hub_and_a_web_server_are_stores(hub):
+    content = find(URL)[0].read(0, 99)
+    assert "a.bin" in open_store("hf://datasets/org/web").listdir()[0]
+    for folder in "hf://datasets/org/web", f"{hub.url}/datasets/org/web/resolve/main":
+        store = open_store(folder)
+        assert store.read("a.bin", 0, 99) == open_store(f"{folder}/a.bin").file().read(0, 99) == content
+        assert store.stat("absent") is store.at("absent").stat("a.bin") is None

@@ -1,18 +1,12 @@
 """`out=s3://...` against MinIO on loopback."""
 
 import json
-import os
 import shutil
 import signal
-import subprocess
 import threading
-import time
-import urllib.request
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import boto3
 import numpy as np
 import pytest
 
@@ -20,57 +14,13 @@ from prep.cli.run import run_job
 from prep.core.errors import ConflictError
 from prep.engine import stream, uploads
 from prep.engine.locks import Lease
-from prep.stores import output_store
-from prep.stores.output_store import FsspecStore, StoreError
-from tests.conftest import ROOT
+from prep.stores import object_stores
+from prep.stores.store import ObjectStore, StoreError
 from tests.faults.jobs import JOBS, line_of, make_inputs, request
 from tests.safetensors_made import write
-from tests.tracking.conftest import free_port
+from tests.stores.conftest import wait_until
 
 pytestmark = pytest.mark.peer
-
-
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    address = f"127.0.0.1:{free_port()}"
-    keys = {"MINIO_ROOT_USER": "tester", "MINIO_ROOT_PASSWORD": "not-a-secret"}
-    folder = tmp_path_factory.mktemp("minio")
-    server = subprocess.Popen(
-        [ROOT / ".peers-minio/bin/minio", "server", "--quiet", "--address", address, folder / "data"],
-        env=keys | {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "HOME": str(folder), "PATH": os.defpath},
-        stdout=subprocess.DEVNULL,
-    )
-    with server, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_ENDPOINT_URL", f"http://{address}")
-        patch.setenv("AWS_ACCESS_KEY_ID", keys["MINIO_ROOT_USER"])
-        patch.setenv("AWS_SECRET_ACCESS_KEY", keys["MINIO_ROOT_PASSWORD"])
-        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        try:
-            wait_until(lambda: is_ready(address))
-            yield boto3.client("s3")
-        finally:
-            server.kill()
-
-
-def is_ready(address):
-    try:
-        return urllib.request.urlopen(f"http://{address}/minio/health/cluster").status == 200
-    except OSError:
-        return False
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-@pytest.fixture
-def bucket(s3):
-    s3.create_bucket(Bucket=(name := uuid.uuid4().hex))
-    return name
 
 
 def listing(s3, bucket):
@@ -171,16 +121,19 @@ def test_one_of_eight_machines_gets_the_lease(s3, bucket):
             return False
 
     for trial in range(3):
-        store, everyone = FsspecStore(f"s3://{bucket}/{trial}"), threading.Barrier(8, timeout=60)
+        store, everyone = ObjectStore(f"s3://{bucket}/{trial}"), threading.Barrier(8, timeout=60)
         with ThreadPoolExecutor(8) as pool:
             assert sum(pool.map(take, [store] * 8, range(8), [everyone] * 8)) == 1
     assert not listing(s3, bucket)
 
 
 def test_a_large_object_moves_in_few_parts_and_never_over_another(s3, bucket, monkeypatch):
-    monkeypatch.setattr(output_store, "COPIED_PART", 5 << 20)
-    monkeypatch.setattr(output_store, "MOST_PARTS", 3)
-    store, content = FsspecStore(f"s3://{bucket}/out"), np.random.default_rng(0).bytes(26 << 20)
+    monkeypatch.setattr(object_stores, "COPIED_PART", 5 << 20)
+    monkeypatch.setattr(object_stores, "MOST_PARTS", 3)
+    store, content = (
+        ObjectStore(f"s3://{bucket}/out", is_output=True),
+        np.random.default_rng(0).bytes(26 << 20),
+    )
     store.write("work", content)
     store.write("taken", b"theirs")
     with pytest.raises(StoreError):
@@ -188,7 +141,7 @@ def test_a_large_object_moves_in_few_parts_and_never_over_another(s3, bucket, mo
     assert store.read("taken") == b"theirs"
     assert not s3.list_multipart_uploads(Bucket=bucket, Prefix="out/taken").get("Uploads")
     store.move("work", "free")
-    assert store.read("free") == content and store.stat("free").version.endswith("-3")
+    assert store.read("free") == content and store.stat("free").input.version.endswith("-3")
 
 
 def test_a_missing_bucket_and_a_wrong_key_stop_the_job_before_its_work(s3, bucket, cli):
@@ -215,7 +168,7 @@ def test_a_large_file_takes_little_disk_and_resumes_from_its_pieces(
     write(Path("big.safetensors"), {f"w{n}": ("U8", [1 << 20], rng.bytes(1 << 20)) for n in range(62)}, {})
     line = "task=merge input=big.safetensors name=whole"
     run_job(request(f"{line} out=local"))
-    sent, on_disk, original = [], [], FsspecStore.write
+    sent, on_disk, original = [], [], ObjectStore.write
 
     def write_piece(store, name, content):
         if ".piece-" in name:
@@ -225,7 +178,7 @@ def test_a_large_file_takes_little_disk_and_resumes_from_its_pieces(
                 raise StoreError("gone")
         original(store, name, content)
 
-    monkeypatch.setattr(FsspecStore, "write", write_piece)
+    monkeypatch.setattr(ObjectStore, "write", write_piece)
     with pytest.raises(StoreError):
         run_job(request(f"{line} out=s3://{bucket}/out"))
     if not keeps_staging:
