@@ -7,12 +7,10 @@ from dataclasses import dataclass
 
 from prep.checkpoints.architectures import TASK_HEAD
 from prep.checkpoints.checkpoint import Checkpoint
-from prep.checkpoints.file_names import SUFFIX
-from prep.checkpoints.header import WIDE_FLOATS, Spec, Tensor
+from prep.checkpoints.header import WIDE_FLOATS, Spec, Tensor, same_bytes
 from prep.checkpoints.model import VOCABULARY, Model, find_companions
-from prep.checkpoints.tensor_names import is_adapter_tensor
+from prep.checkpoints.names import SUFFIX, is_adapter_tensor
 from prep.checkpoints.tokenizer_files import content, id_difference
-from prep.checkpoints.writing import same_bytes
 from prep.core.errors import InputError
 from prep.core.names import printable, some
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from prep.checkpoints.file_names import (
+from prep.checkpoints.folders import Blob, Folder, HubFolder, LocalFolder, read_json, required_blob
+from prep.checkpoints.header import Metadata, Tensor, joined, narrowed, read_header
+from prep.checkpoints.names import (
     DCP_METADATA,
     SHARD,
     STANDARD_STEMS,
@@ -15,14 +17,14 @@ from prep.checkpoints.file_names import (
     is_dcp_file,
     is_index,
     is_torch_index,
+    lacking_prefix,
     shard_names,
     stem_of,
+    stripper,
     torch_sets,
     torch_shards,
     torch_stem,
 )
-from prep.checkpoints.folders import Blob, Folder, HubFolder, LocalFolder, read_json, required_blob
-from prep.checkpoints.header import Metadata, Tensor, joined, narrowed, read_header
 from prep.checkpoints.readers.archives import is_archive, open_archive
 from prep.checkpoints.readers.dcp import Dcp
 from prep.checkpoints.readers.states import (
@@ -35,7 +37,6 @@ from prep.checkpoints.readers.states import (
     other_ranks,
 )
 from prep.checkpoints.readers.torch_files import entries_of
-from prep.checkpoints.tensor_names import lacking_prefix, stripper
 from prep.core.errors import InputError, InputUnavailable, SettingsError, not_found
 from prep.core.names import natural_key, printable, some, stays_inside
 from prep.engine.lineage import by_hash

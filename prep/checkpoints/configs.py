@@ -8,11 +8,10 @@ from typing import Any
 
 from prep.checkpoints.architectures import Config, stated
 from prep.checkpoints.checkpoint import Checkpoint
-from prep.checkpoints.file_names import is_standard, stem_of, without_variant
 from prep.checkpoints.folders import Blob, read_json
 from prep.checkpoints.header import FP8, LAYERS, MARKER, Metadata, Spec
 from prep.checkpoints.model import Model
-from prep.checkpoints.tensor_names import weight_groups
+from prep.checkpoints.names import is_standard, stem_of, weight_groups, without_variant
 from prep.core.errors import SettingsError
 from prep.core.names import printable
 

@@ -32,9 +32,9 @@ from prep.checkpoints.architectures import (
     with_settings,
 )
 from prep.checkpoints.checkpoint import SAFETENSORS, TORCH, Checkpoint, locate, read_checkpoint, stripped
-from prep.checkpoints.file_names import is_standard
 from prep.checkpoints.header import WIDE_FLOATS, Tensor
 from prep.checkpoints.model import Companions, Model, find_companions, home_of
+from prep.checkpoints.names import is_standard, weight_groups, wrapper_prefix
 from prep.checkpoints.skeletons import (
     BUFFER,
     INSTALL,
@@ -46,7 +46,6 @@ from prep.checkpoints.skeletons import (
     classes_for,
     from_sizes,
 )
-from prep.checkpoints.tensor_names import weight_groups, wrapper_prefix
 from prep.core.errors import InputError, SettingsError
 from prep.core.names import natural_key, printable, some
 

@@ -35,6 +35,8 @@ FP8 = ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ")
 HEADER_LIMIT = 100_000_000
 ALIGNMENT = 64
 MARKER = ".comfy_quant"
+BATCH_BYTES = 1 << 20
+"""Larger reads come fresh from the kernel each time, and their page faults cost as much as the copy."""
 _DIMENSIONS = 64
 
 Metadata = dict[str, str]
@@ -81,6 +83,15 @@ class Tensor(Spec):
 
     def read(self, at: int = 0, length: int | None = None) -> builtins.bytes:
         return self.source.read(self.start + at, self.bytes - at if length is None else length)
+
+
+def same_bytes(one: Tensor, other: Tensor) -> bool:
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    spans = ((at, min(BATCH_BYTES, one.bytes - at)) for at in range(0, one.bytes, BATCH_BYTES))
+    return (one.source, one.start) == (other.source, other.start) or all(
+        one.read(*span) == other.read(*span) for span in spans
+    )
 
 
 def read_header(blob: Blob) -> tuple[Metadata, list[Tensor]]:

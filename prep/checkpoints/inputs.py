@@ -7,11 +7,10 @@ from typing import Any
 from prep.checkpoints.architectures import vllm_ignores_head
 from prep.checkpoints.checkpoint import Checkpoint, StateChoice
 from prep.checkpoints.configs import check_layout
-from prep.checkpoints.file_names import is_standard, stem_of
 from prep.checkpoints.fitting import fitted, with_base_model
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.model import Companions, Model, open_model, unused_selection
-from prep.checkpoints.tensor_names import wrapper_problem
+from prep.checkpoints.names import is_standard, stem_of, wrapper_problem
 from prep.checkpoints.tokenizer_files import tokenizer_in
 from prep.checkpoints.writing import Copy, TensorFile, copy_units, write_small
 from prep.core.errors import InputError, SettingsError

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from prep.checkpoints.architectures import float32_rule, tables_among
 from prep.checkpoints.checkpoint import Checkpoint
 from prep.checkpoints.header import WIDE_FLOATS, Metadata, joined, narrowed
+from prep.checkpoints.names import unattached_adapter_tensors, weight_groups
 from prep.checkpoints.splitting import REST
-from prep.checkpoints.tensor_names import unattached_adapter_tensors, weight_groups
 from prep.checkpoints.writing import Copy
 from prep.core.errors import InputError, SettingsError
 from prep.core.names import natural_key, printable, some

@@ -20,8 +20,8 @@ from prep.checkpoints.checkpoint import (
     locate,
     read_checkpoint,
 )
-from prep.checkpoints.file_names import STANDARD_STEMS, SUFFIX, torch_sets
 from prep.checkpoints.folders import Blob, Folder, read_json, required_blob, rewritten
+from prep.checkpoints.names import STANDARD_STEMS, SUFFIX, torch_sets
 from prep.checkpoints.readers.states import TOP
 from prep.core.errors import InputError
 from prep.core.names import printable, some
@@ -121,8 +121,9 @@ def find_companions(root: Folder, rewritten: Collection[str] = ()) -> Companions
         for name in (name for name in folder.subfolders if not _NOT_LISTED.fullmatch(name)):
             own = name in modules or name in _OWN_IN_SUBFOLDER or bool(_PART.fullmatch(name) or also)
             own |= any(each.startswith(f"{path}{name}/") for each in named)
-            if is_model and own and path.count("/") < _DEPTH and not _is_output(folder, name, modules):
-                visit(folder.subfolder(name), f"{path}{name}/")
+            inner = folder.subfolder(name) if is_model and own and path.count("/") < _DEPTH else None
+            if inner and (name in modules or not is_output(inner)):
+                visit(inner, f"{path}{name}/")
             else:
                 found.left_out.append(f"{path}{name}/")
 
@@ -150,12 +151,9 @@ def module_folders(root: Folder) -> list[str]:
     return [name for name in root.subfolders if name in names]
 
 
-def _is_output(parent: Folder, name: str, modules: Collection[str]) -> bool:
-    """Tell whether prep writes into a subfolder, perhaps in this very job."""
-    folder = parent.subfolder(name)
-    return name not in modules and (
-        ".prep" in folder.subfolders or any(n.endswith(MANIFEST) for n in folder.names)
-    )
+def is_output(folder: Folder) -> bool:
+    """Tell whether prep writes into a folder, perhaps in this very job."""
+    return ".prep" in folder.subfolders or any(name.endswith(MANIFEST) for name in folder.names)
 
 
 def _named_by_code(folder: Folder, path: str) -> set[str]:
@@ -322,7 +320,7 @@ def _components(
     found = []
     for component in module_folders(root):
         folder = root.subfolder(component)
-        if PIPELINE_INDEX not in root.names and not _is_transformer(folder):
+        if PIPELINE_INDEX not in root.names and not is_transformer(folder):
             continue  # sentence-transformers' own modules read no shards or variants, so they are copied
         sets = sets_of(folder)
         stems = sorted(sets, key=lambda stem: (stem not in STANDARD_STEMS, "ema" in stem, stem))
@@ -333,6 +331,6 @@ def _components(
     return found
 
 
-def _is_transformer(folder: Folder) -> bool:
+def is_transformer(folder: Folder) -> bool:
     config = folder.blob("config.json")
     return config is not None and "model_type" in read_json(config)

@@ -10,9 +10,17 @@ from typing import Any
 
 from prep.checkpoints.checkpoint import Checkpoint
 from prep.checkpoints.folders import Blob
-from prep.checkpoints.header import LAYERS, Tensor, listed_layers, misread_by_mmgp, narrowed, read_header
-from prep.checkpoints.tensor_names import weight_groups
-from prep.checkpoints.writing import Copy, SharedTensorsDiffer, TensorFile, copied_file, same_bytes
+from prep.checkpoints.header import (
+    LAYERS,
+    Tensor,
+    listed_layers,
+    misread_by_mmgp,
+    narrowed,
+    read_header,
+    same_bytes,
+)
+from prep.checkpoints.names import weight_groups
+from prep.checkpoints.writing import Copy, SharedTensorsDiffer, TensorFile, copied_file
 from prep.core.errors import ConflictError, InputError, SettingsError, nearest
 from prep.core.names import printable, some, stays_inside
 from prep.core.progress import Progress

@@ -16,6 +16,7 @@ from typing import Any, Generic
 
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import (
+    BATCH_BYTES,
     BITS,
     Metadata,
     S,
@@ -41,8 +42,6 @@ from prep.stores.files import files_kept_open
 
 log = logging.getLogger(__name__)
 
-BLOCK = 1 << 20
-"""Larger blocks come fresh from the kernel each time, and their page faults cost as much as the copy."""
 _SMALL = 1 << 16
 
 
@@ -116,7 +115,7 @@ class Sink:
         view, pending = memoryview(data), self._pending[name]
         if small := (size := view.nbytes) < _SMALL:
             pending += view
-        if pending and (not small or len(pending) >= BLOCK):
+        if pending and (not small or len(pending) >= BATCH_BYTES):
             self._stream.file(name).write(self._pending.pop(name))
         if not small:
             self._stream.file(name).write(view)
@@ -132,8 +131,8 @@ class Sink:
         with open(self._stream.file(self._spool).path, "rb") as spool:
             for number in sorted(range(len(waiting)), key=lambda number: tail_rank(waiting[number])):
                 spool.seek(starts[number])
-                for at in range(starts[number], starts[number + 1], BLOCK):
-                    self._append(self._file.name, spool.read(min(BLOCK, starts[number + 1] - at)))
+                for at in range(starts[number], starts[number + 1], BATCH_BYTES):
+                    self._append(self._file.name, spool.read(min(BATCH_BYTES, starts[number + 1] - at)))
         self._flush()
 
 
@@ -197,8 +196,8 @@ class Copy(Spec):
 
     def blocks(self, start: int = 0) -> Iterator[bytes | memoryview]:
         source, ours, theirs = self.original, BITS[self.dtype], BITS[self.original.dtype]
-        for at in range(start * theirs // ours, source.bytes, BLOCK):
-            data = source.read(at, min(BLOCK, source.bytes - at))
+        for at in range(start * theirs // ours, source.bytes, BATCH_BYTES):
+            data = source.read(at, min(BATCH_BYTES, source.bytes - at))
             for duplicate in self.duplicates:
                 if data != duplicate.read(at, len(data)):
                     raise SharedTensorsDiffer(source, duplicate)
@@ -260,13 +259,6 @@ def write_small(stage: Stage, name: str, content: Blob | bytes) -> FileEntry:
     if isinstance(content, bytes):
         file.write(content)
     else:
-        for at in range(0, content.size, BLOCK):
-            file.write(content.read(at, min(BLOCK, content.size - at)))
+        for at in range(0, content.size, BATCH_BYTES):
+            file.write(content.read(at, min(BATCH_BYTES, content.size - at)))
     return stage.keep(file)
-
-
-def same_bytes(one: Tensor, other: Tensor) -> bool:
-    spans = ((at, min(BLOCK, one.bytes - at)) for at in range(0, one.bytes, BLOCK))
-    return (one.dtype, one.shape) == (other.dtype, other.shape) and all(
-        one.read(at, size) == other.read(at, size) for at, size in spans
-    )

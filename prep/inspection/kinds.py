@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prep.checkpoints.file_names import TORCH_SUFFIXES, is_dcp_file, is_index, is_torch_index
+from prep.checkpoints.names import TORCH_SUFFIXES, is_dcp_file, is_index, is_torch_index
 from prep.checkpoints.readers.archives import is_archive
 from prep.core.arrays import Array
 from prep.core.signatures import Signature

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prep.checkpoints.checkpoint import open_checkpoint
-from prep.checkpoints.file_names import DCP_SUFFIX, is_torch_index
 from prep.checkpoints.folders import Blob, LocalFolder
 from prep.checkpoints.header import Tensor
+from prep.checkpoints.names import DCP_SUFFIX, is_torch_index
 from prep.checkpoints.readers.archives import Assembled, Chunk, Storage, Strided, extent, open_archive
 from prep.checkpoints.readers.dcp import Dcp
 from prep.checkpoints.readers.pickles import UnsupportedCheckpoint

@@ -13,12 +13,11 @@ from prep.checkpoints.checkpoint import (
     open_checkpoint,
     read_index,
 )
-from prep.checkpoints.file_names import DCP_METADATA, index_name, is_dcp_file, mmgp_warnings
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import misread_by_mmgp, read_header
 from prep.checkpoints.model import open_model, unused_selection
+from prep.checkpoints.names import DCP_METADATA, index_name, is_dcp_file, mmgp_warnings, wrapper_problem
 from prep.checkpoints.readers.states import NoSingleState
-from prep.checkpoints.tensor_names import wrapper_problem
 from prep.core.errors import InputError, SettingsError
 from prep.inspection.finite import finite_spans
 from prep.inspection.scan import Content

@@ -18,7 +18,11 @@ from prep.checkpoints.architectures import (
 )
 from prep.checkpoints.averaging import check_labels, check_tokens
 from prep.checkpoints.configs import is_comfy, passes_for_plain, stated_dtype, without_quantization
-from prep.checkpoints.file_names import (
+from prep.checkpoints.fitting import fitted
+from prep.checkpoints.folders import Blob, LocalFolder, read_json
+from prep.checkpoints.header import BITS, WIDE_FLOATS, Metadata, Tensor, misread_by_mmgp, read_header
+from prep.checkpoints.model import Model, find_companions, has_own_name, open_model
+from prep.checkpoints.names import (
     INDEX,
     SUFFIX,
     TORCH_SUFFIXES,
@@ -26,13 +30,10 @@ from prep.checkpoints.file_names import (
     is_index,
     is_standard,
     stem_of,
+    unattached_adapter_tensors,
+    weight_groups,
 )
-from prep.checkpoints.fitting import fitted
-from prep.checkpoints.folders import Blob, LocalFolder, read_json
-from prep.checkpoints.header import BITS, WIDE_FLOATS, Metadata, Tensor, misread_by_mmgp, read_header
-from prep.checkpoints.model import Model, find_companions, has_own_name, open_model
 from prep.checkpoints.readers.states import find_part, has_rank
-from prep.checkpoints.tensor_names import unattached_adapter_tensors, weight_groups
 from prep.checkpoints.tokenizer_files import content
 from prep.engine.lineage import Correction, all_files, may_be
 from prep.engine.manifest import Manifest, manifests_in, portable

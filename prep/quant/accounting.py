@@ -11,8 +11,8 @@ from typing import Any
 
 from prep.checkpoints.architectures import needs_float32_in_any_model
 from prep.checkpoints.checkpoint import Checkpoint
-from prep.checkpoints.file_names import is_standard
 from prep.checkpoints.header import BITS, FP8, MARKER, WIDE_FLOATS, Tensor
+from prep.checkpoints.names import is_standard
 from prep.core.errors import InputError
 from prep.core.names import printable, some
 from prep.quant.encodings import (

@@ -11,7 +11,6 @@ from typing import Any
 
 from prep.checkpoints.checkpoint import Checkpoint, locate
 from prep.checkpoints.configs import CONFIG_DTYPES, plain_companions, plain_config, standard_stem
-from prep.checkpoints.file_names import SUFFIX, index_name, shard_patterns
 from prep.checkpoints.fitting import fitted
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import WIDE_FLOATS
@@ -28,7 +27,8 @@ from prep.checkpoints.inputs import (
     unread_by_vllm,
 )
 from prep.checkpoints.model import ADAPTER_CONFIG, Model, find_companions
-from prep.checkpoints.ties import with_true_ties
+from prep.checkpoints.names import SUFFIX, index_name, shard_patterns
+from prep.checkpoints.skeletons import with_true_ties
 from prep.checkpoints.tokenizer_files import is_tokenizer_file, token_ids, with_files_of
 from prep.core.errors import InputError, SettingsError
 from prep.core.patterns import matches, parse_pattern

@@ -4,9 +4,10 @@ import bisect
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from typing import Any
 
-from prep.checkpoints.file_names import SUFFIX, index_name
 from prep.checkpoints.header import Spec
+from prep.checkpoints.names import SUFFIX, index_name
 from prep.checkpoints.writing import Sink, TensorFile, index_of, write_small
 from prep.core.progress import Progress
 from prep.engine.plan import Outcome
@@ -15,7 +16,6 @@ from prep.quant.computing import Computer, Piece, Request
 from prep.quant.layers import is_fused_experts
 from prep.quant.loaders import loading_stats
 from prep.quant.parts import StoredWeights
-from prep.quant.report import VariantStats
 from prep.quant.variant_plan import VariantPlan
 from prep.quant.weights import Weight
 
@@ -170,11 +170,11 @@ class _Output:
             self._sinks[number] = Sink(self.stage, self._files[number])
         return self._sinks[number]
 
-    def _stats(self) -> VariantStats:
+    def _stats(self) -> dict[str, Any]:
         plan, weights = self.plan, self._weights
         errors = {weight.layer: self.errors[weight.layer] for weight in weights if plan.quantises(weight)}
         left = Counter(choice.reason for choice in plan.choices.values() if not choice.quantise)
-        stats: VariantStats = {
+        stats: dict[str, Any] = {
             "variant": plan.variant.name,
             "tensors": sum(len(file.specs) for file in self._files),
             "tensor_bytes": sum(file.tensor_bytes for file in self._files),

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 
 from prep.checkpoints.folders import Blob
-from prep.checkpoints.writing import BLOCK
+from prep.checkpoints.header import BATCH_BYTES
 from prep.core.progress import Progress
 from prep.engine.layout import Layout
 from prep.engine.stage import Stage
@@ -70,7 +70,7 @@ class StoredWeights:
     def pieces(self, weight: Weight, plan: VariantPlan) -> Iterator[Piece]:
         blob, start = self._places[weight.key]
         for spec in plan.specs(weight):
-            for at in range(0, spec.bytes, BLOCK):
-                yield Piece(weight, plan, [blob.read(start + at, min(BLOCK, spec.bytes - at))], False)
+            for at in range(0, spec.bytes, BATCH_BYTES):
+                yield Piece(weight, plan, [blob.read(start + at, min(BATCH_BYTES, spec.bytes - at))], False)
             start += spec.bytes
         yield Piece(weight, plan, [], True)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from prep.checkpoints.checkpoint import Checkpoint
-from prep.checkpoints.file_names import SUFFIX, shard_names
 from prep.checkpoints.header import LAYERS, Spec
+from prep.checkpoints.names import SUFFIX, shard_names
 from prep.checkpoints.writing import TensorFile, pack
 from prep.core.errors import InputError
 from prep.core.names import some

@@ -14,7 +14,6 @@ from prep.checkpoints.averaging import (
     scaled_down,
 )
 from prep.checkpoints.checkpoint import Checkpoint
-from prep.checkpoints.file_names import SUFFIX
 from prep.checkpoints.header import WIDE_FLOATS, file_order, joined
 from prep.checkpoints.inputs import (
     INPUT_HELP,
@@ -37,7 +36,8 @@ from prep.checkpoints.inputs import (
     unread_by_vllm,
 )
 from prep.checkpoints.model import Model
-from prep.checkpoints.ties import with_ties_alike
+from prep.checkpoints.names import SUFFIX
+from prep.checkpoints.skeletons import with_ties_alike
 from prep.checkpoints.tokenizer_files import with_files_of
 from prep.checkpoints.writing import TensorFile, write_small
 from prep.core.errors import InputError, SettingsError

@@ -16,7 +16,7 @@ from prep.checkpoints.inputs import (
     open_input,
 )
 from prep.checkpoints.model import Model
-from prep.checkpoints.ties import with_heads_alike
+from prep.checkpoints.skeletons import with_heads_alike
 from prep.core.errors import InputError, SettingsError
 from prep.core.names import printable, some
 from prep.core.sections import Cell, Table

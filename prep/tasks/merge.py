@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from prep.checkpoints.configs import CONFIG_DTYPES, with_dtype
-from prep.checkpoints.file_names import SUFFIX
 from prep.checkpoints.inputs import (
     INPUT_HELP,
     OTHER_NAME,
@@ -25,6 +24,7 @@ from prep.checkpoints.inputs import (
 )
 from prep.checkpoints.joining import Member, join
 from prep.checkpoints.model import Model
+from prep.checkpoints.names import SUFFIX
 from prep.checkpoints.splitting import REST
 from prep.checkpoints.writing import Copy, TensorFile, copied_file
 from prep.core.errors import InputError, SettingsError

@@ -5,7 +5,6 @@ import os
 from dataclasses import dataclass
 
 from prep.checkpoints.checkpoint import SAFETENSORS
-from prep.checkpoints.file_names import SUFFIX, index_name, is_standard, shard_names, shard_patterns
 from prep.checkpoints.inputs import (
     INPUT_HELP,
     STATE_HELP,
@@ -21,7 +20,7 @@ from prep.checkpoints.inputs import (
     reading_stats,
     refuse_name_for_pipeline,
 )
-from prep.checkpoints.tensor_names import weight_groups
+from prep.checkpoints.names import SUFFIX, index_name, is_standard, shard_names, shard_patterns, weight_groups
 from prep.checkpoints.writing import Copy, copied_file, index_of, pack
 from prep.core.errors import ConflictError, InputError
 from prep.core.quantities import parse_size

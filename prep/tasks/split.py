@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from prep.checkpoints.checkpoint import TORCH, Checkpoint
-from prep.checkpoints.file_names import SUFFIX, index_name
 from prep.checkpoints.inputs import (
     STATE_HELP,
     STRIP_HELP,
@@ -21,6 +20,7 @@ from prep.checkpoints.inputs import (
     totals,
 )
 from prep.checkpoints.model import Companions, Model
+from prep.checkpoints.names import SUFFIX, index_name
 from prep.checkpoints.splitting import (
     REST,
     Files,

@@ -1,7 +1,6 @@
 """Checkpoints that the first release wrote: wrong ones are reported and rebuilt, and right ones are reused."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -11,10 +10,8 @@ from safetensors.torch import save_file
 
 from prep import PrepError
 from prep.cli.main import main
-from prep.cli.run import run_job
-from tests.faults.jobs import request
 from tests.inspection.made import described, faults
-from tests.safetensors_made import contents
+from tests.released.corrections import check_rebuilt, check_refused, check_reused, project_of, run
 
 L = "model.layers.0.mlp.up_proj"
 FP8 = torch.float8_e4m3fn
@@ -94,53 +91,24 @@ def make_inputs():
     folder("adapter", {f"base_model.model.{L}.lora_A.weight": torch.rand(2, 256)}, stem="adapter_model")
 
 
-@pytest.fixture(scope="module")
-def written(first_release, tmp_path_factory):
-    lines = {name: each[0] for name, each in (REBUILT | REFUSED).items()} | REUSED
-    home, before = tmp_path_factory.mktemp("written"), os.getcwd()
-    os.chdir(home)
-    try:
-        make_inputs()
-        first_release.run_all(
-            [*(f"{line} out=out/{name}" for name, line in lines.items()), EXCLUDED, PIPELINE]
-        )
-    finally:
-        os.chdir(before)
-    return home
-
-
-@pytest.fixture(autouse=True)
-def project(written):
-    shutil.copytree(written, ".", dirs_exist_ok=True)
-
-
-def run(line):
-    return run_job(request(line))
+written, project = project_of(
+    "first_release", make_inputs, REBUILT, REFUSED, REUSED, moved=False, more=[EXCLUDED, PIPELINE]
+)
 
 
 @pytest.mark.parametrize("name", REBUILT)
 def test_a_wrong_artifact_is_reported_and_the_same_command_rebuilds_it(name):
-    line, reason = REBUILT[name]
-    assert any("known fault" in fault and reason in fault for fault in faults(f"out/{name}"))
-    result = run(f"{line} out=out/{name}")
-    assert result.state == "built" and reason in result.log
-    run(f"{line} out=fresh")
-    assert contents(f"out/{name}") == contents("fresh") and faults(f"out/{name}") == []
-    assert run(f"{line} out=out/{name}").state == "reused"
+    check_rebuilt(name, *REBUILT[name])
 
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_an_artifact_that_should_not_have_been_made_is_reported_and_not_reused(name):
-    line, reason, refusal = REFUSED[name]
-    assert any("known fault" in fault and reason in fault for fault in faults(f"out/{name}"))
-    with pytest.raises(PrepError, match=refusal):
-        run(f"{line} out=out/{name}")
+    check_refused(name, *REFUSED[name])
 
 
 @pytest.mark.parametrize("name", REUSED)
 def test_a_right_artifact_is_reused(name):
-    assert faults(f"out/{name}") == []
-    assert run(f"{REUSED[name]} out=out/{name}").state == "reused"
+    check_reused(name, REUSED[name])
 
 
 def test_an_exclude_that_was_ignored_is_obeyed():

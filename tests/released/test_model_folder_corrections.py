@@ -1,6 +1,5 @@
 """Model folders of the second release: wrong ones are reported and rebuilt or refused, and right ones are reused."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -8,12 +7,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from prep import PrepError
-from prep.cli.run import run_job
-from tests.faults.jobs import request
 from tests.inspection.made import faults
 from tests.models_made import model, tokenizer
-from tests.safetensors_made import contents
+from tests.released.corrections import check_rebuilt, check_refused, check_reused, project_of
 
 FOLDER = "task=convert variants=bf16 save_as=model"
 REBUILT = {
@@ -63,49 +59,22 @@ def make_inputs():
         save_file({"w": torch.ones(2)}, f"in/rank{rank}.safetensors")
 
 
-@pytest.fixture(scope="module")
-def written(second_release, tmp_path_factory):
-    lines = {name: each[0] for name, each in (REBUILT | REFUSED).items()} | REUSED
-    home, before = tmp_path_factory.mktemp("written"), os.getcwd()
-    os.chdir(home)
-    try:
-        make_inputs()
-        second_release.run_all([f"{line} out=out/{name}" for name, line in lines.items()])
-    finally:
-        os.chdir(before)
-    return home.rename(f"{home}_moved")
-
-
-@pytest.fixture(autouse=True)
-def project(written):
-    shutil.copytree(written, ".", dirs_exist_ok=True)
-
-
-def run(line):
-    return run_job(request(line))
+written, project = project_of("second_release", make_inputs, REBUILT, REFUSED, REUSED)
 
 
 @pytest.mark.parametrize("name", REBUILT)
 def test_a_wrong_folder_is_reported_and_the_same_command_rebuilds_it(name):
-    line, reason = REBUILT[name]
-    assert any(reason in fault for fault in faults(f"out/{name}"))
-    run(f"{line} out=out/{name}")
-    run(f"{line} out=fresh")
-    assert contents(f"out/{name}") == contents("fresh") and faults(f"out/{name}") == []
+    check_rebuilt(name, *REBUILT[name])
 
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_should_not_have_been_made_is_reported_and_not_reused(name):
-    line, reason = REFUSED[name]
-    assert any(reason in fault for fault in faults(f"out/{name}"))
-    with pytest.raises(PrepError, match=reason):
-        run(f"{line} out=out/{name}")
+    check_refused(name, *REFUSED[name])
 
 
 @pytest.mark.parametrize("name", REUSED)
 def test_a_right_folder_is_reused(name):
-    assert faults(f"out/{name}") == []
-    assert run(f"{REUSED[name]} out=out/{name}").state == "reused"
+    check_reused(name, REUSED[name])
 
 
 def test_without_its_adapter_a_merged_folder_may_be_affected():

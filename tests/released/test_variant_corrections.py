@@ -1,7 +1,6 @@
 """Casts and quantised folders of the second release: wrong ones are reported and rebuilt, and right ones are reused."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -10,10 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from prep import PrepError
-from prep.cli.run import run_job
-from tests.faults.jobs import request
 from tests.inspection.made import faults
-from tests.safetensors_made import contents
+from tests.released.corrections import check_rebuilt, check_reused, project_of, run
 
 L = "model.layers.0"
 REBUILT = {
@@ -67,41 +64,17 @@ def make_inputs():
     folder("narrow", {f"{L}.mlp.up_proj.weight": matrix})
 
 
-@pytest.fixture(scope="module")
-def written(second_release, tmp_path_factory):
-    lines = {name: each[0] for name, each in REBUILT.items()} | REUSED | {"narrow": NARROW}
-    home, before = tmp_path_factory.mktemp("written"), os.getcwd()
-    os.chdir(home)
-    try:
-        make_inputs()
-        second_release.run_all([f"{line} out=out/{name}" for name, line in lines.items()])
-    finally:
-        os.chdir(before)
-    return home.rename(f"{home}_moved")
-
-
-@pytest.fixture(autouse=True)
-def project(written):
-    shutil.copytree(written, ".", dirs_exist_ok=True)
-
-
-def run(line):
-    return run_job(request(line))
+written, project = project_of("second_release", make_inputs, REBUILT, REUSED, {"narrow": NARROW})
 
 
 @pytest.mark.parametrize("name", REBUILT)
 def test_a_wrong_variant_is_reported_and_the_same_command_rebuilds_it(name):
-    line, reason = REBUILT[name]
-    assert any(reason in fault for fault in faults(f"out/{name}"))
-    run(f"{line} out=out/{name}")
-    run(f"{line} out=fresh")
-    assert contents(f"out/{name}") == contents("fresh") and faults(f"out/{name}") == []
+    check_rebuilt(name, *REBUILT[name])
 
 
 @pytest.mark.parametrize("name", REUSED)
 def test_a_right_variant_is_reused(name):
-    assert faults(f"out/{name}") == []
-    assert run(f"{REUSED[name]} out=out/{name}").state == "reused"
+    check_reused(name, REUSED[name])
 
 
 def test_the_old_group_size_is_kept_and_named_and_one_that_fits_need_not_be_given():

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from prep.checkpoints.file_names import DCP_METADATA, DCP_SUFFIX
 from prep.checkpoints.folders import Blob, Folder, required_blob
 from prep.checkpoints.header import Tensor
+from prep.checkpoints.names import DCP_METADATA, DCP_SUFFIX
 from prep.checkpoints.readers.archives import Assembled, Chunk, Counts, damaged, open_zip
 from prep.checkpoints.readers.pickles import (
     MOST_BYTES,

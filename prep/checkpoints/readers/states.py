@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from prep.checkpoints.file_names import SHARD
 from prep.checkpoints.folders import Folder
 from prep.checkpoints.header import Metadata, Tensor
+from prep.checkpoints.names import SHARD
 from prep.core.errors import InputError, SettingsError, nearest
 from prep.core.names import printable, some
 

@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from prep.checkpoints.header import BITS, WIDE_FLOATS, Tensor
+from prep.checkpoints.header import BITS, WIDE_FLOATS, Tensor, same_bytes
 from prep.checkpoints.numbers import to_float32
-from prep.checkpoints.writing import same_bytes
 from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.core.names import printable
@@ -219,12 +218,10 @@ _BATCH_ROWS = 1 << 12
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
-    if (first.source, first.start, first.shape) == (second.source, second.start, second.shape):
+    if same_bytes(first, second):
         return True
-    if first.shape != second.shape:
+    if first.shape != second.shape or not (first.dtype in WIDE_FLOATS and second.dtype in WIDE_FLOATS):
         return False
-    if not (first.dtype in WIDE_FLOATS and second.dtype in WIDE_FLOATS):
-        return same_bytes(first, second)
     for start in range(0, first.size, _BATCH_VALUES):
         count = min(_BATCH_VALUES, first.size - start)
         ours, theirs = (

@@ -17,13 +17,11 @@ from prep.checkpoints.architectures import (
     stated,
 )
 from prep.checkpoints.header import FP8, WIDE_FLOATS, Tensor
-from prep.checkpoints.skeletons import INSTALL, Loaded, Skeleton, can_ask_transformers
-from prep.checkpoints.ties import ties_of
+from prep.checkpoints.skeletons import INSTALL, Loaded, Skeleton, can_ask_transformers, ties_of
 from prep.core.errors import InputError
 from prep.core.names import natural_key, printable, some
 from prep.quant.adapters.applying import MATRICES, of_expert, same_values, same_weights
-from prep.quant.adapters.names import Finder
-from prep.quant.adapters.reading import Adapter, Change, Saved, refused
+from prep.quant.adapters.reading import Adapter, Change, Finder, Saved, refused
 from prep.quant.weights import Update, Weight
 
 _POOLER = re.compile(r"(\w+\.)?pooler\.")

@@ -10,10 +10,9 @@ from typing import Any
 
 from prep.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from prep.checkpoints.configs import CONFIG_FILE
-from prep.checkpoints.file_names import SUFFIX, TORCH_SUFFIXES
-from prep.checkpoints.folders import Blob, Folder, LocalFolder, read_json
-from prep.checkpoints.model import ADAPTER_CONFIG, LICENCE, find_companions
-from prep.checkpoints.tensor_names import is_adapter_tensor
+from prep.checkpoints.folders import Blob, Folder, LocalFolder
+from prep.checkpoints.model import ADAPTER_CONFIG, LICENCE, find_companions, is_output, is_transformer
+from prep.checkpoints.names import SUFFIX, TORCH_SUFFIXES, is_adapter_tensor
 from prep.core.errors import InputError
 from prep.core.names import printable, some
 from prep.core.patterns import matches
@@ -290,9 +289,7 @@ def _maybe_weights(folder: Folder, path: str, read: Collection[str], depth: int 
 
 
 def _is_another_model(folder: Folder) -> bool:
-    is_output = ".prep" in folder.subfolders or any(name.endswith(MANIFEST) for name in folder.names)
-    config = folder.blob("config.json")
-    return is_output or ADAPTER_CONFIG in folder.names or bool(config and "model_type" in read_json(config))
+    return is_output(folder) or ADAPTER_CONFIG in folder.names or is_transformer(folder)
 
 
 def _is_adapter(folder: Folder, name: str) -> bool:

@@ -15,8 +15,7 @@ from prep.checkpoints.checkpoint import Checkpoint
 from prep.checkpoints.fitting import DoesNotFit, class_note, with_fitting_class
 from prep.checkpoints.folders import Blob, read_json
 from prep.checkpoints.model import VOCABULARY, Model
-from prep.checkpoints.skeletons import INSTALL, Skeleton, can_ask_transformers, skeleton_of
-from prep.checkpoints.ties import untied
+from prep.checkpoints.skeletons import INSTALL, Skeleton, can_ask_transformers, skeleton_of, untied
 from prep.checkpoints.tokenizer_files import (
     GENERATION,
     content,

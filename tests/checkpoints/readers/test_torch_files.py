@@ -20,8 +20,8 @@ from safetensors.torch import load_file, save_file
 from prep import PrepError
 from prep.checkpoints.checkpoint import open_checkpoint
 from prep.checkpoints.readers import archives
+from tests.checkpoints.readers.test_pickles import RunsCode
 from tests.checkpoints.test_checkpoint import ModelHub
-from tests.checkpoints.test_pickles import RunsCode
 from tests.inspection.made import described, faults, patch
 from tests.safetensors_made import contents, interrupt, metadata_of, run, shards_in
 from tests.trainers import nanogpt, same

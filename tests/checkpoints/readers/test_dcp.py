@@ -18,7 +18,7 @@ from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import Tensor
 from prep.checkpoints.readers.archives import Assembled, Chunk
 from prep.checkpoints.readers.dcp import _tile
-from tests.checkpoints.test_torch_files import MOMENTS, A, B, merged
+from tests.checkpoints.readers.test_torch_files import MOMENTS, A, B, merged
 from tests.inspection.made import described, faults, patch
 from tests.safetensors_made import contents
 from tests.trainers import same, save_on_three_ranks
