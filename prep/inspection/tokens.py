@@ -14,9 +14,9 @@ from prep.engine.manifest import FileEntry, Manifest
 from prep.inspection.scan import Content, Span
 from prep.stores.files import read_head
 from prep.tokenizers.lookup import find_tokenizer
-from prep.tokenizers.tokenizer import GPT2_REPO, FoundTokenizer
+from prep.tokenizers.tokenizer import GPT2_REPO, TokenizerFiles
+from prep.tokens.artifact import SplitFiles, first_documents
 from prep.tokens.formats import FORMATS
-from prep.tokens.formats.reader import SplitFiles, first_documents
 from prep.tokens.stats import token_stats
 
 _GPT2_SIZE = 50_257
@@ -38,7 +38,7 @@ class DecodeOptions:
         known = stats["tokenizer"]
         return cls(known["name"], stats["dtype"], str(known["eot"]), known["size"])
 
-    def find(self) -> FoundTokenizer:
+    def find(self) -> TokenizerFiles:
         return _find_cached(self.tokenizer or "gpt2", self.eos, "false")
 
     @property

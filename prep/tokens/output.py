@@ -9,9 +9,9 @@ from prep.engine.journal import Record
 from prep.engine.manifest import FileEntry
 from prep.engine.stream import Stream
 from prep.tokenizers.documents import Documents, blocks
+from prep.tokens.artifact import SplitFiles, first_documents, most_common_tokens
 from prep.tokens.cut import SplitCounts
 from prep.tokens.formats.layout import SPLITS, FileLayout, split_of
-from prep.tokens.formats.reader import SplitFiles, first_documents, most_common_tokens
 from prep.tokens.formats.writers import PackedWriter, WholeDocumentWriter, Writer
 from prep.tokens.offset_index import OffsetIndexWriter
 from prep.tokens.stats import SplitStats, TokenizerRecord, TokenStats

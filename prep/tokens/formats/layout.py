@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from prep.core.errors import SettingsError
 from prep.tokens.formats import FORMATS
-from prep.tokens.formats.format import Format
+from prep.tokens.formats import TokenFormat
 
 SPLITS = ("val", "train")
 """In the order in which their files are published."""
@@ -27,7 +27,7 @@ class FileLayout:
         self.spec.check_settings(self.name, self.shard_tokens)
 
     @property
-    def spec(self) -> Format:
+    def spec(self) -> TokenFormat:
         return FORMATS[self.format]
 
     @property

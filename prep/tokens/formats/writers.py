@@ -11,7 +11,7 @@ from prep.core.arrays import Array
 from prep.engine.stream import Stream
 from prep.engine.workfile import WorkFile
 from prep.tokenizers.documents import Documents, FileIds, Ids, as_array
-from prep.tokens.formats.indexes import Shard
+from prep.tokens.formats import TokenShard
 from prep.tokens.formats.layout import FileLayout, split_of
 from prep.tokens.stats import TokenizerRecord
 
@@ -98,7 +98,7 @@ class WholeDocumentWriter(Writer):
             scratch = self.stream.close(self._lengths_name)
             with open(self.stream.stage.path_of(scratch.path), "rb") as file:
                 lengths = FileIds(file, np.dtype(np.int64), 0, scratch.bytes // 8)
-                shard = Shard(self._name, lengths, self.held, self.dtype, self.vocabulary)
+                shard = TokenShard(self._name, lengths, self.held, self.dtype, self.vocabulary)
                 for name, companion in zip(names, self.layout.spec.companions, strict=True):
                     for data in companion.content(shard):
                         self.stream.file(name).write(data)
