@@ -1,11 +1,13 @@
-"""Writes GGUF tensors as float32 files, with decoding and syncing on other threads."""
+"""Writes GGUF tensors as float32 files with their statistics, decoding and syncing on other threads."""
 
 import itertools
 import math
 import struct
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -18,20 +20,88 @@ from prep.core.threads import ordered_map
 from prep.engine.stage import Stage
 from prep.engine.workfile import WorkFile
 from prep.ggml.decode import decoder
-from prep.ggml.header import Tensor
-from prep.ggml.model import Model
-from prep.ggml.stats import Stats
+from prep.ggml.header import GgufTensor
+from prep.ggml.model import GgufModel
+
+_SAMPLE = 1 << 14
+_BINS = 32
+_scratch = threading.local()
+
+
+def _as_float64(values: Array) -> Array:
+    """Convert to float64 in a buffer that this thread reuses, which avoids page faults for each batch."""
+    if len(getattr(_scratch, "buffer", ())) < len(values):
+        _scratch.buffer = np.empty(len(values), np.float64)
+    wide: Array = _scratch.buffer[: len(values)]
+    wide[:] = values
+    return wide
+
+
+@dataclass
+class TensorStats:
+    """Statistics of the finite values. The others are only counted."""
+
+    count: int = 0
+    non_finite: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+    """The sum of squared distances from the mean, which stays accurate when the mean is large."""
+    low: float = math.inf
+    high: float = -math.inf
+    sample: list[Array] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, values: Array, whole_size: int) -> "TensorStats":
+        """Compute the statistics of one batch of a tensor that has `whole_size` values."""
+        low, high, size = float(values.min()), float(values.max()), len(values)
+        if not math.isfinite(low - high):
+            values = values[np.isfinite(values)]
+            if not len(values):
+                return cls(non_finite=size)
+            low, high = float(values.min()), float(values.max())
+        wide = _as_float64(values)
+        wide -= (mean := float(np.einsum("i->", wide)) / len(wide))
+        # An odd step does not align with the blocks of a quantised type.
+        sample = values[:: whole_size // _SAMPLE | 1].copy()
+        return cls(len(wide), size - len(wide), mean, float(wide @ wide), low, high, [sample])
+
+    def add(self, other: "TensorStats") -> None:
+        self.non_finite += other.non_finite
+        if other.count:
+            total, gap = self.count + other.count, other.mean - self.mean
+            self.squares += other.squares + gap * gap * self.count * other.count / total
+            self.mean, self.count = self.mean + gap * (other.count / total), total
+            self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+            self.sample += other.sample
+
+    def to_json(self) -> dict[str, Any]:
+        if not self.count:
+            return dict.fromkeys(["mean", "std", "min", "max"]) | {
+                "non_finite": self.non_finite,
+                "histogram": [],
+            }
+        places = (np.concatenate(self.sample).astype(np.float64) - self.low) / (self.high - self.low or 1)
+        counts = np.bincount(np.minimum((places * _BINS).astype(np.int64), _BINS - 1), minlength=_BINS)
+        return {
+            "mean": self.mean,
+            "std": math.sqrt(self.squares / self.count),
+            "min": self.low,
+            "max": self.high,
+            "non_finite": self.non_finite,
+            "histogram": counts.tolist() if self.high > self.low else [int(counts.sum())],
+        }
+
 
 _IN_CACHE = 1 << 18
-_CHUNK_VALUES = 1 << 19
+_BATCH_VALUES = 1 << 19
 _SYNCS = 4
 _MOST_WORKERS = 12
 """More would only wait for the one writer, and hold memory meanwhile."""
 
 
 @dataclass(frozen=True)
-class _Chunk:
-    tensor: Tensor
+class _StoredBatch:
+    tensor: GgufTensor
     data: bytes
     decode: Callable[[bytes | memoryview], Array]
     last: bool
@@ -42,30 +112,30 @@ class _Chunk:
 
 def extract(
     stage: Stage,
-    model: Model,
-    tensors: Sequence[Tensor],
+    model: GgufModel,
+    tensors: Sequence[GgufTensor],
     names: Mapping[str, str],
-    scales: Mapping[str, Tensor],
+    scales: Mapping[str, GgufTensor],
 ) -> None:
     """Write the tensors that are not finished. Those with an entry in `scales` are multiplied by it."""
     missing = [tensor for tensor in tensors if not stage.finished(names[tensor.name])]
-    chunks = (chunk for tensor in missing for chunk in _chunks(tensor, scales.get(tensor.name)))
+    batches = (batch for tensor in missing for batch in _batches(tensor, scales.get(tensor.name)))
 
-    def written() -> Iterator[tuple[WorkFile, Tensor, Stats]]:
-        file, stats = None, Stats()
-        for chunk, parts in decoded:
+    def written() -> Iterator[tuple[WorkFile, GgufTensor, TensorStats]]:
+        file, stats = None, TensorStats()
+        for batch, parts in decoded:
             if file is None:
-                file = stage.create(names[chunk.tensor.name])
-                file.write(_header(file.name, chunk.tensor, model))
+                file = stage.create(names[batch.tensor.name])
+                file.write(_header(file.name, batch.tensor, model))
             for values, part in parts:
                 file.write(values)
                 stats.add(part)
                 progress.advance(values.nbytes)
-            if chunk.last:
-                yield file, chunk.tensor, stats
-                file, stats = None, Stats()
+            if batch.last:
+                yield file, batch.tensor, stats
+                file, stats = None, TensorStats()
 
-    def publish(done: tuple[WorkFile, Tensor, Stats]) -> None:
+    def publish(done: tuple[WorkFile, GgufTensor, TensorStats]) -> None:
         file, tensor, stats = done
         info = {"tensor": tensor.name, "shape": list(model.shape(tensor)), "type": tensor.type_name}
         info |= {"scale": scales[tensor.name].name} if tensor.name in scales else {}
@@ -74,47 +144,49 @@ def extract(
     with (
         Progress("Extracting", 4 * sum(tensor.size for tensor in missing)) as progress,
         threadpool_limits(1, "blas"),
-        closing(ordered_map(_decode, chunks, min(stage.job.workers, _MOST_WORKERS))) as decoded,
+        closing(ordered_map(_decode, batches, min(stage.job.workers, _MOST_WORKERS))) as decoded,
     ):
         for _ in ordered_map(publish, written(), _SYNCS):
             pass
 
 
-def _chunks(tensor: Tensor, scale: Tensor | None) -> Iterator[_Chunk]:
-    """Read a tensor in one request, and cut it into chunks that do not depend on how the bytes arrive."""
+def _batches(tensor: GgufTensor, scale: GgufTensor | None) -> Iterator[_StoredBatch]:
+    """Read a tensor in one request, and cut it into batches that do not depend on how the bytes arrive."""
     assert tensor.type
     decode, held, left = decoder(tensor.type_id, tensor.big_endian), bytearray(), tensor.bytes
-    step = _CHUNK_VALUES // tensor.type.block_values * tensor.type.block_bytes
+    step = _BATCH_VALUES // tensor.type.block_values * tensor.type.block_bytes
     if not left:
-        yield _Chunk(tensor, b"", decode, True)
+        yield _StoredBatch(tensor, b"", decode, True)
         return
     factors = None
     if scale:
         factors = decoder(scale.type_id, scale.big_endian)(scale.file.read(scale.start, scale.bytes))
-    starts = itertools.count(0, _CHUNK_VALUES)
+    starts = itertools.count(0, _BATCH_VALUES)
     for block in tensor.file.blocks(tensor.start, tensor.start + tensor.bytes):
         held += block
         while left and len(held) >= (size := min(step, left)):
             left -= size
-            yield _Chunk(tensor, bytes(memoryview(held)[:size]), decode, not left, next(starts), factors)
+            yield _StoredBatch(
+                tensor, bytes(memoryview(held)[:size]), decode, not left, next(starts), factors
+            )
             del held[:size]
 
 
-def _decode(chunk: _Chunk) -> tuple[_Chunk, list[tuple[Array, Stats]]]:
-    kind, data = chunk.tensor.type, memoryview(chunk.data)
+def _decode(batch: _StoredBatch) -> tuple[_StoredBatch, list[tuple[Array, TensorStats]]]:
+    kind, data = batch.tensor.type, memoryview(batch.data)
     assert kind
     step = _IN_CACHE // kind.block_values * kind.block_bytes
     with np.errstate(all="ignore"):
         parts = (
-            _values(chunk, data[at : at + step], chunk.first_value + at // step * _IN_CACHE)
+            _values(batch, data[at : at + step], batch.first_value + at // step * _IN_CACHE)
             for at in range(0, len(data), step)
         )
-        return chunk, [(values, Stats.of(values, chunk.tensor.size)) for values in parts]
+        return batch, [(values, TensorStats.of(values, batch.tensor.size)) for values in parts]
 
 
-def _values(chunk: _Chunk, data: memoryview, first: int) -> Array:
+def _values(batch: _StoredBatch, data: memoryview, first: int) -> Array:
     """Decode and scale a part of a tensor that starts at its value number `first`."""
-    values, tensor = chunk.decode(data), chunk.tensor
+    values, tensor = batch.decode(data), batch.tensor
     if tensor.type_name in ("I32", "I64"):
         stored = np.frombuffer(data, f"{'>' if tensor.big_endian else '<'}i{len(data) // len(values)}")
         if (values.astype(stored.dtype) != stored).any():
@@ -122,16 +194,16 @@ def _values(chunk: _Chunk, data: memoryview, first: int) -> Array:
             raise InputError(
                 f"{name} has integers that float32 cannot hold. Leave it out with exclude={name}."
             )
-    if chunk.scales is None:
+    if batch.scales is None:
         return values
-    size, scaled = tensor.size // len(chunk.scales), np.empty_like(values)
+    size, scaled = tensor.size // len(batch.scales), np.empty_like(values)
     for number in range(first // size, (first + len(values) - 1) // size + 1):
         part = slice(max(0, number * size - first), (number + 1) * size - first)
-        np.multiply(values[part], chunk.scales[number], out=scaled[part])
+        np.multiply(values[part], batch.scales[number], out=scaled[part])
     return scaled
 
 
-def _header(name: str, tensor: Tensor, model: Model) -> bytes:
+def _header(name: str, tensor: GgufTensor, model: GgufModel) -> bytes:
     if name.endswith(".f32bin"):
         return struct.pack("<2q", math.prod(tensor.dimensions[1:]), (tensor.dimensions or (1,))[0])
     return npy_header("<f4", model.shape(tensor))

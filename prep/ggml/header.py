@@ -10,8 +10,37 @@ from typing import Any, NamedTuple, Protocol
 from prep.core.errors import InputError
 from prep.core.names import printable
 from prep.core.signatures import Signature, identify_file
-from prep.ggml.types import FLOATS, LAST_SHARED_ID, TYPES, Type
 from prep.stores.files import Input
+
+
+class TensorType(NamedTuple):
+    name: str
+    block_values: int
+    block_bytes: int
+
+
+# The gguf package's table lacks some of these, and is slow to import.
+TYPES = {
+    number: TensorType(*rest)
+    for number, rest in {
+        0: ("F32", 1, 4), 1: ("F16", 1, 2), 28: ("F64", 1, 8), 30: ("BF16", 1, 2), 43: ("F8_E4M3", 1, 1),
+        24: ("I8", 1, 1), 25: ("I16", 1, 2), 26: ("I32", 1, 4), 27: ("I64", 1, 8),
+        2: ("Q4_0", 32, 18), 3: ("Q4_1", 32, 20), 6: ("Q5_0", 32, 22), 7: ("Q5_1", 32, 24),
+        8: ("Q8_0", 32, 34), 9: ("Q8_1", 32, 36), 41: ("Q1_0", 128, 18), 42: ("Q2_0", 64, 18),
+        10: ("Q2_K", 256, 84), 11: ("Q3_K", 256, 110), 12: ("Q4_K", 256, 144), 13: ("Q5_K", 256, 176),
+        14: ("Q6_K", 256, 210), 15: ("Q8_K", 256, 292),
+        16: ("IQ2_XXS", 256, 66), 17: ("IQ2_XS", 256, 74), 22: ("IQ2_S", 256, 82),
+        18: ("IQ3_XXS", 256, 98), 21: ("IQ3_S", 256, 110), 19: ("IQ1_S", 256, 50), 29: ("IQ1_M", 256, 56),
+        20: ("IQ4_NL", 32, 18), 23: ("IQ4_XS", 256, 136),
+        34: ("TQ1_0", 256, 54), 35: ("TQ2_0", 256, 66), 39: ("MXFP4", 32, 17), 40: ("NVFP4", 64, 36),
+    }.items()
+}  # fmt: skip
+
+FLOATS = frozenset({0, 1, 30})
+"""The ids of F32, F16 and BF16, which mean the same in every fork."""
+LAST_SHARED_ID = 30
+"""Forks number their own types from the next free id, so only higher ids are ambiguous."""
+
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -25,7 +54,7 @@ _KEPT_ITEMS = 16
 _NESTING = 8
 
 
-class File(Protocol):
+class RangeReader(Protocol):
     """A local file or a remote one."""
 
     @property
@@ -43,12 +72,12 @@ class Skipped(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Tensor:
+class GgufTensor:
     name: str
     dimensions: tuple[int, ...]
     """As GGUF lists them: the row length first."""
     type_id: int
-    file: File
+    file: RangeReader
     start: int
     big_endian: bool
     gap: int
@@ -56,7 +85,7 @@ class Tensor:
     alignment: int
 
     @property
-    def type(self) -> Type | None:
+    def type(self) -> TensorType | None:
         return TYPES.get(self.type_id)
 
     @property
@@ -83,14 +112,14 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Header:
-    file: File
+class GgufHeader:
+    file: RangeReader
     version: int
     metadata: dict[str, Any]
-    tensors: list[Tensor]
+    tensors: list[GgufTensor]
 
 
-def read_header(file: File) -> Header:
+def read_header(file: RangeReader) -> GgufHeader:
     cursor = _Cursor(file)
     if not Signature.GGUF.matches(head := cursor.peek(64)):
         raise cursor.error(f"is {identify_file(head) or 'not a GGUF file'}")
@@ -114,11 +143,11 @@ def read_header(file: File) -> Header:
     starts = sorted({offset for (_, dimensions, _), offset in listed if all(dimensions)})
     gaps = {start: end - start for start, end in itertools.pairwise([*starts, file.size - data])}
     tensors = [
-        Tensor(*described, file, data + offset, cursor.order == ">", gaps.get(offset, 0), alignment)
+        GgufTensor(*described, file, data + offset, cursor.order == ">", gaps.get(offset, 0), alignment)
         for described, offset in listed
     ]
     _check_offsets(cursor, tensors)
-    return Header(file, version, metadata, tensors)
+    return GgufHeader(file, version, metadata, tensors)
 
 
 def _read_tensor_info(cursor: "_Cursor") -> tuple[tuple[str, tuple[int, ...], int], int]:
@@ -131,7 +160,7 @@ def _read_tensor_info(cursor: "_Cursor") -> tuple[tuple[str, tuple[int, ...], in
     return (name, tuple(dimensions), type_id), offset
 
 
-def _check_offsets(cursor: "_Cursor", tensors: list[Tensor]) -> None:
+def _check_offsets(cursor: "_Cursor", tensors: list[GgufTensor]) -> None:
     """Raise for overlaps and truncation that no fork's format explains. `find_refusals` handles the rest."""
     end, before = 0, ""
     for tensor in sorted((each for each in tensors if each.size), key=lambda each: each.start):
@@ -151,7 +180,7 @@ def _check_offsets(cursor: "_Cursor", tensors: list[Tensor]) -> None:
 
 
 class _Cursor:
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: RangeReader) -> None:
         self.file, self.order, self.position = file, "<", 0
         self._buffer, self._buffer_at, self._items = b"", 0, 0
 

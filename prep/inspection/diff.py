@@ -13,7 +13,7 @@ from prep.core.errors import InputError
 from prep.core.names import natural_key, printable
 from prep.core.progress import Progress
 from prep.core.threads import ordered_map
-from prep.ggml.model import Model as GgufModel
+from prep.ggml.model import GgufModel
 from prep.inspection.diff_errors import Error, measure
 from prep.inspection.diff_values import Values, of_gguf, of_weight
 from prep.quant.accounting import weights_of

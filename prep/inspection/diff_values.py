@@ -53,7 +53,7 @@ def of_weight(weight: Weight) -> Values:
     return _plain(tensor.dtype, tensor.shape, raw, "<")
 
 
-def of_gguf(tensor: ggml.Tensor, shape: tuple[int, ...]) -> Values:
+def of_gguf(tensor: ggml.GgufTensor, shape: tuple[int, ...]) -> Values:
     assert tensor.type
     name, count, size = tensor.type
 

@@ -8,9 +8,8 @@ import numpy as np
 from prep.core.errors import InputError
 from prep.core.names import some
 from prep.ggml.decode import decoder
-from prep.ggml.header import Skipped, Tensor, read_header
-from prep.ggml.model import open_model
-from prep.ggml.refusals import find_refusals
+from prep.ggml.header import GgufTensor, Skipped, read_header
+from prep.ggml.model import find_refusals, open_model
 from prep.inspection.finite import finite_spans, non_finite
 from prep.inspection.scan import Content, Span
 from prep.inspection.weights import totals_by_type
@@ -82,7 +81,7 @@ def content(path: Path) -> Content:
     return Content(spans, faults)
 
 
-def _spans(tensor: Tensor) -> list[Span]:
+def _spans(tensor: GgufTensor) -> list[Span]:
     kind, order = tensor.type, ">" if tensor.big_endian else "<"
     if not kind or kind.block_values == 1:
         return finite_spans(tensor.name, tensor.type_name, tensor.start, tensor.bytes, order)

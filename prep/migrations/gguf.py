@@ -7,9 +7,8 @@ from typing import Any
 from prep.core.errors import InputError
 from prep.engine.lineage import Correction, may_be
 from prep.engine.manifest import Manifest, portable
-from prep.ggml.model import Model, open_model
-from prep.ggml.scales import find_scales
-from prep.ggml.types import LAST_SHARED_ID, TYPES
+from prep.ggml.header import LAST_SHARED_ID, TYPES
+from prep.ggml.model import GgufModel, find_scales, open_model
 
 _IDS = {kind.name: number for number, kind in TYPES.items()}
 
@@ -38,7 +37,7 @@ def _infos(manifest: Manifest) -> dict[str, dict[str, Any]]:
     return {entry.path: entry.info for entry in manifest.files if entry.info}
 
 
-def _source(manifest: Manifest) -> Model | None:
+def _source(manifest: Manifest) -> GgufModel | None:
     """Open the model that an extraction was made from, or return None if it is gone or has changed."""
     location = manifest.settings["input"]
     places = (

@@ -88,7 +88,7 @@ def answer(settings: Settings, job: Job, tracking: Tracking) -> Answer:
     return Answer(data, list(_shown(data)), figures, failure if differing else None)
 
 
-def _open(location: str, settings: Settings, job: Job) -> Model | gguf.Model:
+def _open(location: str, settings: Settings, job: Job) -> Model | gguf.GgufModel:
     if _is_gguf(location):
         return gguf.open_model(location)
     return open_input(location, job, state=settings.state, strip=settings.strip, one_variant=True, parts=True)

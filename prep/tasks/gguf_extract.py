@@ -11,15 +11,12 @@ from prep.core.quantities import show_size
 from prep.core.settings import Role, flag, key, list_of, location, one_of
 from prep.engine.claim import pinned_commits
 from prep.engine.manifest import Manifest
-from prep.engine.phases import Unit, Units
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
-from prep.ggml import tensor_report
-from prep.ggml.header import Tensor
-from prep.ggml.model import open_model
-from prep.ggml.refusals import refusal_message
-from prep.ggml.scales import Scales, find_scales
-from prep.ggml.selection import file_names, select
+from prep.engine.units import Unit, Units
+from prep.ggml import report
+from prep.ggml.header import GgufTensor
+from prep.ggml.model import WeightScales, file_names, find_scales, open_model, refusal_message, select
 from prep.migrations.gguf import CORRECTIONS
 from prep.tasks.task import Task
 
@@ -49,7 +46,7 @@ def plan(settings: Settings, job: Job) -> Plan:
     names = file_names(model.tensors, f".{settings.save_as}")
     chosen = [tensor for tensor in asked if tensor.name not in model.refused]
     refused = {tensor.name: model.refused[tensor.name] for tensor in asked if tensor.name in model.refused}
-    scales = Scales({}, {}) if settings.as_stored else find_scales(model)
+    scales = WeightScales({}, {}) if settings.as_stored else find_scales(model)
     if unclear := [tensor.name for tensor in chosen if tensor.name in scales.unclear]:
         more = f", and the same goes for {some(unclear[1:])}" if unclear[1:] else ""
         raise InputError(
@@ -66,7 +63,7 @@ def plan(settings: Settings, job: Job) -> Plan:
     files, size = [names[tensor.name] for tensor in chosen], sum(4 * tensor.size for tensor in chosen)
     target = Target(settings.save_as, settings, model.inputs, files, size=size, additive=True)
 
-    def run_many(stage: Stage, tensors: Iterable[Tensor]) -> None:
+    def run_many(stage: Stage, tensors: Iterable[GgufTensor]) -> None:
         from prep.ggml.extract import extract
 
         extract(stage, model, list(tensors), names, scales.tensors)
@@ -111,10 +108,10 @@ TASK = Task(
     settings=Settings,
     label=lambda settings: (settings.input or "").partition("?")[0].rpartition("/")[2].removesuffix(".gguf"),
     plan=plan,
-    figures=tensor_report.figures,
-    sections=tensor_report.sections,
-    table=tensor_report.table,
+    figures=report.figures,
+    sections=report.sections,
+    table=report.table,
     accept=_accept,
-    warnings=tensor_report.warnings,
+    warnings=report.warnings,
     corrections=CORRECTIONS,
 )

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from prep.ggml.decode import decoder
-from prep.ggml.types import TYPES
+from prep.ggml.header import TYPES
 from tests.gguf_made import same_bits
 
 IDS = {kind.name: number for number, kind in TYPES.items()}

@@ -7,7 +7,7 @@ import pytest
 
 from prep.checkpoints.numbers import numpy_type
 from prep.ggml.decode import decoder
-from prep.ggml.types import TYPES
+from prep.ggml.header import TYPES
 from prep.inspection import scan
 from prep.inspection.finite import finite_spans, non_finite
 from tests.gguf_made import Raw, write_gguf

@@ -11,7 +11,7 @@ import pytest
 
 import prep
 from prep.core.errors import ConflictError, InputError, PrepError, SettingsError
-from prep.ggml import tensor_report
+from prep.ggml import report
 from tests.gguf_made import ARRAY, PLAIN, Raw, read_f32bin, same_bits, vocabulary, write_gguf, write_split
 from tests.hub_server import HubServer
 from tests.inspection.made import faults
@@ -95,7 +95,7 @@ def test_f32bin_folds_dimensions_and_npy_keeps_them():
     shapes = {(): (1, 1), (3,): (1, 3), (2, 1, 3, 2, 4): (12, 4), (0, 4): (0, 4), (4, 0): (4, 0)}
     arrays = {f"t{n}": np.arange(np.prod(s), dtype="f2").reshape(s) for n, s in enumerate(shapes)}
     write_gguf("m.gguf", arrays | {"conv": ONE}, [("comfy.gguf.orig_shape.conv", ARRAY, (5, [2, 1, 2]))])
-    assert tensor_report.sections(extract(tensors="all"))
+    assert report.sections(extract(tensors="all"))
     extract(tensors="all", save_as="npy")
     for name, array in arrays.items():
         assert read_f32bin(f"out/{name}.f32bin").shape == shapes[array.shape]

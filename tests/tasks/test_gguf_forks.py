@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import prep
 from prep.core.errors import InputError
 from prep.engine.manifest import Manifest
+from prep.ggml.header import FLOATS, TYPES
 from prep.ggml.model import open_model
-from prep.ggml.types import FLOATS, TYPES
 from prep.tasks import revisions_of
 from tests.gguf_made import Raw, read_f32bin, write_gguf, write_split
 from tests.inspection.made import faults
