@@ -10,6 +10,7 @@ from prep.engine.manifest import Manifest
 from prep.engine.phases import Unit, Units
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
+from prep.inspection.format import Format, FoundFile, Inspection, Span
 from prep.stores.files import Input
 from prep.tasks.plugins import files_in
 from prep.tasks.task import Task
@@ -17,8 +18,11 @@ from prep.tasks.task import Task
 __all__ = [
     "Bars",
     "Correction",
+    "Format",
+    "FoundFile",
     "Input",
     "InputError",
+    "Inspection",
     "Job",
     "Manifest",
     "Outcome",
@@ -26,6 +30,7 @@ __all__ = [
     "PrepError",
     "Role",
     "SettingsError",
+    "Span",
     "Stage",
     "Table",
     "Target",

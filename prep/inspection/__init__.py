@@ -1,1 +1,1 @@
-"""What inspect and verify know about artifacts and about each kind of file."""
+"""inspect, verify and diff, over the Formats of files."""

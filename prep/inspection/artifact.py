@@ -2,27 +2,42 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import re
+import shlex
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from prep.core.names import some
+from prep.core.errors import InputError, not_found
+from prep.core.lists import list_items
+from prep.core.names import printable, some
 from prep.core.secrets import MASK
+from prep.core.settings import is_hub_id
+from prep.engine import locks
+from prep.engine.claim import published_by, stored_request
 from prep.engine.job import content_hash
-from prep.engine.lineage import makers, owner_of
-from prep.engine.manifest import DamagedManifest, FileEntry, Manifest
-from prep.inspection import rebuild
+from prep.engine.lineage import Revisions, inherited_faults, makers, owner_of
+from prep.engine.manifest import WORK, FileEntry, Manifest
+from prep.inspection.format import Description, InspectionOf, Keys
 from prep.stores.files import Input
 from prep.tracking.settings import how_to_open
 
+_PERMISSIONS = {"allow_short": False, "allow_32bit": False, "on_error": "stop", "trust_remote_code": False}
+"""Keys that do not affect the bytes, but without which the job would be refused."""
+_BARE = re.compile(r"[\w./:@+*-]+")
 
-@contextlib.contextmanager
-def reading_manifest(manifest: Manifest) -> Iterator[None]:
-    """Report a missing or mistyped entry in a manifest's settings or stats as damage to the manifest."""
-    try:
-        yield
-    except (KeyError, TypeError, AttributeError) as error:
-        raise DamagedManifest(f"The manifest {manifest.path} is damaged ({error!r}).") from None
+
+def existing_path(location: str | None) -> Path:
+    """Return the path of a local file or folder. Raise InputError for anything else."""
+    if not location:
+        raise InputError("Say what to look at, as in input=outputs.")
+    if "://" in location:
+        raise InputError(f"{location} is a URL. Give a file or a folder on this machine.")
+    if not (path := Path(location)).exists():
+        raise not_found(path)
+    if not (path.is_dir() or path.is_file()):
+        raise InputError(f"{printable(location)} is neither a file nor a folder.")
+    return path
 
 
 def file_state(folder: Path, entry: FileEntry) -> str:
@@ -36,25 +51,55 @@ def file_state(folder: Path, entry: FileEntry) -> str:
     return "intact" if status.st_mtime_ns == entry.mtime_ns else "touched"
 
 
-def summary(manifest: Manifest) -> dict[str, Any]:
+def is_complete(manifest: Manifest) -> bool:
+    return all(file_state(manifest.folder, entry) in ("intact", "touched") for entry in manifest.files)
+
+
+def summary(manifest: Manifest) -> Description:
     """Return the artifact's row in the listing of a folder."""
-    complete = all(file_state(manifest.folder, entry) in ("intact", "touched") for entry in manifest.files)
-    return {
-        "folder": str(manifest.folder),
-        "name": manifest.name,
-        "task": manifest.task,
-        "state": "finished" if complete else "damaged",
-        "bytes": manifest.bytes,
-    }
+    state = "finished" if is_complete(manifest) else "damaged"
+    return listing_row(manifest.folder, manifest.name, manifest.task, state, manifest.bytes)
 
 
-def describe(manifest: Manifest) -> dict[str, Any]:
+def listing_row(folder: Path, name: str, task: str | None, state: str, size: int | None) -> Description:
+    return {"folder": str(folder), "name": name, "task": task, "state": state, "bytes": size}
+
+
+def unfinished_work(folder: Path) -> Iterator[Description]:
+    """Yield a row for each running or interrupted job in an output folder, without changing its work."""
+    for stage in sorted((folder / WORK).glob("*/")):
+        running = any(map(_is_locked, stage.glob(f"*{locks.SUFFIX}")))
+        files = list(stage.glob("*"))
+        with contextlib.suppress(OSError, KeyError, TypeError):  # a job may be finishing just now
+            files += [folder / name for name in set(published_by(stage))]
+        if files:
+            task, state = (stored_request(stage) or {}).get("task"), "running" if running else "unfinished"
+            yield listing_row(folder, stage.name, task, state, sum(map(_size, files)))
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def _is_locked(lock: Path) -> bool:
+    """Tell whether a lock is held. Where flock is unavailable, the file's existence is the lock."""
+    try:
+        return lock.exists() if os.name == "nt" else locks.is_flocked(lock)
+    except OSError:
+        return True
+
+
+def describe(manifest: Manifest, inspection_of: InspectionOf) -> Description:
     files = [
         {"path": e.path, "bytes": e.bytes, "state": file_state(manifest.folder, e), "sha256": e.sha256}
         for e in manifest.files
     ]
-    command, notes = rebuild.command(manifest), []
-    inputs, lineage_command = lineage(manifest, set()), rebuild.lineage_command(manifest)
+    command, notes = rebuild_command(manifest, inspection_of), []
+    inputs = _lineage(manifest, inspection_of, set())
+    lineage_command = _lineage_command(manifest, inspection_of)
     if any(file["state"] == "touched" for file in files):
         notes.append("Some files have new times, as after a copy. task=verify tells whether they changed.")
     if MASK in (lineage_command or command):
@@ -63,7 +108,7 @@ def describe(manifest: Manifest) -> dict[str, Any]:
         notes.append(
             f"A rebuild needs these inputs as they were, but they changed or are gone: {some(unavailable)}."
         )
-    first = manifest.stats.get("first_documents", {})
+    link, first = manifest.tracking, manifest.stats.get("first_documents", {})
     return {
         "kind": "artifact",
         **summary(manifest),
@@ -75,21 +120,15 @@ def describe(manifest: Manifest) -> dict[str, Any]:
         "stats": manifest.stats,
         "files": files,
         "samples": [{"split": split, **document} for split, each in first.items() for document in each],
-        "tracking": _run(manifest),
+        "tracking": link | {"open": how_to_open(link["uri"], link["experiment_id"], link["run_id"])}
+        if link
+        else None,
         "lineage": inputs,
         "rebuild": command,
         "rebuild_lineage": lineage_command,
-        "rebuild_pinned": rebuild.pinned_command(manifest),
+        "rebuild_pinned": _pinned_command(manifest, inspection_of),
         "notes": notes,
     }
-
-
-def _run(manifest: Manifest) -> dict[str, str] | None:
-    """Return the manifest's link to its MLflow run, with the URL or the command that opens it."""
-    link = manifest.tracking
-    if not link:
-        return None
-    return link | {"open": how_to_open(link["uri"], link["experiment_id"], link["run_id"])}
 
 
 def _unavailable(nodes: list[dict[str, Any]]) -> Iterator[str]:
@@ -101,7 +140,7 @@ def _unavailable(nodes: list[dict[str, Any]]) -> Iterator[str]:
             yield node["path"]
 
 
-def lineage(manifest: Manifest, seen: set[Path]) -> list[dict[str, Any]]:
+def _lineage(manifest: Manifest, inspection_of: InspectionOf, seen: set[Path]) -> list[dict[str, Any]]:
     """List each input with its state. An input made by prep lists its own inputs the first time it appears."""
     seen.add(manifest.path)
     parents = makers(manifest.inputs)
@@ -117,9 +156,9 @@ def lineage(manifest: Manifest, seen: set[Path]) -> list[dict[str, Any]]:
                 "task": parent.task,
                 "manifest": str(parent.path),
                 "run_id": parent.run_id,
-                "rebuild": rebuild.command(parent),
+                "rebuild": rebuild_command(parent, inspection_of),
             }
-            node["inputs"] = [] if parent.path in seen else lineage(parent, seen)
+            node["inputs"] = [] if parent.path in seen else _lineage(parent, inspection_of, seen)
         nodes.append(node)
     return nodes
 
@@ -132,9 +171,7 @@ def _input_state(
     if not os.path.exists(entry.path):
         return "gone"
     if entry.role == "artifact":
-        return (
-            "changed" if not parent else "unchanged" if summary(parent)["state"] == "finished" else "damaged"
-        )
+        return "changed" if not parent else "unchanged" if is_complete(parent) else "damaged"
     if parent and listed and entry.version:
         same = entry.version == listed.sha256
         state = file_state(parent.folder, listed) if same else "changed"
@@ -147,3 +184,104 @@ def _input_state(
     known_by_hash = entry.role == "data" and entry.version
     changed = known_by_hash and (owner_of(Path(entry.path)) or os.path.getsize(entry.path) != entry.bytes)
     return "changed" if changed else "not checked"
+
+
+def known_faults(manifest: Manifest, revisions_of: Callable[[str], Revisions]) -> list[str]:
+    """List the since-fixed faults that affect an artifact, including those inherited from its inputs."""
+    own = [
+        f"{defect} ({some(defect.files, 3)}). The same command rebuilds it, or says why it cannot"
+        for defect in revisions_of(manifest.task).defects(manifest)
+    ]
+    return own + inherited_faults(manifest, revisions_of)
+
+
+def rebuild_command(manifest: Manifest, inspection_of: InspectionOf) -> str:
+    """Return the command that rebuilds one artifact from its inputs."""
+    return _line(_job(manifest, inspection_of) | {"out": str(manifest.folder)})
+
+
+def _lineage_command(manifest: Manifest, inspection_of: InspectionOf) -> str | None:
+    """Return a pipeline that rebuilds an artifact and all that it was made from. None if prep made no input."""
+    ancestry = list(_ancestry(manifest, set()))
+    if len(ancestry) == 1:
+        return None
+    by_products = {each.path for each in ancestry if each.name in inspection_of(each.task).by_products}
+    written = {(each.task, each.folder) for each in ancestry if each.path not in by_products}
+    jobs: list[Keys] = []
+    for each in ancestry:
+        redundant = each.path in by_products and (each.task, each.folder) in written
+        if not redundant and (job := _job(each, inspection_of) | {"out": str(each.folder)}) not in jobs:
+            jobs.append(job)
+    keys: Keys = {"task": "pipeline"}
+    for number, job in enumerate(jobs, 1):
+        step = f"{re.sub(r'[^A-Za-z0-9]+', '_', job['task'])}_{number}"
+        keys |= {f"steps.{step}.{name}": value for name, value in job.items()}
+    return _line(keys)
+
+
+def _ancestry(manifest: Manifest, seen: set[Path]) -> Iterator[Manifest]:
+    """Yield an artifact and its ancestors once each, every one after those that it was made from."""
+    seen.add(manifest.path)
+    for parent in [*makers(manifest.inputs), *_tokenizer_artifacts(manifest)]:
+        if parent.path not in seen:
+            yield from _ancestry(parent, seen)
+    yield manifest
+
+
+def _tokenizer_artifacts(manifest: Manifest) -> Iterator[Manifest]:
+    """Yield the artifact that holds a local tokenizer. Its input is a hash of the vocabulary, not of a file."""
+    for path in (Path(entry.path) for entry in manifest.inputs if entry.role == "tokenizer"):
+        if path.is_absolute() and (owner := owner_of(path / "tokenizer.json" if path.is_dir() else path)):
+            yield owner[0]
+
+
+def _pinned_command(manifest: Manifest, inspection_of: InspectionOf) -> str | None:
+    """Return the command with the hub dataset pinned to the commit that was read, if there is one.
+
+    That is a different request, so the command leaves `out` at its default.
+    """
+    keys = _job(manifest, inspection_of)
+    commits = [each.version for each in manifest.inputs if each.role == "hub" and "datasets/" in each.path]
+    if len(commits) != 1 or not any(map(is_hub_id, keys.get("dataset.path", ()))):
+        return None
+    return _line(keys | {"dataset.revision": commits[0]})
+
+
+def _job(manifest: Manifest, inspection_of: InspectionOf) -> Keys:
+    keys = inspection_of(manifest.task).rebuild_keys(manifest, recorded_keys(manifest))
+    return {"task": manifest.task} | keys
+
+
+def recorded_keys(manifest: Manifest) -> Keys:
+    """Return the keys that an artifact was made with, as a user would type them."""
+    settings = manifest.settings
+    keys = manifest.identity | manifest.selection
+    keys |= {
+        name: settings[name]
+        for name, default in _PERMISSIONS.items()
+        if settings.get(name, default) != default
+    }
+    if "shard_size" in keys:
+        keys["shard_size"] = f"{keys['shard_size']}B"  # a bare number would be MiB
+    return keys | {name: value for name, value in manifest.typed.items() if name in keys or name == "task"}
+
+
+def _line(keys: Keys) -> str:
+    # Hydra would take `${` for an interpolation.
+    typed = (
+        f"{name}={_typed(value)}".replace("${", "\\${") for name, value in keys.items() if value is not None
+    )
+    return shlex.join(["prep", *typed])
+
+
+def _typed(value: Any, nested: bool = False) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{name}:{_typed(item, True)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        if not nested and len(value) == 1 and isinstance(value[0], str) and _BARE.fullmatch(value[0]):
+            return value[0]
+        return "[" + ",".join(_typed(item, True) for item in value) + "]"
+    word = str(value).lower() if isinstance(value, bool) else str(value)
+    quote = '"' if '"' not in word else "'"
+    needs_quotes = not _BARE.fullmatch(word) if nested else list_items(word) is not None
+    return f"{quote}{word}{quote}" if needs_quotes and quote not in word else word

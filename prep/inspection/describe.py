@@ -1,43 +1,37 @@
-"""Works out what a path holds (an artifact, a known file, a model folder or a tree) and describes it."""
+"""`inspect`: works out what a path holds (an artifact, a known file, a model folder or a tree) and shows it."""
 
 import contextlib
+import json
 import logging
 import math
 import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from prep.chat.trainers import STATE
-from prep.checkpoints.checkpoint import DCP, EVERYTHING, SAFETENSORS, TORCH, StateChoice
-from prep.core.errors import InputError, PrepError
+from prep.core.errors import InputError
 from prep.core.names import printable
+from prep.core.quantities import show_size
+from prep.core.sections import Table
 from prep.core.signatures import identify_file
 from prep.engine.lineage import owner_of, walk
 from prep.engine.manifest import SUFFIX, Manifest
-from prep.inference.folder import row_of
-from prep.inspection import artifact, gguf, sft, states, weights
-from prep.inspection.kinds import KINDS, kind_of
-from prep.inspection.paths import existing_path
-from prep.inspection.tokens import DecodeOptions
-from prep.inspection.unfinished import unfinished_work
+from prep.inspection import artifact
+from prep.inspection.format import Description, FoundFile, InspectionOf, ReadKeys, reading_manifest
+from prep.inspection.formats import FORMATS, format_of
+from prep.inspection.tokens import shard_of
 from prep.stores.files import read_head
-from prep.tokens.formats import FORMATS
 
 log = logging.getLogger(__name__)
 
-_SHARD_OF_INDEX = {
-    each.suffix: Path(spec.shard).suffix for spec in FORMATS.values() for each in spec.companions
-}
 
-
-def describe(
-    location: str | None, decoding: DecodeOptions, selection: StateChoice = EVERYTHING
-) -> dict[str, Any]:
+def describe(location: str | None, keys: ReadKeys, inspection_of: InspectionOf) -> Description:
     """Describe a file or a folder as data that is valid JSON. Nothing is written."""
-    path = existing_path(location)
+    path = artifact.existing_path(location)
+    named = FoundFile(path, named=True, keys=keys)
     try:
-        description = (_describe_folder if path.is_dir() else _describe_file)(path, decoding, selection)
+        description = (_describe_folder if path.is_dir() else _describe_file)(named, inspection_of)
     except OSError as error:
         raise InputError(printable(f"Cannot read {error.filename or path}: {error.strerror}.")) from None
     return {"path": str(path)} | {name: _strict_json(value) for name, value in description.items()}
@@ -52,100 +46,195 @@ def _strict_json(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _describe_artifact(manifest: Manifest) -> dict[str, Any]:
-    with artifact.reading_manifest(manifest):
-        return artifact.describe(manifest) | (sft.describe(manifest) if manifest.task == "sft" else {})
+def _describe_artifact(manifest: Manifest, named: FoundFile, inspection_of: InspectionOf) -> Description:
+    with reading_manifest(manifest):
+        description = artifact.describe(manifest, inspection_of)
+        for format in (*inspection_of(manifest.task).formats, *FORMATS.values()):
+            if format.describe_artifact:
+                description |= format.describe_artifact(replace(named, manifest=manifest))
+        return description
 
 
-def _describe_file(path: Path, decoding: DecodeOptions, selection: StateChoice) -> dict[str, Any]:
-    if path.name.endswith(SUFFIX):
-        return _describe_artifact(Manifest.read(path))
-    for ending, shard in _SHARD_OF_INDEX.items():
-        if path.name.endswith(ending) and path.with_name(path.name.removesuffix(ending) + shard).is_file():
-            return _describe_file(path.with_name(path.name.removesuffix(ending) + shard), decoding, selection)
-    kind, owner = kind_of(path, named=True), owner_of(path)
-    if owner and "tokens" in (owner[1].info or {}) and "tokenizer" in owner[0].stats:
-        with artifact.reading_manifest(owner[0]):
-            kind, decoding = KINDS[owner[0].stats["format"]], DecodeOptions.of(owner[0])
-    # The token_freq.pt of samples is no checkpoint, and the .npy files of sft are no token files.
-    if owner and (owner[0].task == "sft" or (kind and kind.name == TORCH)):
-        return _describe_artifact(owner[0])
-    if kind and kind.name in (SAFETENSORS, "index", TORCH, DCP):
-        description = weights.describe(path, selection)
-    elif kind and kind.describe:
-        description = kind.describe(path, decoding)
-    elif owner:
-        return _describe_artifact(owner[0])
-    else:
-        what = identify_file(read_head(path)) or "not a kind of file that prep knows"
-        raise InputError(
-            f"{printable(str(path))} is {what}.\n"
-            "inspect reads artifacts, checkpoints, GGUF, f32bin, npy, token files, samples and hidden states."
-        )
-    return description | {"artifact": _describe_artifact(owner[0])} if owner else description
+def _describe_file(file: FoundFile, inspection_of: InspectionOf) -> Description:
+    if file.path.name.endswith(SUFFIX):
+        return _describe_artifact(Manifest.read(file.path), file, inspection_of)
+    manifest, entry = owner_of(path := shard_of(file.path)) or (None, None)
+    format = format_of(file := replace(file, path=path, manifest=manifest, entry=entry), inspection_of)
+    if format and format.describe and (description := format.describe(file)) is not None:
+        owner = {"artifact": _describe_artifact(manifest, file, inspection_of)} if manifest else {}
+        return {"kind": format.name} | description | owner
+    if manifest:
+        return _describe_artifact(manifest, file, inspection_of)
+    what = identify_file(read_head(path)) or "not a kind of file that prep knows"
+    raise InputError(
+        f"{printable(str(path))} is {what}.\n"
+        "inspect reads artifacts, checkpoints, GGUF, f32bin, npy, token files, samples and hidden states."
+    )
 
 
-def _describe_folder(root: Path, decoding: DecodeOptions, selection: StateChoice) -> dict[str, Any]:
-    rows, other_files, manifests = _scan_tree(root)
-    own = [manifest for manifest in manifests if manifest.folder == root]
+def _describe_folder(folder: FoundFile, inspection_of: InspectionOf) -> Description:
+    root, notes = folder.path, list[str]()
+    rows, other_files, own = _scan_tree(root, inspection_of)
     if len(own) == 1:
-        description = _describe_artifact(own[0])
-        if own[0].task == "samples" and description["state"] == "finished":
-            description |= _decoded_samples(root, decoding, own[0])
-        if states.requested_rows(root) is not None:
-            description["missing_rows"] = states.missing_rows(root, states.rows_in(root))
-        return description | {"artifacts": rows if len(rows) > 1 else []}
-    names = [] if own else os.listdir(root)
-    if names and (owner := owner_of(root / min(names))) and owner[0].task == "sft":  # its train/ or val/
-        return _describe_artifact(owner[0])
-    kinds = {file["kind"] for file in other_files if Path(file["path"]).parent == root and not own}
-    others = {"artifacts": rows} if rows else {}
-    if STATE in names:
-        from prep.inspection import samples
-
-        if samples.holds_samples(root):
-            return samples.describe(root, decoding) | others
-    if states.requested_rows(root) is not None or any(row_of(name) is not None for name in names):
-        return states.describe(root) | others
-    notes = []
-    trained = {TORCH, DCP} if SAFETENSORS not in kinds else set()
-    for family in {SAFETENSORS}, {"gguf"}, trained:
-        try:
-            if family & kinds:
-                return (
-                    gguf.describe(root) if "gguf" in family else weights.describe(root, selection)
-                ) | others
-        except InputError as error:  # several models, or a broken one: they are listed instead
-            notes.append(str(error))
+        return _describe_artifact(own[0], folder, inspection_of) | {
+            "artifacts": rows if len(rows) > 1 else []
+        }
+    names = [] if own else [path.name for path in root.iterdir()]
+    # An artifact's train/ or val/ stands for the artifact, if that is where its format describes the content.
+    owner = owner_of(root / min(names)) if names else None
+    if owner and any(format.describe_artifact for format in inspection_of(owner[0].task).formats):
+        return _describe_artifact(owner[0], folder, inspection_of)
+    kinds = {file["path"]: file["kind"] for file in other_files}
+    files, folder = {name: kinds.get(str(root / name)) for name in names}, replace(folder, note=notes.append)
+    for format in FORMATS.values():
+        if format.describe_folder and (description := format.describe_folder(folder, files)):
+            return description | ({"artifacts": rows} if rows else {})
     return {"kind": "tree", "artifacts": rows, "other_files": other_files, "notes": notes}
 
 
-def _decoded_samples(root: Path, decoding: DecodeOptions, manifest: Manifest) -> dict[str, Any]:
-    from prep.inspection import samples
-
-    try:
-        named = replace(decoding, tokenizer=decoding.tokenizer or manifest.settings.get("model"))
-        return {"samples": samples.describe(root, named)["samples"]}
-    except PrepError as error:
-        log.warning("The samples are not decoded: %s", error)
-        return {}
-
-
-def _scan_tree(root: Path) -> tuple[list[dict[str, Any]], list[dict[str, Any]], list[Manifest]]:
-    """Return a row per artifact or unfinished job, the known files outside any artifact, and the manifests."""
-    rows, other_files, manifests, listed = [], [], [], set()
+def _scan_tree(
+    root: Path, inspection_of: InspectionOf
+) -> tuple[list[Description], list[Description], list[Manifest]]:
+    """Return a row per artifact or unfinished job, the known files outside any artifact, and the root's manifests."""
+    rows, other_files, own, listed = [], [], [], set()
     for folder, names in walk(root, lambda error: log.warning("Cannot read %s.", error.filename)):
         for name in (name for name in names if name.endswith(SUFFIX)):
             try:
-                manifests.append(manifest := Manifest.read(folder / name))
-                rows.append(artifact.summary(manifest))
-                listed |= {os.path.join(folder, entry.path) for entry in manifest.files}
+                rows.append(artifact.summary(manifest := Manifest.read(folder / name)))
+                own += [manifest] * (folder == root)
+                listed |= {os.path.join(str(folder), entry.path) for entry in manifest.files}
             except (InputError, OSError):
-                unknown = {"task": None, "state": "damaged", "bytes": None}
-                rows.append({"folder": str(folder), "name": name.removesuffix(SUFFIX)} | unknown)
-        rows += unfinished_work(folder)
-        for path in (folder / name for name in names if os.path.join(folder, name) not in listed):
+                rows.append(artifact.listing_row(folder, name.removesuffix(SUFFIX), None, "damaged", None))
+        rows += artifact.unfinished_work(folder)
+        for path in (folder / name for name in names if os.path.join(str(folder), name) not in listed):
             with contextlib.suppress(OSError):
-                if kind := kind_of(path):
-                    other_files.append({"path": str(path), "kind": kind.name, "bytes": path.stat().st_size})
-    return rows, other_files, manifests
+                if format := format_of(FoundFile(path), inspection_of):
+                    other_files.append({"path": str(path), "kind": format.name, "bytes": path.stat().st_size})
+    return rows, other_files, own
+
+
+# For the terminal, long lists are shortened. The JSON output has them in full.
+
+_ROWS, _INPUTS, _CELL, _TEXT, _BAR = 40, 10, 100, 400, 30
+_COMMANDS = {
+    "rebuild": "rebuild",
+    "rebuild_lineage": "rebuild it and the artifacts that it was made from",
+    "rebuild_pinned": "rebuild at the hub commit that was read",
+}
+_OWN_SECTION = {
+    *_COMMANDS,
+    "tracking",
+    "lineage",
+    "notes",
+    "samples",
+    "artifact",
+    "masked_samples",
+    "distributions",
+}
+_JSON_ONLY = {"settings", "stats", "fingerprint", "sha256", "folder"}
+
+
+def display_path(path: str) -> str:
+    """Return a path for printing, relative to the working folder if it is inside it."""
+    below = (path + os.sep).startswith(os.getcwd() + os.sep)
+    return printable(os.path.relpath(path) if below else path)
+
+
+def format_description(data: Mapping[str, Any]) -> Iterator[str | Table]:
+    """Yield the lines and tables that show a description."""
+    facts = {
+        name: value
+        for name, value in data.items()
+        if name not in _OWN_SECTION | _JSON_ONLY and value not in (None, [], {}, "")
+    }
+    tables = {name: rows for name, value in facts.items() if (rows := _rows(value))}
+    lines = {_label(name): _cell(name, value) for name, value in facts.items() if name not in tables}
+    width = max(map(len, lines), default=0)
+    yield from (f"{label:<{width}}  {value}" for label, value in lines.items())
+    for name, rows in tables.items():
+        hidden = _JSON_ONLY - {"folder"}
+        columns = [column for column in rows[0] if column not in hidden]
+        limit = len(rows) if name == "artifacts" else _ROWS
+        yield f"\n{name.replace('_', ' ')} ({len(rows):,})"
+        cells = [[_cell(column, row.get(column)) for column in columns] for row in rows[:limit]]
+        yield Table("", list(map(_label, columns)), cells)
+        yield from _more(len(rows) - limit, "  ")
+    if data.get("kind") == "tree" and not tables:
+        yield "\nThere is no artifact here, and no file of a known kind."
+    if data.get("samples"):
+        yield "\nsamples"
+    for sample in data.get("samples", ()):
+        text = printable(str(sample.get("text", sample.get("ids"))))
+        cut = len(text) > _TEXT or not sample.get("whole", True)
+        yield f"  {printable(str(sample.get('split', '-')))} {text[:_TEXT]}{'…' * cut}"
+    if "masked_samples" in data:
+        yield from _masked_samples(data)
+    if run := data.get("tracking"):
+        yield "\n" + printable(f"MLflow run {run['run_id']} in the experiment {run.get('experiment')}")
+        yield f"  {printable(run['open'])}"
+    if data.get("lineage"):
+        yield "\nmade from"
+        yield from _lineage(data["lineage"], "  ")
+    for name, title in _COMMANDS.items():
+        if data.get(name):
+            yield f"\n{title}\n  {printable(data[name])}"
+    yield from (f"\n{printable(note)}" for note in data.get("notes", ()))
+    if "artifact" in data:
+        yield "\nIt is a file of this artifact:"
+        yield from format_description(
+            {name: value for name, value in data["artifact"].items() if name != "samples"}
+        )
+
+
+def _label(name: str) -> str:
+    return "size" if name == "bytes" else name.replace("_", " ")
+
+
+def _rows(value: Any) -> Sequence[Mapping[str, Any]]:
+    if isinstance(value, dict):
+        return [{"key": name, "value": item} for name, item in value.items()]
+    return value if isinstance(value, list) and isinstance(value[0], dict) else []
+
+
+def _cell(name: str, value: Any) -> str:
+    if isinstance(value, int) and not isinstance(value, bool):
+        return show_size(value) if name == "bytes" else f"{value:,}"
+    if name in ("path", "folder"):
+        return display_path(value)
+    if isinstance(value, list) and all(isinstance(item, str) for item in value) and name != "shape":
+        value = ", ".join(value)
+    text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return printable(text if len(text) <= _CELL or name == "name" else text[:_CELL] + "…")
+
+
+def _more(count: int, indent: str) -> list[str]:
+    return [f"{indent}and {count:,} more; json=true lists all"] * (count > 0)
+
+
+def _lineage(nodes: Sequence[Mapping[str, Any]], indent: str) -> Iterator[str]:
+    # Inputs that are gone, changed or have inputs of their own come first, so that they are not cut.
+    ordered = sorted(
+        nodes, key=lambda node: node["state"] in ("unchanged", "not checked") and not node.get("inputs")
+    )
+    for node in ordered[:_INPUTS]:
+        facts = [f"task={node['made_by']['task']}" if "made_by" in node else node["role"]]
+        facts += [f"commit {node['version']}"] * (node["role"] == "hub")
+        facts += [show_size(node["bytes"])] if node["bytes"] is not None else []
+        facts += [node["state"]] * (node["state"] != "not checked")
+        yield f"{indent}{display_path(node['path'])} ({printable(', '.join(facts))})"
+        yield from _lineage(node.get("inputs", ()), indent + "  ")
+    yield from _more(len(nodes) - _INPUTS, indent)
+
+
+def _masked_samples(data: Mapping[str, Any]) -> Iterator[str | Table]:
+    """Yield the histograms and the first samples. Brackets, unlike colours, survive a pipe."""
+    for each in data["distributions"]:
+        most = max(each["counts"].values())
+        rows = [[label, count, "█" * -(-_BAR * count // most)] for label, count in each["counts"].items()]
+        yield ""
+        yield Table("", [each["title"].lower(), each["of"], ""], rows)
+    yield "\nfirst samples: what stands between ⟦ and ⟧ is trained on"
+    for sample in data["masked_samples"]:
+        text = "".join(f"⟦{text}⟧" if trained else text for text, trained in sample["spans"])
+        yield f"\n  {printable(sample['caption'])}"
+        yield from (f"  │ {printable(line)}" for line in text.split("\n"))

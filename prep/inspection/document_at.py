@@ -1,31 +1,103 @@
 """`inspect at=OFFSET`: the document at a token offset of train, traced back to its source file and row."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
 from prep.core.errors import InputError, PrepError, SettingsError
+from prep.core.names import printable, some
 from prep.core.secrets import redact
 from prep.engine.lineage import owner_of
-from prep.engine.manifest import Manifest
-from prep.inspection.artifact import reading_manifest
-from prep.inspection.document_report import DocumentReport, Step
-from prep.inspection.token_artifacts import find_manifest, open_input, open_train
+from prep.engine.manifest import SUFFIX, Manifest
+from prep.inspection.artifact import existing_path, file_state
+from prep.inspection.describe import display_path
+from prep.inspection.format import reading_manifest
+from prep.stores.files import Input
 from prep.text.batch import DocumentId
 from prep.text.corpus import Corpus
-from prep.text.dataset import RecordedDataset, State, possible_paths
+from prep.text.dataset import RecordedDataset, State, possible_paths, recorded_dataset
 from prep.text.source import dataset_entries
 from prep.tokenizers.encoder import Encoder
 from prep.tokenizers.lookup import find_tokenizer
 from prep.tokenizers.tokenizer import Tokenizer
+from prep.tokens.artifact import NAME, TokenArtifact
 from prep.tokens.mixing.origin import find_origin
 from prep.tokens.mixing.spec import MixSpec
 from prep.tokens.source_row import RowSearch, SourceRow
+from prep.tokens.stats import left_out_val, mix_stats
 from prep.tokens.train_documents import Location, TrainDocuments
+
+_SHOWN_CHARACTERS = 2000
+
+
+@dataclass(frozen=True)
+class Waypoint:
+    """Where the document was on its way: in the train of an input of a mix, or in a text file that a task wrote."""
+
+    task: str
+    path: str
+    document: int | None = None
+    start: int | None = None
+    row: int | None = None
+
+
+@dataclass
+class DocumentReport:
+    """The manual describes these fields, which are the keys of `json=true`."""
+
+    path: str
+    at: int
+    shard: str
+    shard_offset: int
+    kind: str = "document"
+    token: int | None = None
+    document: int | None = None
+    start: int | None = None
+    tokens: int | None = None
+    file: str | None = None
+    row: int | None = None
+    source_state: str | None = None
+    verified: bool = False
+    via: list[Waypoint] = field(default_factory=list)
+    text: str | None = None
+    text_from: Literal["source", "tokens"] | None = None
+    before: str | None = None
+    after: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def source(self) -> str:
+        if self.file is None:
+            return "unknown"
+        return f"{display_path(self.file)}, row {'unknown' if self.row is None else self.row}"
+
+    def lines(self) -> Iterator[str]:
+        yield f"offset    {self.at:,} of train, which is token {self.shard_offset:,} of {display_path(self.shard)}"
+        if self.document is not None:
+            yield f"document  {self.document:,}, with {self.tokens:,} tokens from offset {self.start:,}"
+        for step in self.via:
+            place = (
+                f"document {step.document:,} at offset {step.start:,}"
+                if step.row is None
+                else f"row {step.row}"
+            )
+            yield f"via       {display_path(step.path)} (task={printable(step.task)}), {place}"
+        yield f"source    {self.source()}{' (rows count from 0)' * (self.row is not None)}"
+        if self.before is not None and self.after is not None:
+            yield f"\naround the offset, marked ▶\n  {printable(self.before)}▶{printable(self.after)}"
+        if self.text is not None:
+            yield "\ntext" if self.text_from == "source" else "\ntext, decoded from the tokens"
+            lines = self.text[:_SHOWN_CHARACTERS].replace("\r\n", "\n").split("\n")
+            yield from (f"  {printable(line)}" for line in lines)
+            if (rest := len(self.text) - _SHOWN_CHARACTERS) > 0:
+                yield f"  and {rest:,} more characters; json=true gives all"
+        yield from ("\n" + printable(note.replace("\n", " ")) for note in self.notes)
+
 
 LONGEST_DOCUMENT = 1 << 22
 """Of a document with more tokens, only the text around the offset is given."""
@@ -37,24 +109,20 @@ _MISMATCHES: dict[State, str] = {
     "unchanged": "the source and the token files do not agree; check the artifact with task=verify",
 }
 
-OpenDataset = Callable[[Manifest], RecordedDataset]
 
-
-def document_at(
-    location: str | None, offset: int, open_dataset: OpenDataset, tokenizer: str | None, workers: int
-) -> DocumentReport:
+def document_at(location: str | None, offset: int, tokenizer: str | None, workers: int) -> DocumentReport:
     """Describe the document at an offset. What cannot be known is None, and a note says why.
 
     `tokenizer` replaces the recorded name, for a tokenizer that has been moved.
     """
-    manifest = find_manifest(location)
+    manifest = _find_manifest(location)
     with reading_manifest(manifest):
-        train = open_train(manifest, location or "")
+        train = _open_train(manifest, location or "")
         if offset > (last := train.files.tokens - 1):
             raise SettingsError(f"at={offset:,} is past the end of train, whose last offset is {last:,}.")
         shard, shard_offset = train.files.locate(offset)
         report = DocumentReport(str(manifest.folder), offset, str(shard), shard_offset)
-        _Trace(train, report, open_dataset, tokenizer, workers).run()
+        _Trace(train, report, tokenizer, workers).run()
     return report
 
 
@@ -66,7 +134,6 @@ def _cause(error: Exception) -> str:
 class _Trace:
     train: TrainDocuments
     report: DocumentReport
-    open_dataset: OpenDataset
     tokenizer_name: str | None
     workers: int
     visited: set[Path] = field(default_factory=set)
@@ -101,20 +168,20 @@ class _Trace:
             if inner is None:
                 raise InputError("the mix's documents cannot be told apart")
             self._visit(manifest)
-            inputs = [open_input(each, manifest) for each in manifest.inputs if each.role == "artifact"]
+            inputs = [_open_input(each, manifest) for each in manifest.inputs if each.role == "artifact"]
             origin = find_origin(MixSpec.from_keys(inputs, manifest.settings), train, inner)
             train = TrainDocuments(inputs[origin.input])
             inner = train.at(offset := origin.start)
             made = train.artifact.manifest
             self.report.via.append(
-                Step(made.task, str(made.folder), document=inner.number, start=inner.start)
+                Waypoint(made.task, str(made.folder), document=inner.number, start=inner.start)
             )
         found = self._find_row(train, offset, inner)
         return document or found
 
     def _find_row(self, train: TrainDocuments, offset: int, document: Location | None) -> Location:
         """Set the file and row of a document that `tokenize` wrote, and return its location."""
-        search, dataset = RowSearch(train.artifact, offset), self.open_dataset(train.artifact.manifest)
+        search, dataset = RowSearch(train.artifact, offset), recorded_dataset(train.artifact.manifest)
         files = search.files(len(dataset.files))
         if len(files) == 1:
             self.report.file = redact(dataset.files[files[0]].path)
@@ -184,14 +251,14 @@ class _Trace:
                 raise InputError("the file is no longer the one that was read")
             if (origin := read_origin(file.path, row.row)) is None:
                 return
-            earlier = self.open_dataset(manifest)
+            earlier = recorded_dataset(manifest)
             state = earlier.state(origin.file)
         except (PrepError, OSError, pa.ArrowException) as error:
             report.notes.append(
                 f"task={manifest.task} wrote this file, and its own source is unknown: {_cause(error)}."
             )
             return
-        report.via.append(Step(manifest.task, file.path, row=row.row))
+        report.via.append(Waypoint(manifest.task, file.path, row=row.row))
         report.source_state = state
         if state in ("gone", "changed"):
             name = redact(earlier.files[origin.file].path)
@@ -253,3 +320,60 @@ class _Trace:
             f"Nothing is decoded or compared with the tokens: {problems[0]} Give the tokenizer as tokenizer.name."
         )
         return None
+
+
+def _is_data_file(path: Path) -> bool:
+    return path.is_file() and not path.name.endswith(SUFFIX)
+
+
+def _find_manifest(location: str | None) -> Manifest:
+    """Read the manifest of a token artifact, given its folder, its manifest or one of its files."""
+    if _is_data_file(path := existing_path(location)):
+        manifest = owner[0] if (owner := owner_of(path)) else None
+    else:
+        found = path / f"{NAME}{SUFFIX}" if path.is_dir() else path
+        manifest = Manifest.read(found) if found.exists() else None
+    if manifest is None or "tokenizer" not in manifest.stats:
+        raise InputError(
+            f"{printable(str(path))} is not a finished artifact of task=tokenize or task=mix, which at= needs."
+        )
+    return manifest
+
+
+def _open_train(manifest: Manifest, location: str) -> TrainDocuments:
+    """Open an artifact's train. If `location` is a data file, it must hold all of train."""
+    path = Path(location)
+    train = TrainDocuments(_with_sizes_checked(manifest, "train"))
+    # Whether the offset was meant to count in this file or in all of train would be a guess.
+    if (
+        _is_data_file(path)
+        and not train.files.locate(0)[0] == train.files.locate(train.files.tokens - 1)[0] == path
+    ):
+        first = train.files.start_of(path)
+        hint = "" if first is None else f" This shard starts at offset {first:,}."
+        raise SettingsError(
+            f"at= counts through all of train, so give input={printable(str(manifest.folder))}.{hint}"
+        )
+    return train
+
+
+def _open_input(entry: Input, mix: Manifest) -> TokenArtifact:
+    """Open an input of a mix, if it still has the files that the mix read."""
+    replaced = False
+    for path in possible_paths(entry.path, mix):
+        with contextlib.suppress(OSError):
+            if (manifest := Manifest.read(Path(path))).as_input().version == entry.version:
+                needs_val = mix.settings["dedup"] or left_out_val(mix_stats(mix))
+                return _with_sizes_checked(manifest, "train", *["val"] * needs_val)
+            replaced = True
+    raise InputError(f"the mix's input {Path(entry.path).parent} {'has changed' if replaced else 'is gone'}")
+
+
+def _with_sizes_checked(manifest: Manifest, *splits: str) -> TokenArtifact:
+    """Check the sizes of some splits' files. Checking their hashes would read everything."""
+    shards = [e for e in manifest.files if e.info and "tokens" in e.info and e.info["split"] in splits]
+    if bad := [
+        each.path for each in shards if file_state(manifest.folder, each) not in ("intact", "touched")
+    ]:
+        raise InputError(f"Files in {printable(str(manifest.folder))} are damaged or missing: {some(bad)}.")
+    return TokenArtifact(manifest)

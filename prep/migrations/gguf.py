@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from prep.core.errors import InputError
@@ -11,6 +12,11 @@ from prep.ggml.header import LAST_SHARED_ID, TYPES
 from prep.ggml.model import GgufModel, find_scales, open_model
 
 _IDS = {kind.name: number for number, kind in TYPES.items()}
+
+
+def wrote_refused_tensors(out: Path, names: Sequence[str]) -> bool:
+    """Tell whether revision 1 left files of tensors that are now refused. The job must then run, to remove them."""
+    return any((out / name).exists() for name in names)
 
 
 def _misread_files(manifest: Manifest) -> Sequence[str] | None:

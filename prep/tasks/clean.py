@@ -16,6 +16,8 @@ from prep.core.settings import Role, group, key, list_of, number, one_of, text
 from prep.engine.claim import pinned_commits
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
+from prep.inspection.format import Inspection
+from prep.inspection.rows import FILTERED_TEXT
 from prep.migrations.cleaning import CORRECTIONS
 from prep.tasks.against import parse_against, resolve_benchmarks
 from prep.tasks.task import Task
@@ -157,4 +159,5 @@ TASK = Task(
     accept=refuse_skipped_rows,
     warnings=report.warnings,
     corrections=CORRECTIONS,
+    inspection=Inspection(formats=[FILTERED_TEXT]),
 )

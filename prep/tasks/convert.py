@@ -17,9 +17,10 @@ from prep.core.errors import ConflictError, InputError, SettingsError
 from prep.core.names import printable
 from prep.engine.decide import Decider
 from prep.engine.layout import Layout
-from prep.engine.manifest import manifests_in
+from prep.engine.manifest import Manifest, manifests_in
 from prep.engine.plan import Job, Outcome, Plan
 from prep.engine.stage import Stage
+from prep.inspection.format import Inspection, Keys
 from prep.migrations.checkpoints import CONVERT_CORRECTIONS
 from prep.quant import report
 from prep.quant.accounting import weights_of
@@ -151,6 +152,17 @@ def _describe(variants: Sequence[VariantPlan], max_error: float | None) -> Itera
         yield f"A dry run measures nothing: layers with an error above {max_error:g} will be left too."
 
 
+def _rebuild_keys(manifest: Manifest, keys: Keys) -> Keys:
+    """Rebuild the companion files (config and tokenizer) through any variant, since each one writes them."""
+    from prep.inspection.artifact import recorded_keys
+
+    if manifest.name != "companions":
+        return keys
+    variants = (m for m in manifests_in(manifest.folder) if m.task == "convert" and m.name != manifest.name)
+    variant = next((m for m in variants if m.settings["input"] == manifest.settings["input"]), None)
+    return recorded_keys(variant) if variant else keys | {"variants": ["bf16"]}
+
+
 TASK = Task(
     name="convert",
     about="Merge adapters into a checkpoint, and cast or quantise it for vLLM, transformers or ComfyUI.",
@@ -163,4 +175,5 @@ TASK = Task(
     warnings=report.warnings,
     corrections=CONVERT_CORRECTIONS,
     parts=lambda settings: [settings.of(variant) for variant in settings.variants],
+    inspection=Inspection(rebuild_keys=_rebuild_keys, by_products=["companions"]),
 )

@@ -42,7 +42,7 @@ _STATUSES = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class DiffSettings:
     input: tuple[str, ...] = key(
         (), list_of(location_or_hub), f"Two checkpoints. {INPUT_HELP} Or a GGUF file."
     )
@@ -52,7 +52,7 @@ class Settings:
     strip: str | None = key(None, text, STRIP_HELP)
 
 
-def answer(settings: Settings, job: Job, tracking: Tracking) -> Answer:
+def answer(settings: DiffSettings, job: Job, tracking: Tracking) -> Answer:
     from prep.inspection.diff import AGREEING, compare, tensors_of
 
     if len(settings.input) != 2:
@@ -88,7 +88,7 @@ def answer(settings: Settings, job: Job, tracking: Tracking) -> Answer:
     return Answer(data, list(_shown(data)), figures, failure if differing else None)
 
 
-def _open(location: str, settings: Settings, job: Job) -> Model | gguf.GgufModel:
+def _open(location: str, settings: DiffSettings, job: Job) -> Model | gguf.GgufModel:
     if _is_gguf(location):
         return gguf.open_model(location)
     return open_input(location, job, state=settings.state, strip=settings.strip, one_variant=True, parts=True)
@@ -147,7 +147,7 @@ TASK = Query(
     name="diff",
     about="Compare the tensors of two checkpoints or GGUF files by value.",
     example="input=model.safetensors,variants/model_int8.safetensors tolerance=0.01",
-    settings=Settings,
+    settings=DiffSettings,
     label=lambda settings: "-".join(map(label_of, settings.input[:2])),
     answer=answer,
 )

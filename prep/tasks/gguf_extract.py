@@ -1,6 +1,7 @@
 """`task=gguf_extract`: chosen tensors of a GGUF file as float32, one file each."""
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,13 +12,14 @@ from prep.core.quantities import show_size
 from prep.core.settings import Role, flag, key, list_of, location, one_of
 from prep.engine.claim import pinned_commits
 from prep.engine.manifest import Manifest
+from prep.engine.phases import Unit, Units
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
-from prep.engine.units import Unit, Units
 from prep.ggml import report
 from prep.ggml.header import GgufTensor
 from prep.ggml.model import WeightScales, file_names, find_scales, open_model, refusal_message, select
-from prep.migrations.gguf import CORRECTIONS
+from prep.inspection.format import Inspection, Keys
+from prep.migrations.gguf import CORRECTIONS, wrote_refused_tensors
 from prep.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -26,7 +28,7 @@ _PATTERNS = list_of(parse_pattern)
 
 
 @dataclass(frozen=True)
-class Settings:
+class ExtractSettings:
     input: str | None = key(None, location, "A GGUF file, any part of a split set, a URL or an hf:// path.")
     patterns: tuple[str, ...] = key(
         (), _PATTERNS, "A part of a name, a glob on all of it, or re:REGEX.", Role.SELECTION
@@ -38,7 +40,7 @@ class Settings:
     )
 
 
-def plan(settings: Settings, job: Job) -> Plan:
+def plan(settings: ExtractSettings, job: Job) -> Plan:
     if not settings.input:
         raise SettingsError("Say what to read, as in input=model.gguf.")
     model = open_model(settings.input, pinned_commits(job.out))
@@ -54,8 +56,7 @@ def plan(settings: Settings, job: Job) -> Plan:
             "Pass as_stored=true for the values as they are stored, or use exclude."
         )
     refusal = refusal_message(refused, settings.input) if refused else None
-    # An earlier revision may have written files for refused tensors, and those must still be removed.
-    if not chosen and not any((job.out / names[name]).exists() for name in refused):
+    if not chosen and not wrote_refused_tensors(job.out, [names[name] for name in refused]):
         raise InputError(refusal)
     reshaped = [tensor.name for tensor in chosen if model.shape(tensor) != tensor.dimensions[::-1]]
     if reshaped and settings.save_as == "f32bin":
@@ -91,7 +92,7 @@ def plan(settings: Settings, job: Job) -> Plan:
     )
 
 
-def _accept(settings: Settings, manifest: Manifest) -> None:
+def _accept(settings: ExtractSettings, manifest: Manifest) -> None:
     """Raise if the request includes a refused tensor, also when the model is out of reach."""
     if refused := {
         name: why
@@ -101,11 +102,20 @@ def _accept(settings: Settings, manifest: Manifest) -> None:
         raise InputError(refusal_message(refused, str(settings.input)))
 
 
+def _rebuild_keys(manifest: Manifest, keys: Keys) -> Keys:
+    """List the tensors by name if the patterns, which are the last request's, do not cover them all."""
+    names = [entry.info["tensor"] for entry in manifest.files if entry.info]
+    patterns, exclude = keys.get("patterns", []), keys.get("exclude", [])
+    if all(matches(patterns, name) and not matches(exclude, name) for name in names):
+        return keys
+    return keys | {"patterns": [f"re:^{re.escape(name)}$" for name in names], "exclude": None}
+
+
 TASK = Task(
     name="gguf_extract",
     about="Decode chosen tensors of a GGUF file to float32 files.",
     example="input=model.gguf patterns=blk.0.ffn_gate,attn_q out=weights",
-    settings=Settings,
+    settings=ExtractSettings,
     label=lambda settings: (settings.input or "").partition("?")[0].rpartition("/")[2].removesuffix(".gguf"),
     plan=plan,
     figures=report.figures,
@@ -114,4 +124,5 @@ TASK = Task(
     accept=_accept,
     warnings=report.warnings,
     corrections=CORRECTIONS,
+    inspection=Inspection(rebuild_keys=_rebuild_keys),
 )

@@ -43,6 +43,7 @@ from prep.inference.folder import (
 )
 from prep.inference.model import WEIGHTS, Architecture, require
 from prep.inference.server import context_length, served_name, server_command, server_dtype
+from prep.inspection.format import Inspection, Keys
 from prep.migrations.hidden_states import CORRECTIONS
 from prep.stores.hub import find_model
 from prep.stores.store import write_atomic
@@ -288,6 +289,12 @@ def _model_name(settings: Settings, samples: Manifest | None) -> str:
     raise SettingsError("Say which model, as in model=HuggingFaceTB/SmolLM2-135M-Instruct.")
 
 
+def _rebuild_keys(manifest: Manifest, keys: Keys) -> Keys:
+    """Add the samples' path, which is not fingerprinted, and the row count of all requests together."""
+    rows = {"max_samples": manifest.stats["rows"]} if "max_samples" in keys else {}
+    return {name: manifest.settings[name] for name in ("input", "model")} | keys | rows
+
+
 TASK = Task(
     name="hidden_states",
     about="Compute a target model's hidden states for each sample.",
@@ -300,4 +307,5 @@ TASK = Task(
     warnings=states_warnings,
     corrections=CORRECTIONS,
     default_out=lambda settings: settings.input and os.path.join(settings.input, "hidden_states"),
+    inspection=Inspection(rebuild_keys=_rebuild_keys),
 )

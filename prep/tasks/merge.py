@@ -31,7 +31,9 @@ from prep.core.errors import InputError, SettingsError
 from prep.core.names import printable
 from prep.core.patterns import parse_pattern
 from prep.core.settings import key, list_of, location_or_hub, one_of, parse_settings, text
+from prep.engine.manifest import Manifest
 from prep.engine.plan import Job, Plan
+from prep.inspection.format import Inspection, Keys
 from prep.migrations.checkpoints import MERGE_CORRECTIONS
 from prep.quant import report
 from prep.tasks.task import Task
@@ -147,6 +149,12 @@ def _with_dtype(model: Model, cast: str) -> Model:
     return model
 
 
+def _rebuild_keys(manifest: Manifest, keys: Keys) -> Keys:
+    """Give each input without its unset keys, and as a bare path if it has no other."""
+    given = [{name: value for name, value in each.items() if value} for each in keys["input"]]
+    return keys | {"input": [each["path"] if len(each) == 1 else each for each in given]}
+
+
 TASK = Task(
     name="merge",
     about="Join shards, or several checkpoints, into one safetensors file.",
@@ -158,4 +166,5 @@ TASK = Task(
     sections=report.sections,
     warnings=report.warnings,
     corrections=MERGE_CORRECTIONS,
+    inspection=Inspection(rebuild_keys=_rebuild_keys),
 )

@@ -19,6 +19,8 @@ from prep.engine.manifest import Manifest
 from prep.engine.phases import Units
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
+from prep.inspection.format import Inspection
+from prep.inspection.rows import MASKED_SAMPLES
 from prep.migrations.chats import SFT_CORRECTIONS, lost_tokens
 from prep.migrations.datasets import SOURCE_CORRECTIONS
 from prep.tasks.task import Task
@@ -170,4 +172,5 @@ TASK = Task(
     accept=_accept,
     warnings=report.warnings,
     corrections=(*SOURCE_CORRECTIONS, *SFT_CORRECTIONS),
+    inspection=Inspection(formats=[MASKED_SAMPLES]),
 )

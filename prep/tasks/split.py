@@ -29,6 +29,7 @@ from prep.checkpoints.splitting import (
     files_by_recipe,
     identical_files,
     parse_recipe,
+    typed_recipe,
 )
 from prep.checkpoints.writing import SharedTensorsDiffer, copy_units, write_small
 from prep.core.errors import InputUnavailable, SettingsError
@@ -37,6 +38,7 @@ from prep.core.settings import Role, key, list_of, location_or_hub, set_of, text
 from prep.engine.phases import run_remaining
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
+from prep.inspection.format import Inspection
 from prep.migrations.checkpoints import SPLIT_CORRECTIONS
 from prep.quant import report
 from prep.quant.variants import DEFAULT_VARIANTS
@@ -205,5 +207,8 @@ TASK = Task(
     parts=SplitSettings.parts,
     default_out=lambda settings: (
         settings.input[0] if settings.recipe.groups and len(settings.input) == 1 else None
+    ),
+    inspection=Inspection(
+        rebuild_keys=lambda made, keys: keys | {"recipe": typed_recipe(made.settings["recipe"])}
     ),
 )

@@ -1,7 +1,7 @@
 """The types that describe a task: `Task` writes artifacts, and `Query` only reads."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from prep.core.quantities import show_seconds, show_size
@@ -9,6 +9,7 @@ from prep.core.sections import Figures, Section, Table
 from prep.engine.lineage import Correction
 from prep.engine.manifest import Manifest
 from prep.engine.plan import Job, Plan
+from prep.inspection.format import Inspection
 from prep.tracking.settings import Tracking
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ class Task(Command[S]):
     """Problems that a user of the artifact should know of. Printed with the summary, also on reuse."""
     corrections: Sequence[Correction] = ()
     """The fixes that changed its bytes. The task's revision is the highest of theirs."""
+    inspection: Inspection = field(default_factory=Inspection)
+    """Formats of its own for `inspect` and `verify`, and corrections to the command that rebuilds an artifact."""
 
     def figures_of(self, manifests: Sequence[Manifest]) -> Figures:
         several = sum(bool(manifest.stats.keys() - {"left_out"}) for manifest in manifests) > 1

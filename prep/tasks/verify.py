@@ -1,5 +1,6 @@
 """`task=verify`: checks the hashes and the content of everything under a path."""
 
+import functools
 import os
 
 from prep.core.names import printable
@@ -7,15 +8,14 @@ from prep.core.quantities import show_seconds, show_size
 from prep.engine.lineage import Revisions
 from prep.engine.plan import Job
 from prep.tasks import revisions_of, task_named
-from prep.tasks.inspect import CommonSettings as Settings
+from prep.tasks.inspect import VerifySettings, inspection_of
 from prep.tasks.task import Answer, Query
 from prep.tracking.settings import Tracking
 
-__all__ = ["TASK", "Settings", "answer"]
 
-
-def answer(settings: Settings, job: Job, tracking: Tracking) -> Answer:
-    from prep.inspection.formatting import display_path
+def answer(settings: VerifySettings, job: Job, tracking: Tracking) -> Answer:
+    from prep.inspection.artifact import known_faults
+    from prep.inspection.describe import display_path
     from prep.inspection.verify import verify
 
     tasks: set[str] = set()
@@ -24,7 +24,8 @@ def answer(settings: Settings, job: Job, tracking: Tracking) -> Answer:
         tasks.add(task)
         return revisions_of(task)
 
-    data = verify(settings.input, settings.decoding(), job.workers, revisions)
+    known = functools.partial(known_faults, revisions_of=revisions)
+    data = verify(settings.input, settings.read_keys(), job.workers, functools.cache(inspection_of), known)
     data["notes"] += [
         f"task={name} is not installed, or cannot be loaded, so its known faults were not checked. "
         "Install it, or add plugins=package.module:TASK."
@@ -63,7 +64,7 @@ TASK = Query(
     name="verify",
     about="Check the hashes and the content of everything under a folder.",
     example="input=outputs",
-    settings=Settings,
+    settings=VerifySettings,
     label=lambda settings: os.path.basename(settings.input or ""),
     answer=answer,
 )

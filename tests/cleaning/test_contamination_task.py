@@ -12,7 +12,8 @@ import prep
 from prep.cli.main import main
 from prep.core.errors import ConflictError
 from prep.engine.manifest import manifests_in
-from prep.inspection.rebuild import command
+from prep.inspection.artifact import rebuild_command
+from prep.tasks.inspect import inspection_of
 from prep.text.dataset import recorded_dataset
 from tests.corpora import write_jsonl, write_parquet
 from tests.hub_server import HubServer
@@ -65,7 +66,7 @@ def test_every_way_to_write_a_mapping_makes_the_same_request():
         [*common, "against=[{path: quiz.jsonl, columns: [q, a]}]"],
         [*common, "against={path:quiz.jsonl,columns:[q,a]}"],
         [*common, "--config-dir", "conf", "experiment=mine"],
-        shlex.split(command(manifest))[1:],
+        shlex.split(rebuild_command(manifest, inspection_of))[1:],
     ):
         assert main([*words, "tracking=none"]) == 0  # another request would be refused
     assert removed() == [(1, "quiz", 2)]

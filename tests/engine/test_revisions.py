@@ -7,7 +7,7 @@ from prep.core.errors import ConflictError
 from prep.core.settings import flag, key, text
 from prep.engine.lineage import Correction, Revisions, inherited_faults
 from prep.engine.manifest import Manifest
-from prep.inspection.known_faults import known_faults
+from prep.inspection.artifact import known_faults
 from tests.engine import toy
 from tests.engine.toy import Toy
 
@@ -78,7 +78,7 @@ def _fails(manifest):
 def test_a_test_that_cannot_tell_counts_as_yes(affected, caplog):
     made()
     unsure = Correction(2, "a file is misspelt", affected)
-    [(_, fault)] = known_faults(Manifest.read(Path("out/toy.prep.json")), lambda task: Revisions([unsure]))
+    [fault] = known_faults(Manifest.read(Path("out/toy.prep.json")), lambda task: Revisions([unsure]))
     assert fault.startswith("it may be affected by a known fault: a file is misspelt")
     assert made(unsure) == ALL and "may be affected" in caplog.text
     assert made(unsure) == []

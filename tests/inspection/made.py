@@ -13,7 +13,7 @@ from tests.safetensors_made import write
 
 
 def ask(task, path, **keys):
-    settings = parse_settings(task.Settings, {"input": path, **keys})
+    settings = parse_settings(task.TASK.settings, {"input": path, **keys})
     answer = task.answer(settings, Job(task.TASK.name, Path.cwd(), workers=2), None)
     json.dumps(answer.data, allow_nan=False)
     return answer

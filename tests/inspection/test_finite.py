@@ -8,8 +8,8 @@ import pytest
 from prep.checkpoints.numbers import numpy_type
 from prep.ggml.decode import decoder
 from prep.ggml.header import TYPES
-from prep.inspection import scan
-from prep.inspection.finite import finite_spans, non_finite
+from prep.inspection import verify
+from prep.inspection.format import finite_spans, non_finite
 from tests.gguf_made import Raw, write_gguf
 from tests.inspection.made import faults
 
@@ -44,9 +44,9 @@ def test_a_quantised_tensor_is_reported_only_if_it_decodes_to_non_finite_values(
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_one_pass_hashes_gaps_and_unaligned_spans(monkeypatch, overlap):
-    monkeypatch.setattr(scan, "BLOCK", 50)
+    monkeypatch.setattr(verify, "BATCH_BYTES", 50)
     data = b"abc" + np.tile(np.float32([1, np.nan, 2]), 300).tobytes() + b"\xff" * 77
     Path("file").write_bytes(data)
     spans, read = finite_spans("x", "F32", 3, 3600), []
-    digest = scan.Scanner(read.append, threading.Event(), overlap).scan(Path("file"), len(data), spans, "")
+    digest = verify.Scanner(read.append, threading.Event(), overlap).scan(Path("file"), len(data), spans, "")
     assert (digest, spans[0].bad, sum(read)) == (hashlib.sha256(data).hexdigest(), 300, len(data))

@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from prep.inspection.kinds import KINDS, kind_of
-from prep.tokens.formats import FORMATS
+from prep.inspection.format import FoundFile
+from prep.inspection.formats import FORMATS, format_of
+from prep.tasks.inspect import inspection_of
+from prep.tokens.formats import FORMATS as TOKEN_FORMATS
 
 
 def npy(array):
@@ -38,9 +40,9 @@ def npy(array):
 )
 def test_a_file_is_recognised_by_its_name_and_first_bytes(name, content, in_a_folder, when_named):
     (path := Path(name)).write_bytes(content)
-    kinds = [kind_of(path, named) for named in (False, True)]
+    kinds = [format_of(FoundFile(path, named=named), inspection_of) for named in (False, True)]
     assert [kind and kind.name for kind in kinds] == [in_a_folder, when_named]
 
 
 def test_every_token_format_is_a_kind():
-    assert set(FORMATS) <= set(KINDS)
+    assert set(TOKEN_FORMATS) <= set(FORMATS)

@@ -18,7 +18,8 @@ from prep.cleaning import parts, screen, writing
 from prep.cli.main import main
 from prep.core.errors import InputError, OutputError, SettingsError
 from prep.engine.manifest import Manifest
-from prep.inspection.cleaned import content
+from prep.inspection.format import FoundFile
+from prep.inspection.rows import FILTERED_TEXT
 from prep.tasks.clean import TASK
 from prep.text.readers import plain
 from prep.tracking.report import render
@@ -257,7 +258,7 @@ def test_verify_reads_the_rows(source):
     entry = made.files[0]
     rows = pq.read_table(path := Path("out", entry.path))
     pq.write_table(rows.set_column(5, "kept_row", rows["row"])[::-1][1:], path)
-    assert len(content(path, made, entry).faults) == 3
+    assert len(FILTERED_TEXT.check(FoundFile(path, made, entry))) == 3
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])

@@ -174,7 +174,8 @@ def test_lineage_leads_to_the_raw_input_and_says_what_became_of_each_step():
 def test_the_hub_commit_is_named_and_can_be_pinned():
     read = Input("hf://datasets/org/name", "hub", version="c" * 40)
     found = artifact.describe(
-        replace(token_artifact(), inputs=[read], identity={"dataset.path": ["org/name"]})
+        replace(token_artifact(), inputs=[read], identity={"dataset.path": ["org/name"]}),
+        inspect.inspection_of,
     )
     assert found["lineage"][0]["version"] == "c" * 40
     assert f"dataset.revision={'c' * 40}" in found["rebuild_pinned"]
@@ -239,12 +240,11 @@ def test_a_bad_file_is_named(name):
 
 def test_an_input_with_a_new_time_is_judged_by_its_content():
     import prep
-    from prep.inspection.artifact import lineage
     from tests.faults.jobs import make_inputs
 
     make_inputs("shard", "in", 0)
     [made] = prep.run("shard", input="in/base.safetensors", out="out", tracking="none")
     os.utime("in/base.safetensors", (1, 1))
-    assert [node["state"] for node in lineage(made, set())] == ["unchanged"]
+    assert [node["state"] for node in described(made.path)["lineage"]] == ["unchanged"]
     os.replace("in/tuned.safetensors", "in/base.safetensors")
-    assert [node["state"] for node in lineage(made, set())] == ["changed"]
+    assert [node["state"] for node in described(made.path)["lineage"]] == ["changed"]

@@ -23,7 +23,8 @@ from prep.cli.main import main
 from prep.core import processes
 from prep.core.errors import InputError, PrepError, SettingsError
 from prep.engine.manifest import Manifest
-from prep.inspection.sft import content
+from prep.inspection.format import FoundFile
+from prep.inspection.rows import MASKED_SAMPLES
 from prep.tasks.sft import TASK
 from prep.text.readers import framing
 from tests.corpora import write_jsonl
@@ -402,6 +403,8 @@ def test_verify_finds_rows_that_a_trainer_would_misread(chats, column, change, f
     rows = parquet_rows("out/train")
     rows[3][column] = change(rows[3][column])
     pq.write_table(pa.Table.from_pylist(rows), "changed.parquet")
-    assert fault in content(Path("changed.parquet"), manifest(), manifest().files[0].info).faults[0]
+    assert (
+        fault in MASKED_SAMPLES.check(FoundFile(Path("changed.parquet"), manifest(), manifest().files[0]))[0]
+    )
     shutil.copy("changed.parquet", "out/train/part-00000.parquet")
     assert main(["task=verify", "input=out"]) == 1

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from prep.core.errors import SettingsError
-from prep.tokens.formats import FORMATS
-from prep.tokens.formats import TokenFormat
+from prep.tokens.formats import FORMATS, TokenFormat
 
 SPLITS = ("val", "train")
 """In the order in which their files are published."""
