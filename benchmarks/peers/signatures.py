@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from rensa import RMinHash
 
-from prep.cleaning.signatures.minhash import gram_set, signatures
+from prep.cleaning.minhash import gram_set, signatures
 from prep.cleaning.words import word_hashes
 from prep.core.ragged import bounds_of, text_bytes
 
 folder, out = sys.argv[1:]
 texts = pq.read_table(folder)["text"].cast(pa.large_string()).combine_chunks()
-strings, words = texts.to_pylist(), word_hashes(text_bytes(texts), True)
+strings, words = texts.to_pylist(), word_hashes(text_bytes(texts))
 grams = [gram_set(words.row(row)) for row in range(len(texts))]
 flat, offsets = np.concatenate(grams), bounds_of(list(map(len, grams))).astype(np.uint64)
 
@@ -28,9 +28,9 @@ def shingles(text: str) -> list[str]:
 
 
 jobs = {
-    "prep from text": lambda: signatures(word_hashes(text_bytes(texts), True), True),
+    "prep from text": lambda: signatures(word_hashes(text_bytes(texts))),
     "rensa from text": lambda: RMinHash.digest_matrix_from_token_sets(list(map(shingles, strings)), 128, 0),
-    "prep from hashes": lambda: signatures(words, True),
+    "prep from hashes": lambda: signatures(words),
     "rensa from hashes": lambda: RMinHash.digest_matrix_from_flat_token_hashes(flat, offsets, 128, 0),
 }
 seconds = {}

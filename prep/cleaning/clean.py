@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from prep.cleaning.duplicates.confirm import decide_duplicates
+from prep.cleaning.duplicates import decide_duplicates
 from prep.cleaning.scan import blocks_of, scan, stored_parts
 from prep.cleaning.screen import Screen
 from prep.cleaning.stats import gather_stats

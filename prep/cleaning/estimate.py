@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from prep.cleaning.duplicates.confirm import decide_duplicates
+from prep.cleaning.duplicates import decide_duplicates
 from prep.cleaning.report import amount, by_reason, documents_of
 from prep.cleaning.scan import blocks_of, scan, stored_parts
 from prep.cleaning.screen import Screen

@@ -17,9 +17,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from prep.cleaning.minhash import HASHES, Keys, first_copies
 from prep.cleaning.screen import EXAMPLES, ROW, ScreenedChunk
-from prep.cleaning.signatures.keys import Keys, first_copies
-from prep.cleaning.signatures.minhash import HASHES
 from prep.core.arrays import Array
 from prep.engine.spill.arrays import checksum
 from prep.engine.spill.scratch import PREFIX, Damaged, read_into

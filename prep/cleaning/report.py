@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from prep.cleaning.filters.thresholds import THRESHOLDS
+from prep.cleaning.filters import FILTERS
 from prep.core.names import printable, some
 from prep.core.quantities import show_size
 from prep.core.sections import Bars, Cell, Figures, Section, Table
@@ -41,7 +41,7 @@ def figures(manifest: Manifest) -> Figures:
     if stats["edited_bytes"]:
         found["edits"] = f"took {show_size(stats['edited_bytes'])} out of the kept documents"
     found["kept"] = amount("kept", stats["documents"], stats["documents"] / max(1, read), stats["text_bytes"])
-    if any(name in THRESHOLDS for name in manifest.settings["filters"]):
+    if any(name in FILTERS for name in manifest.settings["filters"]):
         found["language"] = "the built-in filters assume English, and misjudge text in other languages"
     for each in stats.get("benchmarks", ()):
         found[f"benchmark {printable(each['name'])}"] = (
@@ -59,7 +59,7 @@ def warnings(manifest: Manifest) -> Iterator[str]:
     left = read = stats["rows"]["read"]
     for reason, (documents, _) in by_reason(stats).items():
         if reason in filters and 2 * documents > left:
-            advice = " Its rules assume English web pages." * (reason in THRESHOLDS)
+            advice = " Its rules assume English web pages." * (reason in FILTERS)
             yield (
                 f"{printable(reason)} removed most of its input: {documents:,} of {left:,} documents.{advice} "
                 "See the examples in the report."
@@ -71,7 +71,7 @@ def warnings(manifest: Manifest) -> Iterator[str]:
             f"{foreign:,} of {read:,} documents were removed for lack of English stop words. "
             "To keep other languages, set gopher_quality.min_stop_words=off."
         )
-    if 100 * stats["unspaced"] > read and any(name in THRESHOLDS for name in filters):
+    if 100 * stats["unspaced"] > read and any(name in FILTERS for name in filters):
         yield (
             f"{stats['unspaced']:,} of {read:,} documents are not written with spaces between words. "
             "The filters assume English, and misjudge such text."

@@ -1,6 +1,8 @@
 """Does all that can be done to a chunk of rows on its own: filters, contamination, and the keys of duplicates."""
 
+import functools
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -8,25 +10,24 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from prep.cleaning.chats import chat_texts, comparable, exact_forms, read_chats, text_groups
-from prep.cleaning.contamination.index import Index
-from prep.cleaning.excerpts import SEARCHED_BYTES, excerpt, place_of
-from prep.cleaning.filters.chain import Chain, unspaced_rows
+from prep.cleaning.chats import Record, chat_texts, comparable, exact_forms, read_chats, text_groups
+from prep.cleaning.contamination.index import CONTAMINATION, Index
+from prep.cleaning.minhash import Keys, Method
 from prep.cleaning.schema import source_metadata
-from prep.cleaning.signatures.keys import Keys, Method
+from prep.cleaning.steps import Documents, Step, rows_of, run_steps
 from prep.cleaning.words import word_hashes
 from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.core.names import printable
 from prep.core.quantities import show_size
 from prep.core.ragged import text_bytes
-from prep.text.arrow import as_arrow, joinable, string_array, take_rows, with_texts
+from prep.text.arrow import as_arrow, joinable, string_array, with_texts
 from prep.text.batch import Batch, Fault, LongText
 from prep.text.columns import normalise_name
 from prep.text.corpus import Corpus, Rows
 
-PASSED, WHERE, BAD_ROW, CONTAMINATION, FIRST_RULE = range(5)
-"""A row's code. Those of the filters' rules follow in their order."""
+PASSED, WHERE, BAD_ROW, FIRST_RULE = range(4)
+"""A row's code. Those of the Steps' rules follow in their order."""
 ROW = np.dtype(
     [
         ("text_at", "<u8"),  # where the text that is compared lies in the part, and its size
@@ -34,14 +35,19 @@ ROW = np.dtype(
         ("size", "<u4"),  # of the text as it was read
         ("kept_size", "<u4"),  # after edits
         ("first_copy", "<u4"),  # within the part
-        ("item", "<i4"),
-        ("coverage", "<f4"),
         ("code", "<u2"),
+        ("item", "<i4"),  # from here on, the columns that Steps give
+        ("coverage", "<f4"),
     ]
 )
 EXAMPLES = 3
 MAX_DOCUMENT_BYTES = 256_000_000
-_SLICE_ROWS = 8192
+EXCERPT_BYTES, SEARCHED_BYTES = 400, 1 << 20
+_LEAD_BYTES, _ANCHOR_WORDS = 100, 4
+_BATCH_ROWS = 8192
+
+Example = tuple[int, int, dict[str, str]]
+"""The code and the index of a removed row, and what the report shows of it."""
 
 
 @dataclass
@@ -57,8 +63,7 @@ class Screened:
     records: bool = False
     found: Array = field(default_factory=lambda: np.empty(0, np.int64))
     """The benchmark items that these rows hold."""
-    examples: list[tuple[int, int, str]] = field(default_factory=list)
-    """The code, the index and an excerpt of a few removed rows."""
+    examples: list[Example] = field(default_factory=list)
     unspaced: int = 0
 
 
@@ -72,14 +77,16 @@ class ScreenedChunk:
 @dataclass(frozen=True)
 class Screen:
     corpus: Corpus
-    chain: Chain
+    steps: Sequence[Step]
     index: Index | None
+    """The benchmarks, whose Step is among `steps`."""
     method: Method | None
-    compiled: bool
 
+    @functools.cached_property
     def reasons(self) -> list[tuple[str, str | None]]:
         """List the reason and the rule of each code."""
-        return [("", None), ("where", None), ("bad_row", None), ("contamination", None), *self.chain.rules]
+        rules = [(step.reason, rule) for step in self.steps for rule in step.rules]
+        return [("", None), ("where", None), ("bad_row", None), *rules]
 
     def __call__(self, rows: Rows) -> ScreenedChunk:
         batches = [(file, self._checked(file, _loaded(each))) for file, each in rows]
@@ -106,57 +113,61 @@ class Screen:
     def _screen(self, batch: Batch, codes: Array) -> Screened:
         table, method = np.zeros(len(codes), ROW), self.method
         table["code"] = codes
-        done = Screened(
-            table, method.no_keys(len(codes)) if method else None, b"", batch.text_column, batch.records
-        )
-        if not len(alive := np.flatnonzero(codes == PASSED)):
+        keys = method.no_keys(len(codes)) if method else None
+        done = Screened(table, keys, b"", batch.text_column, batch.records)
+        if not len(read := np.flatnonzero(codes == PASSED)):
             return done
-        batch = _taken(batch, alive)
+        if len(read) < len(codes):
+            batch = replace(
+                batch, texts=batch.texts.take(as_arrow(read)), columns=rows_of(batch.columns, read)
+            )
         if chats := read_chats(batch.texts) if batch.records else []:
             batch = replace(batch, texts=chat_texts(chats))
-        table["size"][alive] = text_bytes(batch.texts).sizes
-        read, numbers = batch.texts, alive
-
-        if self.chain.rules:
+        table["size"][read] = text_bytes(batch.texts).sizes
+        if any(step.reason != CONTAMINATION for step in self.steps):
             done.unspaced = unspaced_rows(batch.texts)
-            rules, texts = self.chain.apply(batch)
-            table["code"][alive] = np.where(rules, rules + (FIRST_RULE - 1), PASSED)
-            batch, alive = _taken(replace(batch, texts=texts), np.flatnonzero(rules == 0)), alive[rules == 0]
-        contents, words = text_bytes(batch.texts), None
-        table["kept_size"][alive] = contents.sizes
-        if self.index:
-            matches = self.index.match(words := word_hashes(contents, self.compiled))
-            table["item"][alive], table["coverage"][alive] = matches.items, matches.coverage
-            table["code"][alive[matches.items >= 0]] = CONTAMINATION
-            done.found = matches.found
-        passed = np.flatnonzero(table["code"][alive] == PASSED)
-        if method and done.keys:
-            groups = None if batch.records else text_groups(batch, self.corpus.options)
+
+        verdict = run_steps(self.steps, documents := Documents(batch))
+        table["code"][read] = np.where(verdict.rules, verdict.rules + (FIRST_RULE - 1), PASSED)
+        for name, values in verdict.columns.items():
+            table[name][read] = values
+        done.found, done.examples = verdict.found, list(self._examples(table, read, batch.texts))
+        if not len(passed := read[documents.rows]):
+            return done
+
+        batch = replace(batch, texts=documents.texts, columns=rows_of(batch.columns, documents.rows))
+        table["kept_size"][passed] = text_bytes(batch.texts).sizes
+        if method and keys:
             if batch.records:
-                chats = [chats[at] for at in np.searchsorted(numbers, alive).tolist()]
-                contents = text_bytes(exact_forms(chats))
-                if method.bands:
-                    texts, groups = comparable(chats)
-                    batch, words = replace(batch, texts=texts), None
-            if method.bands and words is None:
-                words = word_hashes(text_bytes(batch.texts), self.compiled)
-            for stored, made in zip(done.keys, method.keys(contents, words, groups), strict=True):
-                stored[alive[passed]] = made[passed]
-        if len(passed):
-            done.data, starts, sizes = _serialised(_taken(batch, passed))
-            table["text_at"][alive[passed]], table["text_size"][alive[passed]] = starts, sizes
-        done.examples = list(self._examples(table[numbers], numbers, read))
+                texts, made = _chat_keys(method, [chats[row] for row in documents.rows.tolist()])
+                batch = replace(batch, texts=batch.texts if texts is None else texts)
+            else:
+                words = documents.words if method.bands else None
+                made = method.keys(text_bytes(batch.texts), words, text_groups(batch, self.corpus.options))
+            for stored, values in zip(keys, made, strict=True):
+                stored[passed] = values
+        done.data, table["text_at"][passed], table["text_size"][passed] = _serialised(batch)
         return done
 
-    def _examples(
-        self, table: Array, numbers: Array, texts: pa.LargeStringArray
-    ) -> Iterator[tuple[int, int, str]]:
-        for code in sorted(set(table["code"].tolist()) - {PASSED}):
-            for at in np.flatnonzero(table["code"] == code)[:EXAMPLES].tolist():
-                text, start = text_bytes(texts[at : at + 1]).values[:SEARCHED_BYTES].tobytes(), 0
-                if self.index and code == CONTAMINATION:
-                    start = place_of(self.index.excerpt(int(table["item"][at])), text)
-                yield code, int(numbers[at]), excerpt(text, start)
+    def _examples(self, table: Array, read: Array, texts: pa.LargeStringArray) -> Iterator[Example]:
+        codes = table["code"][read]
+        for code in sorted(set(codes.tolist()) - {PASSED}):
+            for at in np.flatnonzero(codes == code)[:EXAMPLES].tolist():
+                text = text_bytes(texts[at : at + 1]).values[:SEARCHED_BYTES].tobytes()
+                if self.index and self.reasons[code][0] == CONTAMINATION:
+                    item = self.index.excerpt(int(table["item"][read[at]]))
+                    yield code, int(read[at]), {"text": excerpt(text, _place_of(item, text)), "item": item}
+                else:
+                    yield code, int(read[at]), {"text": excerpt(text)}
+
+
+def _chat_keys(method: Method, chats: Sequence[Record]) -> tuple[pa.LargeStringArray | None, Keys]:
+    """Return the texts by which near duplicates of chats are judged, if those are sought, and the chats' keys."""
+    exact = text_bytes(exact_forms(chats))
+    if not method.bands:
+        return None, method.keys(exact, None)
+    texts, groups = comparable(chats)
+    return texts, method.keys(exact, word_hashes(text_bytes(texts)), groups)
 
 
 def _loaded(rows: Batch | LongText) -> Batch:
@@ -197,8 +208,8 @@ def _slices(batches: Sequence[Batch]) -> Iterator[tuple[Batch, Array]]:
         if len(group) > 1:
             texts = pa.concat_arrays([batch.texts for batch in group])
             columns = None if columns is None else pa.concat_tables([batch.columns for batch in group])
-        for start in range(0, len(codes), _SLICE_ROWS):
-            rows = slice(start, start + _SLICE_ROWS)
+        for start in range(0, len(codes), _BATCH_ROWS):
+            rows = slice(start, start + _BATCH_ROWS)
             own = None if columns is None else columns[rows]
             yield (
                 Batch(texts[rows], 0, records=first.records, columns=own, text_column=first.text_column),
@@ -212,13 +223,6 @@ def _codes(batch: Batch) -> Array:
         codes[batch.filtered.to_numpy(zero_copy_only=False)] = WHERE
     codes[[fault.row for fault in batch.faults]] = BAD_ROW
     return codes
-
-
-def _taken(batch: Batch, rows: Array) -> Batch:
-    if len(rows) == len(batch.texts):
-        return batch
-    chosen = as_arrow(rows)
-    return replace(batch, texts=batch.texts.take(chosen), columns=take_rows(batch.columns, chosen))
 
 
 def _serialised(batch: Batch) -> tuple[pa.Buffer, Array, Array]:
@@ -242,3 +246,44 @@ def _serialised(batch: Batch) -> tuple[pa.Buffer, Array, Array]:
 def _write(table: pa.Table, sink: pa.NativeFile) -> None:
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
+
+
+def excerpt(text: bytes, at: int = 0) -> str:
+    """Return the text around an offset, or its beginning if that shows the offset too."""
+    start = at - _LEAD_BYTES if at > EXCERPT_BYTES // 2 else 0
+    end = start + EXCERPT_BYTES
+    return "… " * (start > 0) + text[start:end].decode(errors="ignore") + " …" * (len(text) > end)
+
+
+def _place_of(item: str, text: bytes) -> int:
+    """Return the offset at which a text quotes some words of a benchmark's item, or 0."""
+    words = re.findall(rb"[a-z0-9\x80-\xff]+", item.encode().lower())
+    lowered = text[:SEARCHED_BYTES].lower()
+    for start in range(0, len(words), _ANCHOR_WORDS):
+        if found := re.search(rb"[\W_]+".join(words[start : start + _ANCHOR_WORDS]), lowered):
+            return found.start()
+    return 0
+
+
+_SAMPLES = 32
+# Thai and Lao, Tibetan, Myanmar; Khmer; kana; Han. All take three bytes in UTF-8.
+_SCRIPTS = np.array([0xE00, 0x10A0, 0x1780, 0x1800, 0x3040, 0x3100, 0x3400, 0xA000])
+
+
+def unspaced_rows(texts: pa.LargeStringArray) -> int:
+    """Count the rows that the filters would take for a few very long words, since their script has no spaces.
+
+    A row counts if most of a few evenly spread bytes belong to such a script.
+    """
+    data, bounds = text_bytes(texts)
+    if not len(data) or data.max() < 0xE0:
+        return 0
+    sizes = np.diff(bounds)
+    at = bounds[:-1][sizes > 0, None] + sizes[sizes > 0, None] * np.arange(_SAMPLES) // _SAMPLES
+    at = at[np.count_nonzero(data[at] >= 0x80, axis=1) > _SAMPLES // 2]
+    for _ in range(2):  # back to the first byte of the character
+        at -= data[at] & 0xC0 == 0x80
+    first, second, third = (data.take(at + step, mode="clip").astype(np.int32) for step in range(3))
+    points = (first & 0xF) << 12 | (second & 0x3F) << 6 | third & 0x3F
+    inside = (first >> 4 == 0xE) & (np.searchsorted(_SCRIPTS, points, "right") % 2 == 1)
+    return int(np.count_nonzero(inside.sum(axis=1) > _SAMPLES // 2))

@@ -2,22 +2,23 @@
 
 import contextlib
 import heapq
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from prep.cleaning.duplicates.candidates import sorted_by_key
-from prep.cleaning.excerpts import SEARCHED_BYTES, excerpt, first_difference
+from prep.cleaning.duplicates import sorted_by_key
 from prep.cleaning.parts import Lookup, Parts
 from prep.cleaning.screen import (
     BAD_ROW,
-    CONTAMINATION,
     EXAMPLES,
     FIRST_RULE,
     PASSED,
+    SEARCHED_BYTES,
     WHERE,
     Screen,
+    excerpt,
 )
 from prep.cleaning.survey import Survey
 from prep.cleaning.writing import duplicates_in
@@ -27,7 +28,7 @@ _PAIRS, _CLUSTERS = 6, 10
 
 
 def gather_stats(parts: Parts, screen: Screen, survey: Survey) -> dict[str, Any]:
-    reasons = [*screen.reasons(), (screen.method.reason if screen.method else "", None)]
+    reasons = [*screen.reasons, (screen.method.reason if screen.method else "", None)]
     documents, sizes, duplicate_code = (
         np.zeros(len(reasons), int),
         np.zeros(len(reasons), int),
@@ -42,13 +43,11 @@ def gather_stats(parts: Parts, screen: Screen, survey: Survey) -> dict[str, Any]
         kept_bytes += int(table["kept_size"][codes == PASSED].sum())
         empty += int(np.count_nonzero((table["size"] == 0) & (codes != WHERE) & (codes != BAD_ROW)))
         unspaced += notes["unspaced"]
-        for code, row, text in notes["examples"]:
+        for code, row, example in notes["examples"]:
             if len(shown := examples.setdefault(code, [])) < EXAMPLES:
-                shown.append({"place": survey.place(part.start + row), "text": text})
-                if screen.index and code == CONTAMINATION:
-                    shown[-1]["item"] = screen.index.excerpt(int(table["item"][row]))
+                shown.append({"place": survey.place(part.start + row), **example})
     order = [code for code in (BAD_ROW, WHERE) if documents[code]] + list(range(FIRST_RULE, duplicate_code))
-    order += [CONTAMINATION] * bool(screen.index) + [duplicate_code] * bool(screen.method)
+    order += [duplicate_code] * bool(screen.method)
     stats = {
         "documents": int(documents[PASSED]),
         "text_bytes": kept_bytes,
@@ -121,7 +120,7 @@ def _duplicates(parts: Parts, screen: Screen, survey: Survey) -> dict[str, Any]:
 
         def shown(row: int, beside: int) -> dict[str, str]:
             text, other = (lookup.text(each, SEARCHED_BYTES) for each in (row, beside))
-            return {"place": survey.place(row), "text": excerpt(text, first_difference(text, other))}
+            return {"place": survey.place(row), "text": excerpt(text, _first_difference(text, other))}
 
         assert screen.method
         bands = screen.method.bands
@@ -134,3 +133,8 @@ def _duplicates(parts: Parts, screen: Screen, survey: Survey) -> dict[str, Any]:
             ],
             "largest": [{"documents": 1 - copies, **shown(row, row)} for copies, row in largest],
         }
+
+
+def _first_difference(first: bytes, second: bytes) -> int:
+    """Return the offset at which two texts begin to differ, or 0 if they are equal."""
+    return 0 if first == second else len(os.path.commonprefix([first, second]))  # noqa: RUF071

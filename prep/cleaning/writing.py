@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from prep.cleaning.contamination.index import CONTAMINATION
 from prep.cleaning.parts import Part, Parts
-from prep.cleaning.screen import CONTAMINATION, PASSED, Screen
+from prep.cleaning.screen import PASSED, Screen
 from prep.cleaning.survey import Survey
 from prep.core.arrays import Array
 from prep.engine.manifest import FileEntry
@@ -81,7 +82,7 @@ class Writer:
         removed = np.flatnonzero(duplicate | (table["code"] != PASSED))
         table, duplicate, rows = table[removed], duplicate[removed], part.start + removed
         screen, survey = self.screen, self.survey
-        reasons, rules = map(list, zip(*screen.reasons(), strict=True))
+        reasons, rules = map(list, zip(*screen.reasons, strict=True))
         reasons[PASSED] = screen.method and screen.method.reason
         files, file_rows = survey.origins(rows).T
         columns = {
@@ -102,7 +103,7 @@ class Writer:
             }
             columns |= _spread(details, duplicate)
         if screen.index:
-            found = table[contaminated := table["code"] == CONTAMINATION]
+            found = table[contaminated := table["code"] == screen.reasons.index((CONTAMINATION, None))]
             benchmarks, items = screen.index.locate(found["item"].astype(np.int64))
             details = {
                 "benchmark": _named([each["name"] for each in screen.index.benchmarks], benchmarks),

@@ -1,16 +1,19 @@
 """`task=clean`: filters a corpus, and removes its duplicates and the documents that hold benchmark items."""
 
 import functools
-import itertools
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from prep.cleaning import report
-from prep.cleaning.filters.custom import code_inputs, filter_name
-from prep.cleaning.filters.thresholds import C4, THRESHOLDS, FineWeb, GopherQuality, GopherRepetition
+from prep.cleaning.contamination.against import parse_against, resolve_benchmarks
+from prep.cleaning.filters import (
+    FILTERS,
+    code_inputs,
+    filter_name,
+    with_filter_keys,
+)
 from prep.core.errors import SettingsError
 from prep.core.settings import Role, group, key, list_of, number, one_of, text
 from prep.engine.claim import pinned_commits
@@ -19,20 +22,14 @@ from prep.engine.stage import Stage
 from prep.inspection.format import Inspection
 from prep.inspection.rows import FILTERED_TEXT
 from prep.migrations.cleaning import CORRECTIONS
-from prep.tasks.against import parse_against, resolve_benchmarks
 from prep.tasks.task import Task
-from prep.text.batch import Batch
 from prep.text.dataset import Dataset
 from prep.text.report import refuse_skipped_rows
 
 if TYPE_CHECKING:
     from prep.cleaning.clean import Cleaner
-    from prep.text.corpus import Corpus
 
 log = logging.getLogger(__name__)
-
-SMALL_JOB_BYTES = 500_000
-"""Below this, loading the compiled loops would take longer than the work."""
 
 
 def _filters(value: Any) -> tuple[str, ...]:
@@ -46,12 +43,11 @@ def _similarity(value: Any) -> float:
 
 
 @dataclass(frozen=True)
+@with_filter_keys
 class Settings:
     dataset: Dataset = group(Dataset)
     filters: tuple[str, ...] = key(
-        (),
-        _filters,
-        "Filters to apply, in order: gopher_quality, gopher_repetition, c4, fineweb or package.module:function.",
+        (), _filters, f"Filters to apply, in order: {', '.join(FILTERS)} or package.module:function."
     )
     dedup: str = key(
         "none", one_of("none", "exact", "near"), "Remove `exact` copies, or `near` duplicates too."
@@ -66,10 +62,6 @@ class Settings:
     on_error: str = key(
         "stop", one_of("stop", "skip"), "At a bad row: `stop`, or `skip` and list it.", Role.FREE
     )
-    gopher_quality: GopherQuality = group(GopherQuality)
-    gopher_repetition: GopherRepetition = group(GopherRepetition)
-    c4: C4 = group(C4)
-    fineweb: FineWeb = group(FineWeb)
 
 
 def plan(settings: Settings, job: Job) -> Plan:
@@ -78,7 +70,7 @@ def plan(settings: Settings, job: Job) -> Plan:
     pins = pinned_commits(job.out)
     source = settings.dataset.resolve(job, pins)
     benchmarks = resolve_benchmarks(settings.against, settings.against_columns, job, pins)
-    code = [entry for name in settings.filters if name not in THRESHOLDS for entry in code_inputs(name)]
+    code = [entry for name in settings.filters if name not in FILTERS for entry in code_inputs(name)]
     inputs = [*source.inputs, *benchmarks.inputs, *dict.fromkeys(code)]
     target = Target("clean", settings, inputs, patterns=("kept/*.parquet", "removed/*.parquet"))
 
@@ -86,26 +78,28 @@ def plan(settings: Settings, job: Job) -> Plan:
     def cleaner() -> "Cleaner":
         from prep.cleaning.chats import holds_chats
         from prep.cleaning.clean import Cleaner
-        from prep.cleaning.filters.chain import Chain
+        from prep.cleaning.minhash import Method, bands_for
         from prep.cleaning.screen import Screen
-        from prep.cleaning.signatures.keys import Method
-        from prep.cleaning.signatures.minhash import bands_for
+        from prep.cleaning.steps import filter_step, function_step
         from prep.text.corpus import Corpus
 
         options = settings.dataset.options()
         options = replace(options, chats=holds_chats(source.files, options), all_columns=True)
         corpus = Corpus(source.files, options)
-        compiled = _is_large(corpus, sum(entry.bytes or 0 for entry in benchmarks.inputs))
-        chain = Chain(settings.filters, {name: getattr(settings, name) for name in THRESHOLDS}, compiled)
-        if options.chats and chain.edits:
+        steps = [
+            filter_step(name, getattr(settings, name)) if name in FILTERS else function_step(name)
+            for name in settings.filters
+        ]
+        for step in (step for step in steps if step.edits and options.chats):
             raise SettingsError(
-                "The filter c4 edits the text, which it cannot do to chats. "
+                f"The filter {step.reason} edits the text, which it cannot do to chats. "
                 "Leave it out, or set dataset.column to a column of plain text."
             )
+        if index := benchmarks.load() if settings.against else None:
+            steps.append(index.step)
         bands = bands_for(settings.threshold) if settings.dedup == "near" else None
-        method = None if settings.dedup == "none" else Method(settings.threshold, bands, compiled)
-        index = benchmarks.load(compiled) if settings.against else None
-        return Cleaner(Screen(corpus, chain, index, method, compiled), settings.on_error == "skip")
+        method = None if settings.dedup == "none" else Method(settings.threshold, bands)
+        return Cleaner(Screen(corpus, steps, index, method), settings.on_error == "skip")
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
         outcome = cleaner().finish(stages[0])
@@ -126,19 +120,10 @@ def plan(settings: Settings, job: Job) -> Plan:
     )
 
 
-def _is_large(corpus: "Corpus", benchmark_bytes: int) -> bool:
-    """Tell whether a job has much text. A small file is read to find out, since copies compress very well."""
-    if corpus.size + benchmark_bytes >= SMALL_JOB_BYTES:
-        return True
-    with closing(corpus.read(workers=1)) as batches:
-        sizes = (each.texts.nbytes if isinstance(each, Batch) else SMALL_JOB_BYTES for each in batches)
-        return any(total >= SMALL_JOB_BYTES for total in itertools.accumulate(sizes))
-
-
 def _without_effect(settings: Settings) -> Iterator[str]:
     if not (settings.filters or settings.against or settings.dedup != "none"):
         yield "Without filters, dedup or against, every row is kept."
-    for name, defaults in THRESHOLDS.items():
+    for name, defaults in FILTERS.items():
         if name not in settings.filters and getattr(settings, name) != defaults():
             yield f"The keys {name}.* have no effect without filters={name}."
     if settings.threshold != Settings.threshold and settings.dedup != "near":

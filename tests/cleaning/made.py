@@ -3,12 +3,17 @@
 import random
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import prep
 from prep.cleaning import scan
+from prep.cleaning.filters import FILTERS
+from prep.cleaning.steps import Documents, filter_step, function_step, run_steps
+from prep.core.settings import parse_settings
 from prep.text import corpus
+from prep.text.batch import Batch
 from prep.text.readers import framing
 
 
@@ -63,3 +68,23 @@ def removed(out="out"):
 
 def duplicates(out="out"):
     return {each["row"]: each["kept_row"] for each in removed(out)}
+
+
+def batch(texts, **options):
+    texts = pa.array(texts, pa.large_string())
+    return Batch(texts, 0, **{"columns": pa.table({"score": range(len(texts)), "text": texts})} | options)
+
+
+def filters(*names, **keys):
+    """Make the Steps of filters, with these keys or the defaults."""
+    return [
+        filter_step(name, parse_settings(FILTERS[name], keys)) if name in FILTERS else function_step(name)
+        for name in names
+    ]
+
+
+def judged(steps, given):
+    """Return for each row the reason and the rule that removed it, or None, and the texts that are kept."""
+    documents = Documents(given if isinstance(given, Batch) else batch(given))
+    rules = [None, *((step.reason, rule) for step in steps for rule in step.rules)]
+    return [rules[number] for number in run_steps(steps, documents).rules], documents.texts

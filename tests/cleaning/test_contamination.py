@@ -5,32 +5,32 @@ from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import numpy as np
-import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prep.cleaning.contamination import index as indexing
 from prep.cleaning.contamination import table
-from prep.cleaning.contamination.index import Items, build_index
-from prep.cleaning.words import word_hashes
+from prep.cleaning.contamination.index import build_index
+from prep.cleaning.contamination.items import Items
+from prep.cleaning.steps import Documents
 from prep.core.errors import InputError
-from prep.core.ragged import text_bytes
-
-both = pytest.mark.parametrize("compiled", [False, True])
+from tests.cleaning.made import batch
 
 
 def words(start, stop, letter="w"):
     return " ".join(f"{letter}{n}" for n in range(start, stop))
 
 
-def index_of(items, compiled):
-    return build_index([("b", [Items(items, ["text"])])], compiled)
+def index_of(items):
+    return build_index([("b", [Items(items, ["text"])])])
 
 
-def match(index, documents, compiled=True):
-    found = index.match(word_hashes(text_bytes(pa.array(documents, pa.large_string())), compiled))
+def match(index, documents):
+    verdict = index.step.judge(Documents(batch(documents)))
+    found = *verdict.columns.values(), verdict.found
     assert [each.dtype for each in found] == [np.int64, np.float32, np.int64]
+    assert verdict.rules.tolist() == (found[0] >= 0).tolist()
     return tuple(each.tolist() for each in found)
 
 
@@ -79,18 +79,16 @@ texts = st.lists(st.sampled_from(PHRASES), max_size=5).map(" ".join)
 
 @settings(max_examples=150)
 @given(st.lists(texts, max_size=20), st.lists(texts, max_size=5), st.booleans())
-def test_both_searches_agree_with_brute_force(items, documents, tiny):
+def test_the_search_agrees_with_brute_force(items, documents, tiny):
     items = [*items, words(0, 8, "y")]
     with pytest.MonkeyPatch.context() as patch:
-        if tiny:  # so that few items fill several blocks
-            patch.setattr(table, "_BLOCK", 16)
-            patch.setattr(indexing, "_PART", 100)
-        for compiled in False, True:
-            assert match(index_of(items, compiled), documents, compiled) == oracle(items, documents)
+        if tiny:  # so that few items fill several batches
+            patch.setattr(table, "_BATCH_GRAMS", 16)
+            patch.setattr(indexing, "_BATCH_BYTES", 100)
+        assert match(index_of(items), documents) == oracle(items, documents)
 
 
-@both
-def test_items_from_templates_agree_with_brute_force(compiled):
+def test_items_from_templates_agree_with_brute_force():
     rng = random.Random(0)
 
     def text(parts):
@@ -100,32 +98,30 @@ def test_items_from_templates_agree_with_brute_force(compiled):
 
     items = [f"{text(rng.randint(1, 3))} {words(0, rng.randrange(12), f'i{n}x')}" for n in range(400)]
     documents = [text(2) for _ in range(12)] + [item[rng.randrange(60) :] for item in items[:12]]
-    assert match(index_of(items, compiled), documents) == oracle(items, documents)
+    assert match(index_of(items), documents) == oracle(items, documents)
 
 
-@both
-def test_exactly_half_is_not_enough_and_each_word_counts_once(compiled):
-    index = index_of([words(0, 20)], compiled)
+def test_exactly_half_is_not_enough_and_each_word_counts_once():
+    index = index_of([words(0, 20)])
     documents = [words(0, 10), words(0, 11), f"{words(0, 10)} " * 5, f"{words(12, 20)} and {words(0, 8)}"]
     items, coverage, _ = match(index, documents)
     assert items == [-1, 0, -1, 0] and coverage == pytest.approx([0, 0.55, 0, 0.8])
 
 
-@both
-def test_documents_do_not_add_up_and_8_grams_do_not_cross_rows(compiled):
-    index = index_of([words(0, 20), words(20, 24), words(24, 28)], compiled)
+def test_documents_do_not_add_up_and_8_grams_do_not_cross_rows():
+    index = index_of([words(0, 20), words(20, 24), words(24, 28)])
     assert match(index, [words(0, 10), words(10, 20), words(20, 28), "", None]) == ([-1] * 5, [0] * 5, [])
     assert match(index, []) == ([], [], [])
 
 
 def test_case_punctuation_and_spacing_are_ignored():
-    index = index_of(["Janet's ducks lay 16 eggs per day. She eats three."], False)
+    index = index_of(["Janet's ducks lay 16 eggs per day. She eats three."])
     assert match(index, ["Q: JANET’S ducks\r\nlay 16 eggs, per day -- she eats  three"])[:2] == ([0], [1])
 
 
 def test_items_are_numbered_through_the_benchmarks():
     first = [Items(["short", words(0, 8)], ["q"]), Items([], ["q"]), Items(["é" * 100], ["q"])]
-    index = build_index([("a", first), ("b", [Items([words(8, 16)], [])])], False)
+    index = build_index([("a", first), ("b", [Items([words(8, 16)], [])])])
     assert index.benchmarks == [
         {"name": "a", "columns": ["q"], "items": 3, "too_short": 2},
         {"name": "b", "columns": [], "items": 1, "too_short": 0},
@@ -136,10 +132,10 @@ def test_items_are_numbered_through_the_benchmarks():
 
 
 def test_threads_share_an_index():
-    index = index_of([words(n * 10, n * 10 + 10) for n in range(200)], True)
+    index = index_of([words(n * 10, n * 10 + 10) for n in range(200)])
     batches = [[words(n * 10, n * 10 + 10)] * 300 for n in range(20)]
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda batch: match(index, batch), batches))
+        results = list(pool.map(lambda texts: match(index, texts), batches))
     assert results == [([n] * 300, [1] * 300, [n]) for n in range(20)]
 
 
@@ -161,7 +157,7 @@ def test_threads_share_an_index():
     ],
 )
 def test_shared_text_does_not_make_a_document_visit_every_item(item, found):
-    index = index_of([item(n) for n in range(10_000)], True)
+    index = index_of([item(n) for n in range(10_000)])
     match(index, [""])
     documents = [f"d{n} {words(0, 20)}" for n in range(10_000)]
     start = time.process_time()
@@ -169,9 +165,8 @@ def test_shared_text_does_not_make_a_document_visit_every_item(item, found):
     assert time.process_time() - start < 1  # visiting them would take about 20 s
 
 
-@both
-def test_one_8_gram_may_be_repeated_many_times(compiled):
-    index = index_of(["a " * 50_000, *["a " * 8 + words(0, n % 12) for n in range(1000)]], compiled)
+def test_one_8_gram_may_be_repeated_many_times():
+    index = index_of(["a " * 50_000, *["a " * 8 + words(0, n % 12) for n in range(1000)]])
     assert match(index, ["a " * 1_000_000])[:2] == ([0], [1])
 
 
@@ -180,4 +175,4 @@ def test_reading_stops_at_the_limit(monkeypatch, limit, value):
     monkeypatch.setattr(indexing, limit, value)
     endless = iter(lambda: Items([words(0, 10)] * 10, []), None)
     with pytest.raises(InputError, match="With big, the benchmarks exceed the limit"):
-        build_index([("big", endless)], False)
+        build_index([("big", endless)])

@@ -5,13 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prep.cleaning import scan
-from prep.cleaning.duplicates import confirm
-from prep.cleaning.signatures.minhash import bands_for, signatures
+from prep.cleaning import duplicates as confirm
+from prep.cleaning import minhash, scan
+from prep.cleaning.minhash import bands_for, signatures
 from prep.cleaning.words import mixed
 from prep.core.ragged import Ragged, bounds_of
 from prep.engine.spill import sorting
-from prep.tasks import clean as task
 from tests.cleaning.made import (  # noqa: F401
     clean,
     duplicates,
@@ -29,9 +28,12 @@ from tests.corpora import contents, write_jsonl
 
 
 @given(st.lists(st.integers(0, 40), max_size=5))
-def test_the_kernel_gives_the_signatures_of_its_twin(sizes):
+def test_the_kernel_gives_the_signatures_of_the_plain_code(sizes):
     words = Ragged(mixed(np.arange(sum(sizes), dtype=np.uint64) + np.uint64(7)), bounds_of(sizes))
-    assert np.array_equal(signatures(words, True), signatures(words, False))
+    for row, signature in enumerate(signatures(words)):
+        grams = (minhash._grams(words.row(row)) >> np.uint64(16)).astype(np.uint32)
+        hashed = grams[:, None] * minhash._FACTORS + minhash._TERMS
+        assert np.array_equal(signature, hashed.min(axis=0, initial=0xFFFFFFFF))
 
 
 @pytest.mark.parametrize("threshold", [0.05, 0.3, 0.5, 0.7, 0.8, 0.9, 1])
@@ -63,9 +65,7 @@ def test_pairs_above_the_threshold_are_found_and_none_below_it(threshold):
         assert right >= threshold and each["similarity"] == pytest.approx(right)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_the_result_is_that_of_comparing_with_every_kept_document(small_units, monkeypatch, compiled):
-    monkeypatch.setattr(task, "SMALL_JOB_BYTES", 0 if compiled else 10**9)
+def test_the_result_is_that_of_comparing_with_every_kept_document(small_units, monkeypatch):
     rows, right, firsts = pages_with_copies(250), {}, []
     for at, text in enumerate(rows):
         if (first := next((n for n in firsts if similarity(rows[n], text) >= 0.8), None)) is None:
@@ -116,10 +116,8 @@ SAME_OPERATORS = [
 ]
 
 
-@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("form", ["{} {} and so on.", "{} {}", "{1} {0}"], ids=["middle", "end", "start"])
-def test_texts_differ_when_their_operators_do_however_long_they_are(monkeypatch, compiled, form):
-    monkeypatch.setattr(task, "SMALL_JOB_BYTES", 0 if compiled else 10**9)
+def test_texts_differ_when_their_operators_do_however_long_they_are(monkeypatch, form):
     rng, rows, right = random.Random(0), [], {}
     for group in OTHER_OPERATORS + SAME_OPERATORS:
         text, first = page(rng, 300), len(rows)

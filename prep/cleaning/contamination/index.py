@@ -1,7 +1,7 @@
 """The items of benchmarks, indexed to find the documents that hold one."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypedDict
 
@@ -9,34 +9,109 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from prep.cleaning.characters import WORD_MASK
-from prep.cleaning.contamination.grams import GRAM, gram_hashes
-from prep.cleaning.contamination.search import Coverage, search
-from prep.cleaning.contamination.short import LONGEST, SHORTEST, ShortItem, ShortItems
-from prep.cleaning.contamination.table import Boilerplate, Table, build_table, joined
-from prep.cleaning.words import word_hashes
+from prep.cleaning.contamination.items import Items
+from prep.cleaning.contamination.table import (
+    GRAM,
+    Boilerplate,
+    GramTable,
+    Search,
+    build_table,
+    gram_hashes,
+    joined,
+)
+from prep.cleaning.steps import Documents, Step, Verdict
+from prep.cleaning.words import STEP, WORD_MASK, word_hashes
 from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.core.names import printable, some
 from prep.core.ragged import Ragged, bounds_of, utf8_rows
 
+SHORTEST, LONGEST = 3, 15
+"""The words of a question that is matched in this way."""
+_FAR, _NEAR = 100, 8
+"""The words that may come between a question and its answer: enough for a list of choices, or for a label."""
+_DISTINCTIVE = 6
+"""A question and answer of fewer words could meet by chance, and must be near each other."""
+_COMMON = {"yes", "no", "true", "false"}
+_SIEVE = 1 << 20
+
+
+class ShortItem(NamedTuple):
+    item: int
+    question: Array
+    """The hashes of its words."""
+    answers: str
+    """One on each line. Any of them counts."""
+
+
+class ShortItems:
+    """Finds the items that are too short for 8-grams to tell: by the whole question, and soon after it the answer."""
+
+    def __init__(self, items: Sequence[ShortItem]) -> None:
+        lines = [[line.strip() for line in each.answers.splitlines()] for each in items]
+        words = word_hashes(utf8_rows(line for own in lines for line in own))
+        rows = (words.row(row)[:GRAM] & WORD_MASK for row in range(len(words.bounds) - 1))
+        self._answers: dict[bytes, list[tuple[int, bytes, int]]] = defaultdict(list)
+        for (item, question, _), own in zip(items, lines, strict=True):
+            for line, answer in zip(own, rows, strict=False):
+                weak = len(line) == 1 or line.lower() in _COMMON or len(question) + len(answer) < _DISTINCTIVE
+                if len(answer):
+                    reach = (_NEAR if weak else _FAR) + len(answer)
+                    self._answers[question.tobytes()].append(
+                        (item, answer.tobytes(), reach * answer.itemsize)
+                    )
+        self.items = np.array([each[0] for own in self._answers.values() for each in own], np.int64)
+        questions = [np.frombuffer(key, np.uint64) for key in self._answers]
+        self._sieve = np.zeros(_SIEVE, bool)
+        self._sieve[[_places(each[-SHORTEST:])[0] for each in questions]] = True
+        self._hashes = {
+            size: np.sort(np.array([q for q in questions if len(q) == size]) @ _powers(size))
+            for size in set(map(len, questions))
+        }
+
+    def search(self, words: Ragged) -> Iterator[tuple[int, int]]:
+        """Yield each document with each item that it holds."""
+        if not self._answers:
+            return
+        values = words.values
+        ends = np.flatnonzero(self._sieve.take(_places(values))) + SHORTEST
+        documents = np.searchsorted(words.bounds, ends) - 1
+        room, hashes = ends - words.bounds[documents], np.zeros(len(ends), np.uint64)
+        for size in range(1, max(self._hashes) + 1):
+            hashes = hashes * STEP + (values.take(ends - size, mode="clip") & WORD_MASK)
+            if (known := self._hashes.get(size)) is None:
+                continue
+            found = (known[np.searchsorted(known[:-1], hashes)] == hashes) & (room >= size)
+            for end, document in zip(ends[found].tolist(), documents[found].tolist(), strict=True):
+                stop = min(end + _FAR + GRAM, words.bounds[document + 1])
+                question, after = (
+                    (each & WORD_MASK).tobytes() for each in (values[end - size : end], values[end:stop])
+                )
+                for item, answer, reach in self._answers.get(question, ()):
+                    if after.find(answer, 0, reach) >= 0:
+                        yield document, item
+
+
+def _places(words: Array) -> Array:
+    """Return a place in the sieve for each three words in a row."""
+    low = words.astype(np.uint32)
+    places = low[:-2] >> 2
+    places ^= low[1:-1] >> 1
+    places ^= low[2:]
+    places &= _SIEVE - 1
+    return places
+
+
+def _powers(size: int) -> Array:
+    return np.asarray(STEP ** np.arange(size, dtype=np.uint64))
+
+
+CONTAMINATION = "contamination"
 MAX_ITEMS, MAX_WORDS = 1_000_000, 10_000_000
 """Of all benchmarks together. The index takes about 20 bytes per word."""
 _EXCERPT_BYTES, _ANSWER_CHARACTERS = 120, 300
-_PART = 1 << 18
+_BATCH_BYTES = 1 << 18
 """The bytes of text hashed at once."""
-
-
-class Items(NamedTuple):
-    """Consecutive items of a benchmark."""
-
-    texts: Sequence[str]
-    columns: Sequence[str]
-    """The columns that they were read from."""
-    answers: Sequence[str] = ()
-    """For each item its answers, one on each line, if the benchmark has any."""
-    questions: Sequence[str] = ()
-    """The start of each text that is its question, if the text holds more."""
 
 
 class BenchmarkStats(TypedDict):
@@ -46,36 +121,33 @@ class BenchmarkStats(TypedDict):
     too_short: int
 
 
-class Matches(NamedTuple):
-    items: Array
-    """int64: for each document, the item that it covers best (the first on a tie), or -1 if it is clean."""
-    coverage: Array
-    """float32: the share of that item's own words that it covers, or 0 if it is clean."""
-    found: Array
-    """int64, sorted: every item that some document holds."""
-
-
 @dataclass(frozen=True)
 class Index:
     """Items are numbered through all benchmarks. Threads may share an index."""
 
     benchmarks: list[BenchmarkStats]
-    _table: Table
-    _search: Callable[[Ragged], Coverage]
+    _table: GramTable
+    _search: Search
     _short: ShortItems
     _firsts: Array
     """For each item, the first one of its benchmark that is the same. Only those are indexed."""
     _excerpts: Ragged
 
-    def match(self, words: Ragged) -> Matches:
-        """Check documents, given as their `word_hashes`."""
+    @property
+    def step(self) -> Step:
+        return Step(CONTAMINATION, [None], self._judge)
+
+    def _judge(self, documents: Documents) -> Verdict:
+        """Give each document the `item` that it covers best, the first on a tie, and that item's `coverage`."""
+        words = documents.words
         items, covered, found = self._search(words)
         coverage = (covered / np.maximum(self._table.sizes[items], 1)).astype(np.float32)
         for document, item in self._short.search(words):
             found[item] = True
             if coverage[document] < 1 or item < items[document]:
                 items[document], coverage[document] = item, 1
-        return Matches(items, coverage, np.flatnonzero(found[self._firsts]))
+        columns = {"item": items, "coverage": coverage}
+        return Verdict(items >= 0, columns=columns, found=np.flatnonzero(found[self._firsts]))
 
     def locate(self, items: Array) -> tuple[Array, Array]:
         """Return the number of each item's benchmark, and its row there, from 0."""
@@ -89,11 +161,11 @@ class Index:
         return start[:_EXCERPT_BYTES].decode(errors="ignore") + "…" * (len(start) > _EXCERPT_BYTES)
 
 
-def build_index(benchmarks: Iterable[tuple[str, Iterable[Items]]], compiled: bool) -> Index:
+def build_index(benchmarks: Iterable[tuple[str, Iterable[Items]]]) -> Index:
     """Index named benchmarks. Refuse one against which no document could fail."""
-    collected = _Collector(compiled)
+    collected = _Collector()
     read = [collected.add(name, batches) for name, batches in benchmarks]
-    table, short = joined(collected.tables), ShortItems(collected.short, compiled)
+    table, short = joined(collected.tables), ShortItems(collected.short)
     firsts = np.concatenate(collected.firsts)
     checked = table.sizes > 0
     checked[short.items] = True
@@ -111,22 +183,18 @@ def build_index(benchmarks: Iterable[tuple[str, Iterable[Items]]], compiled: boo
         np.frombuffer(collected.excerpts, np.uint8),
         bounds_of(np.frombuffer(collected.excerpt_sizes, np.uint8)),
     )
-    if not compiled:
-        return Index(read, table, functools.partial(search, table), short, firsts, excerpts)
-    from prep.cleaning.contamination.search_compiled import CompiledSearch
-
-    return Index(read, table, CompiledSearch(table), short, firsts, excerpts)
+    return Index(read, table, Search(table), short, firsts, excerpts)
 
 
 class _Collector:
-    """Gathers arrays in bytearrays, which grow in place. Joining parts would hold everything twice."""
+    """Gathers arrays in bytearrays, which grow in place. Joining them at the end would hold everything twice."""
 
-    def __init__(self, compiled: bool) -> None:
-        self.tables: list[Table] = []
+    def __init__(self) -> None:
+        self.tables: list[GramTable] = []
         self.short: list[ShortItem] = []
         self.firsts: list[Array] = []
         self.excerpts, self.excerpt_sizes = bytearray(), bytearray()
-        self._compiled, self._words = compiled, 0
+        self._words = 0
 
     def add(self, name: str, batches: Iterable[Items]) -> BenchmarkStats:
         start, columns, benchmark = len(self.excerpt_sizes), list[str](), _Benchmark()
@@ -134,10 +202,10 @@ class _Collector:
             columns = list(batch.columns)
             bounds, first = bounds_of([*map(len, batch.texts)]), 0
             while first < len(batch.texts):
-                part = slice(first, first := int(np.searchsorted(bounds, bounds[first] + _PART)))
-                words = self._hashed(name, batch.texts[part])
-                asked = self._word_hashes(batch.questions[part]) if batch.questions else words
-                benchmark.add(words, asked.sizes, batch.answers[part])
+                rows = slice(first, first := int(np.searchsorted(bounds, bounds[first] + _BATCH_BYTES)))
+                words = self._hashed(name, batch.texts[rows])
+                asked = self._word_hashes(batch.questions[rows]) if batch.questions else words
+                benchmark.add(words, asked.sizes, batch.answers[rows])
         if not (count := len(self.excerpt_sizes) - start):
             raise InputError(f"The benchmark {printable(name)} has no items.")
         for pool in pa.default_memory_pool(), pa.system_memory_pool():
@@ -149,7 +217,7 @@ class _Collector:
         return BenchmarkStats(name=name, columns=columns, items=count, too_short=0)
 
     def _word_hashes(self, texts: Sequence[str]) -> Ragged:
-        values, bounds = word_hashes(utf8_rows(map(_valid, texts)), self._compiled)
+        values, bounds = word_hashes(utf8_rows(map(_valid, texts)))
         return Ragged(values & WORD_MASK, bounds)
 
     def _hashed(self, name: str, texts: Sequence[str]) -> Ragged:
@@ -193,7 +261,7 @@ class _Benchmark:
         self._grams += gram_hashes(words).values.data
         self._sizes += words.sizes.data
 
-    def indexed(self) -> tuple[Table, list[ShortItem], Array]:
+    def indexed(self) -> tuple[GramTable, list[ShortItem], Array]:
         """Return the table, the items that are matched with their answers, and each item's first copy."""
         sizes = np.frombuffer(self._sizes, np.int64)
         grams = Ragged(np.frombuffer(self._grams, np.uint64), bounds_of(np.maximum(sizes - (GRAM - 1), 0)))

@@ -1,17 +1,22 @@
-"""Chooses the columns of a benchmark, and joins their values into the text of an item."""
+"""Reads the items of a benchmark from its files: chooses the columns, and joins their values into texts and answers."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from prep.core.errors import nearest
+from prep.core.errors import InputError, nearest
 from prep.core.names import printable, some
+from prep.core.secrets import redact
+from prep.text.batch import Batch, ReadOptions
 from prep.text.columns import normalise_name
+from prep.text.readers.detect import pieces
 from prep.text.records import CHAT_COLUMNS, ROLES
+from prep.text.source import SourceFile
 
 USUAL = ("text", "question", "problem", "prompt", "instruction", *CHAT_COLUMNS, "query", "turns", "input")
 """The names that are taken when none is given, the first one first."""
@@ -23,6 +28,18 @@ _ANSWER = re.compile(
 _CHOICES = re.compile(r"choices|options|endings|candidates|[a-j]|(option|choice|ending|sol)[ _]?[a-j\d]")
 
 Path = tuple[str, ...]
+
+
+class Items(NamedTuple):
+    """Consecutive items of a benchmark."""
+
+    texts: Sequence[str]
+    columns: Sequence[str]
+    """The columns that they were read from."""
+    answers: Sequence[str] = ()
+    """For each item its answers, one on each line, if the benchmark has any."""
+    questions: Sequence[str] = ()
+    """The start of each text that is its question, if the text holds more."""
 
 
 class UnusableBenchmark(Exception):
@@ -154,3 +171,78 @@ def _text(value: Any, path: Sequence[str] = ()) -> str:
     if isinstance(value, float) and value.is_integer():  # a column of JSON numbers is all floats if one is
         value = int(value)
     return "" if value is None else value.decode() if isinstance(value, bytes) else str(value)
+
+
+_OFFERED = re.compile(r"one of its string columns: (.*?)(?: and [\d,]+ more)?(?:\. (?:Did|The) | \(the rest)")
+_NO_STRINGS = "it has no string column"
+
+
+def read_items(name: str, files: Sequence[SourceFile], columns: Sequence[str]) -> Iterator[Items]:
+    """Yield one item per row. Without `columns`, the first file that has columns decides."""
+    read: Sequence[str] = ()
+    for file in files:
+        try:
+            batches, is_obvious = _open(file, read or columns)
+            for number, (table, text_column) in enumerate(_tables(batches)):
+                if not (file.is_plain_text or number):
+                    read = (
+                        read or columns or [default_column(table.schema, text_column if is_obvious else None)]
+                    )
+                    check_columns(table.schema, read)
+                yield Items(item_texts(table, ["text"]), read) if file.is_plain_text else _items(table, read)
+        except UnusableBenchmark as error:
+            raise InputError(
+                f"Cannot read the benchmark {printable(name)}, {printable(redact(file.path))}: {error}"
+            ) from None
+
+
+def _items(table: pa.Table, columns: Sequence[str]) -> Items:
+    texts, questions = item_texts(table, columns), item_texts(table, columns[:1]) if columns[1:] else ()
+    answers = answer_texts(table, columns[0], columns[1:])
+    if normalise_name(columns[0]) in CHAT_COLUMNS:
+        questions, replies = zip(*split_chats(table, columns[0]), strict=True)
+        answers = [reply or other for reply, other in itertools.zip_longest(replies, answers, fillvalue="")]
+    return Items(texts, columns, answers, questions)
+
+
+def _tables(batches: Iterator[Batch]) -> Iterator[tuple[pa.Table, str]]:
+    """Yield the rows of a file, with the name of the column that its reader took for the text."""
+    rows = lines = 0
+    for batch in batches:
+        for fault in batch.faults[:1]:
+            place = (
+                f"row {rows + fault.row + 1:,}" if fault.line is None else f"line {lines + fault.line + 1:,}"
+            )
+            # Nothing is skipped here, so nothing is lost either.
+            cause = re.sub(r" \([^()]* is lost\)$", "", fault.cause).replace(
+                "dataset.column", "against_columns"
+            )
+            cause += "" if cause.endswith((".", "?")) else "."
+            raise UnusableBenchmark(cause if batch.columns is None else f"{place}: {cause}")
+        if batch.columns is not None and len(batch.texts):
+            yield batch.columns, batch.text_column
+        rows, lines = rows + len(batch.texts), lines + batch.lines
+
+
+def _open(file: SourceFile, columns: Sequence[str]) -> tuple[Iterator[Batch], bool]:
+    """Start to read all columns of a file. Also tell whether the reader found one obvious text column.
+
+    A reader insists on a column of text or chats, which need not be among those of the items. If it refuses the
+    first one that is tried, its message offers others.
+    """
+    first, rest = _start(file, columns[0] if columns else None)
+    cause = first[0].faults[0].cause if first and first[0].columns is None and first[0].faults else ""
+    if offered := _OFFERED.search(cause):
+        by_name = {normalise_name(name): name for name in offered[1].split(", ")}
+        liked = (by_name[name] for name in map(normalise_name, columns or USUAL) if name in by_name)
+        first, rest = _start(file, next(liked, offered[1].split(", ")[0]))
+    elif _NO_STRINGS in cause:
+        first, rest = _start(file, None, chats=True)
+    return itertools.chain(first, rest), not cause
+
+
+def _start(file: SourceFile, column: str | None, chats: bool = False) -> tuple[list[Batch], Iterator[Batch]]:
+    options = ReadOptions(column, "line", chats=chats, all_columns=True)
+    read = (chunk() for piece in pieces(file, options) for chunk in piece.chunks())
+    batches = (each if isinstance(each, Batch) else each.load() for each in read)
+    return list(itertools.islice(batches, 1)), batches

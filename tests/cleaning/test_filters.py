@@ -1,17 +1,22 @@
+"""The rules of the built-in filters, also against datatrove on English that every checkout has."""
+
+import inspect
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
+from importlib.metadata import metadata
+from pydoc_data.topics import topics
 
 import numpy as np
-import pyarrow as pa
 import pytest
 
-from prep.cleaning.filters.chain import Chain, unspaced_rows
-from prep.cleaning.filters.splitting import split_words
-from prep.cleaning.filters.thresholds import C4, OFF, THRESHOLDS, GopherQuality
+from prep.cleaning.filters import FILTERS, OFF, GopherQuality
+from prep.cleaning.screen import unspaced_rows
 from prep.core.errors import SettingsError
 from prep.core.settings import as_plain, parse_settings
 from prep.text.batch import Batch
-from tests.cleaning.made import clean
+from tests.cleaning.made import batch, clean, filters, judged, kept
+from tests.cleaning.plain import split_words
+from tests.conftest import ROOT
 from tests.corpora import write_jsonl
 
 WORDS = [a + b + c for a in ("br", "st", "pl", "gr", "ch") for b in "aeiou" for c in ("nd", "mp", "ck", "th")]
@@ -29,17 +34,8 @@ GOOD = lines(10)
 FIVE = "First, it rained.\nThen it stopped. Who knew?\nWe went out!\nIt was 'late'"
 
 
-def batch(texts):
-    return Batch(pa.array(texts, pa.large_string()), 0)
-
-
-def reasons(chain, texts):
-    return [chain.rules[number - 1][1] if number else None for number in chain.apply(batch(texts)).rules]
-
-
-@pytest.fixture(params=[False, True], ids=["plain", "compiled"])
-def compiled(request):
-    return request.param
+def reasons(steps, texts):
+    return [each and each[1] for each in judged(steps, texts)[0]]
 
 
 def repeated_gram(size, share):
@@ -90,20 +86,20 @@ BROKEN = {
 
 
 @pytest.mark.parametrize(("name", "rule"), [(name, rule) for name in BROKEN for rule in BROKEN[name]])
-def test_each_rule_removes_its_document_and_can_be_turned_off(name, rule, compiled):
+def test_each_rule_removes_its_document_and_can_be_turned_off(name, rule):
     # In so short a text, a repeated n-gram is also a large top n-gram.
     others = {f"max_top_{size}gram": OFF for size in (2, 3, 4)} if rule.endswith("grams") else {}
     text = BROKEN[name][rule]
-    chain = Chain([name], {name: parse_settings(THRESHOLDS[name], others)}, compiled)
-    assert reasons(chain, [GOOD, text, text.replace("\n", "\r\n")]) == [None, rule, rule]
-    chain = Chain([name], {name: parse_settings(THRESHOLDS[name], others | {rule: "off"})}, compiled)
-    assert (name, rule) not in chain.rules and reasons(chain, [text]) != [rule]
+    steps = filters(name, **others)
+    assert reasons(steps, [GOOD, text, text.replace("\n", "\r\n")]) == [None, rule, rule]
+    steps = filters(name, **others | {rule: "off"})
+    assert rule not in steps[0].rules and reasons(steps, [text]) != [rule]
 
 
-def test_a_document_at_a_threshold_is_kept(compiled):
-    chain = Chain(["gopher_quality"], {"gopher_quality": GopherQuality(max_words=51)}, compiled)
+def test_a_document_at_a_threshold_is_kept():
+    steps = filters("gopher_quality", max_words=51)
     texts = [f"of the {words(count - 2)}" for count in (49, 50, 51, 52)]
-    assert reasons(chain, texts) == ["min_words", None, None, "max_words"]
+    assert reasons(steps, texts) == ["min_words", None, None, "max_words"]
 
 
 def test_words_and_punctuation_are_split_as_in_english():
@@ -122,43 +118,50 @@ DELETED = {
 
 
 @pytest.mark.parametrize("rule", DELETED)
-def test_c4_deletes_lines(rule, compiled):
+def test_c4_deletes_lines(rule):
     text = f"{DELETED[rule]}\n{FIVE}"
-    assert Chain(["c4"], {}, compiled).apply(batch([text])).texts.to_pylist() == [FIVE]
-    keys = parse_settings(C4, {rule: "off", "curly_bracket": False})
-    assert Chain(["c4"], {"c4": keys}, compiled).apply(batch([text])).texts.to_pylist() == [text]
+    assert judged(filters("c4"), [text])[1].to_pylist() == [FIVE]
+    keys = {rule: "off", "curly_bracket": False}
+    assert judged(filters("c4", **keys), [text])[1].to_pylist() == [text]
 
 
-def test_c4_deletes_citations_and_the_space_around_lines(compiled):
+def test_c4_deletes_citations_and_the_space_around_lines():
     text = f"[1] It is[2] so [sic].[citation needed][edit]  \r\n\r\n\t{FIVE}\r\n"
-    found = Chain(["c4"], {}, compiled).apply(batch(["Short.", text, None]))
-    assert found.texts.to_pylist() == ["Short.", f"It is so [sic].\n{FIVE}", None]
-    found.texts.validate(full=True)
+    removed, texts = judged(filters("c4"), ["Short.", text, None])
+    assert list(map(bool, removed)) == [True, False, True] and texts.to_pylist() == [
+        f"It is so [sic].\n{FIVE}"
+    ]
+    texts.validate(full=True)
 
 
-def test_later_filters_see_earlier_edits(compiled):
+def test_c4_edits_even_if_it_may_remove_nothing():
+    keys = {"lorem_ipsum": False, "curly_bracket": False, "min_sentences": "off"}
+    clean(write_jsonl("a.jsonl", [f"Menu\n{FIVE}"]), filters="c4", c4=keys)
+    assert kept() == [{"text": FIVE}]
+
+
+def test_later_filters_see_earlier_edits():
     text = GOOD + "\nMenu" * 30
-    assert reasons(Chain(["c4", "fineweb"], {}, compiled), [text, "x"]) == [None, "min_sentences"]
-    assert reasons(Chain(["fineweb", "c4"], {}, compiled), [text]) == ["max_short_lines"]
+    assert reasons(filters("c4", "fineweb"), [text, "x"]) == [None, "min_sentences"]
+    assert reasons(filters("fineweb", "c4"), [text]) == ["max_short_lines"]
 
 
-@pytest.mark.parametrize("name", THRESHOLDS)
-def test_empty_rows_are_removed_and_empty_batches_pass(name, compiled):
-    chain = Chain([name], {}, compiled)
-    assert all(reasons(chain, ["", None])) and reasons(chain, []) == []
+@pytest.mark.parametrize("name", FILTERS)
+def test_empty_rows_are_removed_and_empty_batches_pass(name):
+    steps = filters(name)
+    assert all(reasons(steps, ["", None])) and reasons(steps, []) == []
     given = Batch(batch(["x", GOOD]).texts.slice(1), 0)
-    found = chain.apply(given)
-    assert found.rules.dtype == np.uint16 and found.texts.to_pylist() == [GOOD]
-    assert chain.edits == (name == "c4") == (found.texts is not given.texts)
+    texts = judged(steps, given)[1]
+    assert texts.to_pylist() == [GOOD] and steps[0].edits == (name == "c4") == (texts is not given.texts)
 
 
-def test_threads_can_share_a_chain():
-    chain, texts = Chain(list(THRESHOLDS), {}, True), [GOOD, *BROKEN["fineweb"].values()] * 200
+def test_threads_can_share_steps():
+    steps, texts = filters(*FILTERS), [GOOD, *BROKEN["fineweb"].values()] * 200
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda _: reasons(chain, texts), range(8))) == [reasons(chain, texts)] * 8
+        assert list(pool.map(lambda _: reasons(steps, texts), range(8))) == [reasons(steps, texts)] * 8
 
 
-@pytest.mark.parametrize("settings_type", THRESHOLDS.values())
+@pytest.mark.parametrize("settings_type", FILTERS.values())
 def test_a_rule_that_is_off_stays_off_when_its_record_is_read_back(settings_type):
     values = {each.name: False for each in fields(settings_type) if each.name != "short_line_length"}
     keys = parse_settings(settings_type, values)
@@ -192,3 +195,47 @@ def test_removing_another_language_is_said(capsys):
     clean(write_jsonl("a.jsonl", [english] * 9 + [german]), filters="gopher_quality")
     said = capsys.readouterr()
     assert "assume English" in said.out and "1 of 10 documents were removed for lack of English" in said.err
+
+
+THEIRS = {
+    "gopher_quality": "GopherQualityFilter",
+    "gopher_repetition": "GopherRepetitionFilter",
+    "c4": "C4QualityFilter",
+    "fineweb": "FineWebQualityFilter",
+}
+PACKAGES = "numpy pandas scipy pyarrow datasets transformers huggingface_hub tokenizers mlflow rich hypothesis fsspec"
+
+
+def cut(text, size=1200):
+    """Yield runs of whole paragraphs."""
+    document = ""
+    for paragraph in text.replace("\r\n", "\n").split("\n\n"):
+        document += f"{paragraph}\n\n"
+        if len(document) > size:
+            yield document.strip()[: 4 * size]
+            document = ""
+
+
+@pytest.fixture(scope="module")
+def documents():
+    """Python's reference, this manual, and the READMEs and licences of packages, with their lists and links."""
+    pages = [*topics.values(), *(page.read_text() for page in sorted(ROOT.glob("docs/*.md")))]
+    for about in map(metadata, PACKAGES.split()):
+        pages += [about.get_payload() or "", inspect.cleandoc(about.get("License", ""))]
+    return list(dict.fromkeys(document for page in pages for document in cut(page)))
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize("name", THEIRS)
+def test_a_filter_decides_and_edits_as_datatrove_s_does(name, documents):
+    from datatrove.data import Document
+    from datatrove.pipeline import filters
+
+    theirs, expected = getattr(filters, THEIRS[name])(), []
+    for document in (Document(text, "") for text in documents):
+        expected.append(document.text if theirs.filter(document) is True else None)
+    assert 20 < expected.count(None) < len(documents) - 20, "both decisions must be common"
+    removed, texts = judged(filters(name), documents)
+    left = iter(texts.to_pylist())
+    ours = [None if rule else next(left) for rule in removed]
+    assert sum(a == b for a, b in zip(ours, expected, strict=True)) >= 0.985 * len(documents)

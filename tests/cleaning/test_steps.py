@@ -5,14 +5,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
-from prep.cleaning.filters.chain import Chain
-from prep.cleaning.filters.custom import code_inputs, filter_name, load_filter
+from prep.cleaning.filters import code_inputs, filter_name, load_filter
+from prep.cleaning.steps import Step, Verdict
 from prep.core.errors import PrepError
 from prep.engine.job import Target
 from prep.text.batch import Batch
+from tests.cleaning.made import batch, filters, judged
 
 SENTENCES = "One is here. Two is here. Three is here. Four is here. Five is here."
 
@@ -31,17 +33,10 @@ def write(files):
         Path(name).write_text(source)
 
 
-def batch(texts, **options):
-    columns = pa.table(
-        {"score": range(len(texts)), "text": pa.chunked_array([texts[:1], texts[1:]], pa.string())}
-    )
-    return Batch(pa.array(texts, pa.large_string()), 0, columns=columns, **options)
-
-
-def chain_returning(expression):
+def steps_returning(expression):
     imports = "import numpy as np, pyarrow as pa, pyarrow.compute as pc"
     write({"lab.py": f"{imports}\ndef keep(batch):\n    return {expression}\n"})
-    return Chain(["lab:keep"], {}, False)
+    return filters("lab:keep")
 
 
 @pytest.mark.parametrize(
@@ -56,10 +51,10 @@ def chain_returning(expression):
     ],
 )
 def test_a_function_answers_with_booleans_of_any_library(expression):
-    chain, given = chain_returning(expression), batch(["a", "b", "c"])
-    found = chain.apply(given)
-    assert found.rules.tolist() == [0, 1, 0] and found.texts is given.texts
-    assert chain.rules == [("lab:keep", "rejected")] and not chain.edits
+    steps, given = steps_returning(expression), batch(["a", "b", "c"])
+    removed, texts = judged(steps, given)
+    assert removed == [None, ("lab:keep", "rejected"), None] and texts.to_pylist() == ["a", "c"]
+    assert not steps[0].edits
 
 
 @pytest.mark.parametrize(
@@ -81,26 +76,35 @@ def test_a_function_answers_with_booleans_of_any_library(expression):
 )
 def test_a_wrong_answer_names_the_function_and_its_line(expression, message, line):
     with pytest.raises(PrepError, match="The filter lab:keep") as caught:
-        chain_returning(expression).apply(batch(["a", "b"]))
+        judged(steps_returning(expression), ["a", "b"])
     assert message in str(caught.value) and f"lab.py, line {line}." in str(caught.value)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_function_sees_all_columns_of_the_kept_rows_with_earlier_edits(compiled):
+def test_a_function_sees_all_columns_of_the_kept_rows_with_earlier_edits():
     write({"lab.py": "seen = []\ndef keep(batch):\n    seen.append(batch)\n    return [False, True]"})
-    chain = Chain(["c4", "lab:keep"], {}, compiled)
-    found = chain.apply(batch([f"Menu\n{SENTENCES}", "Short", f"{SENTENCES}[1]"]))
-    assert [number and chain.rules[number - 1][0] for number in found.rules] == ["lab:keep", "c4", 0]
-    chain.apply(batch([]))
+    steps = filters("c4", "lab:keep")
+    texts = [f"Menu\n{SENTENCES}", "Short", f"{SENTENCES}[1]"]
+    columns = pa.table({"score": range(3), "text": pa.chunked_array([texts[:1], texts[1:]])})
+    removed, _ = judged(steps, batch(texts, columns=columns))
+    assert [each and each[0] for each in removed] == ["lab:keep", "c4", None]
+    judged(steps, [])
     (seen,) = sys.modules["lab"].seen
     assert isinstance(seen, pa.RecordBatch) and seen.to_pydict() == {"score": [0, 2], "text": [SENTENCES] * 2}
 
 
 def test_the_columns_of_chats_are_passed_on_unchanged():
     columns = pa.table({"messages": [[{"role": "user"}], [{"role": "tool"}]]})
-    chain = chain_returning("[row == {'messages': [{'role': 'user'}]} for row in batch.to_pylist()]")
+    steps = steps_returning("[row == {'messages': [{'role': 'user'}]} for row in batch.to_pylist()]")
     chats = Batch(pa.array(["a", "b"], pa.large_string()), 0, records=True, columns=columns)
-    assert chain.apply(chats).rules.tolist() == [0, 1]
+    assert judged(steps, chats)[0] == [None, ("lab:keep", "rejected")]
+
+
+def test_a_filter_counts_the_text_that_any_step_before_it_edited():
+    shorten = Step(
+        "", [], lambda d: Verdict(np.zeros(len(d.rows), bool), batch(["One."] * len(d.rows)).texts)
+    )
+    removed, _ = judged([*filters("c4"), shorten, *filters("c4")], [SENTENCES])
+    assert removed == [("c4", "min_sentences")]
 
 
 def test_names_are_checked():

@@ -1,12 +1,11 @@
-"""The compiled twin of `plain.c4`."""
+"""Deletes the lines and citations that C4 deletes, and counts the sentences that remain."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from prep.cleaning.filters import counts
-from prep.cleaning.filters.compiled.decorators import entry_point, routine
-from prep.cleaning.filters.compiled.spans import (
+from prep.cleaning.counting.tags import (
     CONTINUES,
     FULL_STOP,
     KIND,
@@ -18,25 +17,28 @@ from prep.cleaning.filters.compiled.spans import (
     U,
     count_byte,
     ends_with_dots,
+    entry_point,
     is_one_of,
     line_end,
     load,
+    routine,
     stripped,
 )
+from prep.cleaning.counting.tokens import TaggedTexts, mark_tokens
 from prep.core.arrays import Array
+from prep.core.ragged import bounds_of
 
-
-class LineRules(NamedTuple):
-    citations: bool
-    end_punctuation: bool
-    curly_bracket: bool
-    min_words: int
-    max_word_length: int
-    phrases: int
-    """Which phrases count, as a sum of the bits below."""
-
-
-LOREM_IPSUM, JAVASCRIPT, POLICY = 1, 2, (1 << 2 + len(counts.POLICIES)) - 4
+POLICIES = (
+    "terms of use",
+    "privacy policy",
+    "cookie policy",
+    "uses cookies",
+    "use of cookies",
+    "use cookies",
+)
+LINE_ENDINGS = ".?!\"'"
+_LOREM_IPSUM, _JAVASCRIPT, _POLICY = 1, 2, (1 << 2 + len(POLICIES)) - 4
+"""The bits that stand for `_PHRASES`."""
 
 
 def _table(phrases: list[str]) -> Array:
@@ -44,20 +46,51 @@ def _table(phrases: list[str]) -> Array:
     return np.array([list(phrase.encode().ljust(24, b"\0")) for phrase in phrases], np.uint8)
 
 
-_PHRASES = _table([counts.LOREM_IPSUM, counts.JAVASCRIPT, *counts.POLICIES])
+_PHRASES = _table(["lorem ipsum", "javascript", *POLICIES])
 _CITATIONS = _table(["[edit]", "[citation needed]"])
 _OPEN_SQUARE, _CLOSE_SQUARE, _OPEN_CURLY, _ZERO, _NINE = b"[]{09"
-_ENDINGS = sum(1 << ord(each) - 32 for each in counts.LINE_ENDINGS)
+_ENDINGS = sum(1 << ord(each) - 32 for each in LINE_ENDINGS)
 _LOWER_CASE, _SLOT_SHIFT = np.uint64(0x2020202020202020), np.uint64(52)
 _MAY_START_PHRASE = np.zeros(4096, np.bool_)
 """By a hash of eight bytes, which every phrase has."""
 _MAY_START_PHRASE[_PHRASES.view("<u8")[:, 0] * MULTIPLIER >> _SLOT_SHIFT] = True
 
 
+class LineRules(NamedTuple):
+    citations: bool
+    end_punctuation: bool
+    javascript: bool
+    policy: bool
+    lorem_ipsum: bool
+    curly_bracket: bool
+    min_words: int
+    max_word_length: int
+
+
+class C4Counts(NamedTuple):
+    lorem_ipsum: Any
+    """1 if this was found first. The edited text is then empty, as it is after a curly bracket."""
+    curly_bracket: Any
+    sentences: Any
+    """Counted only up to `min_sentences`."""
+
+
+def edit_lines(texts: TaggedTexts, rules: LineRules, enough_sentences: int) -> C4Counts:
+    """Edit the texts in place, so that later filters need not split them again, and set `texts.edited`."""
+    found, edits = (np.zeros((len(texts.spans), size), np.int64) for size in (len(C4Counts._fields), 2))
+    _edit_lines(texts.data, texts.tags, texts.spans, rules, found, edits)
+    bounds = bounds_of(edits[:, 0])
+    texts.spans = np.column_stack([bounds[:-1], bounds[1:]])
+    texts.edited = pa.LargeStringArray.from_buffers(len(found), *map(pa.py_buffer, (bounds, texts.data)))
+    mark_tokens(texts.data, texts.tags, texts.spans[edits[:, 1] == 1])
+    _count_sentences(texts.tags, texts.spans, enough_sentences, found)
+    return C4Counts(*found.T)
+
+
 @entry_point
-def edit_lines(data: Array, tags: Array, spans: Array, rules: LineRules, found: Array, edits: Array) -> None:
+def _edit_lines(data: Array, tags: Array, spans: Array, rules: LineRules, found: Array, edits: Array) -> None:
     """Move the lines that are kept to the front. Note each document's new size, and whether it lost a citation."""
-    to = 0
+    to, wanted = 0, rules.lorem_ipsum * _LOREM_IPSUM | rules.javascript * _JAVASCRIPT | rules.policy * _POLICY
     for row in range(len(spans)):
         at, end, begun = spans[row, 0], spans[row, 1], to
         while at < end:
@@ -73,10 +106,10 @@ def edit_lines(data: Array, tags: Array, spans: Array, rules: LineRules, found: 
                 last, edits[row, 1] = _without_citations(data, tags, first, last), 1
             if rules.end_punctuation and not _ends_well(data, first, last):
                 continue
-            phrases = _find_phrases(data, first, last) & rules.phrases
+            phrases = _find_phrases(data, first, last) & wanted
             bracket = rules.curly_bracket and count_byte(data, first, last, _OPEN_CURLY) > 0
-            if phrases & LOREM_IPSUM or (bracket and not phrases & JAVASCRIPT):
-                found[row, 0 if phrases & LOREM_IPSUM else 1], to = 1, begun
+            if phrases & _LOREM_IPSUM or (bracket and not phrases & _JAVASCRIPT):
+                found[row, 0 if phrases & _LOREM_IPSUM else 1], to = 1, begun
                 break
             if not phrases:
                 if to > begun:
@@ -165,7 +198,7 @@ def _find_phrases(data: Array, start: int, end: int) -> int:
 
 
 @entry_point
-def count_sentences(tags: Array, spans: Array, enough: int, found: Array) -> None:
+def _count_sentences(tags: Array, spans: Array, enough: int, found: Array) -> None:
     for row in range(len(spans)):
         at, end = spans[row, 0], spans[row, 1]
         count, blank, ended = 0, True, False

@@ -1,17 +1,80 @@
-"""What the kernels share: reading the tag of each byte, and hashing and counting spans of bytes.
+"""Tags each byte of UTF-8 texts with the kind of its character, and hashes and counts spans of such bytes.
 
-Beside the UTF-8 `data` lies an array of `tags`, which gives each byte the kind of its character and two flags.
-Indices are cast to unsigned, which spares numba's check for negative ones.
+Beside the UTF-8 `data` lies an array of `tags`, which gives each byte its kind and two flags. A kind is named by
+a typical member. Indices are cast to unsigned, which spares numba's check for negative ones.
 """
 
-from typing import Any
+import functools
+import unicodedata
+from typing import Any, cast
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
+from numba import boolean, int64
+from numba.extending import intrinsic
 
-from prep.cleaning.filters.compiled.decorators import routine
-from prep.cleaning.filters.kinds import KINDS
 from prep.core.arrays import Array
+from prep.core.compiled import F, kernel
+
+KINDS = " \naA0x©.…,!\"'(*:=/-—+^%$|"
+"""Space, line break, lower and upper case, digit, the rest, pictograph, and from `.` on punctuation."""
+LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
+TABLE_SIZE = 0x20000
+"""Nearly all characters beyond this are ideographs, so all count as letters."""
+
+_MEMBERS = {
+    "\n": LINE_BREAKS,
+    " ": "\t\x1f",
+    "!": "!?。！？｡．؟۔।॥։።။។‼‽⁇⁈⁉",
+    '"': '"`´「」『』（）',
+    "'": "'’",
+    "(": ";_#&¿¡，、；：～·،؛",
+    ":": ":<>",
+    "-": "-~",
+    "—": "—–",
+    "$": "§",
+    **{kind: kind for kind in ".…,*=/+^%|"},
+}
+LISTED = {member: kind for kind, members in _MEMBERS.items() for member in members}
+BY_CATEGORY = {
+    **dict.fromkeys(["Ll", "Lm", "Lo"], "a"),
+    **dict.fromkeys(["Lu", "Lt"], "A"),
+    **dict.fromkeys(["Ps", "Pe"], "("),
+    **dict.fromkeys(["Pi", "Pf"], '"'),
+    **dict.fromkeys(["Pc", "Pd", "Po", "Cc"], "|"),
+    "Zs": " ",
+    "Nd": "0",
+    "So": "©",
+    "Sc": "$",
+}
+
+
+@functools.cache
+def kind_table() -> Array:
+    """Return the index in `KINDS` for each code point below `TABLE_SIZE`."""
+    numbers = {category: KINDS.index(kind) for category, kind in BY_CATEGORY.items()}
+    categories, rest = map(unicodedata.category, map(chr, range(TABLE_SIZE))), KINDS.index("x")
+    table = np.array([numbers.get(category, rest) for category in categories], np.uint8)
+    for member, kind in LISTED.items():
+        table[ord(member)] = KINDS.index(kind)
+    return table
+
+
+def entry_point(function: F) -> F:
+    """Compile a kernel that Python calls. It allocates nothing, and so needs no reference counts on its arrays.
+
+    Counting references at every call of a small function made these filters several times slower.
+    """
+    compiled: Any = kernel(function)
+    compiled.targetoptions.update(_nrt=False, no_cfunc_wrapper=True)
+    return cast(F, compiled)
+
+
+def routine(function: F) -> F:
+    """Compile a function that only kernels may call. Without a wrapper for Python it compiles much sooner."""
+    compiled: Any = entry_point(function)
+    compiled.targetoptions.update(no_cpython_wrapper=True)
+    return cast(F, compiled)
+
 
 KIND, STARTS_TOKEN, CONTINUES = 0x1F, 0x40, 0x80
 """The bits of a tag. `CONTINUES` marks each byte of a character but the first."""
@@ -71,9 +134,12 @@ def block_bits(tags: Array, at: int, end: int, starts: bool, lowest_kind: int) -
     return bits if end - at >= BLOCK else bits & (U(1) << U(end - at)) - U(1)
 
 
-@routine
-def lowest_bit(bits: Any) -> Any:
-    return signed(trailing_zeros(bits))
+@intrinsic  # type: ignore[untyped-decorator]
+def lowest_bit(context: Any, bits: Any) -> Any:
+    """Return the index of the lowest set bit of a uint64, in one instruction."""
+    return int64(bits), lambda target, builder, _, given: builder.cttz(
+        given[0], target.get_constant(boolean, True)
+    )
 
 
 @routine
@@ -167,3 +233,43 @@ def count_byte(data: Array, start: int, end: int, byte: int) -> int:
     for at in range(U(start), U(end)):
         count = narrow(count + (data[at] == np.uint8(byte)))
     return count
+
+
+_RETURN = ord("\r")
+
+
+@entry_point
+def tag_kinds(source: Array, offsets: Array, table: Array, data: Array, tags: Array, bounds: Array) -> None:
+    """Copy texts with every line break as a line feed, and tag the copy."""
+    to = 0
+    for row in range(len(offsets) - 1):
+        at, end = offsets[row], offsets[row + 1]
+        while at < end:
+            while at + 8 <= end:
+                eight = load(source, at)
+                if (eight | eight - EACH_BYTE * U(0x20)) & EACH_BYTE * U(0x80):  # not all are printable ASCII
+                    break
+                for step in range(8):
+                    data[U(to + step)] = eight >> U(8 * step)
+                for step in range(8):
+                    tags[U(to + step)] = table[eight >> U(8 * step) & U(0xFF)]
+                at, to = at + 8, to + 8
+            while at < end and 0x20 <= source[U(at)] < 0x80:
+                data[U(to)], tags[U(to)] = source[U(at)], table[source[U(at)]]
+                at, to = at + 1, to + 1
+            if at == end:
+                break
+            byte, at = source[U(at)], at + 1
+            more = (byte >= 0xC0) + (byte >= 0xE0) + (byte >= 0xF0)
+            point = np.int64(byte) & (0x7F >> more)
+            for step in range(more):
+                point = point << 6 | source[U(at + step)] & 0x3F
+            kind = table[U(point)] if point < TABLE_SIZE else LOWER
+            data[U(to)], tags[U(to)] = LINE_FEED if kind == NEWLINE else byte, kind
+            to += 1
+            if kind != NEWLINE:
+                for step in range(more):
+                    data[U(to)], tags[U(to)] = source[U(at + step)], kind | CONTINUES
+                    to += 1
+            at += more + (byte == _RETURN and at < end and source[U(at)] == LINE_FEED)
+        bounds[row + 1] = to

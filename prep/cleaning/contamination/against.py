@@ -67,13 +67,13 @@ class Benchmarks:
     inputs: list[Input]
     """Files have the role `benchmark`. A hub's repository keeps the role `hub`, which pins its commit."""
 
-    def load(self, compiled: bool) -> "Index":
+    def load(self) -> "Index":
         """Read and index every item."""
         from prep.cleaning.contamination.index import build_index
-        from prep.cleaning.contamination.reading import read_items
+        from prep.cleaning.contamination.items import read_items
 
         items = ((each.name, read_items(each.name, each.files, each.columns)) for each in self.listed)
-        return build_index(items, compiled)
+        return build_index(items)
 
 
 def resolve_benchmarks(

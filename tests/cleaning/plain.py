@@ -1,56 +1,108 @@
-"""Counts what the filters judge, in plain Python. This is the definition, which the kernels are tested against."""
+"""What the filters count, in plain Python. This is the definition, which the kernels are tested against."""
 
+import functools
 import itertools
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator
 
-import numpy as np
+from prep.cleaning.counting import counts
+from prep.cleaning.counting.c4 import LINE_ENDINGS, POLICIES, C4Counts
+from prep.cleaning.counting.counts import (
+    LARGEST_GRAM,
+    LARGEST_TOP_GRAM,
+    STOP_WORDS,
+    FineWebCounts,
+    QualityCounts,
+    RepetitionCounts,
+)
+from prep.cleaning.counting.tags import BY_CATEGORY, KINDS, LINE_BREAKS, LISTED, TABLE_SIZE
+from prep.cleaning.counting.tokens import (
+    ABBREVIATIONS,
+    AFTER_NUMBER,
+    BEFORE_FULL_STOP,
+    CLOSING,
+    CONTRACTIONS,
+    OPENING,
+)
+from prep.cleaning.filters import C4, FineWeb, GopherQuality, whole
 
-from prep.cleaning.filters import counts
-from prep.cleaning.filters.counts import C4Counts, FineWebCounts, QualityCounts, RepetitionCounts
-from prep.cleaning.filters.kinds import LINE_BREAKS, PUNCTUATION, kind_of, kinds_of
-from prep.cleaning.filters.splitting import split_words
-from prep.cleaning.filters.thresholds import C4, FineWeb, GopherQuality, whole
-from prep.core.arrays import Array
-from prep.core.ragged import Ragged, bounds_of
-
-_LINE_BREAK = re.compile(f"\r\n|[{LINE_BREAKS}]")
+PUNCTUATION = KINDS[KINDS.index(".") :]
+LINE_BREAK = re.compile(f"\r\n|[{LINE_BREAKS}]")
 _CITATION = re.compile(r"\[(?:[0-9]*|edit|citation needed)\]")
+# These patterns match the kinds of the characters, not the characters themselves.
+_OPENERS = re.compile(rf"(?:[{OPENING}]|\.\.+|\+(?!0))*")
+# Matched against the reversed kinds, since a search for the end of a word would take quadratic time.
+_CLOSER = re.compile(rf"[{CLOSING}]|\.\.+|[{AFTER_NUMBER}](?=0)|\.(?=[{re.escape(BEFORE_FULL_STOP)}]|AA)")
+_MARK = re.compile(r"\.+|.")
+_HOST = re.compile(r"[aA0.-]*")
+_JOINER = re.compile(
+    r"""\.\.+ | […©]
+    | (?<=0) [-+*^] (?=[0-])
+    | (?<=[a"']) \. (?=[A"'])
+    | (?<=[aA]) , (?=[aA])
+    | (?<=[aA0]) (?:[-—]{1,3}|[:=/]) (?=[aA])""",
+    re.VERBOSE,
+)
+_LONGEST_CACHED = 32
 
 
-class PlainDocuments:
-    """The texts of a batch, with every line break as a line feed. See `rules.Documents`."""
+def kind_of(character: str) -> str:
+    if ord(character) >= TABLE_SIZE:
+        return "a"
+    return LISTED.get(character) or BY_CATEGORY.get(unicodedata.category(character), "x")
 
-    def __init__(self, texts: Ragged) -> None:
-        rows = range(len(texts.sizes))
-        self._texts = [_LINE_BREAK.sub("\n", texts.row(row).tobytes().decode()) for row in rows]
 
-    def texts(self) -> Ragged:
-        encoded = [text.encode() for text in self._texts]
-        sizes = np.array([len(each) for each in encoded], np.int64)
-        return Ragged(np.frombuffer(b"".join(encoded), np.uint8), bounds_of(sizes))
+def kinds_of(text: str) -> str:
+    return "".join(map(kind_of, text))
 
-    def quality(self, rows: Array, keys: GopherQuality) -> QualityCounts:
-        return QualityCounts(*self._columns(rows, lambda text: quality(text, keys)))
 
-    def repetition(self, rows: Array) -> RepetitionCounts:
-        return RepetitionCounts(*self._columns(rows, repetition))
+def split_words(text: str) -> Iterator[str]:
+    for chunk in text.split():
+        if chunk.isalpha():
+            yield chunk
+        else:
+            yield from (_split_short if len(chunk) <= _LONGEST_CACHED else _split)(chunk)
 
-    def fineweb(self, rows: Array, keys: FineWeb) -> FineWebCounts:
-        return FineWebCounts(*self._columns(rows, lambda text: fineweb(text, keys)))
 
-    def c4(self, rows: Array, keys: C4) -> C4Counts:
-        edited, found = [""] * len(self._texts), []
-        for row in rows:
-            edited[row], own = c4(self._texts[row], keys)
-            found.append(own)
-        self._texts = edited
-        return C4Counts(*np.array(found, np.int64).T)
+def _split(chunk: str) -> list[str]:
+    """Split a run without spaces into opening marks, a core, a contraction and closing marks."""
+    kinds = kinds_of(chunk)
+    start = _length(_OPENERS, kinds)
+    end = start + _before_closers(chunk[start:], kinds[start:])
+    endings = (each for each in CONTRACTIONS if chunk.endswith(each, start + 1, end))
+    core_end = end - len(next(endings, ""))
+    cuts = {start, core_end, end, len(chunk)}
+    cuts.update(mark.start() for mark in _MARK.finditer(kinds, 0, start))
+    cuts.update(mark.start() for mark in _MARK.finditer(kinds, end))
+    if not _is_address(core := kinds[start:core_end]):
+        cuts.update(start + at for joiner in _JOINER.finditer(core) for at in joiner.span())
+    return [chunk[left:right] for left, right in itertools.pairwise(sorted(cuts))]
 
-    def _columns(self, rows: Array, count: Callable[[str], Sequence[Any]]) -> Array:
-        return np.array([count(self._texts[row]) for row in rows], np.int64).T
+
+_split_short = functools.lru_cache(1 << 14)(_split)
+
+
+def _length(pattern: re.Pattern[str], kinds: str, at: int = 0) -> int:
+    return len(found[0]) if (found := pattern.match(kinds, at)) else 0
+
+
+def _before_closers(word: str, kinds: str) -> int:
+    end, backwards = len(word), kinds[::-1]
+    while size := _length(_CLOSER, backwards, len(word) - end):
+        if end <= _LONGEST_CACHED and word[:end] in ABBREVIATIONS:
+            break
+        end -= size
+    return end
+
+
+def _is_address(kinds: str) -> bool:
+    """Tell whether a core is like `https://…` or `example.org/…`, which stay whole."""
+    size = _length(_HOST, kinds)
+    host, rest = kinds[:size], kinds[size:]
+    has_domain = host.endswith("aa") and host.rstrip("a").endswith(".")
+    return rest.startswith("://") or (has_domain and rest[:1] in ("", "/"))
 
 
 def quality(text: str, keys: GopherQuality) -> QualityCounts:
@@ -67,7 +119,7 @@ def quality(text: str, keys: GopherQuality) -> QualityCounts:
         lines=len(lines),
         bullet_lines=sum(line.startswith(("•", "-")) for line in lines),
         ellipsis_lines=sum(line.endswith(("...", "…")) for line in lines),
-        stop_words=min(len(set(words).intersection(counts.STOP_WORDS)), whole(keys.min_stop_words)),
+        stop_words=min(len(set(words).intersection(STOP_WORDS)), whole(keys.min_stop_words)),
     )
 
 
@@ -75,8 +127,8 @@ def repetition(text: str) -> RepetitionCounts:
     paragraphs, lines = re.split("\n\n+", text.strip()), re.split("\n+", text)
     tokens = list(split_words(text))
     grams = [
-        (_top_gram if size <= counts.LARGEST_TOP_GRAM else _repeated_grams)(tokens[: counts.REMEMBERED], size)
-        for size in range(2, counts.LARGEST_GRAM + 1)
+        (_top_gram if size <= LARGEST_TOP_GRAM else _repeated_grams)(tokens[: counts.REMEMBERED], size)
+        for size in range(2, LARGEST_GRAM + 1)
     ]
     spans = len(paragraphs), *_repeats(paragraphs), len(lines), *_repeats(lines)
     return RepetitionCounts(len(text), len(tokens), *spans, *grams)
@@ -104,16 +156,16 @@ def c4(text: str, keys: C4) -> tuple[str, C4Counts]:
             continue
         if keys.citations:
             line = _CITATION.sub("", line)
-        if keys.end_punctuation and (not line.endswith(tuple(counts.LINE_ENDINGS)) or line.endswith("...")):
+        if keys.end_punctuation and (not line.endswith(tuple(LINE_ENDINGS)) or line.endswith("...")):
             continue
         lowered = line.encode().lower().decode()  # of ASCII letters alone
-        if keys.lorem_ipsum and counts.LOREM_IPSUM in lowered:
+        if keys.lorem_ipsum and "lorem ipsum" in lowered:
             return "", C4Counts(1, 0, 0)
-        if keys.javascript and counts.JAVASCRIPT in lowered:
+        if keys.javascript and "javascript" in lowered:
             continue
         if keys.curly_bracket and "{" in line:
             return "", C4Counts(0, 1, 0)
-        if not (keys.policy and any(phrase in lowered for phrase in counts.POLICIES)):
+        if not (keys.policy and any(phrase in lowered for phrase in POLICIES)):
             kept.append(line)
     return "\n".join(kept).strip(), C4Counts(0, 0, min(sum(map(_sentences, kept)), whole(keys.min_sentences)))
 

@@ -1,17 +1,22 @@
-"""The compiled twin of `splitting.split_words`: it marks the tag of each byte that starts a token."""
+"""Splits English into tokens, which are words and punctuation, as the published thresholds assume.
 
+`(don't!)` has five. The tag of each byte that starts a token is marked.
+"""
+
+import string
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from prep.cleaning.filters import splitting
-from prep.cleaning.filters.compiled.decorators import entry_point, routine
-from prep.cleaning.filters.compiled.spans import (
+from prep.cleaning.counting.tags import (
     BLOCK,
     CONTINUES,
     DIGIT,
     FULL_STOP,
     KIND,
+    KINDS,
     LOWER,
     NEWLINE,
     PICTOGRAPH,
@@ -19,23 +24,68 @@ from prep.cleaning.filters.compiled.spans import (
     UPPER,
     U,
     block_bits,
+    entry_point,
     is_one_of,
     kind_set,
+    kind_table,
     lowest_bit,
     pack,
     packed,
+    routine,
+    tag_kinds,
 )
-from prep.cleaning.filters.kinds import KINDS
 from prep.core.arrays import Array
+from prep.core.ragged import text_bytes
 
-_ABBREVIATIONS = np.array(sorted(map(packed, splitting.ABBREVIATIONS)), np.uint64)
-_CONTRACTIONS = np.array(list(map(packed, splitting.CONTRACTIONS)), np.uint64)
-_OPENING, _CLOSING = kind_set(splitting.OPENING), kind_set(splitting.CLOSING)
-_AFTER_NUMBER, _BEFORE_FULL_STOP = kind_set(splitting.AFTER_NUMBER), kind_set(splitting.BEFORE_FULL_STOP)
+_SHORTENED = """
+    Mr Mrs Ms Messrs Dr Prof Rev St Jr Gen Gov Sen Rep Adm Mt Co Corp Inc Ltd Bros
+    Jan Feb Mar Apr Jun Jul Aug Sep Sept Oct Nov Dec e.g E.g i.e I.e a.m p.m vs
+"""
+ABBREVIATIONS = frozenset(f"{word}." for word in [*_SHORTENED.split(), *string.ascii_lowercase])
+"""These keep their full stop, and so do not end a sentence."""
+CONTRACTIONS = tuple(
+    ending.replace("'", apostrophe)
+    for ending in ("'s", "'S", "'d", "'m", "n't", "'ll", "'re", "'ve")
+    for apostrophe in "'’"
+)
+
+CLOSING = "©…,!\"'(*:—"
+OPENING = CLOSING + "=%$"
+AFTER_NUMBER = "+%$"
+BEFORE_FULL_STOP = "a0%-+…,!\"'(*:"
+
+_ABBREVIATIONS = np.array(sorted(map(packed, ABBREVIATIONS)), np.uint64)
+_CONTRACTIONS = np.array(list(map(packed, CONTRACTIONS)), np.uint64)
+_OPENING, _CLOSING = kind_set(OPENING), kind_set(CLOSING)
+_AFTER_NUMBER, _BEFORE_FULL_STOP = kind_set(AFTER_NUMBER), kind_set(BEFORE_FULL_STOP)
 _LETTER, _ALPHANUMERIC, _HOST, _ALWAYS_JOINS = map(kind_set, ["aA", "aA0", "aA0.-", "…©"])
 _OPERATOR, _OPERAND, _DASH, _LINK = map(kind_set, ["-+*^", "0-", "-—", ":=/"])
 _SENTENCE_LAST, _SENTENCE_FIRST = kind_set("a\"'"), kind_set("A\"'")
 _PLUS, _COMMA, _APOSTROPHE, _COLON, _SLASH = map(KINDS.index, "+,':/")
+
+
+@dataclass
+class TaggedTexts:
+    """A copy of some texts with every line break as a line feed, split into tokens once for all filters."""
+
+    data: Array
+    tags: Array
+    spans: Array
+    """The start and the end of each text."""
+    edited: pa.LargeStringArray | None = None
+    """A view of `data`, once a filter has edited the texts there."""
+
+    @classmethod
+    def of(cls, texts: pa.LargeStringArray) -> "TaggedTexts":
+        values, offsets = text_bytes(texts)
+        data, tags = (np.zeros(len(values) + BLOCK, np.uint8) for _ in range(2))
+        bounds = np.zeros(len(offsets), np.int64)
+        tag_kinds(values, offsets, kind_table(), data, tags, bounds)
+        mark_tokens(data, tags, spans := np.column_stack([bounds[:-1], bounds[1:]]))
+        return cls(data, tags, spans)
+
+    def picked(self, rows: Array) -> "TaggedTexts":
+        return replace(self, spans=self.spans[rows])
 
 
 @entry_point

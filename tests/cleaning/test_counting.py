@@ -1,6 +1,7 @@
 """The kernels count what the plain code counts, which is a stricter test than making the same decisions."""
 
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -9,14 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prep.cleaning.filters import counts
-from prep.cleaning.filters.compiled.documents import CompiledDocuments
-from prep.cleaning.filters.compiled.spans import STARTS_TOKEN
-from prep.cleaning.filters.kinds import KINDS, TABLE_SIZE, kind_table, kinds_of
-from prep.cleaning.filters.plain import PlainDocuments
-from prep.cleaning.filters.splitting import split_words
-from prep.cleaning.filters.thresholds import C4, FineWeb, GopherQuality
-from prep.core.ragged import text_bytes
+from prep.cleaning.counting import counts
+from prep.cleaning.counting.tags import KINDS, STARTS_TOKEN, TABLE_SIZE, kind_table
+from prep.cleaning.counting.tokens import TaggedTexts
+from prep.cleaning.filters import C4, FineWeb, GopherQuality, GopherRepetition
+from tests.cleaning import plain
+from tests.cleaning.plain import kinds_of, split_words
 
 MARKS = [
     *KINDS,
@@ -49,52 +48,53 @@ C4_KEYS = st.builds(
 )
 
 
-def utf8(texts):
-    return text_bytes(pa.array(texts, pa.large_string()))
+def tagged(texts):
+    return TaggedTexts.of(pa.array(texts, pa.large_string()))
 
 
-def all_counts(documents, rows, c4_keys):
-    """Count before and after C4's edits."""
-    found = []
-    for _ in range(2):
-        found += [
-            documents.quality(rows, GopherQuality(min_stop_words=3)),
-            documents.repetition(rows),
-            documents.fineweb(rows, FineWeb(short_line_length=5)),
-            documents.c4(rows, c4_keys),
-            documents.texts(),
-        ]
-        found[-5:] = [{name: each.tolist() for name, each in part._asdict().items()} for part in found[-5:]]
-    return found
+def as_rows(columns):
+    return np.column_stack(list(columns)).tolist()
 
 
 def assert_same_counts(texts, rows, c4_keys):
-    rows = np.array(rows)
-    compiled, plain = (
-        all_counts(each(utf8(texts)), rows, c4_keys) for each in (CompiledDocuments, PlainDocuments)
+    """Count before and after C4's edits."""
+    ours, texts = (
+        tagged(texts).picked(np.array(rows)),
+        [plain.LINE_BREAK.sub("\n", texts[row]) for row in rows],
     )
-    assert compiled == plain
+    quality, fineweb = GopherQuality(min_stop_words=3), FineWeb(short_line_length=5)
+    for _ in range(2):
+        assert as_rows(counts.count_quality(ours, 3)) == [
+            list(plain.quality(each, quality)) for each in texts
+        ]
+        assert as_rows(counts.count_repetition(ours)) == [list(plain.repetition(each)) for each in texts]
+        assert as_rows(counts.count_fineweb(ours, 5)) == [
+            list(plain.fineweb(each, fineweb)) for each in texts
+        ]
+        figures, edited = c4_keys.measure(SimpleNamespace(tagged=ours))
+        texts, found = zip(*(plain.c4(each, c4_keys) for each in texts), strict=True)
+        assert as_rows(figures.values()) == list(map(list, found)) and edited.to_pylist() == list(texts)
 
 
 @settings(max_examples=150)
 @given(DOCUMENTS, C4_KEYS, st.sampled_from([3, 20, counts.REMEMBERED]), st.booleans())
-def test_the_kernels_give_the_counts_and_texts_of_their_twins(texts, c4_keys, remembered, skip):
+def test_the_kernels_give_the_counts_and_texts_of_the_plain_code(texts, c4_keys, remembered, skip):
     with mock.patch.object(counts, "REMEMBERED", remembered):
         assert_same_counts(texts, range(0, len(texts), 1 + skip), c4_keys)
 
 
 @pytest.mark.parametrize("pieces", [MARKS + PHRASES * 3, ["a ", "bb ", "é ", "a ", "\n", "a ", ". "]])
-def test_long_documents_give_the_counts_of_the_twins(pieces):
+def test_long_documents_give_the_counts_of_the_plain_code(pieces):
     rng = np.random.default_rng(0)
     texts = ["".join(pieces[at] for at in rng.integers(len(pieces), size=size)) for size in range(200)]
     assert_same_counts(texts, range(200), C4(lorem_ipsum=False, curly_bracket=False, min_sentences=100))
 
 
-def test_the_kernel_splits_tokens_as_its_twin_does():
+def test_the_kernel_splits_tokens_as_the_plain_code_does():
     rng, pieces = np.random.default_rng(0), [*MARKS, *"aaaaAA00....--   "]
     text = "".join(pieces[at] for at in rng.integers(len(pieces), size=100_000))
-    documents = CompiledDocuments(utf8([text]))
-    parts = np.split(documents.texts().values, np.flatnonzero(documents._tags & STARTS_TOKEN))[1:]
+    ours = tagged([text])
+    parts = np.split(ours.data[: ours.spans[0, 1]], np.flatnonzero(ours.tags & STARTS_TOKEN))[1:]
     assert [part.tobytes().decode().strip() for part in parts] == list(split_words(text))
 
 
@@ -111,10 +111,8 @@ def test_the_table_holds_the_kind_of_each_character_and_python_s_white_space():
 def test_hostile_documents_take_linear_time(piece):
     keys = C4(max_word_length="off", end_punctuation=False, min_line_words="off", min_sentences=10**9)
     assert_same_counts([piece * 100], [0], keys)
-    text = utf8([f"a{piece * (1_000_000 // len(piece))}a"])
-    started, documents, rows = time.process_time(), CompiledDocuments(text), np.array([0])
-    documents.quality(rows, GopherQuality())
-    documents.repetition(rows)
-    documents.fineweb(rows, FineWeb())
-    documents.c4(rows, keys)
+    text = f"a{piece * (1_000_000 // len(piece))}a"
+    started, documents = time.process_time(), SimpleNamespace(tagged=tagged([text]))
+    for each in GopherQuality(), GopherRepetition(), FineWeb(), keys:
+        each.measure(documents)
     assert time.process_time() - started < 3  # quadratic time would be minutes

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from prep.cleaning.characters import SPELLINGS, is_operator
+from prep.cleaning.words import SPELLINGS, is_operator
 
 _WORD = re.compile(r"([^\W_]+)")
 _PUNCTUATION = frozenset({" ", ", ", ". ", "'", "\n"})

@@ -5,11 +5,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from prep.cleaning.contamination.against import parse_against, resolve_benchmarks
 from prep.core.errors import InputError, SettingsError
 from prep.core.settings import as_plain
 from prep.engine.manifest import portable
 from prep.engine.plan import Job
-from prep.tasks.against import parse_against, resolve_benchmarks
 
 LONG = "one two three four five six seven eight"
 CHAT = [{"role": "user", "content": LONG}, {"role": "assistant", "content": "nine"}]
@@ -31,7 +31,7 @@ def resolve(against, columns=()):
 
 
 def read(against, columns=()):
-    index = resolve(against, columns).load(compiled=False)
+    index = resolve(against, columns).load()
     (stats,) = index.benchmarks
     return stats["columns"], [index.excerpt(item) for item in range(stats["items"])]
 

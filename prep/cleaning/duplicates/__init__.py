@@ -1,1 +1,0 @@
-"""Finds exact and near duplicates in flat memory."""

@@ -1,1 +1,0 @@
-"""Hashes documents so that copies and near duplicates can be found."""

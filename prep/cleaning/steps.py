@@ -1,0 +1,199 @@
+"""Steps: each takes the documents of a batch, and says which to remove and why. It may edit them or add columns.
+
+Filters and the search for benchmark items are Steps. Duplicates are not, since one batch cannot decide them.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from prep.cleaning.counting.tokens import TaggedTexts
+from prep.cleaning.filters import EMPTY, OFF, Filter, load_filter
+from prep.cleaning.words import word_hashes
+from prep.core.arrays import Array
+from prep.core.errors import SettingsError, one_line
+from prep.core.ragged import Ragged, text_bytes
+from prep.core.user_code import describe_error
+from prep.text.arrow import as_arrow, string_array, take_rows, with_texts
+from prep.text.batch import Batch
+
+Form = TypeVar("Form", TaggedTexts, Ragged)
+
+
+class Verdict(NamedTuple):
+    """What a Step says of each document that it was given."""
+
+    rules: Array
+    """0 to keep it, or else the number, from 1, of the rule that removes it. A Step of one rule may give a mask."""
+    texts: pa.LargeStringArray | None = None
+    """The edited texts."""
+    columns: Mapping[str, Array] = {}
+    found: Array = np.empty(0, np.int64)
+    """The benchmark items that any of the documents holds."""
+
+
+@dataclass(frozen=True)
+class Step:
+    reason: str
+    rules: Sequence[str | None]
+    """With the reason, they name the lines of the funnel, and the cause in the record of removed rows."""
+    judge: Callable[["Documents"], Verdict]
+    """It is called on several threads at once, and with at least one document."""
+    edits: bool = False
+
+
+class Documents:
+    """The rows of a batch that no Step has removed. A form of them is made when asked for, and serves later Steps."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.rows = np.arange(len(batch.texts))
+        """Their numbers in the batch."""
+        self._batch, self._is_edited = batch, False
+        # Each form is kept with the rows that it was made for.
+        self._texts = self.rows, batch.texts
+        self._derived: tuple[Array, Any] = self.rows, None
+
+    @property
+    def texts(self) -> pa.LargeStringArray:
+        rows, texts = self._texts
+        if len(rows) > len(self.rows):
+            self._texts = self.rows, texts.take(as_arrow(np.searchsorted(rows, self.rows)))
+        return self._texts[1]
+
+    @property
+    def columns(self) -> pa.RecordBatch:
+        """All columns of the source, with the edits."""
+        table = rows_of(self._batch.columns, self.rows)
+        if self._is_edited:
+            table = with_texts(table, self._batch.text_column, self.texts)
+        return pa.RecordBatch.from_arrays(
+            [each.combine_chunks() for each in table.columns], schema=table.schema
+        )
+
+    @property
+    def tagged(self) -> TaggedTexts:
+        return self._form(TaggedTexts, TaggedTexts.of)
+
+    @property
+    def words(self) -> Ragged:
+        return self._form(Ragged, lambda texts: word_hashes(text_bytes(texts)))
+
+    def follow(self, verdict: Verdict) -> None:
+        """Take on a Step's edits, and leave out the rows that it removes."""
+        if verdict.texts is not None:
+            assert not self._batch.records, "the text of a chat cannot be edited"
+            self._texts, self._is_edited = (self.rows, verdict.texts), True
+            if getattr(self._derived[1], "edited", None) is not verdict.texts:
+                self._derived = self.rows, None
+        self.rows = self.rows[verdict.rules == 0]
+
+    def _form(self, kind: type[Form], make: Callable[[pa.LargeStringArray], Form]) -> Form:
+        """Only the latest form is kept, since each is larger than the texts."""
+        rows, form = self._derived
+        if not isinstance(form, kind):
+            form = make(self.texts)
+        elif len(rows) > len(self.rows):
+            form = form.picked(np.searchsorted(rows, self.rows))
+        self._derived = self.rows, form
+        return form
+
+
+def rows_of(table: pa.Table, rows: Array) -> pa.Table:
+    """Select rows by their ascending numbers, without a copy if those are all."""
+    return table if len(rows) == len(table) else take_rows(table, as_arrow(rows))
+
+
+def run_steps(steps: Sequence[Step], documents: Documents) -> Verdict:
+    """Run Steps in order, each on what the others left. The rules of the joint verdict are numbered through."""
+    rules, earlier = np.zeros(len(documents.rows), np.uint16), 0
+    columns, found, given = dict[str, Array](), [np.empty(0, np.int64)], documents.rows
+    for step in steps:
+        if not len(rows := np.searchsorted(given, documents.rows)):
+            break
+        verdict = step.judge(documents)
+        documents.follow(verdict)
+        rules[rows] = np.where(verdict.rules, verdict.rules + earlier, 0)
+        earlier += len(step.rules)
+        for name, values in verdict.columns.items():
+            columns.setdefault(name, np.zeros(len(rules), values.dtype))[rows] = values
+        found.append(verdict.found)
+    return Verdict(rules, columns=columns, found=np.concatenate(found))
+
+
+def filter_step(name: str, keys: Filter) -> Step:
+    """Make the Step of a built-in filter. A document is removed by the first rule that it breaks."""
+    trial = keys.measure(Documents(Batch(string_array([""]), 0)))  # tells the rules, and whether it edits
+    limits = {rule: rule == EMPTY or getattr(keys, rule) for rule in trial.figures}
+    limits = {rule: limit for rule, limit in limits.items() if limit is not False and limit != OFF}
+
+    def judge(documents: Documents) -> Verdict:
+        figures, texts = keys.measure(documents)
+        first = np.zeros(len(documents.rows), np.uint16)
+        for number, (rule, limit) in reversed(list(enumerate(limits.items(), 1))):
+            highest = limit if rule.startswith("max_") else 0
+            first[figures[rule] < limit if rule.startswith("min_") else figures[rule] > highest] = number
+        return Verdict(first, texts)
+
+    return Step(name, list(limits), judge, edits=trial.texts is not None)
+
+
+def function_step(reference: str) -> Step:
+    """Make the Step of a user's function, which takes a RecordBatch and returns True for each row to keep."""
+    function = load_filter(reference)
+
+    def judge(documents: Documents) -> Verdict:
+        batch = documents.columns
+        try:
+            answer = function(batch)
+        except (Exception, SystemExit) as error:
+            raise SettingsError(f"The filter {reference} failed: {describe_error(error)}") from error
+        try:
+            if len(keep := _booleans(answer)) != len(batch):
+                raise ValueError(f"{len(keep):,} values for {len(batch):,} rows")
+        except ValueError as error:
+            raise SettingsError(
+                f"The filter {reference} returned {one_line(error)}.\n"
+                f"It must return one boolean per row, True to keep it.{_definition(function)}"
+            ) from None
+        return Verdict(~keep)
+
+    return Step(reference, ["rejected"], judge)
+
+
+def _booleans(answer: Any) -> Array:
+    """Convert an answer to a numpy array, or raise ValueError with what it is instead."""
+    if isinstance(answer, pa.ChunkedArray):
+        answer = answer.combine_chunks()
+    if isinstance(answer, pa.Array):
+        if answer.null_count:
+            raise ValueError("nulls, which fill_null(False) would replace")
+        if answer.type != pa.bool_():
+            raise ValueError(f"values of type {answer.type}")
+        bits = np.unpackbits(np.frombuffer(answer.buffers()[1] or b"", np.uint8), bitorder="little")
+        return bits[answer.offset : answer.offset + len(answer)].view(bool)
+    if isinstance(answer, list | tuple):
+        for value in answer:
+            if not isinstance(value, bool | np.bool_):
+                raise ValueError("nulls" if value is None else f"values of type {type(value).__name__}")
+        return np.array(answer, bool)
+    if isinstance(answer, pa.RecordBatch | pa.Table) or not hasattr(answer, "__array__"):
+        raise ValueError("None" if answer is None else f"an object of type {type(answer).__name__}")
+    if np.ma.is_masked(answer):
+        raise ValueError("masked values")
+    array = np.asarray(answer)
+    if array.ndim != 1:
+        raise ValueError(f"an array of shape {array.shape}")
+    if array.dtype == object:
+        return _booleans(array.tolist())
+    if array.dtype != bool:
+        raise ValueError(f"values of type {array.dtype}")
+    return array
+
+
+def _definition(function: Callable[..., Any]) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"\nIt is defined in {code.co_filename}, line {code.co_firstlineno}." if code else ""
