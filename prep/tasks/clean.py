@@ -78,9 +78,9 @@ def plan(settings: Settings, job: Job) -> Plan:
     def cleaner() -> "Cleaner":
         from prep.cleaning.chats import holds_chats
         from prep.cleaning.clean import Cleaner
+        from prep.cleaning.filter_steps import filter_step, function_step
         from prep.cleaning.minhash import Method, bands_for
         from prep.cleaning.screen import Screen
-        from prep.cleaning.steps import filter_step, function_step
         from prep.text.corpus import Corpus
 
         options = settings.dataset.options()

@@ -9,8 +9,9 @@ import pytest
 
 import prep
 from prep.cleaning import scan
+from prep.cleaning.filter_steps import filter_step, function_step
 from prep.cleaning.filters import FILTERS
-from prep.cleaning.steps import Documents, filter_step, function_step, run_steps
+from prep.cleaning.steps import Documents, run_steps
 from prep.core.settings import parse_settings
 from prep.text import corpus
 from prep.text.batch import Batch
