@@ -1,6 +1,7 @@
 """Compiles loops with numba. Importing this takes a third of a second, so only large jobs do.
 
-Each kernel has a numpy twin that gives the same bits, which small jobs and `engine=reference` use.
+It loads cached code through numba's internals. The public `cache=True` adds half a second and 70 MB to every
+process, which is a sixth of the CPU time of quantising 2 GB.
 """
 
 import contextlib
