@@ -7,7 +7,8 @@ from prep.core.sections import Bars, Table
 from prep.core.settings import Role, flag, group, key, list_of, location, number, one_of, positive, text
 from prep.engine.lineage import Correction
 from prep.engine.manifest import Manifest
-from prep.engine.phases import Unit, Units
+from prep.engine.parts import PartWriter, read_part
+from prep.engine.phases import Fold, Map, OrderedUnit, Position, Unit
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
 from prep.inspection.format import Format, FoundFile, Inspection, Span
@@ -15,9 +16,12 @@ from prep.stores.files import Input
 from prep.tasks.plugins import files_in
 from prep.tasks.task import Task
 
+Units = Map
+
 __all__ = [
     "Bars",
     "Correction",
+    "Fold",
     "Format",
     "FoundFile",
     "Input",
@@ -25,8 +29,12 @@ __all__ = [
     "Inspection",
     "Job",
     "Manifest",
+    "Map",
+    "OrderedUnit",
     "Outcome",
+    "PartWriter",
     "Plan",
+    "Position",
     "PrepError",
     "Role",
     "SettingsError",
@@ -48,6 +56,7 @@ __all__ = [
     "parse_count",
     "parse_size",
     "positive",
+    "read_part",
     "run",
     "text",
 ]

@@ -19,10 +19,10 @@ from prep.chat.turns import BadChat, Chat
 from prep.core.arrays import Array
 from prep.core.processes import Pool
 from prep.engine.manifest import FileEntry
-from prep.engine.phases import Unit
+from prep.engine.phases import Position, Unit
 from prep.engine.stage import Stage
 from prep.text.batch import Batch, Fault, LongText
-from prep.text.corpus import Corpus, Position, Rows
+from prep.text.corpus import Corpus, Rows
 from prep.text.report import FILTERED, RowCounts, RowSpan
 
 TRAINED = np.uint32(1 << 31)
@@ -226,7 +226,7 @@ class Chunks:
 
     def _chunks(self, start: Position) -> Iterator[Chunk]:
         for piece in self.corpus.units(start):
-            for number, read in enumerate(piece.chunks(), piece.position.chunk):
+            for number, read in enumerate(piece.batches(), piece.position.chunk):
                 yield piece.position._replace(chunk=number), read
 
     def _read_again(self, position: Position) -> Rows:

@@ -11,13 +11,14 @@ from prep.cleaning.stats import gather_stats
 from prep.cleaning.survey import survey
 from prep.cleaning.writing import Writer
 from prep.core.allocator import keep_freed_blocks
+from prep.core.errors import Damaged
+from prep.engine.executor import run_rank_share, run_remaining
 from prep.engine.layout import Layout
-from prep.engine.phases import run_rank_share, run_remaining
+from prep.engine.phases import Position
 from prep.engine.plan import Outcome
-from prep.engine.ranks import Team
-from prep.engine.spill.scratch import PREFIX, Damaged
+from prep.engine.spill.scratch import PREFIX
 from prep.engine.stage import Stage
-from prep.text.corpus import Position
+from prep.engine.team import Team
 
 
 @dataclass

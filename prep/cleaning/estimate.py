@@ -15,8 +15,9 @@ from prep.cleaning.stats import gather_stats
 from prep.cleaning.survey import survey
 from prep.engine.job import Job, Target
 from prep.engine.layout import Layout
+from prep.engine.phases import OrderedUnit, Position
 from prep.engine.stage import Stage
-from prep.text.corpus import Corpus, Position, Rows, Unit
+from prep.text.corpus import Corpus, Rows
 
 CHUNKS = 8
 
@@ -47,7 +48,7 @@ def estimate_funnel(job: Job, target: Target, screen: Screen, skip_bad: bool) ->
         yield f"       {reason}: {estimate}" + ", or more: a sample misses most pairs" * unseen
 
 
-def _sample(corpus: Corpus) -> list[Unit[Rows]]:
+def _sample(corpus: Corpus) -> list[OrderedUnit[Rows]]:
     """Choose the first chunk of pieces at even distances. Where pieces are few, take more chunks of each."""
     wanted, start, chosen = [corpus.size * (2 * n + 1) // (2 * CHUNKS) for n in range(CHUNKS)], 0, []
     for number, group in enumerate(corpus.groups):
@@ -65,5 +66,5 @@ def _sample(corpus: Corpus) -> list[Unit[Rows]]:
     return [_head(unit, count) for unit, count in chosen if count] or [_head(chosen[0][0], CHUNKS)]
 
 
-def _head(unit: Unit[Rows], chunks: int) -> Unit[Rows]:
-    return replace(unit, chunks=lambda: itertools.islice(unit.chunks(), chunks))
+def _head(unit: OrderedUnit[Rows], chunks: int) -> OrderedUnit[Rows]:
+    return replace(unit, batches=lambda: itertools.islice(unit.batches(), chunks))

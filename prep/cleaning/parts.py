@@ -20,11 +20,12 @@ import pyarrow as pa
 from prep.cleaning.minhash import HASHES, Keys, first_copies
 from prep.cleaning.screen import EXAMPLES, ROW, ScreenedChunk
 from prep.core.arrays import Array
+from prep.core.errors import Damaged
+from prep.engine.phases import Position
 from prep.engine.spill.arrays import checksum
-from prep.engine.spill.scratch import PREFIX, Damaged, read_into
+from prep.engine.spill.scratch import PREFIX, read_into
 from prep.engine.stage import Stage
 from prep.text.arrow import with_texts
-from prep.text.corpus import Position
 
 DECISION = np.dtype([("kept_row", "<i8"), ("similarity", "<f4")])
 """For each row, the kept row that it duplicates, or else its own number."""

@@ -16,19 +16,20 @@ from prep.cleaning.screen import Screen
 from prep.core.errors import InputError
 from prep.core.progress import Progress
 from prep.engine.layout import Layout
+from prep.engine.phases import OrderedUnit, Position
 from prep.engine.stage import Stage
 from prep.text.batch import Batch
-from prep.text.corpus import Corpus, Position, RowPosition, Rows, Unit, read_units
+from prep.text.corpus import Corpus, RowPosition, Rows, read_units
 from prep.text.report import RowCounts, RowSpan
 
 BLOCK_BYTES = 32 << 20
 """As the source stores them."""
 PART_BYTES, PART_ROWS = 128 << 20, 1 << 16
 
-Block = list[Unit[Rows]]
+Block = list[OrderedUnit[Rows]]
 
 
-def blocks_of(units: Iterable[Unit[Rows]]) -> Iterator[Block]:
+def blocks_of(units: Iterable[OrderedUnit[Rows]]) -> Iterator[Block]:
     block, size = Block(), 0
     for unit in units:
         block.append(unit)
@@ -51,7 +52,7 @@ def scan(stage: Stage, screen: Screen, blocks: Iterable[Block], layout: Layout, 
     begun, count = deque[_Begun](), 0
     progress = Progress("Reading", screen.corpus.size // layout.world_size)
 
-    def unread() -> Iterator[Unit[Rows]]:
+    def unread() -> Iterator[OrderedUnit[Rows]]:
         nonlocal count
         for number, block in enumerate(blocks):
             count += 1

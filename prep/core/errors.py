@@ -35,6 +35,13 @@ class OutputError(PrepError):
     """The output cannot be written, or would be wrong."""
 
 
+class Damaged(OutputError):
+    """A part that fails its checksum, or is gone."""
+
+    def __init__(self) -> None:
+        super().__init__("A work file was damaged. Run the same command again to redo it.")
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     """Return a sentence that suggests the closest known word, or an empty string."""
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)

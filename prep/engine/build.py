@@ -1,6 +1,7 @@
 """Carries out a plan: decide what each target needs, run the work, and commit it."""
 
 import contextlib
+import functools
 import logging
 import os
 import shutil
@@ -8,18 +9,20 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from prep.core.errors import ConflictError, InputUnavailable, OutputError, PrepError
+from prep.core.errors import ConflictError, Damaged, InputUnavailable, OutputError, PrepError
 from prep.core.names import some
 from prep.core.quantities import show_size
 from prep.engine.claim import Claim, has_progress, mark_refused
 from prep.engine.decide import Decider, Match
+from prep.engine.executor import complete
 from prep.engine.job import InputHasher, Job, inputs_to_hash
 from prep.engine.locks import folder_lock
 from prep.engine.manifest import WORK, Manifest
 from prep.engine.output import FileChecks
-from prep.engine.phases import run_rank_share, run_remaining
+from prep.engine.phases import Phase
 from prep.engine.plan import Plan
 from prep.engine.publish import Work, library_versions, publish
+from prep.engine.ranks import run_as_rank
 from prep.engine.stage import Stage
 
 log = logging.getLogger(__name__)
@@ -65,8 +68,8 @@ def produce(job: Job, plan: Plan, on_finishing: Callable[[], None] = lambda: Non
         _check_space(job, stages)
 
         # Run this rank's share. The last rank to end goes on, and the others stop here.
-        if job.layout.world_size > 1:
-            _run_share(job, plan, stages)
+        phases = _phases(plan, stages)
+        done = _run_share(job, plan, phases, stages) if job.layout.world_size > 1 else 0
         seconds = time.monotonic() - started
         with folder_lock(job.out):
             missing = {
@@ -80,9 +83,8 @@ def produce(job: Job, plan: Plan, on_finishing: Callable[[], None] = lambda: Non
         for stage in stages if job.layout.world_size > 1 else ():
             stage.refresh()
         hasher = stack.enter_context(contextlib.closing(_hasher(stages)))
-        for stage in stages:
-            if units := plan.units_of(stage.target):
-                run_remaining(stage, units)
+        for make in phases[done:]:
+            complete(*make(), stages)
         outcomes = plan.finish(stages)
         hashes = _recorded_hashes(stages) | hasher.hashes()
         for stage in stages:
@@ -169,7 +171,9 @@ def _begin(decider: Decider, claim: Claim) -> Iterator[Work]:
     try:
         yield Work(decider, claim, stage, comparison)
     except PrepError as error:
-        if not isinstance(error, InputUnavailable | ConflictError) and not error.temporary:
+        if isinstance(error, Damaged):
+            stage.discard_parts()
+        if not isinstance(error, InputUnavailable | ConflictError | Damaged) and not error.temporary:
             mark_refused(stage.folder)
         if not (isinstance(error, OutputError) and error.temporary):  # else the store itself has failed
             with contextlib.suppress(OSError, PrepError):
@@ -202,12 +206,25 @@ def _check_space(job: Job, stages: Sequence[Stage]) -> None:
         )
 
 
-def _run_share(job: Job, plan: Plan, stages: Sequence[Stage]) -> None:
+def _phases(plan: Plan, stages: Sequence[Stage]) -> list[Callable[[], tuple[Phase, Stage]]]:
+    """Return a function for each phase, which makes it once, and names the stage that has its journal."""
+
+    def later(make: Callable[[Sequence[Stage]], Phase], stage: Stage) -> Callable[[], tuple[Phase, Stage]]:
+        return functools.cache(lambda: (make(stages), stage))
+
+    def given(units: Phase) -> Callable[[Sequence[Stage]], Phase]:
+        return lambda stages: units
+
+    first = [later(given(units), stage) for stage in stages if (units := plan.units_of(stage.target))]
+    return first + [later(make, stages[0]) for make in plan.phases]
+
+
+def _run_share(
+    job: Job, plan: Plan, phases: Sequence[Callable[[], tuple[Phase, Stage]]], stages: Sequence[Stage]
+) -> int:
     layout = job.layout
     with contextlib.closing(_hasher(stages, slice(layout.rank, None, layout.world_size))) as hasher:
-        for stage in stages:
-            if units := plan.units_of(stage.target):
-                run_rank_share(stage, units, layout)
+        done = run_as_rank(phases, stages)
         if plan.share:
             plan.share(stages, layout)
         if hashes := hasher.hashes():
@@ -215,6 +232,7 @@ def _run_share(job: Job, plan: Plan, stages: Sequence[Stage]) -> None:
             stages[0].record("input hashes", inputs=stages[0].target.inputs_digest, hashes=hashes)
     for stage in stages:
         stage.flush()
+    return done
 
 
 def _hasher(stages: Sequence[Stage], share: slice = slice(None)) -> InputHasher:

@@ -1,36 +1,52 @@
-"""Keyed units: work that the engine divides among threads and ranks, journals, and resumes."""
+"""What a task hands to the engine: the artifacts to make, and the phases that make them.
+
+A phase is a `Map` or a `Fold`. It says what the work is, and never where it runs: that is up to an executor.
+"""
+
+from __future__ import annotations
 
 import itertools
-import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
-from prep.core.errors import OutputError
-from prep.core.names import printable
-from prep.core.progress import Progress
-from prep.core.threads import ordered_map
-from prep.engine.journal import Record
-from prep.engine.layout import Layout
 from prep.engine.manifest import FileEntry
 from prep.engine.stage import Stage
 
+if TYPE_CHECKING:
+    from prep.engine.parts import StoredBatch
+    from prep.engine.stream import Stream
+
 T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The finished files of one artifact, and its figures."""
+
+    files: Sequence[FileEntry]
+    """In the order of publication: the file that scripts test for comes last."""
+    stats: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Unit(Generic[T]):
     key: str
-    """Unique in the job, and the same whatever the workers and ranks."""
+    """Unique among all phases of the job, and the same whatever the workers and ranks."""
     item: T
-    """What `Units.run` needs to do it."""
+    """What `Map.run` needs to do it."""
     files: Sequence[str] = ()
-    """For a unit that returns nothing: the files that it writes. It is done when they are intact."""
+    """For a unit that returns nothing: the files or parts that it writes. It is done when they are intact."""
 
 
 @dataclass(frozen=True)
-class Units(Generic[T]):
+class Map(Generic[T]):
+    """Units that may run anywhere, in any order and more than once.
+
+    Later phases find what they returned in `stage.unit_results`, and their files and parts in `stage.unit_files`.
+    """
+
     source: Callable[[], Iterable[Unit[T]]]
     """Yields the units in order. It may be lazy, and is called more than once."""
     run: Callable[[Stage, T], Any] | None = None
@@ -40,72 +56,102 @@ class Units(Generic[T]):
     total: int | None = None
     """How many there are, for the progress bar and for `contiguous`."""
     contiguous: bool = False
-    """Give each rank one run of units, instead of every so many."""
+    """Give each rank consecutive units, instead of every so many."""
     ahead: int = 64
     """Units begun per thread before the oldest is waited for. Lower it if an item holds much data."""
+    threads: int | None = None
+    """The most units that a process runs at once, if their memory sets a limit."""
+    label: str = "Working"
 
 
-def run_rank_share(stage: Stage, units: Units[T], layout: Layout) -> None:
-    """Do this rank's units, less those that are done."""
-    if units.contiguous and units.total is not None:
-        own = layout.contiguous_share(units.total)
-    else:
-        own = range(layout.rank, 2**63 - 1 if units.total is None else units.total, layout.world_size)
-    _run(
-        stage,
-        units,
-        itertools.islice(units.source(), own.start, own.stop, own.step),
-        units.total and len(own),
-    )
+class Position(NamedTuple):
+    """A point between two batches: a group of units, such as a file, a unit of the group, and its batches so far."""
+
+    group: int = 0
+    piece: int = 0
+    chunk: int = 0
 
 
-def run_remaining(stage: Stage, units: Units[T]) -> None:
-    """Do every unit that is not done, and give the stage the files and results of all, in order."""
-    records = _run(stage, units, units.source(), units.total)
-    for unit in units.source():
-        if unit.key in stage.unit_results:
-            raise ValueError(f"Two units have the key {unit.key!r}.")
-        if (files := _finished_files(stage, unit, records)) is None:
-            raise OutputError(f"The files of {printable(unit.key)} are missing. Run the same command again.")
-        stage.unit_files += files
-        stage.unit_results[unit.key] = records.get(unit.key, {}).get("result")
+@dataclass(frozen=True)
+class OrderedUnit(Generic[T]):
+    """A unit of a Fold, or the rest of one. Ranks divide the units, and threads their batches."""
+
+    position: Position
+    source_bytes: int
+    batches: Callable[[], Iterator[Callable[[], T]]]
+    """Yields a function for each batch, which any thread may call. The batches are the same each time."""
+    remote: bool = False
+    """Whether any unit of its source is read over a network."""
+    prefetch: Callable[[], None] | None = None
+    """Starts fetching the unit's bytes in the background."""
+
+    def after(self, count: int) -> Self:
+        """Return this unit without its first `count` batches."""
+        position = self.position._replace(chunk=self.position.chunk + count)
+        return replace(self, position=position, batches=lambda: itertools.islice(self.batches(), count, None))
 
 
-def _run(stage: Stage, units: Units[T], chosen: Iterable[Unit[T]], total: int | None) -> dict[str, Record]:
-    records = {record["key"]: record for record in stage.records("unit")}
-
-    def is_done(unit: Unit[T]) -> bool:
-        return _finished_files(stage, unit, records) is not None
-
-    if units.run_many:
-        pending = (unit.item for unit in chosen if not is_done(unit))
-        for first in pending:  # not called with nothing to do, since it may load a model
-            units.run_many(stage, itertools.chain([first], pending))
-        return records
-
-    def run(unit: Unit[T]) -> None:
-        assert units.run, "Units needs run or run_many"
-        if not is_done(unit):
-            with stage.kept_by_this_thread() as names:
-                result = units.run(stage, unit.item)
-            if not unit.files:
-                stage.record("unit", key=unit.key, files=names, result=result)
-                records[unit.key] = {"files": names, "result": json.loads(json.dumps(result))}
-        progress.advance(1)
-
-    with (
-        Progress("Working", total, "units") as progress,
-        closing(ordered_map(run, chosen, stage.job.workers, units.ahead, stage.stopping)) as done,
-    ):
-        for _ in done:
-            pass
-    stage.stopping.clear()
-    return records
+Demand = Callable[[], int | None]
+"""Estimates the source bytes that are still needed after the results taken so far. None means all."""
 
 
-def _finished_files(stage: Stage, unit: Unit[T], records: dict[str, Record]) -> list[FileEntry] | None:
-    """Return a unit's files, or None if it has not run or one of them is damaged."""
-    if not unit.files and unit.key not in records:
-        return None
-    entries = [stage.finished(name) for name in unit.files or records[unit.key]["files"]]
-    return [entry for entry in entries if entry] if all(entries) else None
+class Schedule(Protocol):
+    def __call__(
+        self, units: Iterator[OrderedUnit[T]], work: Callable[[T], R], workers: int, demand: Demand
+    ) -> Generator[tuple[Position, R], None, None]:
+        """Apply `work` to every batch on threads, and yield each result in order with the position after it."""
+
+
+class Feed(Protocol):
+    """What a Fold's consumer reads from."""
+
+    def stream(self, stage: Stage) -> Stream:
+        """Open a set of growing files. Where ranks share the writing, its `append` only assigns places."""
+
+    def results(
+        self, start: Position, demand: Demand = ..., run: Callable[[Any], Any] | None = None
+    ) -> Generator[tuple[Position, Any], None, None]:
+        """Yield each batch's result with the position after it. Call it once, and close it to stop the work.
+
+        `run` replaces `Fold.run` for the batches that this process computes, to skip what the consumer will drop.
+        """
+
+    def passed(self, position: Position) -> None:
+        """Say that a checkpoint covers all before this position, so that no rank computes or keeps it again."""
+
+
+@dataclass(frozen=True)
+class Fold(Generic[T, R]):
+    """Batches that are computed anywhere, and one consumer that sees their results in order.
+
+    In one process the results pass through memory. Ranks store them as parts, which one rank consumes meanwhile.
+    """
+
+    key: str
+    """Its name in `stage.unit_results`. Results that were stored under the same key are reused."""
+    source: Callable[[Position], Iterable[OrderedUnit[T]]]
+    """Yields the units from a position on, the first without the batches before it."""
+    run: Callable[[T], R]
+    """Computes one batch, on any thread."""
+    consume: Callable[[Feed], Sequence[Outcome]]
+    """Resumes from its stream's checkpoint, takes results, and returns the files and JSON data of each stage."""
+    store: Callable[[R], tuple[Any, dict[str, Any]]] = lambda result: (result, {})
+    """Turns a result into the data and the arrays of `PartWriter.add`."""
+    load: Callable[[StoredBatch], R] = lambda batch: batch.data
+    """The reverse. Leave large arrays unread, and pass them to `Stream.append`."""
+    source_bytes: int = 0
+    """Those of all units."""
+    shares_writing: bool = False
+    """Ranks write the files that the consumer appends to, each a whole file. Set it if there are many."""
+    budget: int | None = None
+    """About how much the consumer needs before it stops. Ranks stop there too, by their own estimate."""
+    measure: Callable[[R], tuple[int, int]] = lambda result: (0, 0)
+    """Returns a result's amount, in the unit of `budget`, and its source bytes."""
+    version: Callable[[Position], Any] = lambda position: None
+    """JSON data for what a batch depends on beyond the job's identity, for a target that `tracks_inputs`."""
+    schedule: Schedule | None = None
+    """Replaces the plain one, as readers of text do to prefetch."""
+
+
+Units = Map
+Phase = Map[Any] | Fold[Any, Any]

@@ -6,31 +6,21 @@ from typing import Any
 
 from prep.engine.job import Job, Target
 from prep.engine.layout import Layout
-from prep.engine.manifest import FileEntry
-from prep.engine.phases import Units
+from prep.engine.phases import Outcome, Phase, Units
 from prep.engine.stage import Stage
 
 __all__ = ["Job", "Outcome", "Plan", "Target"]
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """The finished files of one artifact, and its figures."""
-
-    files: Sequence[FileEntry]
-    """In the order of publication: the file that scripts test for comes last."""
-    stats: dict[str, Any]
-
-
 def collect_units(stages: Sequence[Stage]) -> list[Outcome]:
-    """Publish the units' files in their order, with the sums of the counts that they returned."""
+    """Publish the units' files, less the parts, in their order, with the sums of the counts that they returned."""
     outcomes = []
     for stage in stages:
         totals: dict[str, Any] = {}
         for counts in filter(None, stage.unit_results.values()):
             for name, count in counts.items():
-                totals[name] = totals.get(name, 0) + count
-        outcomes.append(Outcome(stage.unit_files, totals))
+                totals[name] = totals[name] + count if name in totals else count
+        outcomes.append(Outcome([entry for entry in stage.unit_files if entry.sha256], totals))
     return outcomes
 
 
@@ -49,6 +39,11 @@ class Plan:
     """Why a part of the request cannot be made. The rest is finished first, and then the job fails."""
     units: Units[Any] | Mapping[str, Units[Any]] | None = None
     """The bulk of the work. With several targets, a table by their names."""
+    phases: Sequence[Callable[[Sequence[Stage]], Phase]] = ()
+    """Each is called once those before it are complete, on every rank, and so must be quick and write nothing.
+
+    A Map runs with the first stage, and the outcomes of a Fold go to all. They follow `units`.
+    """
 
     def units_of(self, target: Target) -> Units[Any] | None:
         return self.units.get(target.name) if isinstance(self.units, Mapping) else self.units

@@ -1,103 +1,259 @@
-"""Lets one rank lead while the others still run: it does the ordered work, and they take over part of its share.
+"""The executor of ranks: processes that Slurm or torchrun starts, and that meet only in the stage's folder.
 
-Nothing depends on a leader for correctness. Without one, the finishing step does the ordered work.
+Each rank does its share of the first phase. Those that run at once then go through the later phases together.
+Nothing depends on that: ranks may run in turn or die, and the last to end completes whatever is missing.
 """
 
 import contextlib
 import json
+import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
+from prep.core.progress import Progress
+from prep.engine import executor
 from prep.engine.claim import Claim
-from prep.engine.locks import folder_lock, held_locks
+from prep.engine.layout import Layout
+from prep.engine.locks import Lock, folder_lock, held_locks
+from prep.engine.phases import Fold, Map, Outcome, Phase
 from prep.engine.stage import Stage
 
-_REREAD_SECONDS = 1.0
-_LONGEST_PAUSE = 2.0
+_REREAD_SECONDS = 0.25
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.03, 2.0
+_POLLING_SHARE = 0.02
+"""The most of its time that a waiting rank spends looking, which is slow on a network file system."""
 
 
-class _Leader(NamedTuple):
-    rank: int
-    process: str
+class _RankMissing(Exception):
+    """A rank has not started or has died, so it will come later and go on from here."""
+
+
+def run_as_rank(phases: Sequence[Callable[[], tuple[Phase, Stage]]], stages: Sequence[Stage]) -> int:
+    """Do this rank's share of each phase for as long as all ranks keep up. Return how many phases are complete."""
+    team, done = Team(stages), 0
+    with contextlib.suppress(_RankMissing), contextlib.closing(team):
+        for make in phases:
+            phase, stage = make()
+            is_last = done == len(phases) - 1
+            if isinstance(phase, Map):
+                team.map([(stage, phase)], is_last)
+            else:
+                team.fold(phase, is_last)
+            if is_last:
+                break
+            executor.complete(phase, stage, stages)
+            done += 1
+    return done
 
 
 class Team:
     """One rank's view of the ranks of its job."""
 
-    def __init__(self, stage: Stage) -> None:
-        self._stage, self._claim = stage, Claim(stage.job, stage.target)
-        self._lock = self._claim.team_lock("leader")
-        self._notice = self._lock.path.with_suffix(".json")
-        self._leader: _Leader | None = None
-        self._read_at = 0.0
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self._stages, self._stage = stages, stages[0]
+        self._claim, self._layout = Claim(stages[0].job, stages[0].target), stages[0].job.layout
+        self._share = self._layout
+        """This rank's place among those that divide the next phase."""
+        self._meetings = 0
+        self._arrived: Lock | None = None
+        """Held from one meeting to the next. Its name tells the others how far this rank has come."""
 
-    def try_to_lead(self) -> bool:
-        """Become the leader if there is none, and every other rank is running or done.
+    def close(self) -> None:
+        if self._arrived:
+            self._arrived.release()
 
-        The lead lasts until the stage closes, since the finishing step continues the leader's files.
-        """
-        layout = self._stage.job.layout
+    def map(self, maps: Sequence[tuple[Stage, Map[Any]]], is_last: bool) -> None:
+        """Do this rank's units. Unless nothing follows, wait for the others', and see to it that none is missing."""
+        for stage, units in maps:
+            executor.run_rank_share(stage, units, self._share)
+        if is_last:
+            return
+        self._meet()
+        for stage, units in maps:
+            if not executor.is_complete(stage, units):
+                with self._holding("rest"):
+                    executor.run_rank_share(stage, units)
+
+    def fold(self, fold: Fold[Any, Any], is_last: bool) -> None:
+        """Compute this rank's units, and consume the results of all if no other rank does."""
+        from prep.engine.feed import store_share  # it needs numpy
+
+        lock = self._claim.team_lock(f"fold-{self._meetings}")
+        share = _FoldShare(self._stage, self._share, lock)
+        if not executor.folded(fold, self._stages):
+            try:
+                if self._try_to_consume(lock, share):
+                    self._consume(fold, share)
+                    share.announce(consuming=False, ended=True)
+                else:
+                    total = (fold.budget or fold.source_bytes) // self._share.world_size
+                    unit = "bytes" if fold.budget is None else "of the budget"
+                    with Progress(f"Rank {self._layout.rank}", total, unit) as progress:
+                        store_share(self._stage, fold, self._share, share, progress.advance)
+            finally:
+                lock.release()
+        if is_last and not fold.shares_writing:
+            return
+        self._meet()  # the consumer takes this to mean that we store no more parts
+        with self._holding("rest"):
+            outcomes = executor.folded(fold, self._stages) or self._consume_alone(fold)
+        pairs = zip(self._stages, outcomes, strict=True)
+        self.map([(stage, executor.writing_map(each, self._stages)) for stage, each in pairs], is_last)
+
+    def _try_to_consume(self, lock: Lock, share: "_FoldShare") -> bool:
+        """Become the consumer if there is none, and every other rank is running or done."""
         with folder_lock(self._stage.job.out):
-            if not self._lock.acquire():
+            if not lock.acquire():
                 return False
-            self._stage.on_close(self._lock.release)
-            self._notice.unlink(missing_ok=True)
-            if len(self._claim.running_ranks() | self._claim.done_ranks()) < layout.world_size:
-                self._lock.release()
+            try:
+                self._running()
+            except _RankMissing:
+                share.announce(consuming=False)
+                lock.release()
                 return False
-            self._leader = _Leader(layout.rank, self._stage.process)
-            self._notice.write_text(json.dumps(self._leader))
-        self._stage.refresh()  # an earlier leader may have gone on since the stage was opened
+            share.announce(consuming=True)
+        self._refresh()  # an earlier consumer may have gone on since the stage was opened
         return True
 
-    def leading_rank(self) -> int | None:
-        """Return the leader's rank, once there is one. A leader that was restarted is noticed after a moment."""
-        if self._leader is None or time.monotonic() - self._read_at > _REREAD_SECONDS:
-            self._read_at = time.monotonic()
-            with contextlib.suppress(FileNotFoundError, ValueError):  # it may be half written
-                self._leader = _Leader(*json.loads(self._notice.read_bytes()))
-        return self._leader.rank if self._leader else None
+    def _consume(self, fold: Fold[Any, Any], share: "_FoldShare") -> None:
+        """Consume on this thread, while another stores this rank's units like any other rank's."""
+        from prep.engine.feed import PartFeed, store_share
 
-    def take(self, number: int) -> bool:
-        """Take one of the leader's units. Of all the ranks that ask, the leader included, the first gets it."""
-        try:
-            open(self._stage.folder / self._marker(number), "x").close()
-        except FileExistsError:
-            return False
-        return True
-
-    def forget(self, number: int) -> None:
-        """Delete the marker of a unit that every rank has passed."""
-        (self._stage.folder / self._marker(number)).unlink(missing_ok=True)
-
-    def others_running(self) -> bool:
+        if executor.folded(fold, self._stages):
+            return
         with folder_lock(self._stage.job.out):
-            return bool(self._claim.running_ranks() - {self._stage.job.layout.rank})
+            alone = self._running() == [self._layout.rank]
+        if alone:
+            self._consume_alone(fold)
+            return
+
+        def wait(number: int) -> bool:
+            share.forget_before(number)
+            started = time.monotonic()
+            if own.done():
+                own.result()
+                with folder_lock(self._stage.job.out):
+                    if self._behind(self._meetings + 1) == {self._layout.rank}:
+                        self._running()
+                        return False
+            _pause(time.monotonic() - started)
+            return True
+
+        with ThreadPoolExecutor(1) as pool:
+            own = pool.submit(store_share, self._stage, fold, self._share, share, lambda amount: None)
+            try:
+                executor.consume(fold, self._stages, PartFeed(self._stage, fold, wait, fold.shares_writing))
+            finally:
+                share.stopped.set()
+
+    def _consume_alone(self, fold: Fold[Any, Any]) -> list[Outcome]:
+        from prep.engine.feed import PartFeed
+
+        return executor.consume(fold, self._stages, PartFeed(self._stage, fold, lambda number: False))
+
+    def _meet(self) -> None:
+        """Wait for the running ranks to come this far, and read what they have recorded."""
+        for stage in self._stages:
+            stage.flush()
+        self._meetings += 1
+        with folder_lock(self._stage.job.out):
+            self.close()
+            self._arrived = self._claim.team_lock(f"at-{self._meetings}-{self._layout.rank}")
+            self._arrived.acquire()
+
+        def all_arrived() -> bool:
+            running = self._running()
+            self._share = Layout(running.index(self._layout.rank), len(running))
+            return not self._behind(self._meetings)
+
+        self._poll(all_arrived)
+        self._refresh()
+
+    def _running(self) -> list[int]:
+        """List the running ranks. Raise unless all others are done."""
+        running = self._claim.running_ranks() | {self._layout.rank}
+        if len(running | self._claim.done_ranks()) < self._layout.world_size:
+            raise _RankMissing
+        return sorted(running)
+
+    def _behind(self, meeting: int) -> set[int]:
+        """Return the running ranks that have not reached a meeting."""
+        prefix = self._claim.team_lock("at-").path.stem
+        held = [name for name in held_locks(self._stage.folder) if name.startswith(prefix)]
+        places = [name.removeprefix(prefix).split("-") for name in held]
+        arrived = {int(rank) for number, rank in places if int(number) >= meeting}
+        return (self._claim.running_ranks() | {self._layout.rank}) - arrived
 
     @contextlib.contextmanager
-    def holding(self, role: str) -> Iterator[None]:
+    def _holding(self, role: str) -> Iterator[None]:
         """Wait until no other rank has a role, and have it for the block. A rank that dies gives it up."""
         lock = self._claim.team_lock(role)
         try:
             self._poll(lock.acquire)
+            self._refresh()
             yield
+            for stage in self._stages:
+                stage.flush()
         finally:
             lock.release()
 
-    def wait_until_free(self, prefix: str) -> None:
-        """Wait until no rank has a role whose name begins with `prefix`."""
-        start = self._claim.team_lock(prefix).path.stem
-        self._poll(lambda: not any(name.startswith(start) for name in held_locks(self._stage.folder)))
+    def _refresh(self) -> None:
+        for stage in self._stages:
+            stage.refresh()
 
     def _poll(self, succeeds: Callable[[], bool]) -> None:
-        pause = 0.02
         while True:
+            started = time.monotonic()
             with folder_lock(self._stage.job.out):
                 if succeeds():
                     return
-            time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE))
+            _pause(time.monotonic() - started)
 
-    def _marker(self, number: int) -> str:
-        assert self._leader
-        return f"taken-{number}@{self._leader.process}"
+
+def _pause(looking: float) -> None:
+    time.sleep(min(max(_SHORTEST_PAUSE, looking / _POLLING_SHARE), _LONGEST_PAUSE))
+
+
+class _FoldShare:
+    """Every Nth unit. The consumer has less time for its own, so a rank that is ahead of it takes those too."""
+
+    def __init__(self, stage: Stage, layout: Layout, lock: Lock) -> None:
+        self._stage, self._layout, self._path = stage, layout, lock.path.with_suffix(".json")
+        self._notice: dict[str, Any] = {}
+        self._read_at, self._forgotten = 0.0, 0
+        self.stopped = threading.Event()
+
+    def announce(self, consuming: bool, ended: bool = False) -> None:
+        self._notice = {"rank": self._layout.rank, "process": self._stage.process} if consuming else {}
+        self._path.write_text(json.dumps(self._notice | {"ended": ended}))
+
+    def takes(self, number: int, is_small: bool) -> bool:
+        owner, consumer = number % self._layout.world_size, self._read()
+        if owner != consumer.get("rank"):
+            return owner == self._layout.rank
+        if not (is_small or owner == self._layout.rank):
+            return False
+        try:  # of all the ranks that ask, the first gets it
+            open(self._stage.folder / f"taken-{number}@{consumer['process']}", "x").close()
+        except FileExistsError:
+            return False
+        return True
+
+    def forget_before(self, number: int) -> None:
+        """Delete the markers that every rank has passed, now that the units before this one are consumed."""
+        for passed in range(self._forgotten, number - self._layout.world_size):
+            if passed % self._layout.world_size == self._layout.rank:
+                (self._stage.folder / f"taken-{passed}@{self._stage.process}").unlink(missing_ok=True)
+            self._forgotten = passed
+
+    def is_over(self) -> bool:
+        return self.stopped.is_set() or self._read().get("ended", False)
+
+    def _read(self) -> dict[str, Any]:
+        if not self._notice or time.monotonic() - self._read_at > _REREAD_SECONDS:
+            self._read_at = time.monotonic()
+            with contextlib.suppress(FileNotFoundError, ValueError):  # it may be half written
+                self._notice = json.loads(self._path.read_bytes())
+        return self._notice

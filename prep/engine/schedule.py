@@ -1,21 +1,25 @@
-"""Runs the chunks of many pieces on several threads, and returns their results in order."""
+"""Runs the batches of ordered units on several threads, and returns their results in order."""
 
+import functools
 import threading
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from prep.engine.phases import Demand, OrderedUnit, Position
+
+T = TypeVar("T")
 R = TypeVar("R")
 
 _AHEAD = 4
-"""How many chunks per worker may be running or waiting to be consumed."""
+"""How many batches per worker may be running or waiting to be consumed."""
 
 
 @dataclass
-class _OpenPiece(Generic[R]):
-    """A piece being read. One thread at a time advances it, and any number work on its chunks."""
+class _OpenUnit(Generic[R]):
+    """A unit being read. One thread at a time advances it, and any number work on its batches."""
 
-    chunks: Iterator[Callable[[], R]]
+    batches: Iterator[Callable[[], R]]
     busy: bool = False
     ended: bool = False
     begun: int = 0
@@ -23,14 +27,29 @@ class _OpenPiece(Generic[R]):
     results: dict[int, R | BaseException] = field(default_factory=dict)
 
 
-def in_order(
-    pieces: Iterator[Iterator[Callable[[], R]]], workers: int, waits: bool = False
-) -> Generator[R, None, None]:
-    """Yield each chunk's result in order. An error is raised only when its chunk is reached.
+def run_in_order(
+    units: Iterator[OrderedUnit[T]], work: Callable[[T], R], workers: int, demand: Demand
+) -> Generator[tuple[Position, R], None, None]:
+    """The `Schedule` of units that need no prefetching."""
 
-    `waits` says that taking the next piece may block, so an extra thread does that.
+    def run(batch: Callable[[], T], after: Position) -> tuple[Position, R]:
+        return after, work(batch())
+
+    def tasks(unit: OrderedUnit[T]) -> Iterator[Callable[[], tuple[Position, R]]]:
+        for count, batch in enumerate(unit.batches(), unit.position.chunk + 1):
+            yield functools.partial(run, batch, unit.position._replace(chunk=count))
+
+    return in_order(map(tasks, units), workers)
+
+
+def in_order(
+    units: Iterator[Iterator[Callable[[], R]]], workers: int, waits: bool = False
+) -> Generator[R, None, None]:
+    """Yield each batch's result in order. An error is raised only when its batch is reached.
+
+    `waits` says that taking the next unit may block, so an extra thread does that.
     """
-    schedule = _Schedule(pieces, workers)
+    schedule = _Schedule(units, workers)
     threads = [threading.Thread(target=schedule.work, args=(True, not waits)) for _ in range(workers)]
     threads += [threading.Thread(target=schedule.work, args=(False, True))] if waits else []
     try:
@@ -46,25 +65,25 @@ def in_order(
 
 
 class _Schedule(Generic[R]):
-    def __init__(self, pieces: Iterator[Iterator[Callable[[], R]]], workers: int) -> None:
-        self._pieces, self._workers = pieces, workers
-        self._open_pieces: list[_OpenPiece[R]] = []
+    def __init__(self, units: Iterator[Iterator[Callable[[], R]]], workers: int) -> None:
+        self._units, self._workers = units, workers
+        self._open_units: list[_OpenUnit[R]] = []
         self._change = threading.Condition()
         self._opening = self._ended = self._stopped = False
 
     def take(self) -> tuple[R] | None:
         with self._change:
-            while self._open_pieces or not self._ended:
-                piece = self._open_pieces[0] if self._open_pieces else None
-                if piece and piece.taken in piece.results:
-                    result = piece.results.pop(piece.taken)
-                    piece.taken += 1
+            while self._open_units or not self._ended:
+                unit = self._open_units[0] if self._open_units else None
+                if unit and unit.taken in unit.results:
+                    result = unit.results.pop(unit.taken)
+                    unit.taken += 1
                     self._change.notify_all()
                     if isinstance(result, BaseException):
                         raise result
                     return (result,)
-                if piece and piece.ended and piece.taken == piece.begun:
-                    del self._open_pieces[0]
+                if unit and unit.ended and unit.taken == unit.begun:
+                    del self._open_units[0]
                     self._change.notify_all()
                 else:
                     self._change.wait()
@@ -82,17 +101,17 @@ class _Schedule(Generic[R]):
     def _next_job(self, advances: bool, opens: bool) -> Callable[[], None] | None:
         with self._change:
             while not self._stopped:
-                held = [max(1, piece.begun - piece.taken + piece.busy) for piece in self._open_pieces]
+                held = [max(1, unit.begun - unit.taken + unit.busy) for unit in self._open_units]
                 room = sum(held) < _AHEAD * self._workers
-                for place, piece in enumerate(self._open_pieces if advances else ()):
-                    # Later pieces may fill the window, so the first has room of its own.
+                for place, unit in enumerate(self._open_units if advances else ()):
+                    # Later units may fill the window, so the first has room of its own.
                     may_grow = room or (place == 0 and held[0] <= self._workers)
-                    if may_grow and not (piece.busy or piece.ended):
-                        piece.busy = True
+                    if may_grow and not (unit.busy or unit.ended):
+                        unit.busy = True
                         self._change.notify_all()
-                        return lambda: self._advance(piece)
-                # Pieces that are opened before they are needed would fill the window and idle the workers.
-                needed = all(piece.busy or piece.ended for piece in self._open_pieces)
+                        return lambda: self._advance(unit)
+                # Units that are opened before they are needed would fill the window and idle the workers.
+                needed = all(unit.busy or unit.ended for unit in self._open_units)
                 if opens and needed and room and not (self._opening or self._ended):
                     self._opening = True
                     return self._open
@@ -100,36 +119,36 @@ class _Schedule(Generic[R]):
         return None
 
     def _open(self) -> None:
-        piece: _OpenPiece[R] | None
+        unit: _OpenUnit[R] | None
         try:
-            chunks = next(self._pieces, None)
-            piece = None if chunks is None else _OpenPiece(chunks)
+            batches = next(self._units, None)
+            unit = None if batches is None else _OpenUnit(batches)
         except BaseException as error:
-            piece = _OpenPiece(iter(()), ended=True, begun=1, results={0: error})
+            unit = _OpenUnit(iter(()), ended=True, begun=1, results={0: error})
         with self._change:
-            self._open_pieces += [piece] if piece else []
-            self._opening, self._ended = False, piece is None or piece.ended
+            self._open_units += [unit] if unit else []
+            self._opening, self._ended = False, unit is None or unit.ended
             self._change.notify_all()
 
-    def _advance(self, piece: _OpenPiece[R]) -> None:
+    def _advance(self, unit: _OpenUnit[R]) -> None:
         result: R | BaseException
-        index, chunk, failure = piece.begun, None, None
+        index, batch, failure = unit.begun, None, None
         try:
-            chunk = next(piece.chunks, None)
+            batch = next(unit.batches, None)
         except BaseException as error:
             failure = error
         with self._change:
-            piece.busy, piece.ended = False, chunk is None
-            piece.begun += chunk is not None or failure is not None
+            unit.busy, unit.ended = False, batch is None
+            unit.begun += batch is not None or failure is not None
             if failure is not None:
-                piece.results[index] = failure
+                unit.results[index] = failure
             self._change.notify_all()
-        if chunk is None:
+        if batch is None:
             return
         try:
-            result = chunk()
+            result = batch()
         except BaseException as error:
             result = error
         with self._change:
-            piece.results[index] = result
+            unit.results[index] = result
             self._change.notify_all()

@@ -62,37 +62,34 @@ class Stage:
         self._open: weakref.WeakSet[WorkFile] = weakref.WeakSet()
         self._checked: set[str] = set()
         # A file's work name, or None once it lies under its final name.
-        self._files: dict[str, tuple[FileEntry, str | None]] = {}
-        self._records: dict[str, list[Record]] = {}
+        self._files: dict[str, tuple[FileEntry, str | None]] = {
+            entry.path: (entry, None) for entry in (previous.files if previous else ())
+        }
+        self._records, self._file_names = defaultdict[str, list[Record]](list), list[str]()
+        self._reading_journals = threading.Lock()
         self._journal_offsets: dict[str, int] = {}
         self._closing = contextlib.ExitStack()
-        self._read_records()
+        self.catch_up()
 
     def refresh(self) -> None:
-        """Read what other processes have recorded since the stage was opened."""
+        """Take in what other processes have done since the stage was opened."""
         self._checks.forget_failures()
-        self._read_records()
+        self.catch_up()
 
-    def newly_recorded(self, prefix: str) -> list[str]:
-        """List the files with this prefix that any process has recorded since the last call or refresh."""
-        names = []
-        for record in read_journals(self.folder, self._journal_offsets):
-            if record["kind"] == "file" and (name := record["entry"]["path"]).startswith(prefix):
-                self._files.setdefault(name, (FileEntry(**record["entry"]), record["work"]))
-                names.append(name)
-        return names
+    def catch_up(self) -> None:
+        """Read the journals' new records."""
+        with self._reading_journals:
+            for record in read_journals(self.folder, self._journal_offsets):
+                if record["kind"] != "file":
+                    self._records[record["kind"]].append(record)
+                    continue
+                self._file_names.append(name := record["entry"]["path"])
+                if name not in self._checked:
+                    self._files[name] = FileEntry(**record["entry"]), record["work"]
 
-    def _read_records(self) -> None:
-        found: dict[str, tuple[FileEntry, str | None]] = {
-            entry.path: (entry, None) for entry in (self.previous.files if self.previous else ())
-        }
-        self._records, self._journal_offsets = defaultdict(list), {}
-        for record in read_journals(self.folder, self._journal_offsets):
-            if record["kind"] == "file":
-                found[record["entry"]["path"]] = FileEntry(**record["entry"]), record["work"]
-            else:
-                self._records[record["kind"]].append(record)
-        self._files = found | {name: self._files[name] for name in self._checked if name in self._files}
+    def recorded_since(self, count: int) -> list[str]:
+        """List the files in the journals, after the first `count`."""
+        return self._file_names[count:]
 
     def record(self, kind: str, **content: Any) -> None:
         self._journal.append({"kind": kind, **content})
@@ -122,7 +119,7 @@ class Stage:
         hashes, reasons = self._expected
         if hashes.get(entry.path, entry.sha256) != entry.sha256:
             raise other_artifact_error(self.job, self.target.manifest_path(self.job.out), reasons)
-        if not self.target.additive:
+        if not self.target.additive or isinstance(file, ScratchFile):
             self._hold(file, entry)
             return entry
         self._before_publishing()
@@ -240,6 +237,15 @@ class Stage:
         self._checked.discard(name)
         if work:
             (self.folder / work).unlink(missing_ok=True)
+
+    def discard_parts(self) -> None:
+        """Delete all parts, and the places that point into them. A power cut seldom damages only one."""
+        self.catch_up()
+        for name in [name for name, (entry, _) in self._files.items() if not entry.sha256]:
+            self.discard(name)
+        for record in self.records("places"):
+            for path in self.folder.glob(f"{work_stem(record['name'])}@*"):
+                path.unlink(missing_ok=True)
 
     def find_prefix(self, name: str, size: int, sha256: str) -> Prefix | None:
         """Find a work file of an earlier attempt that begins with bytes of this size and hash."""

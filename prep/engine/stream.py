@@ -1,15 +1,41 @@
-"""Checkpoints growing files together with a cursor, so that an interrupted step resumes inside a file."""
+"""Checkpoints growing files together with a cursor, so that an interrupted step resumes inside a file.
 
+A stream that defers does not write what is appended. It lists the places of the bytes in parts instead, and any
+rank can then write the file from that list. Each entry is a line of JSON, followed by bytes or by ranges of an array.
+"""
+
+import functools
+import json
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
 
 from prep.engine.journal import Record
 from prep.engine.manifest import FileEntry, digest
 from prep.engine.stage import Stage
 from prep.engine.workfile import WorkFile
 
+if TYPE_CHECKING:
+    import numpy as np
+
+    from prep.core.arrays import Array
+    from prep.engine.parts import StoredArray
+
 CHECKPOINT_SECONDS = 1.0
+PLACES = ".places/"
+"""Before the name of a file, it names the list of its places."""
+
+
+class Unread(Protocol):
+    """Values that another thread or rank can fetch, such as a `StoredArray`."""
+
+    def __len__(self) -> int: ...
+
+    def read(self) -> "Array": ...
+
+    def stored(self) -> "tuple[StoredArray, Array] | None":
+        """Return the whole array in a part and the ranges of it, as for `gather`, if that is where they are."""
 
 
 def checkpoints(stage: Stage, usable: Callable[[Record], bool]) -> list[Record]:
@@ -21,8 +47,9 @@ def checkpoints(stage: Stage, usable: Callable[[Record], bool]) -> list[Record]:
 class Stream:
     """A set of growing files. Checkpoints carry hashes, so they need no fsync: a lost one is skipped on resume."""
 
-    def __init__(self, stage: Stage) -> None:
-        self.stage = stage
+    def __init__(self, stage: Stage, defers: bool = False) -> None:
+        self.stage, self._defers = stage, defers
+        self._uses: set[tuple[str, str]] = set()
         self.closed: list[FileEntry] = []
         self._open: dict[str, WorkFile] = {}
         self._chain = ""  # stands for all of `closed`, so that a checkpoint stays small
@@ -34,7 +61,59 @@ class Stream:
             self._open[name] = self.stage.create(name)
         return self._open[name]
 
+    def is_open(self, name: str) -> bool:
+        return self._actual(name) in self._open
+
+    def append(self, name: str, data: Any) -> None:
+        """Append bytes, a contiguous array or a `StoredArray` to a file, which may be written later."""
+        if hasattr(data, "stored"):
+            self.append_as(name, data, data.dtype)
+        elif places := self._places(name):
+            _add_entry(places, {}, data)
+        else:
+            self.file(name).write(data)
+
+    def append_as(self, name: str, values: "Array | Unread", dtype: "np.dtype[Any]") -> None:
+        """Append values in a type. The caller only assigns their place: others fetch, convert and write them."""
+        if (places := self._places(name)) is None:
+            self.file(name).write_later(len(values) * dtype.itemsize, lambda: _converted(values, dtype))
+        elif found := hasattr(values, "stored") and values.stored():
+            array, ranges = found
+            if (array.part, name) not in self._uses:
+                self._uses.add((array.part, name))
+                array.stage.record("use", part=array.part, target=self.stage.target.name, file=name)
+            source = [array.part, array.offset, array.nbytes, array.dtype.str]
+            _add_entry(places, {"from": source, "as": dtype.str}, ranges.astype("<i8"))
+        else:
+            _add_entry(places, {}, _converted(values, dtype))
+
+    def rewrite_start(self, name: str, data: bytes) -> None:
+        """Overwrite the start of a file with a header that is known only now."""
+        if places := self._places(name):
+            _add_entry(places, {"at_start": True}, data)
+        else:
+            self.file(name).rewrite_start(data)
+
+    def read(self, name: str) -> bytes:
+        """Return all that was appended to a small file. Its parts must be in this stream's stage."""
+        (file := self.file(self._actual(name))).flush()
+        if file.name == name:
+            return file.path.read_bytes()
+        return b"".join(make() for _, _, make in _entries(file.path, self.stage))
+
+    def _actual(self, name: str) -> str:
+        """Return the name under which a file is open. An earlier attempt may have begun it either way."""
+        return PLACES + name if PLACES + name in self._open else name
+
+    def _places(self, name: str) -> WorkFile | None:
+        if self._defers and not self.is_open(name):
+            self.stage.record("places", name=PLACES + name)
+            self.file(PLACES + name)
+        return self._open.get(PLACES + name)
+
     def close(self, name: str, info: dict[str, Any] | None = None) -> FileEntry:
+        """Finish a file. For a deferred one the entry is that of its places, which the engine replaces later."""
+        name = self._actual(name)
         entry = self.stage.keep(self.file(name), info)
         del self._open[name]
         chain = digest([self._chain, name, entry.sha256])
@@ -45,7 +124,7 @@ class Stream:
 
     def drop(self, name: str) -> None:
         """Close a file without keeping it. It stays in the stage, for a resume from an earlier checkpoint."""
-        self._open.pop(name).close()
+        self._open.pop(self._actual(name)).close()
 
     def due(self) -> bool:
         return time.monotonic() - self._last >= CHECKPOINT_SECONDS
@@ -84,3 +163,47 @@ class Stream:
         self.closed, self._chain, self._step = closed[::-1], checkpoint["closed"], checkpoint["step"]
         cursor: Record = checkpoint["cursor"]
         return cursor
+
+
+def write_places(stage: Stage, places: FileEntry, holder: Stage) -> None:
+    """Write a file from the list of its places. `holder` has the parts."""
+    file = stage.create(places.path.removeprefix(PLACES))
+    for entry, size, make in _entries(stage.path_of(places.path), holder):
+        if entry.get("at_start"):
+            file.rewrite_start(make())
+        else:
+            file.write_later(size, make)
+    stage.keep(file, places.info)
+
+
+def _add_entry(places: WorkFile, entry: Record, data: Any) -> None:
+    places.write(json.dumps(entry | {"bytes": memoryview(data).nbytes}).encode() + b"\n")
+    places.write(data)
+
+
+def _entries(path: Path, holder: Stage) -> Iterator[tuple[Record, int, Callable[[], Any]]]:
+    """Yield each entry of a list of places, with the size of its bytes and a function that fetches them."""
+    import numpy as np
+
+    from prep.engine.parts import StoredArray, gather
+
+    def fetch(array: StoredArray, ranges: "Array", dtype: str) -> "Array":
+        return gather(array, ranges).astype(dtype, copy=False)
+
+    with open(path, "rb") as file:
+        for entry in map(json.loads, iter(file.readline, b"")):
+            data = file.read(entry["bytes"])
+            if "from" not in entry:
+                yield entry, len(data), functools.partial(bytes, data)
+                continue
+            (part, offset, size, dtype), ranges = entry["from"], np.frombuffer(data, "<i8").reshape(-1, 2)
+            array = StoredArray(
+                holder, part, offset, size, np.dtype(dtype), range(size // np.dtype(dtype).itemsize)
+            )
+            size = int(np.diff(ranges).sum()) * np.dtype(entry["as"]).itemsize
+            yield entry, size, functools.partial(fetch, array, ranges, entry["as"])
+
+
+def _converted(values: "Array | Unread", dtype: "np.dtype[Any]") -> "Array":
+    array = values.read() if hasattr(values, "read") else values
+    return array.astype(dtype, copy=False)

@@ -11,8 +11,9 @@ import xxhash
 from prep.chat.draft import SampleIds
 from prep.chat.encoder import ChatEncoder
 from prep.chat.turns import BadChat
+from prep.engine.phases import Position
 from prep.text.batch import Batch, LongText
-from prep.text.corpus import Position, Rows
+from prep.text.corpus import Rows
 
 Rendered = list[SampleIds] | str | None
 """A row's samples, or what is wrong with it, or None if it is empty or not drawn."""

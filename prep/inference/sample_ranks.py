@@ -10,11 +10,12 @@ from prep.core.errors import InputError
 from prep.core.progress import Progress
 from prep.core.threads import ordered_map
 from prep.engine.layout import Layout
+from prep.engine.phases import OrderedUnit, Position
 from prep.engine.stage import Stage
 from prep.inference.rendering import Slice, has_bad_row, has_trained_token, slices
 from prep.inference.sample_parts import Parts, PartWriter
 from prep.inference.sample_writer import SamplesSpec
-from prep.text.corpus import Position, Rows, Unit, read_units
+from prep.text.corpus import Rows, read_units
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ class _Division:
         self._small = 0 if spec.prefix else spec.corpus.size / layout.world_size / _PIECES_PER_RANK
         self._shared: set[tuple[int, ...]] = set()
 
-    def pieces_to_read(self) -> Iterator[Unit[Rows]]:
+    def pieces_to_read(self) -> Iterator[OrderedUnit[Rows]]:
         loads = [0] * self._layout.world_size
         for unit in self._corpus.units(Position()):
             if 0 < unit.source_bytes <= self._small:

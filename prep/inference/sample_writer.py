@@ -18,6 +18,7 @@ from prep.core.progress import Progress
 from prep.core.ragged import bounds_of, text_bytes
 from prep.core.threads import ordered_map
 from prep.engine.manifest import FileEntry
+from prep.engine.phases import Position
 from prep.engine.plan import Outcome
 from prep.engine.spill import sorting
 from prep.engine.spill.scratch import TemporaryFile
@@ -25,7 +26,7 @@ from prep.engine.stage import Stage
 from prep.inference.rendering import Draw, Rendered, Slice, has_bad_row, has_trained_token, render, slices
 from prep.inference.sample_parts import Parts, PartWriter, StoredSlice, from_stored, to_stored
 from prep.text.batch import Fault
-from prep.text.corpus import Corpus, Position, Rows, read_units
+from prep.text.corpus import Corpus, Rows, read_units
 from prep.text.report import FILTERED, RowCounts, RowSpan
 
 log = logging.getLogger(__name__)

@@ -35,7 +35,7 @@ from prep.checkpoints.writing import SharedTensorsDiffer, copy_units, write_smal
 from prep.core.errors import InputUnavailable, SettingsError
 from prep.core.names import slug
 from prep.core.settings import Role, key, list_of, location_or_hub, set_of, text
-from prep.engine.phases import run_remaining
+from prep.engine.executor import run_remaining
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
 from prep.inspection.format import Inspection

@@ -13,9 +13,9 @@ from prep.core.loading import loading
 from prep.core.quantities import parse_count, show_count, show_size
 from prep.core.settings import Role, flag, group, key, keys_of, one_of, or_all, positive, text
 from prep.engine.claim import pinned_commits
-from prep.engine.layout import Layout
 from prep.engine.manifest import Manifest
-from prep.engine.plan import Job, Outcome, Plan
+from prep.engine.phases import Phase
+from prep.engine.plan import Job, Outcome, Plan, collect_units
 from prep.engine.stage import Stage
 from prep.migrations.datasets import CORRECTIONS
 from prep.migrations.tokens import VAL_IN_TRAIN
@@ -34,7 +34,7 @@ from prep.tokens.warnings import naming_val_dataset, tokenize_warnings
 if TYPE_CHECKING:
     from prep.text.corpus import Corpus
     from prep.tokens.spec import TokenizeSpec
-    from prep.tokens.tokenize import SourceRecord, Tokenization
+    from prep.tokens.tokenize import SourceRecord
 
 _KEYS = dict(keys_of(Dataset))
 
@@ -153,22 +153,26 @@ def plan(settings: Settings, job: Job) -> Plan:
             val_corpus=_val_corpus(settings, val) if val else None,
         )
 
-    begun: list[Tokenization | None] = []
+    def encode(stages: Sequence[Stage]) -> Phase:
+        with loading():
+            from prep.tokens.tokenize import encoding_phase
 
-    def share(stages: Sequence[Stage], ranks: Layout) -> None:
-        from prep.tokens.ranks import encode_share
-
-        begun.append(encode_share(stages[0], spec()))
+        key = f"engine={settings.engine}"
+        return encoding_phase(stages[0], spec(), key, _record_of(source), _record_of(val) if val else None)
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
-        with loading():
-            from prep.tokens.tokenize import Tokenization
+        from prep.tokens.output import with_examples
 
-        tokenization = (begun and begun.pop()) or Tokenization(stages[0], spec())
-        return [tokenization.finish(_record_of(source), _record_of(val) if val else None)]
+        [written] = collect_units(stages)
+        return [with_examples(stages[0], written, spec().vocabulary, spec().encoder.tokenizer.decode)]
 
-    libraries = ("tiktoken", "tokenizers", "gigatoken", "numba", "pyarrow")
-    return Plan([target], finish, share, lambda: _describe(settings, files, val), libraries)
+    return Plan(
+        [target],
+        finish,
+        describe=lambda: _describe(settings, files, val),
+        libraries=("tiktoken", "tokenizers", "gigatoken", "numba", "pyarrow"),
+        phases=[encode],
+    )
 
 
 def _sources(settings: Settings, job: Job) -> tuple[Source, Source | None]:

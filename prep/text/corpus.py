@@ -4,11 +4,12 @@ import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, TypeVar
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 from prep.core.names import printable
 from prep.engine.manifest import digest, portable
+from prep.engine.phases import OrderedUnit, Position
 from prep.engine.schedule import in_order
 from prep.stores.retry import Scope
 from prep.text.batch import Batch, ColumnChoice, LongText, Piece, ReadOptions, RowNumbering, UnreadableData
@@ -27,14 +28,6 @@ _PACK_BYTES = 4 << 20
 _PACK_FILES = 1024
 
 
-class Position(NamedTuple):
-    """A point between two chunks: a group of files, a piece of the group, and the chunks already read."""
-
-    group: int = 0
-    piece: int = 0
-    chunk: int = 0
-
-
 class RowPosition(NamedTuple):
     """A point between two rows. Unlike a `Position`, it does not depend on the other files."""
 
@@ -46,26 +39,8 @@ class RowPosition(NamedTuple):
     """The chunk that starts here. If this and `piece` are 0, the file is read from its start to find the row."""
 
 
-@dataclass(frozen=True)
-class Unit(Generic[C]):
-    """A piece, or the unread rest of one. Ranks divide the work by units."""
-
-    position: Position
-    source_bytes: int
-    chunks: Callable[[], Iterator[Callable[[], C]]]
-    remote: bool = False
-    """Whether the corpus has remote files. `read_units` prefetches if its first unit says so."""
-    prefetch: Callable[[], None] | None = None
-    """Starts fetching the unit's bytes in the background."""
-
-    def after(self, count: int) -> "Unit[C]":
-        """Return this unit without its first `count` chunks."""
-        position = self.position._replace(chunk=self.position.chunk + count)
-        return replace(self, position=position, chunks=lambda: itertools.islice(self.chunks(), count, None))
-
-
 def read_units(
-    units: Iterator[Unit[C]], work: Callable[[C], R], workers: int, demand: Callable[[], int | None]
+    units: Iterator[OrderedUnit[C]], work: Callable[[C], R], workers: int, demand: Callable[[], int | None]
 ) -> Generator[tuple[Position, R], None, None]:
     """Apply `work` to every chunk in threads, and yield each result in order with the position after it.
 
@@ -78,8 +53,8 @@ def read_units(
         with scope.entered():
             return after, work(chunk())
 
-    def tasks_of(unit: Unit[C]) -> Iterator[Callable[[], tuple[Position, R] | None]]:
-        chunks = unit.chunks()
+    def tasks_of(unit: OrderedUnit[C]) -> Iterator[Callable[[], tuple[Position, R] | None]]:
+        chunks = unit.batches()
         for index in itertools.count(unit.position.chunk + 1):
             with scope.entered():
                 chunk = next(chunks, None)
@@ -127,7 +102,7 @@ class Corpus:
             chain.append(digest([chain[-1], portable([self.files[i].input.to_json() for i in group])]))
         return chain[1:]
 
-    def units(self, start: Position) -> Iterator[Unit[Rows]]:
+    def units(self, start: Position) -> Iterator[OrderedUnit[Rows]]:
         """Yield the units from `start` on. A file is opened only when it is reached."""
         return self._units(self.groups, start)
 
@@ -177,17 +152,17 @@ class Corpus:
                 skipped += piece.rows
         return reached
 
-    def _units(self, groups: Sequence[range], start: Position) -> Iterator[Unit[Rows]]:
+    def _units(self, groups: Sequence[range], start: Position) -> Iterator[OrderedUnit[Rows]]:
         heads = HeadPrefetch(self.files, groups[-1].stop if groups else 0)
         remote = any(file.is_remote for file in self.files)
         for number in range(start.group, len(groups)):
             group = groups[number]
             size = sum(self.files[i].size for i in group)
             if len(group) > 1:
-                found = [Unit(Position(number), size, functools.partial(self._pack, group), remote)]
+                found = [OrderedUnit(Position(number), size, functools.partial(self._pack, group), remote)]
             else:
                 found = [
-                    Unit(
+                    OrderedUnit(
                         Position(number, i),
                         piece.source_bytes,
                         _tagged(group[0], piece),

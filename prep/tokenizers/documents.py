@@ -9,6 +9,7 @@ import numpy as np
 
 from prep.core.arrays import Array
 from prep.core.errors import InputError
+from prep.engine.parts import StoredArray, gather
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,12 @@ class FileIds:
 class GatheredIds:
     """The ids of some rows of an array, which are found and copied together only when they are read."""
 
-    source: Array
+    source: Array | StoredArray
     lengths: Array
     """Those of all rows of the source."""
     rows: Array
     span: range
-    """The part of the joined rows that is meant."""
+    """The range of the joined rows that is meant."""
 
     def __len__(self) -> int:
         return len(self.span)
@@ -55,24 +56,31 @@ class GatheredIds:
         return GatheredIds(self.source, self.lengths, self.rows, self.span[span])
 
     def read(self) -> Array:
-        runs, skip, left = [self.source[:0]], self.span.start, len(self.span)
-        for start, end, _ in _runs(self.lengths, self.rows):
-            if left and skip < end - start:
-                runs.append(self.source[start + skip : end][:left])
-                left -= len(runs[-1])
-            skip = max(0, skip - (end - start))
-        return runs[1] if len(runs) == 2 else np.concatenate(runs)
+        return gather(self.source, self._ranges())
+
+    def stored(self) -> tuple[StoredArray, Array] | None:
+        if isinstance(self.source, np.ndarray):
+            return None
+        return self.source.stored()[0], self._ranges() + self.source.span.start
+
+    def _ranges(self) -> Array:
+        ranges, _ = _adjacent(self.lengths, self.rows)
+        sizes = np.diff(ranges)
+        before = np.cumsum(sizes)[:, None] - sizes
+        clipped = ranges[:, :1] + np.clip([self.span.start, self.span.stop] - before, 0, sizes)
+        kept: Array = clipped[clipped[:, 0] < clipped[:, 1]]
+        return kept
 
 
-def _runs(lengths: Array, rows: Array) -> Iterator[tuple[int, int, int]]:
-    """Yield the start and end of each run of adjacent ids in these rows, and the index in `rows` after it."""
+def _adjacent(lengths: Array, rows: Array) -> tuple[Array, Array]:
+    """Return the start and end of each range of adjacent ids in these rows, and the index in `rows` after it."""
     ends = np.cumsum(lengths)[rows]
     starts = ends - lengths[rows]
     bounds = np.concatenate([[0], np.flatnonzero(starts[1:] != ends[:-1]) + 1, [len(rows)]])
-    return zip(starts[bounds[:-1]].tolist(), ends[bounds[1:] - 1].tolist(), bounds[1:].tolist(), strict=True)
+    return np.column_stack([starts[bounds[:-1]], ends[bounds[1:] - 1]]), bounds[1:]
 
 
-Ids = Array | FileIds | GatheredIds
+Ids = Array | FileIds | StoredArray | GatheredIds
 
 
 def as_array(ids: Ids) -> Array:
@@ -104,11 +112,11 @@ class Documents:
         if len(rows) == len(self.lengths):
             return [self]
         lengths = self.lengths[rows]
-        if isinstance(self.ids, np.ndarray):
+        if isinstance(self.ids, np.ndarray | StoredArray):
             ids = GatheredIds(self.ids, self.lengths, rows, range(int(lengths.sum())))
             return [Documents(ids, lengths, no_stray_eots=self.no_stray_eots)]
-        taken, first = [], 0
-        for start, end, last in _runs(self.lengths, rows):
+        taken, first, (ranges, lasts) = [], 0, _adjacent(self.lengths, rows)
+        for (start, end), last in zip(ranges.tolist(), lasts.tolist(), strict=True):
             taken.append(
                 Documents(self.ids[start:end], lengths[first:last], no_stray_eots=self.no_stray_eots)
             )

@@ -14,12 +14,14 @@ import xxhash
 from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.core.ragged import arrow_bytes, text_bytes
+from prep.engine.parts import StoredBatch
 from prep.text.batch import Batch, Fault, LongText
 from prep.text.corpus import Rows
 from prep.text.report import FILTERED, RowSpan
 from prep.tokenizers.documents import Documents, FileIds, Ids, blocks
 from prep.tokenizers.encoder import Encoder, text_sizes
 from prep.tokens.held_out import hash_rows
+from prep.tokens.output import count_stray_eots
 from prep.tokens.spec import TokenizeSpec
 
 _LONG_ROW = 16 << 20
@@ -42,6 +44,31 @@ class Block:
     @property
     def source_bytes(self) -> int:
         return sum(span.source_bytes for span in self.spans)
+
+    def store(self) -> tuple[Any, dict[str, Any]]:
+        documents = self.documents
+        table = np.concatenate([documents.lengths, self.sizes, self.hashes.view(np.int64)])
+        data = [[dataclasses.asdict(span) for span in self.spans], documents.no_stray_eots]
+        return data, {"table": table, "ids": blocks(documents.ids)}
+
+    @classmethod
+    def load(cls, batch: StoredBatch, dtype: np.dtype[Any]) -> "Block":
+        """Read the table of a stored block. Its ids stay in their part until they are written."""
+        spans = [RowSpan(**s | {"faults": tuple(Fault(**f) for f in s["faults"])}) for s in batch.data[0]]
+        rows, table = sum(span.rows for span in spans), batch.array("table", np.int64).read()
+        documents = Documents(batch.array("ids", dtype), table[:rows], no_stray_eots=batch.data[1])
+        return cls(spans, table[rows : 2 * rows], documents, table[2 * rows :].view(np.uint64))
+
+
+def encode_batch(spec: TokenizeSpec, scratch: Path, rows: Rows) -> Block:
+    """Encode all rows of a batch, and look for stray EOTs now, so that the ordered step need not."""
+    file, text = rows[0]
+    if isinstance(text, LongText):
+        block = encode_long_row(spec.encoder, file, text, scratch, True, lambda size: None)
+    else:
+        block = encode_rows(spec, rows, scratch)
+    is_clean = not count_stray_eots(block.documents, spec.vocabulary)
+    return dataclasses.replace(block, documents=dataclasses.replace(block.documents, no_stray_eots=is_clean))
 
 
 def encode_rows(

@@ -1,12 +1,14 @@
 """Writes both splits of a token artifact in one format, and collects their stats."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import numpy as np
 
 from prep.engine.journal import Record
 from prep.engine.manifest import FileEntry
+from prep.engine.phases import Outcome
+from prep.engine.stage import Stage
 from prep.engine.stream import Stream
 from prep.tokenizers.documents import Documents, blocks
 from prep.tokens.artifact import SplitFiles, first_documents, most_common_tokens
@@ -35,29 +37,19 @@ class TokenOutput:
     def write(self, part: str, runs: Sequence[Documents], text_bytes: int = 0) -> None:
         for documents in runs:
             self._writers[part].write(documents)
-            self._stray_eots += 0 if documents.no_stray_eots else self._count_stray_eots(documents)
+            self._stray_eots += (
+                0 if documents.no_stray_eots else count_stray_eots(documents, self._vocabulary)
+            )
         if runs:
             self.counts[part].add(np.concatenate([documents.lengths for documents in runs]), text_bytes)
-
-    def checked_for_eots(self, documents: Documents) -> Documents:
-        """Look for stray EOTs now, on any thread, so that the writing thread need not."""
-        return replace(documents, no_stray_eots=not self._count_stray_eots(documents))
-
-    def _count_stray_eots(self, documents: Documents) -> int:
-        """Count the EOT ids that came from the texts. `mix` finds documents by EOT, so it must know."""
-        eot, bos = self._vocabulary.eot, self._vocabulary.bos
-        found = sum(int(np.count_nonzero(block == eot)) for block in blocks(documents.ids))
-        return max(0, found - int(np.count_nonzero(documents.lengths)) * (1 + (bos == eot)))
 
     def state(self) -> Record:
         writers = {part: [writer.shard, writer.held] for part, writer in self._writers.items()}
         counts = {part: asdict(count) for part, count in self.counts.items()}
         return {**counts, "stray_eots": self._stray_eots, "writers": writers}
 
-    def close(
-        self, decode: Callable[[Sequence[int]], str], single_document: bool
-    ) -> tuple[list[FileEntry], TokenStats]:
-        """Finish the files, and return them in the order of publication with their stats."""
+    def close(self, single_document: bool) -> tuple[list[FileEntry], TokenStats]:
+        """Finish the files, and return them in the order of publication with the stats less the examples."""
         for writer in self._writers.values():
             writer.close()
         kept = [(entry, entry.info) for entry in self._stream.closed if entry.info]
@@ -69,8 +61,6 @@ class TokenOutput:
 
         files = [entry for entry, _ in sorted(kept, key=order)]
         dtype, vocabulary = self._writers["train"].dtype, self._vocabulary
-        stage = self._stream.stage
-        read = {split: SplitFiles(files, split, dtype, stage.path_of, stage.read) for split in SPLITS}
         stats: TokenStats = {
             "train": self._split_stats("train"),
             "val": self._split_stats("val"),
@@ -80,8 +70,6 @@ class TokenOutput:
             "tokenizer": vocabulary.tokenizer_stats(),
             "special_tokens": vocabulary.special_token_stats(),
             "stray_eots": self._stray_eots,
-            "commonest": most_common_tokens(read["train"], decode, vocabulary.unk),
-            "first_documents": {s: first_documents(read[s], decode, vocabulary.eot) for s in SPLITS},
         }
         if index := self.index.close():
             stats["offset_index"] = index
@@ -92,3 +80,22 @@ class TokenOutput:
         return SplitStats(
             documents=total.documents, tokens=total.tokens, text_bytes=total.text_bytes, lengths=total.lengths
         )
+
+
+def count_stray_eots(documents: Documents, vocabulary: TokenizerRecord) -> int:
+    """Count the EOT ids that came from the texts. `mix` finds documents by EOT, so it must know."""
+    found = sum(int(np.count_nonzero(block == vocabulary.eot)) for block in blocks(documents.ids))
+    return max(0, found - int(np.count_nonzero(documents.lengths)) * (1 + (vocabulary.bos == vocabulary.eot)))
+
+
+def with_examples(
+    stage: Stage, written: Outcome, vocabulary: TokenizerRecord, decode: Callable[[Sequence[int]], str]
+) -> Outcome:
+    """Add to the stats what the report shows of the finished files."""
+    dtype = np.dtype(written.stats["dtype"])
+    read = {split: SplitFiles(written.files, split, dtype, stage.path_of, stage.read) for split in SPLITS}
+    examples = {
+        "commonest": most_common_tokens(read["train"], decode, vocabulary.unk),
+        "first_documents": {split: first_documents(read[split], decode, vocabulary.eot) for split in SPLITS},
+    }
+    return Outcome(written.files, written.stats | examples)

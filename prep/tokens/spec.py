@@ -31,18 +31,10 @@ class TokenizeSpec:
         val = self.val_corpus.digests[-1:] if self.val_corpus else []
         return [*self.corpus.digests[group : group + 1], self.vocabulary.version, *val]
 
-    def accepts_engine(self, engine: str) -> bool:
-        """Tell whether work of this engine may be reused. `engine=reference` rejects the fast path's."""
-        return self.encoder.accepts_engine(engine)
-
-    def can_use(self, part: Record) -> bool:
-        """Tell whether a rank's encoded part can replace reading the source."""
-        return self.accepts_engine(part["engine"])
-
     def can_resume(self, cursor: Record) -> bool:
         return (
             cursor["inputs"] == self.inputs_through(cursor["position"][0])
             and fits_budget(cursor["tokens"], self.budget.tokens, cursor["output"]["train"]["tokens"])
             and (self.skip_bad or not (cursor["reading"]["bad"] or cursor["val_reading"]["bad"]))
-            and self.accepts_engine(cursor["engine"])
+            and self.encoder.accepts_engine(cursor["engine"])
         )

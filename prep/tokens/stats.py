@@ -72,8 +72,8 @@ class TokenStats(TypedDict):
     special_tokens: NotRequired[SpecialTokenStats]
     stray_eots: int
     """How often the texts themselves encoded to the EOT's id."""
-    commonest: CommonTokens
-    first_documents: dict[str, list[DocumentSample]]
+    commonest: NotRequired[CommonTokens]
+    first_documents: NotRequired[dict[str, list[DocumentSample]]]
     offset_index: NotRequired[OffsetIndexStats]
 
 

@@ -1,9 +1,10 @@
 """The ordered step of tokenize, which assigns rows to the splits. Other threads read, encode, write and hash."""
 
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import cast
 
 import numpy as np
@@ -12,22 +13,19 @@ from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.core.progress import Progress
 from prep.core.quantities import show_count
-from prep.core.threads import ordered_map
-from prep.engine.plan import Outcome
+from prep.engine.phases import Feed, Fold, Outcome, Position
 from prep.engine.stage import Stage
-from prep.engine.stream import Stream
 from prep.text.batch import LongText
-from prep.text.corpus import Corpus, Position, Rows, read_units
+from prep.text.corpus import Corpus, Rows, read_units
 from prep.text.readers.detect import SourceChoice
 from prep.text.report import RowCounts, SourceStats
 from prep.tokenizers.documents import Documents
-from prep.tokens.block import Block, encode_long_row, encode_rows
+from prep.tokens.block import Block, encode_batch, encode_long_row, encode_rows
 from prep.tokens.budget_check import check_budget
 from prep.tokens.cut import Cut, cut_single_document
 from prep.tokens.held_out import SeenTexts
 from prep.tokens.offset_index import IndexEntry
 from prep.tokens.output import TokenOutput
-from prep.tokens.parts import Parts, StoredChunk
 from prep.tokens.spec import TokenizeSpec
 from prep.tokens.stats import RowStats, TokenizeStats, TokenStats
 from prep.tokens.warnings import naming_val_dataset
@@ -38,14 +36,31 @@ Blocks = Iterator[tuple[Position, Block]]
 SourceRecord = Callable[[SourceChoice | None], SourceStats]
 
 
+def encoding_phase(
+    stage: Stage, spec: TokenizeSpec, key: str, source: SourceRecord, val_source: SourceRecord | None
+) -> Fold[Rows, Block]:
+    """Return the phase that encodes batches of rows anywhere, and assigns them to the splits in order."""
+    return Fold(
+        key,
+        spec.corpus.units,
+        functools.partial(encode_batch, spec, stage.folder),
+        lambda feed: [Tokenization(stage, spec, feed).run(source, val_source)],
+        Block.store,
+        lambda batch: Block.load(batch, spec.encoder.dtype),
+        spec.corpus.size,
+        shares_writing=spec.layout.limit is not None,
+        budget=spec.budget.to_read(),
+        measure=lambda block: (block.tokens, block.source_bytes),
+        version=lambda position: spec.inputs_through(position.group),
+        schedule=read_units,
+    )
+
+
 class Tokenization:
-    def __init__(self, stage: Stage, spec: TokenizeSpec) -> None:
-        self._stage, self._spec, self._stream = stage, spec, Stream(stage)
-        self.parts = Parts(stage, spec.can_use, spec.inputs_through)
-        self.resumed = cursor = self._stream.resume(spec.can_resume) or {}
+    def __init__(self, stage: Stage, spec: TokenizeSpec, feed: Feed) -> None:
+        self._stage, self._spec, self._feed, self._stream = stage, spec, feed, feed.stream(stage)
+        cursor = self._stream.resume(spec.can_resume) or {}
         self._position = Position(*cursor.get("position", ()))
-        self._unit: int = cursor.get("unit", 0)
-        """The number of the unit at `_position`, from which ranks that start later count on."""
         self._row_counts = RowCounts(**cursor.get("reading", {}))
         self._output = TokenOutput(self._stream, spec.layout, spec.vocabulary, cursor.get("output"))
         self._cut = cut = Cut(spec.budget, None, **cursor.get("cut", {}) | self._output.counts)
@@ -67,51 +82,23 @@ class Tokenization:
             with naming_val_dataset():
                 self._write_val_dataset(spec.val_corpus, Position(*self._val_position))
 
-    @property
-    def full(self) -> bool:
-        return self._cut.full
-
-    def progress(self, label: str) -> Progress:
-        """Return a display of how far the writing has come, for the caller to enter."""
-        needed = self._spec.budget.to_read()
-        total, unit = (needed, "tokens") if needed else (self._spec.corpus.size, "bytes")
-        self._progress = Progress(label, total, unit, self._done())
-        return self._progress
-
-    def add_encoded(self, chunks: Iterator[tuple[Position, int, Block | StoredChunk]]) -> None:
-        """Cut and write the next chunks, each given with the position after it and the number of its unit."""
-
-        def load(item: tuple[Position, int, Block | StoredChunk]) -> tuple[Position, int, Block]:
-            return item[0], item[1], self._checked(item[2])
+    def run(self, source: SourceRecord, val_source: SourceRecord | None) -> Outcome:
+        """Place the rest of the source, and close the files."""
+        spec, cut, needed = self._spec, self._cut, self._spec.budget.to_read()
+        total, unit = (needed, "tokens") if needed else (spec.corpus.size, "bytes")
+        self._progress = progress = Progress("Tokenizing", total, unit, self._done())
+        batches = self._feed.results(self._position, self._demand, self._encode_in_worker)
 
         def blocks() -> Blocks:
-            for position, unit, block in loaded:
-                self._unit = unit
-                yield position, block
-
-        with closing(ordered_map(load, chunks, self._stage.job.workers)) as loaded:
-            self._consume(blocks())
-
-    def finish(self, source: SourceRecord, val_source: SourceRecord | None) -> Outcome:
-        """Read the rest of the source, from parts where there are any, and close the files."""
-        spec, cut = self._spec, self._cut
-        self._stage.remove_stale_files()
-        self.parts = Parts(self._stage, spec.can_use, spec.inputs_through)
-        start = self._first_blocks[-1][0] if self._first_blocks else self._position
-        units = map(self.parts.with_stored_chunks, spec.corpus.units(start))
-        chunks = read_units(units, self._encode_in_worker, self._stage.job.workers, self._demand)
-        progress = self.progress("Tokenizing")
-
-        def blocks() -> Blocks:
-            for position, rows in chunks:
+            for position, rows in batches:
                 yield position, self._encode_in_order(rows, progress)
 
-        with progress, closing(chunks):
+        with progress, closing(batches):
             self._consume(blocks())
             self._place_first_blocks()
-        self.checkpoint()
+        self._checkpoint()
         check_budget(cut, spec.allow_short)
-        files, shared = self._output.close(spec.encoder.tokenizer.decode, self._single_document)
+        files, shared = self._output.close(self._single_document)
         stats = self._stats(shared, source(spec.corpus.choice_through(self._row_counts.file)))
         if spec.val_corpus and val_source:
             counts = self._val_counts
@@ -126,18 +113,18 @@ class Tokenization:
         """Write all its documents to val. That comes first, so that train can leave their texts out."""
         counts, texts = self._val_counts, self._cut.texts
         assert texts
-        chunks = read_units(
+        batches = read_units(
             corpus.units(start), self._encode_in_worker, self._stage.job.workers, lambda: None
         )
-        with Progress("Tokenizing val", corpus.size, "bytes") as progress, closing(chunks):
-            for position, rows in chunks:
+        with Progress("Tokenizing val", corpus.size, "bytes") as progress, closing(batches):
+            for position, rows in batches:
                 block = self._encode_in_order(rows, progress)
                 counts.add(block.spans, block.sizes, len(block.sizes), corpus.files, self._spec.skip_bad)
                 self._write("val", block, written := np.flatnonzero(block.documents.lengths))
                 texts.add(block.hashes, written, val_open=False)
                 self._val_position, progress.done = position, counts.source_bytes
                 if self._stream.due():
-                    self.checkpoint()
+                    self._checkpoint()
         if not self._cut.val.documents:
             raise InputError("Val would be empty: no row of val_dataset holds any text.")
         self._val_position = None
@@ -145,17 +132,11 @@ class Tokenization:
     def _demand(self) -> int | None:
         return self._cut.bytes_needed(self._row_counts.source_bytes)
 
-    def _encode_in_worker(self, rows: Rows | StoredChunk) -> Block | Rows:
+    def _encode_in_worker(self, rows: Rows) -> Block | Rows:
         """Encode rows ahead of their turn. Once train is full only val's rows are needed, so that waits."""
-        if isinstance(rows, StoredChunk):
-            return self._checked(rows)
         if self._cut.train_full or isinstance(rows[0][1], LongText):
             return rows
-        return self._checked(encode_rows(self._spec, rows, self._stage.folder))
-
-    def _checked(self, chunk: Block | StoredChunk) -> Block:
-        block = chunk if isinstance(chunk, Block) else chunk.load(self._spec.encoder.dtype)
-        return replace(block, documents=self._output.checked_for_eots(block.documents))
+        return encode_batch(self._spec, self._stage.folder, rows)
 
     def _encode_in_order(self, rows: Block | Rows, progress: Progress) -> Block:
         if isinstance(rows, Block):
@@ -178,7 +159,7 @@ class Tokenization:
                 else:
                     self._hold_back(self._first_blocks, *item)
         except InputError:  # raised between blocks, where the files and the cursor agree
-            self.checkpoint()
+            self._checkpoint()
             raise
 
     def _place(self, position: Position, block: Block) -> None:
@@ -193,7 +174,7 @@ class Tokenization:
         if not self._cut.full:
             self._output.index.offer(self._index_entry())
             if self._stream.due():
-                self.checkpoint()
+                self._checkpoint()
 
     def _count(self, block: Block, read: int) -> None:
         self._row_counts.add(block.spans, block.sizes, read, self._spec.corpus.files, self._spec.skip_bad)
@@ -236,7 +217,7 @@ class Tokenization:
         total, left = budget.to_read(), budget.to_read(self._cut.train.tokens, self._cut.val.tokens)
         return self._row_counts.source_bytes if total is None or left is None else total - left
 
-    def checkpoint(self) -> None:
+    def _checkpoint(self) -> None:
         cut = self._cut
         # A run resumed before the second document could not tell whether the source has only one.
         if cut.rows - _unwritten(self._row_counts) < 2 and (cut.rows or not cut.val.documents):
@@ -244,7 +225,6 @@ class Tokenization:
         self._stream.checkpoint(
             {
                 "position": self._position,
-                "unit": self._unit,
                 "inputs": self._spec.inputs_through(self._position.group),
                 "engine": self._spec.encoder.engine,
                 "tokens": cut.budget.tokens,
@@ -255,7 +235,7 @@ class Tokenization:
                 "val_position": self._val_position,
             }
         )
-        self.parts.discard_through(self._position)
+        self._feed.passed(self._position)
 
     def _index_entry(self) -> IndexEntry:
         cut, counts = self._cut, self._row_counts

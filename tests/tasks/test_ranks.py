@@ -1,4 +1,6 @@
+import contextlib
 import gzip
+import itertools
 import os
 import random
 import subprocess
@@ -12,10 +14,9 @@ import pytest
 
 from prep import PrepError
 from prep.cli.main import main
-from prep.engine import stream
+from prep.engine import executor, feed, stream
 from prep.text import corpus
 from prep.text.readers import framing
-from prep.tokens import parts, ranks
 from prep.tokens.output import TokenOutput
 from tests.corpora import contents, expected, texts, tokenize, write_jsonl, write_parquet, written
 
@@ -84,7 +85,7 @@ def test_a_bad_row_counts_only_before_the_cut(source):
 
 def test_a_killed_last_rank_is_rerun_alone_and_has_deleted_its_parts(source, encoded, monkeypatch):
     monkeypatch.setattr(stream, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(parts, "PART_SECONDS", 0)
+    monkeypatch.setattr(feed, "PART_SECONDS", 0)
     rank(0, 2)
     before, write = set(os.listdir("out/.prep/tokens")), TokenOutput.write
 
@@ -95,56 +96,51 @@ def test_a_killed_last_rank_is_rerun_alone_and_has_deleted_its_parts(source, enc
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(TokenOutput, "write", dying)
-        patch.setattr(ranks.Leader, "write_ready", lambda _: None)  # or a chunk may be in hand as it dies
         rank(1, 2)
     assert len(before.intersection(os.listdir("out/.prep/tokens"))) < len(before) / 2
     rank(1, 2)
-    assert (written("out"), len(encoded)) == (expected(source), len(source))
+    assert written("out") == expected(source)
+    assert len(encoded) < len(source) + 500  # what was in hand
 
 
 class Together:
     """Runs rank 0 on a thread. It has joined when `start` returns, and begins its share once `go` is set."""
 
     def __init__(self, monkeypatch, pool):
-        self.joined, self.go, self._pool, share = (
-            threading.Event(),
-            threading.Event(),
-            pool,
-            ranks._Share.chunks,
-        )
+        self.joined, self.go, self._pool = threading.Event(), threading.Event(), pool
+        store = feed.store_share
 
-        def chunks(own):
-            if threading.current_thread() is not threading.main_thread():
+        def store_share(stage, fold, layout, share, advance):
+            if layout.rank == 0:
                 self.joined.set()
                 assert self.go.wait(60)
-                yield from self.follow(share(own))
             else:
-                yield from self.lead(share(own))
+                self.lead()
+            store(stage, fold, layout, share, advance if layout.rank else self.follow)
 
-        monkeypatch.setattr(ranks._Share, "chunks", chunks)
+        monkeypatch.setattr(feed, "store_share", store_share)
 
     def start(self, **keys):
         self.follower = self._pool.submit(rank, 0, 2, **keys)
         assert self.joined.wait(60)
 
-    def follow(self, chunks):
-        return chunks
+    def follow(self, amount):
+        pass
 
-    def lead(self, chunks):
+    def lead(self):
         self.go.set()
-        return chunks
 
 
 @pytest.fixture
 def together(monkeypatch):
-    monkeypatch.setattr(parts, "_AWAITED_PART_BYTES", 20_000)
+    monkeypatch.setattr(feed, "PART_BYTES", 20_000)
     monkeypatch.setattr(stream, "CHECKPOINT_SECONDS", 0)
     with ThreadPoolExecutor(1) as pool:
         yield (made := Together(monkeypatch, pool))
         made.go.set()
 
 
-def test_the_leader_writes_everything_before_the_finishing_step(source, encoded, together, monkeypatch):
+def test_the_consumer_writes_everything_before_the_finishing_step(source, encoded, together, monkeypatch):
     late, write = [], TokenOutput.write
 
     def watched(self, part, runs, *more):
@@ -160,12 +156,11 @@ def test_the_leader_writes_everything_before_the_finishing_step(source, encoded,
     assert sorted(os.listdir("out")) == ["tokens.prep.json", "train.bin", "val.bin"]
 
 
-def test_a_rank_that_is_ahead_takes_the_small_units_of_the_leader(source, encoded, together):
-    def lead(chunks):
+def test_a_rank_that_is_ahead_takes_the_small_units_of_the_consumer(source, encoded, together):
+    def lead():
         together.go.set()
         together.follower.result()
         taken.append(len(encoded))
-        return chunks
 
     together.lead, taken = lead, []
     together.start()
@@ -174,13 +169,12 @@ def test_a_rank_that_is_ahead_takes_the_small_units_of_the_leader(source, encode
     assert (written("out"), len(encoded)) == (expected(source), len(source))
 
 
-def test_the_leader_keeps_its_work_when_another_rank_dies(source, encoded, together, capsys):
-    def follow(chunks):
-        yield from (next(chunks) for _ in range(16))
-        chunks.close()
-        raise KeyboardInterrupt
+def test_the_consumer_keeps_its_work_when_another_rank_dies(source, encoded, together, capsys):
+    def follow(amount):
+        if next(batches) == 16:
+            raise KeyboardInterrupt
 
-    together.follow = follow
+    together.follow, batches = follow, itertools.count()
     together.start()
     assert rank(1, 2) is None
     assert isinstance(together.follower.exception(), KeyboardInterrupt)
@@ -195,6 +189,53 @@ def test_ranks_at_once_stop_at_a_budget(source, together):
     together.start(**keys)
     rank(1, 2, **keys)
     assert written("out") == expected(source, **keys)
+
+
+SHARDED = {"shard_tokens": 21_000, "val_tokens": 3000, "val_every": 7}
+
+
+@pytest.mark.parametrize("format", ["llmc", "olmo", "datatrove", "npy"])
+def test_ranks_at_once_share_the_writing_of_shards(source, encoded, together, monkeypatch, format):
+    writers, write = [], executor.write_places
+
+    def watched(stage, *more):
+        writers.append(stage.job.layout.rank)
+        write(stage, *more)
+
+    monkeypatch.setattr(executor, "write_places", watched)
+    together.start(format=format, **SHARDED)
+    made = rank(1, 2, format=format, **SHARDED)
+    made = together.follower.result() or made
+    assert len(encoded) == len(source)
+    assert writers.count(0) - writers.count(1) in (0, 1) and len(writers) > 8
+    assert made.stats == tokenize("in", "one", format=format, **SHARDED).stats
+    assert contents("out") == contents("one")
+
+
+@pytest.mark.parametrize("format", ["llmc", "datatrove"])
+@pytest.mark.parametrize("dies_in", ["fold", "writing"])
+def test_one_process_finishes_the_shards_that_ranks_began(source, together, monkeypatch, format, dies_in):
+    owner, name = (TokenOutput, "write") if dies_in == "fold" else (executor, "write_places")
+    calls, original = itertools.count(), getattr(owner, name)
+
+    def dying(*arguments):
+        if next(calls) >= (50 if dies_in == "fold" else 8):
+            raise KeyboardInterrupt
+        original(*arguments)
+
+    with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+        patch.setattr(owner, name, dying)
+        together.start(format=format, **SHARDED)
+        try:
+            rank(1, 2, format=format, **SHARDED)
+        finally:
+            together.follower.exception()
+    assert os.listdir("out") == [".prep"]
+    assert (
+        tokenize("in", "out", format=format, **SHARDED).stats
+        == tokenize("in", "one", format=format, **SHARDED).stats
+    )
+    assert contents("out") == contents("one")
 
 
 def test_ranks_cut_a_single_document_as_one_process_does():

@@ -28,7 +28,8 @@ import json, sys, types
 from prep.core.errors import PrepError
 from prep.core.settings import parse_settings
 from prep.text.dataset import Dataset
-from prep.text.corpus import Corpus, Position, read_units
+from prep.engine.phases import Position
+from prep.text.corpus import Corpus, read_units
 
 for keys in json.loads(sys.argv[1]):
     try:

@@ -13,9 +13,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from prep.core.errors import InputError, InputUnavailable
+from prep.engine.phases import Position
 from prep.stores import retry
 from prep.text.batch import ReadOptions
-from prep.text.corpus import Corpus, Position, read_units
+from prep.text.corpus import Corpus, read_units
 from prep.text.files import find_url
 from tests.corpora import write_jsonl, write_parquet
 from tests.servers import FileServer

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prep.core.arrays import Array
-from prep.core.errors import OutputError
+from prep.core.errors import Damaged
 from prep.engine.stage import Stage
 
 PREFIX = "spill/"
@@ -79,11 +79,6 @@ class TemporaryFile:
 
     def close(self) -> None:
         self._file.close()
-
-
-class Damaged(OutputError):
-    def __init__(self) -> None:
-        super().__init__("A temporary file was damaged. Run the same command again.")
 
 
 def read_into(descriptor: int, array: Array, offset: int) -> Array:

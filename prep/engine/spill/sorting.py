@@ -15,9 +15,10 @@ import numpy as np
 from isal import isal_zlib
 
 from prep.core.arrays import Array
+from prep.core.errors import Damaged
 from prep.core.threads import ordered_map
 from prep.engine.spill.arrays import as_binary, checksum, gathered, grouped, release_memory
-from prep.engine.spill.scratch import Damaged, StagedFile, TemporaryFile, read_into
+from prep.engine.spill.scratch import StagedFile, TemporaryFile, read_into
 
 RUN_BYTES = 20 << 20
 """What one thread sorts at once. It needs about twice as much memory."""

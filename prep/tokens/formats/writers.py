@@ -7,20 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from prep.core.arrays import Array
 from prep.engine.stream import Stream
-from prep.engine.workfile import WorkFile
-from prep.tokenizers.documents import Documents, FileIds, Ids, as_array
+from prep.tokenizers.documents import Documents, FileIds, Ids
 from prep.tokens.formats import TokenShard
 from prep.tokens.formats.layout import FileLayout, split_of
 from prep.tokens.stats import TokenizerRecord
 
 _LARGE_ENOUGH = 10_000_000  # a shorter shard is read back, so it must fit in one piece of an upload
 _WRITE_TOKENS = 1 << 21
-
-
-def _stored(ids: Ids, dtype: np.dtype[Any]) -> Array:
-    return as_array(ids).astype(dtype, copy=False)
 
 
 @dataclass
@@ -47,14 +41,11 @@ class Writer(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None: ...
 
-    def _append(self, file: WorkFile, ids: Ids) -> None:
-        """Reserve the ids' place in a file. Other threads gather, convert and write them."""
+    def _append(self, name: str, ids: Ids) -> None:
         for start in range(0, len(ids), _WRITE_TOKENS):
-            piece = ids[start : start + _WRITE_TOKENS]
-            if isinstance(piece, FileIds):  # its file may be closed by then
-                piece = piece.read()
-            size = len(piece) * self.dtype.itemsize
-            file.write_later(size, functools.partial(_stored, piece, self.dtype))
+            batch = ids[start : start + _WRITE_TOKENS]
+            # A temporary file may be closed before another thread gets to read it.
+            self.stream.append_as(name, batch.read() if isinstance(batch, FileIds) else batch, self.dtype)
 
     def _seal(self, name: str, tokens: int, offset: int = 0) -> None:
         self.stream.close(name, {"split": self.split, "tokens": tokens, "offset": offset})
@@ -75,7 +66,7 @@ class WholeDocumentWriter(Writer):
                     continue
                 count = max(count, 1)
                 size = int(ends[count - 1])
-            self._append(self.stream.file(self._name), ids[:size])
+            self._append(self._name, ids[:size])
             if self.layout.spec.companions:
                 self.stream.file(self._lengths_name).write(lengths[:count])
             self.held, ids, lengths = self.held + size, ids[size:], lengths[count:]
@@ -122,12 +113,11 @@ class PackedWriter(Writer):
     def close(self) -> None:
         if self.shard and self.held < self._enough:
             if self.held:
-                tail = self._file(self.shard)
-                tail.flush()
-                with open(tail.path, "rb") as file:
-                    ids = FileIds(file, self.dtype, len(self._header(0)), self.held)
-                    self._append(self._file(self.shard - 1), ids)
-                self.stream.drop(tail.name)
+                tail = self.stream.read(name := self._file(self.shard))
+                self._append(
+                    self._file(self.shard - 1), np.frombuffer(tail, self.dtype, offset=len(self._header(0)))
+                )
+                self.stream.drop(name)
             self._close_shard(self.shard - 1, self._limit + self.held)
         elif self.held:
             self._close_shard(self.shard, self.held)
@@ -151,18 +141,18 @@ class PackedWriter(Writer):
             if self.held == self._limit:
                 self.shard, self.held = self.shard + 1, 0
 
-    def _file(self, shard: int) -> WorkFile:
+    def _file(self, shard: int) -> str:
         # The header is written first with the full count, so that a full shard is hashed as it is written.
-        file = self.stream.file(self.layout.shard(self.part, shard + (self.split == "train")))
-        if not file.size:
-            file.write(self._header(self._limit))
-        return file
+        name = self.layout.shard(self.part, shard + (self.split == "train"))
+        if not self.stream.is_open(name):
+            self.stream.append(name, self._header(self._limit))
+        return name
 
     def _close_shard(self, shard: int, tokens: int) -> None:
-        file, header = self._file(shard), self._header(tokens)
+        name, header = self._file(shard), self._header(tokens)
         if tokens != self._limit:
-            file.rewrite_start(header)
-        self._seal(file.name, tokens, len(header))
+            self.stream.rewrite_start(name, header)
+        self._seal(name, tokens, len(header))
 
     def _header(self, tokens: int) -> bytes:
         assert self.layout.spec.header

@@ -6,8 +6,9 @@ import numpy as np
 import xxhash
 
 from prep.core.arrays import Array
+from prep.core.errors import Damaged
 from prep.engine.spill.arrays import as_binary, checksum
-from prep.engine.spill.scratch import Damaged, StagedFile, read_into
+from prep.engine.spill.scratch import StagedFile, read_into
 from prep.tokens.mixing.batch import Batch
 
 _AT_ONCE = 1 << 12

@@ -11,9 +11,9 @@ import numpy as np
 from prep.core.errors import InputError, PrepError
 from prep.core.progress import Progress
 from prep.core.threads import prefetched
+from prep.engine.executor import run_rank_share, run_remaining
 from prep.engine.journal import Record
 from prep.engine.layout import Layout
-from prep.engine.phases import run_rank_share, run_remaining
 from prep.engine.plan import Outcome
 from prep.engine.spill.scratch import discarding_if_damaged
 from prep.engine.stage import Stage
@@ -28,7 +28,7 @@ from prep.tokens.mixing.pieces import as_units, threads_of
 from prep.tokens.mixing.selection import Selection, select
 from prep.tokens.mixing.spec import MixSpec
 from prep.tokens.mixing.train import Train
-from prep.tokens.output import TokenOutput
+from prep.tokens.output import TokenOutput, with_examples
 from prep.tokens.stats import MixInputStats, MixStats, TokenizerRecord
 
 log = logging.getLogger(__name__)
@@ -76,9 +76,9 @@ def mix(stage: Stage, spec: MixSpec, layout: FileLayout) -> Outcome:
         hashes = train.hashes if spec.dedup else None
         taken = select(spec, dtype, train.val, hashes, write, stage.folder, threads_of(stage))
     _check(spec, output, any(source.held_out for source in taken.train))
-    files, shared = output.close(decode, spec.single_document)
+    files, shared = output.close(spec.single_document)
     stats: MixStats = {**shared, "inputs": _input_stats(spec, taken)}
-    return Outcome(files, dict(stats))
+    return with_examples(stage, Outcome(files, dict(stats)), vocabulary, decode)
 
 
 def _dtype(spec: MixSpec, layout: FileLayout) -> np.dtype[Any]:

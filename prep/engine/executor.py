@@ -1,0 +1,193 @@
+"""The executor of one process: it completes phases on threads, less the work that the journal shows as done."""
+
+import itertools
+import json
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from prep.core.errors import OutputError
+from prep.core.names import printable
+from prep.core.progress import Progress
+from prep.core.settings import Role, resolved
+from prep.core.threads import ordered_map
+from prep.engine.claim import request_id
+from prep.engine.journal import Record
+from prep.engine.layout import Layout
+from prep.engine.manifest import FileEntry, digest
+from prep.engine.phases import Feed, Fold, Map, Outcome, Phase, Unit
+from prep.engine.stage import Stage
+from prep.engine.stream import PLACES, write_places
+
+if TYPE_CHECKING:
+    from prep.engine.feed import PartFeed
+
+T = TypeVar("T")
+_ALONE = Layout()
+
+
+def complete(phase: Phase, stage: Stage, stages: Sequence[Stage]) -> None:
+    """Do what is missing of a phase, whose journal is in `stage`, and add its files and results to the stages."""
+    if isinstance(phase, Map):
+        run_remaining(stage, phase)
+        return
+    outcomes = folded(phase, stages) or consume(phase, stages, _own_feed(stage, phase))
+    for each, outcome in zip(stages, outcomes, strict=True):
+        writing = writing_map(outcome, stages)
+        written = iter(_collect(each, writing, run_rank_share(each, writing))[0])
+        each.unit_files += [next(written) if e.path.startswith(PLACES) else e for e in outcome.files]
+        each.unit_results[phase.key] = outcome.stats
+
+
+def run_rank_share(stage: Stage, units: Map[T], share: Layout = _ALONE) -> dict[str, Record]:
+    """Do one rank's units, less those that are done, and return the records of all that are."""
+    if units.contiguous and units.total is not None:
+        own = share.contiguous_share(units.total)
+    else:
+        own = range(share.rank, 2**63 - 1 if units.total is None else units.total, share.world_size)
+    chosen = itertools.islice(units.source(), own.start, own.stop, own.step)
+    return _run(stage, units, chosen, units.total and len(own))
+
+
+def run_remaining(stage: Stage, units: Map[T]) -> None:
+    files, results = _collect(stage, units, run_rank_share(stage, units))
+    if twice := results.keys() & stage.unit_results.keys():
+        raise ValueError(f"Two units have the key {min(twice)!r}.")
+    stage.unit_files += files
+    stage.unit_results |= results
+
+
+def is_complete(stage: Stage, units: Map[Any]) -> bool:
+    records = _unit_records(stage)
+    return all(_finished_files(stage, unit, records) is not None for unit in units.source())
+
+
+def _collect(
+    stage: Stage, units: Map[T], records: dict[str, Record]
+) -> tuple[list[FileEntry], dict[str, Any]]:
+    entries, results = list[FileEntry](), dict[str, Any]()
+    for unit in units.source():
+        if unit.key in results:
+            raise ValueError(f"Two units have the key {unit.key!r}.")
+        if (files := _finished_files(stage, unit, records)) is None:
+            raise OutputError(f"The files of {printable(unit.key)} are missing. Run the same command again.")
+        entries += files
+        results[unit.key] = records.get(unit.key, {}).get("result")
+    return entries, results
+
+
+def _run(stage: Stage, units: Map[T], chosen: Iterable[Unit[T]], total: int | None) -> dict[str, Record]:
+    records = _unit_records(stage)
+
+    def is_done(unit: Unit[T]) -> bool:
+        return _finished_files(stage, unit, records) is not None
+
+    if units.run_many:
+        pending = (unit.item for unit in chosen if not is_done(unit))
+        for first in pending:  # not called with nothing to do, since it may load a model
+            units.run_many(stage, itertools.chain([first], pending))
+        return records
+
+    def run(unit: Unit[T]) -> None:
+        assert units.run, "A Map needs run or run_many"
+        if not is_done(unit):
+            with stage.kept_by_this_thread() as names:
+                result = units.run(stage, unit.item)
+            if not unit.files:
+                records[unit.key] = _record(stage, unit.key, filter(None, map(stage.finished, names)), result)
+        progress.advance(1)
+
+    threads = max(1, min(stage.job.workers, units.threads or stage.job.workers, total or stage.job.workers))
+    with (
+        Progress(units.label, total, "units") as progress,
+        closing(ordered_map(run, chosen, threads, units.ahead, stage.stopping)) as done,
+    ):
+        for _ in done:
+            pass
+    stage.stopping.clear()
+    return records
+
+
+def _record(stage: Stage, key: str, files: Iterable[FileEntry], result: Any) -> Record:
+    record = {"key": key, "files": {entry.path: entry.sha256 for entry in files}, "result": result}
+    stage.record("unit", **record)
+    return dict(json.loads(json.dumps(record)))
+
+
+def _unit_records(stage: Stage) -> dict[str, Record]:
+    return {record["key"]: record for record in stage.records("unit")}
+
+
+def _finished_files(stage: Stage, unit: Unit[Any], records: dict[str, Record]) -> list[FileEntry] | None:
+    """Return a unit's files, or None if it has not run or one of them is damaged or replaced."""
+    if not unit.files and unit.key not in records:
+        return None
+    hashes = dict.fromkeys(unit.files) or records[unit.key]["files"]
+    entries = [e for name in hashes if (e := stage.finished(name)) and hashes[name] in (None, e.sha256)]
+    return entries if len(entries) == len(hashes) else None
+
+
+def folded(fold: Fold[Any, Any], stages: Sequence[Stage]) -> list[Outcome] | None:
+    """Return what the consumer returned, if some process has run it to its end for this very request."""
+    outcomes = []
+    for stage in stages:
+        records, key = _unit_records(stage), _fold_key(fold, stage)
+        if (files := _finished_files(stage, Unit(key, None), records)) is None:
+            return None
+        outcomes.append(Outcome(files, records[key]["result"]))
+    return outcomes
+
+
+def consume(fold: Fold[Any, Any], stages: Sequence[Stage], feed: Feed) -> list[Outcome]:
+    return [
+        Outcome(outcome.files, _record(stage, _fold_key(fold, stage), outcome.files, outcome.stats)["result"])
+        for stage, outcome in zip(stages, fold.consume(feed), strict=True)
+    ]
+
+
+def _own_feed(stage: Stage, fold: Fold[Any, Any]) -> "PartFeed":
+    from prep.engine.feed import PartFeed  # it needs numpy
+
+    return PartFeed(stage, fold)
+
+
+def _fold_key(fold: Fold[Any, Any], stage: Stage) -> str:
+    return digest([fold.key, request_id(stage.job, stage.target), resolved(stage.target.settings, Role.FREE)])
+
+
+def writing_map(outcome: Outcome, stages: Sequence[Stage]) -> Map[FileEntry]:
+    """Return the Map that writes the files for which a Fold has only assigned places."""
+    units = [Unit(f"{e.path} {e.sha256}", e) for e in outcome.files if e.path.startswith(PLACES)]
+    discard_used_parts = _part_collector(stages)
+
+    def write(stage: Stage, places: FileEntry) -> None:
+        discard_used_parts()
+        write_places(stage, places, stages[0])
+
+    return Map(lambda: units, write, total=len(units), label="Writing")
+
+
+def _part_collector(stages: Sequence[Stage]) -> Callable[[], None]:
+    """Return a function that deletes the parts whose files are all written, so that the disk holds each byte once."""
+    stages[0].catch_up()
+    users, used = defaultdict[str, set[tuple[str, str]]](set), defaultdict[tuple[str, str], list[str]](list)
+    for record in stages[0].records("use"):
+        users[record["part"]].add(file := (record["target"], record["file"]))
+        used[file].append(record["part"])
+    seen, lock = dict.fromkeys(stages, 0), threading.Lock()
+
+    def discard() -> None:
+        with lock:
+            for stage in stages:
+                stage.catch_up()
+                for record in stage.records("unit")[seen[stage] :]:
+                    seen[stage] += 1
+                    for file in ((stage.target.name, name) for name in record["files"]):
+                        for part in used.pop(file, ()):
+                            users[part].discard(file)
+                            if not users[part]:
+                                stages[0].discard(part)
+
+    return discard
