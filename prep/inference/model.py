@@ -14,6 +14,7 @@ from prep.core.names import some, stays_inside
 from prep.stores.hub import ModelFiles
 
 WEIGHTS = ("config.json", "*.safetensors")
+DTYPE_CODES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 
 
 @dataclass(frozen=True)
@@ -126,10 +127,11 @@ _BYTE_BUFFERS = ("bias", "mask", "_extra_state")
 _SCALES = ("weight_scale", "weight_scale_inv", "weight_scale_2", "scale_weight")
 
 
-def check_plain_or_declared(folder: Path, name: str) -> None:
-    """Raise if the model's files are quantised in a way that its config does not declare."""
-    if found := undeclared_quantisation(folder):
-        raise quantised_error(name, found, "its config's quantization_config does not account for that")
+def check_model_files(model: ModelFiles) -> None:
+    """Raise if the model is quantised in a way that its config does not declare, or has an adapter."""
+    if found := undeclared_quantisation(model.folder):
+        raise quantised_error(model.name, found, "its config's quantization_config does not account for that")
+    check_no_adapter(model)
 
 
 def check_no_adapter(model: ModelFiles) -> None:

@@ -1,4 +1,4 @@
-"""Reads, checks and writes the hidden states of one sample (a payload, as vLLM calls it) in chunks of tokens."""
+"""The hidden states of one sample (a payload, as vLLM calls it), and the interface of what computes them."""
 
 import json
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -21,7 +21,7 @@ FP8 = "F8_E4M3"
 SOURCE = "computed_by"
 """The header field that names the back end and, for a server, its name and settings."""
 FP8_MAX, MIN_SCALE = 448, 1e-30
-_CHUNK_VALUES = 1 << 20
+_BATCH_VALUES = 1 << 20
 _FIRST_NON_FINITE = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F80_0000, FP8: 0x7F}
 """Without the sign bit, the codes from this one on are infinite or NaN."""
 
@@ -99,7 +99,7 @@ class Payload:
     def spans(self) -> Iterator[tuple[int, int]]:
         """Yield ranges of tokens that are small enough to process at once."""
         tokens, slots, hidden = self.shape
-        step = max(1, _CHUNK_VALUES // max(1, slots * hidden))
+        step = max(1, _BATCH_VALUES // max(1, slots * hidden))
         return ((start, min(start + step, tokens)) for start in range(0, tokens, step))
 
     def values(self, start: int, stop: int) -> Array:

@@ -1,4 +1,7 @@
-"""Computes and writes the hidden states of a range of rows. A file gets its final name only once it is checked."""
+"""Makes the file of hidden states for each row: it keeps a file in `out` that proves right, or computes it.
+
+A file gets its final name only once it is checked.
+"""
 
 import logging
 import os
@@ -36,6 +39,10 @@ from prep.inference.server import short_name
 log = logging.getLogger(__name__)
 
 _LISTED = 20
+TOLERANCE = 0.1
+"""Above the combined error of bf16, batching and fp8, and below the distance between neighbouring layers."""
+_SAMPLE = 8
+_VOUCH = "If you know that they are this model's states at these layers, trust_files=true keeps them."
 
 
 @dataclass(frozen=True)
@@ -226,15 +233,10 @@ def _slot_figures(payload: Payload) -> list[dict[str, Any]]:
     ]
 
 
-TOLERANCE = 0.1
-"""Above the combined error of bf16, batching and fp8, and below the distance between neighbouring layers."""
-_SAMPLE = 8
-_LOGGED = 20
-_VOUCH = "If you know that they are this model's states at these layers, trust_files=true keeps them."
-
-
 @dataclass(frozen=True)
 class Adoption:
+    """Decides whether to keep the files in `out` that prep did not record, or has reason to doubt."""
+
     stage: Stage
     spec: StatesSpec
     samples: SampleDataset
@@ -346,7 +348,7 @@ class Adoption:
         stage.mark_for_removal(map(payload_name, [*others, *bad]))
         for count, (number, fault) in enumerate(bad.items()):
             stage.record("redone", row=number, cause=fault)
-            if count < _LOGGED:
+            if count < _LISTED:
                 log.warning("Redoing %s: %s.", payload_name(number), fault)
         adopted = [payload_name(number) for number in good if number not in others]
         with Progress("Adopting", len(adopted), "files") as progress:

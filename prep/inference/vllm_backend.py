@@ -20,8 +20,9 @@ from prep.core.secrets import redact
 from prep.core.threads import ordered_map
 from prep.engine.locks import is_flocked
 from prep.inference.folder import row_of
-from prep.inference.payload import SOURCE, Accept, BadPayload, Payload
-from prep.inference.server import SERVED_NAME, short_name
+from prep.inference.model import DTYPE_CODES
+from prep.inference.payload import FP8, SOURCE, Accept, BadPayload, Payload
+from prep.inference.server import SERVED_NAME, BackendSettings, NeededServer, short_name
 from prep.stores.retry import Call, RetryPolicy, Transient, status_fault
 
 log = logging.getLogger(__name__)
@@ -36,56 +37,29 @@ _AHEAD = 16
 """How many rows each thread may run ahead, so that one row's retries do not leave the server idle."""
 
 
-@dataclass(frozen=True)
-class Server:
-    url: str
-    api_key: str | None = None
-    concurrency: int = 32
-    timeout: float = 120
-    retries: int = 3
-    pause: float = 2
-
-    def call(self, path: str, body: Any = None) -> Any:
-        """Send one API request and return the JSON reply. Raise Transient for any failure."""
-        key = self.api_key or os.environ.get("VLLM_API_KEY")
-        url = self.url if "://" in self.url else f"http://{self.url}"
-        try:
-            reply = requests.request(
-                "GET" if body is None else "POST",
-                f"{url.rstrip('/').removesuffix('/v1')}/v1/{path}",
-                json=body,
-                headers={"Authorization": f"Bearer {key}"} if key else {},
-                timeout=self.timeout,
-            )
-            if reply.status_code in (401, 403):
-                raise Transient(f"the server answered {reply.status_code}; set backend.api_key to its key")
-            if reply.status_code == 404 and body:
-                raise Transient(f"the server no longer has {printable(body['model'])}; was it restarted?")
-            if not reply.ok:
-                busy = status_fault(reply.status_code, reply.headers)
-                cause = f"the server answered {reply.status_code}: {printable(reply.text[:200])}"
-                raise Transient(cause, busy.pause if busy else 0)
-            return reply.json()
-        except (requests.RequestException, ValueError) as error:
-            raise Transient(f"the request failed ({type(error).__name__})") from None
-
-    def models(self) -> list["Served"]:
-        """List the names under which the server offers its model. Adapters are left out."""
-        try:
-            found = [
-                Served(
-                    str(each["id"]), str(each.get("root") or each["id"]), int(each.get("max_model_len") or 0)
-                )
-                for each in self.call("models")["data"]
-                if not each.get("parent")
-            ]
-        except Transient as fault:
-            raise InputUnavailable(f"No vLLM server can be used at {redact(self.url)}: {fault}.") from None
-        except (LookupError, TypeError, ValueError, AttributeError):
-            found = []
-        if not found:
-            raise InputUnavailable(f"The server at {redact(self.url)} names no model, as vLLM would.")
-        return found
+def call_api(server: BackendSettings, path: str, body: Any = None) -> Any:
+    """Send one API request and return the JSON reply. Raise Transient for any failure."""
+    key = server.api_key or os.environ.get("VLLM_API_KEY")
+    url = server.url if "://" in server.url else f"http://{server.url}"
+    try:
+        reply = requests.request(
+            "GET" if body is None else "POST",
+            f"{url.rstrip('/').removesuffix('/v1')}/v1/{path}",
+            json=body,
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=server.timeout,
+        )
+        if reply.status_code in (401, 403):
+            raise Transient(f"the server answered {reply.status_code}; set backend.api_key to its key")
+        if reply.status_code == 404 and body:
+            raise Transient(f"the server no longer has {printable(body['model'])}; was it restarted?")
+        if not reply.ok:
+            busy = status_fault(reply.status_code, reply.headers)
+            cause = f"the server answered {reply.status_code}: {printable(reply.text[:200])}"
+            raise Transient(cause, busy.pause if busy else 0)
+        return reply.json()
+    except (requests.RequestException, ValueError) as error:
+        raise Transient(f"the request failed ({type(error).__name__})") from None
 
 
 @dataclass(frozen=True)
@@ -96,52 +70,48 @@ class Served:
     max_model_len: int
 
 
-@dataclass(frozen=True)
-class Expected:
-    """The server that a job needs."""
+def served_models(server: BackendSettings) -> list[Served]:
+    """List the names under which the server offers its model. Adapters are left out."""
+    try:
+        found = [
+            Served(str(each["id"]), str(each.get("root") or each["id"]), int(each.get("max_model_len") or 0))
+            for each in call_api(server, "models")["data"]
+            if not each.get("parent")
+        ]
+    except Transient as fault:
+        raise InputUnavailable(f"No vLLM server can be used at {redact(server.url)}: {fault}.") from None
+    except (LookupError, TypeError, ValueError, AttributeError):
+        found = []
+    if not found:
+        raise InputUnavailable(f"The server at {redact(server.url)} names no model, as vLLM would.")
+    return found
 
-    model: str
-    layers: tuple[int, ...]
-    name: str
-    """The served name that `command` sets."""
-    command: str
-    dtypes: tuple[str, ...]
-    """The types that its files may have."""
-    vouched: bool
-    """Whether the user says that the server is this one, whatever its name."""
 
-    def error(self, what: str, or_vouch: bool = False) -> InputError:
-        layers = ",".join(map(str, self.layers))
-        vouch = f"\nOr, if you know that it runs {self.model} with exactly these layers, add backend.layers={layers}."
-        return InputError(f"{what}\nStart one with:\n{self.command}{vouch * or_vouch}")
-
-    def find(self, server: Server) -> Served:
-        """Return the name to send requests to. Raise unless the server is known to have the model and layers."""
-        try:
-            offered = server.models()
-        except InputUnavailable as error:
-            raise self.error(str(error)) from None
-        root = offered[0].root
-        if named := next((each for each in offered if each.name == self.name), None):
-            if self.vouched or root == self.name or _may_be_same_model(root, self.model):
-                return named
-            raise self.error(
-                f"The server has the right name, but it loaded {printable(root)}.", or_vouch=True
-            )
-        names = [each.name for each in offered]
-        if others := list(filter(SERVED_NAME.fullmatch, names)):
-            raise self.error(
-                f"The server was started for another model, version, dtype or layers: it is {some(others)}, "
-                f"not {self.name}."
-            )
-        if short_name(self.model) not in map(short_name, [root, *names]):
-            raise self.error(f"The server runs {some(names)}, not {self.model}.")
-        if not self.vouched:
-            raise self.error(
-                f"The server runs {printable(root)}, but not from prep's command, so its layers are unknown.",
-                or_vouch=True,
-            )
-        return offered[0]
+def _find(needed: NeededServer, server: BackendSettings) -> Served:
+    """Return the name to send requests to. Raise unless the server is known to have the model and layers."""
+    try:
+        offered = served_models(server)
+    except InputUnavailable as error:
+        raise needed.error(str(error)) from None
+    root = offered[0].root
+    if named := next((each for each in offered if each.name == needed.name), None):
+        if server.layers or root == needed.name or _may_be_same_model(root, needed.model):
+            return named
+        raise needed.error(f"The server has the right name, but it loaded {printable(root)}.", or_vouch=True)
+    names = [each.name for each in offered]
+    if others := list(filter(SERVED_NAME.fullmatch, names)):
+        raise needed.error(
+            f"The server was started for another model, version, dtype or layers: it is {some(others)}, "
+            f"not {needed.name}."
+        )
+    if short_name(needed.model) not in map(short_name, [root, *names]):
+        raise needed.error(f"The server runs {some(names)}, not {needed.model}.")
+    if not server.layers:
+        raise needed.error(
+            f"The server runs {printable(root)}, but not from prep's command, so its layers are unknown.",
+            or_vouch=True,
+        )
+    return offered[0]
 
 
 def _may_be_same_model(root: str, model: str) -> bool:
@@ -151,12 +121,13 @@ def _may_be_same_model(root: str, model: str) -> bool:
 
 
 class VllmBackend:
-    def __init__(self, server: Server, expected: Expected, out: Path) -> None:
-        served = expected.find(server)
-        self._server, self._expected, self._out = server, expected, out.resolve()
+    def __init__(self, server: BackendSettings, needed: NeededServer, fp8: bool, out: Path) -> None:
+        served = _find(needed, server)
+        self._server, self._needed, self._out = server, needed, out.resolve()
         # Every request names the model, so a server that is restarted under another name refuses them.
         self._served, self._length = served.name, served.max_model_len
-        self._unknown_settings = "" if served.name == expected.name else f"unknown-{uuid.uuid4().hex[:8]}"
+        self._unknown_settings = "" if served.name == needed.name else f"unknown-{uuid.uuid4().hex[:8]}"
+        self._dtypes = (DTYPE_CODES[needed.dtype], "F32", *[FP8] * fp8)
         self._late_files: list[Path] = []
         self._warned = False
 
@@ -192,7 +163,7 @@ class VllmBackend:
 
     def _fetch(self, row: Row, accept: Accept, stopping: threading.Event) -> None:
         body = {"model": self._served, "prompt": row.ids.tolist(), "max_tokens": 1, "return_token_ids": True}
-        reply = _call_until_stopped(lambda: self._server.call("completions", body), stopping)
+        reply = _call_until_stopped(lambda: call_api(self._server, "completions", body), stopping)
         try:
             path = Path(reply["kv_transfer_params"]["hidden_states_path"])
             echoed = reply["choices"][0]["prompt_token_ids"]
@@ -212,9 +183,9 @@ class VllmBackend:
             payload = self._open_when_written(path, stopping)
             if echoed != body["prompt"]:
                 raise BadPayload("the server ran other token ids than those sent")
-            if payload.dtype not in self._expected.dtypes:
-                raise self._expected.error(
-                    f"The server gives states as {payload.dtype}, and dtype needs {self._expected.dtypes[0]}."
+            if payload.dtype not in self._dtypes:
+                raise self._needed.error(
+                    f"The server gives states as {payload.dtype}, and dtype needs {self._dtypes[0]}."
                 )
             # vLLM's fingerprint is a hash of its settings, among them the layers and the quantisation.
             settings = reply.get("system_fingerprint") or self._unknown_settings

@@ -19,7 +19,6 @@ from prep.core.settings import (
     list_of,
     location,
     location_or_hub,
-    number,
     one_of,
     or_all,
     positive,
@@ -41,8 +40,8 @@ from prep.inference.folder import (
     states_warnings,
     trainer_flags,
 )
-from prep.inference.model import WEIGHTS, Architecture, require
-from prep.inference.server import context_length, served_name, server_command, server_dtype
+from prep.inference.model import DTYPE_CODES, WEIGHTS, Architecture, check_model_files, require
+from prep.inference.server import BackendSettings, NeededServer, backend_warnings
 from prep.inspection.format import Inspection, Keys
 from prep.migrations.hidden_states import CORRECTIONS
 from prep.stores.hub import find_model
@@ -50,60 +49,15 @@ from prep.stores.store import write_atomic
 from prep.tasks.task import Task
 
 if TYPE_CHECKING:
-    from prep.core.arrays import Array
     from prep.inference.payload import Backend
-    from prep.inference.vllm_backend import Server
 
 log = logging.getLogger(__name__)
 
-_DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 _SHORT = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "fp32": "float32", "f32": "float32"}
-_BACKEND_KEYS = {
-    "transformers": ("device", "backend.batch_tokens"),
-    "vllm": tuple(
-        f"backend.{name}"
-        for name in ("url", "api_key", "layers", "concurrency", "timeout", "retries", "pause")
-    ),
-}
 
 
 def _dtype(value: Any) -> str:
-    return str(one_of(*_DTYPES)(_SHORT.get(text(value).lower(), value)))
-
-
-@dataclass(frozen=True)
-class BackendSettings:
-    name: str = key(
-        "transformers",
-        one_of("transformers", "vllm"),
-        "`transformers`, or `vllm` for a running server.",
-        Role.FREE,
-    )
-    batch_tokens: int | None = key(
-        None,
-        positive,
-        "transformers: tokens per batch. By default 2048 on a CPU; on CUDA, what the free memory holds.",
-        Role.FREE,
-    )
-    url: str = key("http://localhost:8000", text, "vllm: the server's URL.", Role.FREE)
-    api_key: str | None = key(None, text, "vllm: the server's API key. By default VLLM_API_KEY.", Role.FREE)
-    layers: tuple[int, ...] = key(
-        (),
-        list_of(parse_count),
-        "vllm: the layers of a server that was not started with prep's command. It vouches for the server.",
-        Role.FREE,
-    )
-    concurrency: int = key(32, positive, "vllm: concurrent requests.", Role.FREE)
-    timeout: float = key(
-        120, lambda value: max(number(value), 0.01), "vllm: seconds to wait for a reply or a file.", Role.FREE
-    )
-    retries: int = key(3, parse_count, "vllm: retries per row.", Role.FREE)
-    pause: float = key(2, number, "vllm: seconds before the first retry; then it doubles.", Role.FREE)
-
-    def server(self) -> "Server":
-        from prep.inference.vllm_backend import Server
-
-        return Server(self.url, self.api_key, self.concurrency, self.timeout, self.retries, self.pause)
+    return str(one_of(*DTYPE_CODES)(_SHORT.get(text(value).lower(), value)))
 
 
 @dataclass(frozen=True)
@@ -163,43 +117,34 @@ def plan(settings: Settings, job: Job) -> Plan:
     if not settings.input:
         raise SettingsError("Say which samples, as in input=data/samples.")
     from prep.chat.draft import SampleDataset
-    from prep.inference.model import check_no_adapter, check_plain_or_declared
-    from prep.inference.payload import FP8, StatesSpec
+    from prep.inference.payload import StatesSpec
     from prep.inference.state_writer import StateWriter
 
     (paths, inputs), made = arrow_files(Path(settings.input)), samples_manifest(Path(settings.input))
     model = find_model(_model_name(settings, made), "config.json", WEIGHTS, pinned_commits(job.out))
     architecture, samples = Architecture.of(model.config, settings.trust_remote_code), SampleDataset(paths)
-    check_plain_or_declared(model.folder, model.name)
-    check_no_adapter(model)
+    check_model_files(model)
     if not (count := min(settings.max_samples or len(samples), len(samples))):
         raise InputError(f"{settings.input} has no rows.")
     layers, lengths = architecture.layers(settings.layers), samples.lengths[:count]
     spec = StatesSpec(
-        model.name, model.version, layers, architecture.hidden_size, _DTYPES[settings.dtype], settings.fp8
+        model.name, model.version, layers, architecture.hidden_size, DTYPE_CODES[settings.dtype], settings.fp8
     )
     tokens = int(lengths.sum(dtype="int64"))
     size = tokens * spec.bytes_per_token() + 400 * count
-    dtype = server_dtype(settings.dtype, architecture.config)
-    name = served_name(model.name, model.version, layers, dtype)
-    command = server_command(
-        model.name,
-        layers,
-        dtype,
-        int(lengths.max()),
-        job.out.parent / "vllm_staging",
-        model.commit,
+    server = NeededServer.of(
+        model,
+        spec.layers,
+        settings.dtype,
         architecture.config,
+        int(lengths.max()),
+        job.out,
         settings.trust_remote_code,
-        name,
     )
-    vouched = settings.backend.layers if settings.backend.name == "vllm" else ()
-    if vouched and vouched not in (layers, layers[:-1]):
-        raise SettingsError(
-            f"backend.layers says that the server has the layers {list(vouched)}, but the job needs {list(layers)}.\n"
-            f"Set layers to the server's, or start it with:\n{command}"
-        )
-    for warning in _request_warnings(settings, architecture, lengths):
+    settings.backend.check_layers(server)
+    for warning in backend_warnings(
+        settings.backend.name, chosen(settings, Role.FREE), architecture.config, lengths
+    ):
         log.warning("%s", warning)
 
     @functools.cache
@@ -212,11 +157,9 @@ def plan(settings: Settings, job: Job) -> Plan:
     @functools.cache
     def backend() -> "Backend":
         if settings.backend.name == "vllm":
-            from prep.inference.vllm_backend import Expected, VllmBackend
+            from prep.inference.vllm_backend import VllmBackend
 
-            dtypes = (_DTYPES[dtype], "F32", *[FP8] * settings.fp8)
-            expected = Expected(model.name, layers, name, command, dtypes, bool(vouched))
-            return VllmBackend(settings.backend.server(), expected, job.out)
+            return VllmBackend(settings.backend, server, settings.fp8, job.out)
         require("The transformers back end", "torch", "transformers")
         from prep.inference.transformers_backend import TransformersBackend
 
@@ -249,7 +192,7 @@ def plan(settings: Settings, job: Job) -> Plan:
             rows = job.layout.contiguous_share(count)
             yield f"rank   {job.layout.rank} takes {len(rows):,} rows from row {rows.start:,}"
         if settings.backend.name == "vllm":
-            yield f"server {command}"
+            yield f"server {server.command}"
         if flags := trainer_flags(layers, settings.fp8, None if job.url else job.out):
             yield f"train  with {flags}"
 
@@ -264,28 +207,15 @@ def plan(settings: Settings, job: Job) -> Plan:
     return Plan([target], finish, share, describe, ("torch", "transformers"))
 
 
-def _request_warnings(settings: Settings, architecture: Architecture, lengths: "Array") -> Iterator[str]:
-    backend, given = settings.backend.name, chosen(settings, Role.FREE)
-    for other, keys in _BACKEND_KEYS.items():
-        for name in (name for name in keys if name in given and other != backend):
-            yield f"{name} has no effect with backend={backend}. It is for backend={other}."
-    if limit := context_length(architecture.config):
-        if backend == "vllm" and (count := int((lengths >= limit).sum())):
-            yield (
-                f"{count:,} rows fill all of the model's {limit:,} positions, and will fail: vLLM needs one more "
-                f"for the token that it generates. Make the samples with max_length={limit - 1}."
-            )
-        elif count := int((lengths > limit).sum()):
-            yield f"{count:,} rows are longer than the {limit:,} positions that the model was made for."
-
-
 def _model_name(settings: Settings, samples: Manifest | None) -> str:
     if settings.model:
         return settings.model
     if samples:
         return str(samples.settings["model"])
     if settings.backend.name == "vllm":
-        return location_or_hub(settings.backend.server().models()[0].root)
+        from prep.inference.vllm_backend import served_models
+
+        return location_or_hub(served_models(settings.backend)[0].root)
     raise SettingsError("Say which model, as in model=HuggingFaceTB/SmolLM2-135M-Instruct.")
 
 

@@ -18,8 +18,8 @@ from safetensors.torch import load_file, save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import prep
-from prep.inference.server import server_command
-from prep.inference.vllm_backend import Server
+from prep.inference.server import BackendSettings, server_command
+from prep.inference.vllm_backend import call_api
 from prep.stores.retry import Transient
 from tests.inspection.made import faults
 from tests.servers import FileServer
@@ -133,7 +133,7 @@ def test_a_busy_servers_retry_after_sets_the_pause():
             handler.reply(429, headers={"Retry-After": "7"})
 
     with Busy(".") as busy, pytest.raises(Transient) as failure:
-        Server(busy.url).call("models")
+        call_api(BackendSettings(url=busy.url), "models")
     assert failure.value.pause == 7
 
 
