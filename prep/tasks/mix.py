@@ -20,7 +20,7 @@ from prep.tasks.task import Task
 from prep.tasks.token_files import TokenFiles
 from prep.tokens import report
 from prep.tokens.artifact import TokenArtifact
-from prep.tokens.formats.layout import FileLayout
+from prep.tokens.layout import FileLayout
 from prep.tokens.mixing.spec import MixSpec
 from prep.tokens.mixing.warnings import mix_warnings
 

@@ -10,7 +10,7 @@ from prep.engine.plan import Target
 from prep.stores.files import Input
 from prep.tokens.artifact import NAME
 from prep.tokens.formats import FORMATS
-from prep.tokens.formats.layout import FileLayout
+from prep.tokens.layout import FileLayout
 
 log = logging.getLogger(__name__)
 

@@ -13,10 +13,10 @@ from prep.engine.stream import Stream
 from prep.tokenizers.documents import Documents, blocks
 from prep.tokens.artifact import SplitFiles, first_documents, most_common_tokens
 from prep.tokens.cut import SplitCounts
-from prep.tokens.formats.layout import SPLITS, FileLayout, split_of
-from prep.tokens.formats.writers import PackedWriter, WholeDocumentWriter, Writer
+from prep.tokens.layout import SPLITS, FileLayout, split_of
 from prep.tokens.offset_index import OffsetIndexWriter
 from prep.tokens.stats import SplitStats, TokenizerRecord, TokenStats
+from prep.tokens.writers import PackedWriter, WholeDocumentWriter, Writer
 
 
 class TokenOutput:

@@ -6,7 +6,7 @@ from prep.engine.journal import Record
 from prep.text.corpus import Corpus
 from prep.tokenizers.encoder import Encoder
 from prep.tokens.cut import Budget, fits_budget
-from prep.tokens.formats.layout import FileLayout
+from prep.tokens.layout import FileLayout
 from prep.tokens.stats import TokenizerRecord
 
 

@@ -22,7 +22,7 @@ from prep.tokenizers.documents import Documents
 from prep.tokenizers.lookup import find_tokenizer
 from prep.tokens import offset_index
 from prep.tokens.cut import fits_budget
-from prep.tokens.formats.layout import FileLayout
+from prep.tokens.layout import FileLayout
 from prep.tokens.mixing.batch import Batch
 from prep.tokens.mixing.pieces import as_units, threads_of
 from prep.tokens.mixing.selection import Selection, select

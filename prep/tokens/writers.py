@@ -10,7 +10,7 @@ import numpy as np
 from prep.engine.stream import Stream
 from prep.tokenizers.documents import Documents, FileIds, Ids
 from prep.tokens.formats import TokenShard
-from prep.tokens.formats.layout import FileLayout, split_of
+from prep.tokens.layout import FileLayout, split_of
 from prep.tokens.stats import TokenizerRecord
 
 _LARGE_ENOUGH = 10_000_000  # a shorter shard is read back, so it must fit in one piece of an upload
