@@ -1,12 +1,12 @@
-"""Opens a checkpoint from a file, an index, one shard, a model folder, a DCP folder or a hub id."""
+"""Opens a checkpoint from a file, an index, one shard, a model folder, a DCP folder, a URL or a hub id."""
 
 import logging
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
-from prep.checkpoints.folders import Blob, Folder, HubFolder, LocalFolder, read_json, required_blob
+from prep.checkpoints.folders import Blob, Folder, HubFolder, StoreFolder, read_json, required_blob
 from prep.checkpoints.header import Metadata, Tensor, joined, narrowed, read_header
 from prep.checkpoints.names import (
     DCP_METADATA,
@@ -41,7 +41,8 @@ from prep.core.errors import InputError, InputUnavailable, SettingsError, not_fo
 from prep.core.names import natural_key, printable, some, stays_inside
 from prep.engine.lineage import by_hash
 from prep.engine.manifest import can_be_path
-from prep.stores.files import Input
+from prep.stores.files import Input, RemoteFile, is_http
+from prep.stores.store import open_store, split
 
 SAFETENSORS, TORCH, DCP = "safetensors", "torch", "dcp"
 
@@ -145,16 +146,22 @@ def locate(
 
     Offline, a cached hub model serves if it has a file that matches a glob of `needed`.
     """
-    path = Path(location)
-    if "://" in location:
-        raise InputError(f"{location} is a URL. Give a path or a hub id, such as org/name.")
-    if not path.is_absolute():
+    if "://" not in location and not os.path.isabs(location):
         return HubFolder(location, pins, needed), None
-    if path.is_dir():
-        return LocalFolder(path), None
-    if path.is_file():
-        return LocalFolder(path.parent), path.name
-    raise not_found(path)
+    store = open_store(location)
+    if file := store.stat():
+        if isinstance(file, RemoteFile) and not file.ranges:
+            raise InputError(f"The server of {store} cannot send ranges of a file. Download it first.")
+        parent, name = split(store.path or location)
+        name = name.partition("?")[0] if is_http(location) else name
+        return StoreFolder(parent, {name: file}), name
+    if store.path and not store.path.is_dir():
+        raise not_found(store.path)
+    folder = StoreFolder(store.path or store)
+    if not (store.path or folder.names or folder.subfolders):
+        hint = " A web server lists no folders, so name one file." * is_http(location)
+        raise InputUnavailable(f"There is nothing at {store}.{hint}")
+    return folder, None
 
 
 def read_checkpoint(

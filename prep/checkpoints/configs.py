@@ -1,9 +1,9 @@
 """The config of a folder that prep writes: its float type, and whether it describes quantised weights."""
 
 import json
+import posixpath
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from prep.checkpoints.architectures import Config, stated
@@ -14,6 +14,7 @@ from prep.checkpoints.model import Model
 from prep.checkpoints.names import is_standard, stem_of, weight_groups, without_variant
 from prep.core.errors import SettingsError
 from prep.core.names import printable
+from prep.engine.output import Output
 
 CONFIG_KEYS = ("quantization_config", "compression_config")
 CONFIG_FILE = re.compile(r"quant\w*_config")
@@ -97,11 +98,12 @@ def passes_for_plain(
 
 
 def check_layout(
-    path: str, specs: Sequence[Spec], metadata: Metadata, companions: Mapping[str, Blob], out: Path
+    path: str, specs: Sequence[Spec], metadata: Metadata, companions: Mapping[str, Blob], out: Output
 ) -> None:
     """Refuse to write a file that passes for a plain model."""
     folder = path.rpartition("/")[0]
-    beside = {each.name: Blob.of(each) for each in (out / folder).glob("*config.json") if each.is_file()}
+    there = (name for name in out.names_in(folder) if name.endswith("config.json"))
+    beside = {name: Blob.of(file) for name in there if (file := out.stat(posixpath.join(folder, name)))}
     beside |= {
         name.rpartition("/")[2]: b for name, b in companions.items() if name.rpartition("/")[0] == folder
     }

@@ -33,7 +33,7 @@ from prep.checkpoints.architectures import (
 )
 from prep.checkpoints.checkpoint import SAFETENSORS, TORCH, Checkpoint, locate, read_checkpoint, stripped
 from prep.checkpoints.header import WIDE_FLOATS, Tensor
-from prep.checkpoints.model import Companions, Model, find_companions, home_of
+from prep.checkpoints.model import Companions, Model, find_companions
 from prep.checkpoints.names import is_standard, weight_groups, wrapper_prefix
 from prep.checkpoints.skeletons import (
     BUFFER,
@@ -48,6 +48,7 @@ from prep.checkpoints.skeletons import (
 )
 from prep.core.errors import InputError, SettingsError
 from prep.core.names import natural_key, printable, some
+from prep.core.secrets import redact
 
 _PEFT = re.compile(r"base_model\.model\..*|.*\.lora_(embedding_)?[AB]\.default(\.weight)?")
 _CALIBRATION = re.compile(r"(.*[._])?(scale|scales|zero_point|amax|scaled_fp8|offset)([._]\w+)?")
@@ -65,14 +66,16 @@ def with_base_model(model: Model, location: str, pins: Mapping[str, str]) -> Mod
     """Return a model whose config and companions are those of another folder or hub repository."""
     checkpoint, (folder, name) = model.only, locate(location, pins, ("config.json",))
     if "config.json" not in folder.names or name not in (None, "config.json"):
-        raise InputError(f"base_model: {location} is not a model folder or a hub model with a config.json.")
+        raise InputError(
+            f"base_model: {redact(location)} is not a model folder or a hub model with a config.json."
+        )
     found = find_companions(folder)
     # transformers would apply an adapter that lies beside the base model to these weights too.
     files = {path: blob for path, blob in found.files.items() if not path.startswith("adapter_")}
     companions = Companions(files, [*found.left_out, *(path for path in found.files if path not in files)])
     origin = replace(checkpoint.origin, has_base_model=True)
     moved = replace(checkpoint, folder=folder, whole_folder=True, origin=origin)
-    return Model(model.shown, [moved], companions, home_of(folder))
+    return Model(model.shown, [moved], companions, folder.shown)
 
 
 def fitted(model: Model, way_out: str, thorough: bool) -> Model:

@@ -1,9 +1,10 @@
-"""One interface to a checkpoint's files, whether they are in a local folder or in a hub repository."""
+"""One interface to a checkpoint's files, whether they are in a local folder, at a URL or in a hub repository."""
 
 import copy
 import functools
 import json
-import os
+import threading
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,60 +13,85 @@ from typing import Any, Protocol
 from prep.core.errors import InputError, InputUnavailable
 from prep.core.names import printable
 from prep.core.nesting import check_nesting
+from prep.core.secrets import redact
 from prep.core.signatures import identify_file
-from prep.stores.files import Input, read_exactly
+from prep.stores.files import Fetch, File, Input, RemoteFile, read_exactly
 from prep.stores.hub import HubModel
+from prep.stores.store import Place, open_store
 
 _JSON_LIMIT = 100_000_000
+_PAGE = 4 << 20
+_PAGES_AHEAD = 3
+_PAGES_KEPT = 48
+
+Reader = Callable[[int, int], bytes]
 
 
 @dataclass(frozen=True, eq=False)
 class Blob:
-    """One file, local or on the hub. `shown` is its name in messages, and `remote` reads a range of a hub file."""
+    """One file. `shown` is its name in messages."""
 
     shown: str
     size: int
     input: Input
-    local: Callable[[], str]
-    """Returns its local path, downloading it first if needed."""
-    remote: Callable[[int, int], bytes] | None = None
+    reader: Reader
+    remote: Reader | None = None
+    """For a file on a server: reads a range and nothing more, where `reader` fetches ahead or downloads it all."""
 
     @classmethod
-    def of(cls, path: Path) -> "Blob":
-        found = Input.of_file(path)
-        return cls(found.path, found.bytes or 0, found, lambda: found.path)
+    def of(cls, file: Path | File) -> "Blob":
+        if isinstance(file, RemoteFile):
+            return cls(
+                redact(file.url), file.size, file.input, functools.partial(_PAGES.read, file), file.read
+            )
+        found = Input.of_file(file) if isinstance(file, Path) else file.input
+        return cls(found.path, found.bytes or 0, found, functools.partial(read_exactly, found.path))
 
     def peek(self, start: int, length: int) -> bytes:
-        """Read a range, cut at the end of the file, without downloading the whole file. For headers."""
+        """Read a range, cut at the end of the file, without downloading any more. For headers."""
         length = max(0, min(length, self.size - start))
-        if not length:
-            return b""
-        return self.remote(start, length) if self.remote else read_exactly(self.local(), start, length)
+        return (self.remote or self.reader)(start, length) if length else b""
 
     def read(self, start: int, length: int) -> bytes:
-        """Read a range from the local copy, downloading the file first if needed."""
-        return read_exactly(self.local(), start, length) if length else b""
+        """Read a range that the file is known to contain."""
+        return self.reader(start, length) if length else b""
 
 
-@dataclass(frozen=True, eq=False)
-class _Rewritten(Blob):
-    content: bytes = b""
+class _Pages:
+    """The ranges of remote files that were read last. A request for each batch of a tensor would be mostly waiting."""
 
-    def peek(self, start: int, length: int) -> bytes:
-        return self.content[start : start + length]
+    def __init__(self) -> None:
+        self._lock, self._kept = threading.Lock(), OrderedDict[tuple[int, int], tuple[RemoteFile, Fetch]]()
 
-    def read(self, start: int, length: int) -> bytes:
-        return self.peek(start, length)
+    def read(self, file: RemoteFile, start: int, length: int) -> bytes:
+        end = start + length
+        fetches = (self._page(file, number) for number in range(start // _PAGE, -(-end // _PAGE)))
+        return b"".join(f.call.result()[max(0, start - f.start) : end - f.start] for f in fetches)
+
+    def _page(self, file: RemoteFile, number: int) -> Fetch:
+        """Fetch a page, and as many after it as were read just before it."""
+        with self._lock:
+            ahead = sum((id(file), number - back) in self._kept for back in range(1, _PAGES_AHEAD + 1))
+            for each in range(number, min(number + ahead + 1, -(-file.size // _PAGE))):
+                if (key := (id(file), each)) not in self._kept:
+                    self._kept[key] = file, file.fetch(each * _PAGE, _PAGE)  # which keeps the id taken
+                self._kept.move_to_end(key)
+            while len(self._kept) > _PAGES_KEPT:
+                self._kept.popitem(last=False)
+            return self._kept[id(file), number][1]
+
+
+_PAGES = _Pages()
 
 
 def rewritten(old: Blob, body: Mapping[str, Any]) -> Blob:
     """Return a JSON file with new content, which still counts the old one as its input."""
     content = json.dumps(body, indent=2).encode() + b"\n"
-    return _Rewritten(old.shown, len(content), old.input, old.local, content=content)
+    return Blob(old.shown, len(content), old.input, lambda start, length: content[start : start + length])
 
 
 class Folder(Protocol):
-    """A local or hub folder. `shown` is its name in messages."""
+    """`shown` is its name in messages."""
 
     shown: str
     names: list[str]
@@ -76,18 +102,23 @@ class Folder(Protocol):
     def subfolder(self, name: str) -> "Folder": ...
 
 
-class LocalFolder:
-    def __init__(self, path: Path) -> None:
-        self.path, self.shown = path, str(path)
-        entries = sorted((entry.name, entry.is_dir()) for entry in os.scandir(path))
-        self.names = [name for name, is_folder in entries if not is_folder]
-        self.subfolders = [name for name, is_folder in entries if is_folder]
+class StoreFolder:
+    """A folder on this machine or at a URL. A web server lists nothing, so there it has only the file `named`."""
 
-    def subfolder(self, name: str) -> "LocalFolder":
-        return LocalFolder(self.path / name)
+    def __init__(self, place: Place, named: Mapping[str, File] = {}) -> None:
+        self.store = open_store(place)
+        self.shown, self._blobs = str(self.store), {name: Blob.of(file) for name, file in named.items()}
+        names, self.subfolders = self.store.listdir()
+        self.names = names or list(named)
+
+    def subfolder(self, name: str) -> "StoreFolder":
+        return StoreFolder(self.store.at(name))
 
     def blob(self, name: str) -> Blob | None:
-        return Blob.of(self.path / name) if (self.path / name).is_file() else None
+        may_exist = self.store.path or name in self.names or name.partition("/")[0] in self.subfolders
+        if name not in self._blobs and may_exist and (file := self.store.stat(name)):
+            self._blobs[name] = Blob.of(file)
+        return self._blobs.get(name)
 
 
 class HubFolder:
@@ -112,11 +143,13 @@ class HubFolder:
     def blob(self, name: str) -> Blob | None:
         model, shown, name = self._model, f"{self.shown}/{name}", self._prefix + name
         if (path := model.folder / name).is_file():
-            return Blob(shown, path.stat().st_size, model.input, lambda: str(path))
+            return Blob(shown, path.stat().st_size, model.input, functools.partial(read_exactly, str(path)))
         if (remote := model.listing.get(name)) is None:
             return None
         download = functools.cache(lambda: str(model.file(name)))
-        return Blob(shown, remote.size, model.input, download, remote.read)
+        return Blob(
+            shown, remote.size, model.input, lambda *span: read_exactly(download(), *span), remote.read
+        )
 
 
 def required_blob(folder: Folder, name: str) -> Blob:

@@ -20,11 +20,9 @@ from prep.core.settings import text
 from prep.engine.claim import pinned_commits
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
-from prep.stores.files import Input
+from prep.stores.files import Input, without_query
 
-INPUT_HELP = (
-    "A safetensors or torch.save file, an index, one shard of a set, a model or DCP folder, or a hub id."
-)
+INPUT_HELP = "A safetensors or torch.save file, an index, one shard of a set, a model or DCP folder, a URL or a hub id."
 STATE_HELP = (
     "The dict of weights inside a trainer's checkpoint, such as `ema` or `a.b`. By default the only one."
 )
@@ -92,11 +90,11 @@ def chosen_tokenizer(location: str | None, model: Model, job: Job) -> dict[str, 
 
 def refuse_new_config_in_place(old: Model, new: Model, job: Job) -> None:
     """Raise if the outputs need other companions than those of the source, in whose folder they would lie."""
-    if old.lies_in(job.out) and (
+    if old.lies_in(job) and (
         changed := [p for p, b in new.companions.files.items() if b is not old.companions.files.get(p)]
     ):
         raise SettingsError(
-            f"The result needs another {some(changed)} than the source's, which is in {job.out} too.\n"
+            f"The result needs another {some(changed)} than the source's, which is in {job.location} too.\n"
             "Choose another out."
         )
 
@@ -124,7 +122,7 @@ def reading_stats(
 
 
 def label_of(location: str | None) -> str:
-    name = os.path.basename(location or "")
+    name = os.path.basename(without_query(location or "").rstrip("/"))
     return stem_of(name) if ".safetensors" in name else name
 
 
@@ -144,7 +142,7 @@ def refuse_name_for_pipeline(name: str | None, model: Model) -> None:
 
 def companions_of(source: Model, job: Job) -> Companions:
     """Return the files to copy with the weights: none, if the source is in `out` already."""
-    return Companions() if source.lies_in(job.out) else source.companions
+    return Companions() if source.lies_in(job) else source.companions
 
 
 def totals(files: Sequence[TensorFile[Any]]) -> dict[str, Any]:
@@ -164,7 +162,7 @@ def unread_by_vllm(model: Model) -> dict[str, Any]:
 
 def check_layouts(files: Sequence[TensorFile[Copy]], companions: Mapping[str, Blob], job: Job) -> None:
     for file in files:
-        check_layout(file.name, file.specs, file.metadata, companions, job.out)
+        check_layout(file.name, file.specs, file.metadata, companions, job.output)
 
 
 def described(files: Sequence[TensorFile[Any]]) -> Iterator[str]:

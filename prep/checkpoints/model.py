@@ -9,7 +9,6 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from prep.checkpoints.checkpoint import (
@@ -20,12 +19,14 @@ from prep.checkpoints.checkpoint import (
     locate,
     read_checkpoint,
 )
-from prep.checkpoints.folders import Blob, Folder, read_json, required_blob, rewritten
+from prep.checkpoints.folders import Blob, Folder, HubFolder, read_json, required_blob, rewritten
 from prep.checkpoints.names import STANDARD_STEMS, SUFFIX, torch_sets
 from prep.checkpoints.readers.states import TOP
 from prep.core.errors import InputError
 from prep.core.names import printable, some
+from prep.core.secrets import redact
 from prep.core.signatures import HTML_PAGE, LFS_POINTER, identify_file
+from prep.engine.job import Job
 from prep.engine.manifest import SUFFIX as MANIFEST
 from prep.stores.files import Input
 
@@ -218,7 +219,7 @@ def _text(blob: Blob) -> str:
 def _checked(folder: Folder, name: str) -> Blob:
     """Refuse a failed download, which would otherwise be copied and fail only in the loader."""
     blob = required_blob(folder, name)
-    what = None if blob.remote else identify_file(blob.peek(0, 64))
+    what = None if blob.remote and isinstance(folder, HubFolder) else identify_file(blob.peek(0, 64))
     if what == LFS_POINTER or (what == HTML_PAGE and name.endswith((".json", ".model", SUFFIX))):
         raise InputError(f"{blob.shown} is {what}.")
     return blob
@@ -230,8 +231,8 @@ class Model:
     checkpoints: list[Checkpoint]
     companions: Companions
     """Empty unless a folder was named."""
-    home: str | None
-    """Its folder, if that is on this machine."""
+    home: str
+    """The path or URL of its folder."""
 
     @property
     def is_pipeline(self) -> bool:
@@ -266,8 +267,11 @@ class Model:
     def inputs(self) -> list[Input]:
         return list(dict.fromkeys(entry for each in self.checkpoints for entry in each.inputs()))
 
-    def lies_in(self, folder: Path) -> bool:
-        return self.home is not None and os.path.realpath(self.home) == os.path.realpath(folder)
+    def lies_in(self, job: Job) -> bool:
+        """Tell whether its folder is the job's `out`."""
+        if os.path.isabs(self.home) and (out := job.output.store.path):
+            return os.path.realpath(self.home) == os.path.realpath(out)
+        return self.home == job.url
 
 
 def open_model(
@@ -291,10 +295,10 @@ def open_model(
     written = {each.path_of(file) for each in checkpoints for file in each.files}
     whole = name is None or (beside and "config.json" in folder.names)
     return Model(
-        location,
+        redact(location),
         checkpoints,
         find_companions(folder, written) if whole else Companions(),
-        home_of(folder),
+        folder.shown,
     )
 
 
@@ -306,10 +310,6 @@ def unused_selection(sources: Sequence[Checkpoint], selection: StateChoice) -> s
     if selection.strip and not any(each.origin.stripped for each in sources):
         return f"strip: no tensor of {shown} starts with {printable(selection.strip)}. It has {names}."
     return None
-
-
-def home_of(folder: Folder) -> str | None:
-    return folder.shown if os.path.isabs(folder.shown) else None
 
 
 def _components(

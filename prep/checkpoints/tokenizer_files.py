@@ -103,7 +103,7 @@ def tokenizer_in(location: str, pins: Mapping[str, str]) -> dict[str, Blob]:
     folder, _ = locate(location, pins, ("tokenizer*", "vocab*"))
     files = find_companions(folder).files
     if not any(map(VOCABULARY.fullmatch, files)):
-        raise InputError(f"tokenizer: {location} has no tokenizer.json or other vocabulary.")
+        raise InputError(f"tokenizer: {folder.shown} has no tokenizer.json or other vocabulary.")
     return {
         path: blob
         for path, blob in files.items()

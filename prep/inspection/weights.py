@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from prep.checkpoints.checkpoint import DCP, SAFETENSORS, TORCH, StateChoice, open_checkpoint, read_index
-from prep.checkpoints.folders import Blob, LocalFolder
+from prep.checkpoints.folders import Blob, StoreFolder
 from prep.checkpoints.header import Tensor, misread_by_mmgp, read_header
 from prep.checkpoints.model import open_model, unused_selection
 from prep.checkpoints.names import (
@@ -199,7 +199,7 @@ def check_torch(file: FoundFile) -> Findings:
 
 def check_dcp(file: FoundFile) -> Findings:
     """Check the weights' chunks in one file. A fault of the whole folder is reported by its first file."""
-    name, folder = file.path.name, LocalFolder(file.path.parent)
+    name, folder = file.path.name, StoreFolder(file.path.parent)
     try:
         version = tuple(blob.input for blob in map(folder.blob, folder.names) if blob)
         chunks = _chunks_by_file(file.path.parent, version)
@@ -217,7 +217,7 @@ def check_dcp(file: FoundFile) -> Findings:
 @functools.lru_cache(maxsize=2)
 def _chunks_by_file(folder: Path, version: object) -> dict[str, list[Chunk]]:
     """Read the metadata once for all the files of a folder. `version` only keys the cache."""
-    dcp, found = Dcp(LocalFolder(folder)), dict[str, list[Chunk]]()
+    dcp, found = Dcp(StoreFolder(folder)), dict[str, list[Chunk]]()
     for tensor in _weights(dcp.entries, dcp.shown):
         assert isinstance(tensor.source, Assembled)
         for chunk in tensor.source.chunks:

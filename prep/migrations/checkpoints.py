@@ -19,7 +19,7 @@ from prep.checkpoints.architectures import (
 from prep.checkpoints.averaging import check_labels, check_tokens
 from prep.checkpoints.configs import is_comfy, passes_for_plain, stated_dtype, without_quantization
 from prep.checkpoints.fitting import fitted
-from prep.checkpoints.folders import Blob, LocalFolder, read_json
+from prep.checkpoints.folders import Blob, StoreFolder, read_json
 from prep.checkpoints.header import BITS, WIDE_FLOATS, Metadata, Tensor, misread_by_mmgp, read_header
 from prep.checkpoints.model import Model, find_companions, has_own_name, open_model
 from prep.checkpoints.names import (
@@ -96,7 +96,7 @@ def _uncopied(manifest: Manifest) -> list[str]:
     roots = [path.parent for path in read if path.name == "config.json" and path.is_file()]
     root = min(roots, key=lambda each: len(each.parts), default=None)
     return (
-        [path for path in find_companions(LocalFolder(root)).files if root / path not in read] if root else []
+        [path for path in find_companions(StoreFolder(root)).files if root / path not in read] if root else []
     )
 
 
@@ -174,7 +174,7 @@ def _with_private_files(manifest: Manifest) -> Found:
         if doubtful := [path for path in paths if not has_own_name(path)]:
             if not all((root / path).is_file() for path in doubtful):
                 return None
-            own = find_companions(LocalFolder(root)).files
+            own = find_companions(StoreFolder(root)).files
             found += [str((root / path).relative_to(manifest.folder)) for path in doubtful if path not in own]
     return found
 
@@ -189,7 +189,7 @@ def _of_one_rank(manifest: Manifest) -> Found:
         any(
             not path.is_file()
             or path.name.startswith("shard-")
-            or find_part(LocalFolder(path.parent), path.name, ())
+            or find_part(StoreFolder(path.parent), path.name, ())
             for path in paths
         )
     )

@@ -33,6 +33,7 @@ from prep.checkpoints.tokenizer_files import is_tokenizer_file, token_ids, with_
 from prep.core.errors import InputError, SettingsError
 from prep.core.patterns import matches, parse_pattern
 from prep.core.quantities import parse_size
+from prep.core.secrets import redact
 from prep.core.settings import (
     Role,
     flag,
@@ -55,6 +56,7 @@ from prep.quant.variant_plan import Destination, VariantPlan
 from prep.quant.variants import DEFAULT_VARIANTS, GROUP_SIZE, VARIANTS
 from prep.quant.weights import Merged, Weight
 from prep.stores.files import Input
+from prep.stores.store import open_store
 
 log = logging.getLogger(__name__)
 
@@ -195,7 +197,7 @@ def with_adapters(settings: ConvertSettings, model: Model, weights: list[Weight]
 
         merged = merge(model, weights, sources, settings.lora_ignore, bool(tokenizer), settings.check_fit)
     if tokenizer:
-        stats = merged.stats | {"tokenizer": f"from {settings.tokenizer}"}
+        stats = merged.stats | {"tokenizer": f"from {redact(str(settings.tokenizer))}"}
         merged = replace(merged, model=with_files_of(merged.model, tokenizer), stats=stats)
     served = [each for each in settings.variants if VARIANTS[each].is_served]
     if (
@@ -228,8 +230,9 @@ def _open_adapters(
 
 def _adapter_file(location: str) -> str:
     """Choose the adapter in a trainer's folder, which may also hold the model and the optimizer's state."""
-    paths = (os.path.join(location, name) for name in _PEFT_FILES)
-    return next(filter(os.path.isfile, paths), location)
+    store = open_store(location)
+    names = store.listdir()[0] if "://" in location or os.path.isabs(location) else ()
+    return next((store.locate(name) for name in _PEFT_FILES if name in names), location)
 
 
 def naming_adapters(artifact: PlannedArtifact, merged: Merged) -> PlannedArtifact:
@@ -352,10 +355,12 @@ def _served_config(variant: str, model: Model) -> dict[str, Any]:
 
 def is_the_input(variant: str, settings: ConvertSettings, model: Model, job: Job) -> bool:
     [first, *_] = _destinations(variant, settings, model)
-    output = job.out / (index_name(first.stem) if settings.shard_size else first.stem + SUFFIX)
-    read = next(iter(first.source.files.values())).input.path
-    if same := not settings.lora and output.exists() and os.path.isabs(read) and output.samefile(read):
-        log.info("%s is the input itself, so it counts as done.", output.name)
+    name = index_name(first.stem) if settings.shard_size else first.stem + SUFFIX
+    if settings.lora or not (output := job.output.stat(name)):
+        return False
+    paths = output.input.path, next(iter(first.source.files.values())).input.path
+    if same := os.path.samefile(*paths) if all(map(os.path.isabs, paths)) else paths[0] == paths[1]:
+        log.info("%s is the input itself, so it counts as done.", os.path.basename(name))
     return same
 
 
@@ -364,7 +369,7 @@ def shared_companions(
 ) -> list[PlannedArtifact]:
     """Plan the config and the tokenizer as an artifact of their own, since the variants share them."""
     companions = plain_companions(model)
-    if model.lies_in(job.out):
+    if model.lies_in(job):
         if any(isinstance(each, bytes) for each in companions.values()):
             if model.is_pipeline:
                 raise SettingsError(

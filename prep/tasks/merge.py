@@ -110,11 +110,7 @@ def plan(settings: MergeSettings, job: Job) -> Plan:
         raise InputError("The inputs, as filtered, hold no tensors.")
     if not is_plain:
         main = _checked(main, files[0], name, job)
-    if (
-        len(casts := {each.cast for each in items}) == 1
-        and (cast := casts.pop())
-        and not main.lies_in(job.out)
-    ):
+    if len(casts := {each.cast for each in items}) == 1 and (cast := casts.pop()) and not main.lies_in(job):
         main = _with_dtype(main, cast)
     sources = [*main.checkpoints, *(each for model in models for each in model.checkpoints)]
     companions = companions_of(main, job)

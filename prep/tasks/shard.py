@@ -1,7 +1,6 @@
 """`task=shard`: a checkpoint as shards of a chosen size, with their index."""
 
 import logging
-import os
 from dataclasses import dataclass
 
 from prep.checkpoints.checkpoint import SAFETENSORS
@@ -33,6 +32,9 @@ from prep.tasks.task import Task
 log = logging.getLogger(__name__)
 
 
+_BESIDE = "%s stays beside the shards. Loaders prefer it, or read both: move it away."
+
+
 @dataclass(frozen=True)
 class ShardSettings:
     input: str | None = key(None, location_or_hub, INPUT_HELP)
@@ -57,14 +59,15 @@ def plan(settings: ShardSettings, job: Job) -> Plan:
         files += [copied_file(name, copies, source.metadata) for name, copies in named.items()]
         indexes[index_name(stem)] = index_of(named, source.index_metadata)
         patterns += shard_patterns(stem)
-        in_place = model.lies_in(job.out) and source.origin.format == SAFETENSORS
-        beside = next(iter(source.files.values())).shown if in_place else job.out / (stem + SUFFIX)
-        if not in_place and is_standard(stem) and os.path.exists(beside):
-            raise ConflictError(
-                f"from_pretrained would load {beside} in place of the shards. Move it away, or choose another out."
-            )
-        if os.path.exists(beside):
-            log.warning("%s stays beside the shards. Loaders prefer it, or read both: move it away.", beside)
+        if model.lies_in(job) and source.origin.format == SAFETENSORS:
+            log.warning(_BESIDE, next(iter(source.files.values())).shown)
+        elif job.output.stat(stem + SUFFIX):
+            beside = f"{job.location}/{stem}{SUFFIX}"
+            if is_standard(stem):
+                raise ConflictError(
+                    f"from_pretrained would load {beside} in place of the shards. Move it away, or choose another out."
+                )
+            log.warning(_BESIDE, beside)
     companions, name = companions_of(model, job), "pipeline" if model.is_pipeline else stem
     check_layouts(files, companions.files, job)
     return copy_plan(

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from prep.checkpoints.checkpoint import TORCH, Checkpoint
 from prep.checkpoints.inputs import (
@@ -42,6 +41,7 @@ from prep.inspection.format import Inspection
 from prep.migrations.checkpoints import SPLIT_CORRECTIONS
 from prep.quant import report
 from prep.quant.variants import DEFAULT_VARIANTS
+from prep.stores.store import Store, open_store
 from prep.tasks.task import Task
 
 
@@ -115,36 +115,30 @@ def _by_recipe(settings: SplitSettings, job: Job) -> list[_Part]:
         raise SettingsError(
             "This recipe takes one input, its root folder. For a list of checkpoints, pass recipe=auto."
         )
-    root, recipe = Path(settings.input[0]).absolute(), settings.recipe
-    if not root.is_dir():
+    location, recipe = settings.input[0], settings.recipe
+    root = open_store(location if "://" in location else os.path.abspath(location))
+    if not (root.path.is_dir() if root.path else any(root.listdir())):
         raise InputUnavailable(
-            f"{root} is not a folder. A recipe's input is the local folder that its sources lie under."
+            f"{root} is not a folder. A recipe's input is the one that its sources lie under."
         )
     located = [
-        (
-            part,
-            {
-                name: _located(root / path.replace("{variant}", part.variants[0]))
-                for name, path in recipe.sources.items()
-            },
-        )
+        (part, {name: _located(root, path, part.variants[0]) for name, path in recipe.sources.items()})
         for part in settings.parts()
     ]
-    if missing := [str(path) for _, paths in located for path in paths.values() if not path.exists()]:
+    if missing := [path for _, paths in located for path in paths.values() if not _exists(root, path)]:
+        listed = "".join(f"\n  {root}/{path}" for path in missing)
         raise InputUnavailable(
-            "Sources of the recipe are missing:\n  "
-            + "\n  ".join(missing)
-            + "\nMake them with task=convert, or narrow variants."
+            f"Sources of the recipe are missing:{listed}\nMake them with task=convert, or narrow variants."
         )
     parts = []
     for part, paths in located:
-        sources = {name: _open(str(path), settings, job).only for name, path in paths.items()}
+        sources = {name: _open(root.locate(path), settings, job).only for name, path in paths.items()}
         check_selection(list(sources.values()), settings.state, settings.strip)
         files = files_by_recipe(recipe, sources, part.variants[0])
         check_layouts(files, {}, job)
         name = f"split_{part.variants[0]}" if recipe.by_variant else "split"
         inputs = [entry for source in sources.values() for entry in source.inputs()]
-        size = sum(file.bytes for file in files if not (job.out / file.name).exists() or job.force)
+        size = sum(file.bytes for file in files if not job.output.stat(file.name) or job.force)
         target = Target(name, part, inputs, [file.name for file in files], size=size, adopts=True)
         parts.append(_Part(target, list(sources.values()), files.copy, Companions()))
     return parts
@@ -154,10 +148,15 @@ def _open(location: str, settings: SplitSettings, job: Job) -> Model:
     return open_input(location, job, state=settings.state, strip=settings.strip)
 
 
-def _located(path: Path) -> Path:
+def _located(root: Store, path: str, variant: str) -> str:
     """Return the path of a source, or of its index if it was written as shards."""
-    index = path.with_name(index_name(path.name.removesuffix(SUFFIX)))
-    return index if not path.exists() and index.exists() else path
+    path = path.replace("{variant}", variant)
+    index = index_name(path.removesuffix(SUFFIX))
+    return index if not _exists(root, path) and root.stat(index) else path
+
+
+def _exists(root: Store, path: str) -> bool:
+    return bool(root.stat(path) or any(root.at(path).listdir()))
 
 
 def _auto(settings: SplitSettings, job: Job) -> _Part:

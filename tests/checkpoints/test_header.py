@@ -29,7 +29,7 @@ junk = st.sampled_from(
 
 
 def ours(content):
-    blob = Blob("it", len(content), Input("it", "hub"), str, lambda at, size: content[at : at + size])
+    blob = Blob("it", len(content), Input("it", "hub"), lambda at, size: content[at : at + size])
     return read_header(blob)[1]
 
 

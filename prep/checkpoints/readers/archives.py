@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from prep.checkpoints.folders import Blob
+from prep.checkpoints.folders import Blob, Reader
 from prep.checkpoints.header import Tensor
 from prep.checkpoints.readers.pickles import (
     MOST_BYTES,
@@ -22,8 +22,6 @@ from prep.checkpoints.readers.pickles import (
 from prep.core.errors import InputError, one_line
 from prep.core.names import printable
 from prep.core.signatures import Signature
-
-Reader = Callable[[int, int], bytes]
 
 STORAGE_TYPES = {
     "DoubleStorage": ("float64", 8),

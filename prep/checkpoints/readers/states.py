@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from prep.checkpoints.folders import Folder
+from prep.checkpoints.folders import Folder, StoreFolder
 from prep.checkpoints.header import Metadata, Tensor
 from prep.checkpoints.names import SHARD
 from prep.core.errors import InputError, SettingsError, nearest
 from prep.core.names import printable, some
+from prep.stores.store import open_store, split
 
 Path = tuple[str, ...]
 
@@ -248,9 +249,10 @@ def find_part(
         )
     others = [f"{folder.shown}/{each}" for each in other_ranks(name, folder.names)]
     parent, own = os.path.split(folder.shown)
-    if os.path.isabs(parent) and "rank" in own and _RANK.search(own):  # as Megatron's mp_rank_00/
-        paths = (os.path.join(parent, each, name) for each in other_ranks(own, sorted(os.listdir(parent))))
-        others += filter(os.path.isfile, paths)
+    if isinstance(folder, StoreFolder) and "rank" in own and _RANK.search(own):  # as Megatron's mp_rank_00/
+        above = open_store(split(folder.store.location)[0])
+        paths = (f"{each}/{name}" for each in other_ranks(own, above.listdir()[1]))
+        others += (f"{parent}/{path}" for path in paths if above.stat(path))
     if others:
         beside = some((os.path.relpath(each, folder.shown) for each in others), 2)
         return RankPart(

@@ -10,7 +10,7 @@ from typing import Any
 
 from prep.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from prep.checkpoints.configs import CONFIG_FILE
-from prep.checkpoints.folders import Blob, Folder, LocalFolder
+from prep.checkpoints.folders import Blob, Folder, StoreFolder
 from prep.checkpoints.model import ADAPTER_CONFIG, LICENCE, find_companions, is_output, is_transformer
 from prep.checkpoints.names import SUFFIX, TORCH_SUFFIXES, is_adapter_tensor
 from prep.core.errors import InputError
@@ -246,8 +246,8 @@ def files_beside(adapter: Checkpoint, ignored: Sequence[str], read: Collection[s
     if not (adapter.whole_folder or adapter.stem in _OWN_FOLDER):
         return Beside()  # it is one file among others
     found = find_companions(folder, adapter.files)
-    if isinstance(folder, LocalFolder):  # prep may have written a merged model here
-        made = (entry.path for manifest in manifests_in(folder.path) for entry in manifest.files)
+    if isinstance(folder, StoreFolder):  # prep may have written a merged model here
+        made = (entry.path for manifest in manifests_in(folder.store) for entry in manifest.files)
         read = {*read, *(f"{folder.shown}/{path}" for path in made)}
     files = {
         path: blob
