@@ -40,11 +40,11 @@ class Signature(Enum):
     EMPTY = rb"\Z", "empty, probably from a failed download. Download it again"
 
     def __init__(self, pattern: bytes, description: str | None) -> None:
-        self._pattern, self.description = pattern, description
+        self.pattern, self.description = pattern, description
 
     def matches(self, head: bytes) -> bool:
         """Tell whether a file that starts with these bytes has this format."""
-        return re.match(self._pattern, head) is not None
+        return re.match(self.pattern, head) is not None
 
 
 def identify_file(head: bytes) -> str | None:

@@ -13,7 +13,7 @@ from prep.stores.files import Input, is_http
 from prep.text.batch import ReadOptions
 from prep.text.exclusion import Exclusion, expand_path, is_data, splits_in, unnamed_held_out
 from prep.text.files import find_files, find_url
-from prep.text.formats import format_of, is_code
+from prep.text.formats import FORMATS, format_of, is_code
 from prep.text.source import SourceFile, find_repeats
 
 _OPENED = 100
@@ -90,13 +90,13 @@ def _no_document_read(manifest: Manifest) -> Sequence[str] | None:
     if not texts:
         return []
     from prep.text.readers.detect import why_no_document
-    from prep.text.readers.framing import Stream
+    from prep.text.readers.framing import Content
     from prep.text.readers.plain import has_delimiters
 
     def is_suspect(file: SourceFile, whole: bool) -> bool:
         if not (now := _as_it_is(file, manifest)):
             return whole or not file.format
-        return bool(why_no_document(stream := Stream.of(now), whole) or (whole and has_delimiters(stream)))
+        return bool(why_no_document(content := Content.of(now), whole) or (whole and has_delimiters(content)))
 
     largest = sorted(texts, key=lambda file: -file.size)[:_OPENED]
     return may_be(any(is_suspect(file, keys["document"] == "file") for file in largest))
@@ -116,7 +116,10 @@ def _unclear_column(manifest: Manifest) -> Sequence[str] | None:
     # The first table is remote, changed or gone, so check the documents that the manifest quotes.
     quoted = [each["text"] for each in manifest.stats.get("first_documents", {}).get("train", ())]
     quoted += ["".join(each) for each in manifest.stats.get("first_samples", ())]
-    return may_be(all(map(is_identifier, quoted)) or any(file.format in ("csv", "tsv") for file in files))
+    return may_be(
+        all(map(is_identifier, quoted))
+        or any(file.format in (FORMATS["csv"], FORMATS["tsv"]) for file in files)
+    )
 
 
 def _binary_text_skipped(manifest: Manifest) -> list[str]:

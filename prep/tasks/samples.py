@@ -57,7 +57,7 @@ def plan(settings: Settings, job: Job) -> Plan:
     model = chat_model(settings.model, settings.chat_template, pins)
     source = settings.dataset.resolve(job, pins)
     files, inputs = source.files, source.inputs
-    if settings.chat_template and all(file.format == "text" for file in files):
+    if settings.chat_template and all(file.is_plain_text for file in files):
         log.warning("chat_template has no effect: plain text is trained on in full, without a template.")
     if settings.seed and not settings.shuffle:
         log.warning("seed has no effect with shuffle=false.")

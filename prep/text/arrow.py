@@ -1,19 +1,18 @@
-"""Finds rows as byte ranges of a frame, using numpy and Arrow so that the GIL is released."""
+"""Operations on Arrow arrays, and on tables of any schema."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from prep.core.arrays import Array
 from prep.core.ragged import bounds_of
 
-Indices = npt.NDArray[np.int64]
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
-def strings(data: bytes | memoryview, offsets: Indices) -> pa.LargeStringArray:
+def strings(data: bytes | memoryview, offsets: Array) -> pa.LargeStringArray:
     """View the bytes between offsets as strings, without checking their UTF-8."""
     buffers = [None, pa.py_buffer(np.ascontiguousarray(offsets, np.int64)), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
@@ -33,25 +32,23 @@ def as_arrow(array: Array) -> pa.Array:
     return pa.Array.from_buffers(pa.from_numpy_dtype(array.dtype), len(array), [None, pa.py_buffer(data)])
 
 
-def as_numpy(counts: pa.Array) -> Indices:
+def as_numpy(counts: pa.Array) -> Array:
     """View 64-bit counts without nulls as numpy. Arrow's `to_numpy` would import pandas, which takes 0.3 s."""
     return np.frombuffer(counts.buffers()[1] or b"", np.int64, len(counts), 8 * counts.offset)
 
 
-def non_empty(trimmed: pa.LargeStringArray) -> Indices:
+def non_empty(trimmed: pa.LargeStringArray) -> Array:
     """Return the indices of the strings that are not empty."""
     return np.flatnonzero(as_numpy(pc.binary_length(trimmed))).astype(np.int64, copy=False)
 
 
-def is_utf8(texts: pa.LargeStringArray) -> bool:
+def is_valid(column: pa.Array | pa.ChunkedArray) -> bool:
+    """Tell whether all strings in a column are UTF-8."""
     try:
-        texts.validate(full=True)
+        column.validate(full=True)
     except pa.ArrowInvalid:
         return False
     return True
-
-
-_TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
 def take_rows(table: pa.Table, indices: pa.Int64Array) -> pa.Table:
@@ -91,25 +88,6 @@ def _joinable(kind: pa.DataType) -> pa.DataType:
         item = kind.value_field.with_type(_joinable(kind.value_type))
         return pa.list_(item) if types.is_list(kind) else pa.large_list(item)
     return kind
-
-
-def invalid_rows(table: pa.Table) -> Iterator[tuple[int, str]]:
-    """Yield the row and the column of each string that is not UTF-8, which parquet would store and nothing loads."""
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        if not _is_valid(column):
-            for row in range(len(column)):
-                try:
-                    column[row].as_py()
-                except UnicodeDecodeError:
-                    yield row, name
-
-
-def _is_valid(column: pa.ChunkedArray) -> bool:
-    try:
-        column.validate(full=True)
-    except pa.ArrowInvalid:
-        return False
-    return True
 
 
 def with_texts(table: pa.Table, name: str, texts: pa.LargeStringArray) -> pa.Table:

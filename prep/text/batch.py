@@ -101,6 +101,17 @@ class Batch:
         assert self.file is not None and self.row_numbers is not None, "the batch has not been numbered"
         return [DocumentId(self.file, row) for row in self.row_numbers]
 
+    def with_faults(self, more: Iterable[Fault]) -> Batch:
+        """Make more rows bad. A row that is bad already keeps its cause."""
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        faults = {fault.row: fault for fault in reversed((*self.faults, *more))}
+        if len(faults) == len(self.faults):
+            return self
+        texts = pc.if_else(pa.array([row in faults for row in range(len(self.texts))]), None, self.texts)
+        return replace(self, texts=texts, faults=tuple(faults[row] for row in sorted(faults)))
+
     def take(self, indices: Sequence[int]) -> Batch:
         """Select rows by their index in the batch, with their ids, columns and faults."""
         import pyarrow as pa

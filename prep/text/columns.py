@@ -41,7 +41,8 @@ class Column(NamedTuple):
 def choose(columns: Sequence[Column], options: ReadOptions, title_rows: int | None = None) -> int:
     """Return the index of the wanted column; by default `text`, or else the only string column.
 
-    Nested columns must be listed last. `title_rows` is for CSV: the non-blank rows above the header.
+    It also checks that the columns of `dataset.where` exist. Nested columns must be listed last.
+    `title_rows` is for CSV: the non-blank rows above the header.
     """
     wanted, ignored = options.column, set(map(normalise_name, options.ignore))
     if ignored and wanted is None:
@@ -65,6 +66,8 @@ def choose(columns: Sequence[Column], options: ReadOptions, title_rows: int | No
             nested = tuple(each.name for each in columns if each.path and each.kind == STRING)
             choice = replace(choice, why="only", may_be_data=alone, nested=nested)
         options.on_choice(choice)
+    if options.where:
+        options.where.require([column.name for column in columns])
     return index
 
 

@@ -186,9 +186,7 @@ class Corpus:
 
     def choice_through(self, last: int) -> SourceChoice | None:
         """Return the column that prep chose for the files up to and including the one with this index."""
-        named = (
-            file.streamed or (file.reader and file.reader.has_columns) for file in self.files[: last + 1]
-        )
+        named = (file.is_table for file in self.files[: last + 1])
         if self.options.column is not None or not (self._has_columns or any(named)):
             return None
         return self._choice if self._choice and self._choice.file <= last else None

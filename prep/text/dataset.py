@@ -1,4 +1,7 @@
-"""The `dataset` keys, for the tasks that read text."""
+"""The `dataset` keys of the tasks that read text, and the files that they name.
+
+The dataset of a finished job is found again from its manifest, also after the project was moved.
+"""
 
 import itertools
 import logging
@@ -8,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, get_args
 
 from prep.core.errors import InputError, InputUnavailable, SettingsError
 from prep.core.lists import split_commas
@@ -42,7 +45,7 @@ from prep.text.exclusion import (
 from prep.text.files import find_files, find_url
 from prep.text.formats import format_of
 from prep.text.hub_datasets import hub_dataset
-from prep.text.report import PathStats, SourceStats
+from prep.text.report import SourceStats
 from prep.text.source import SourceFile, find_repeats
 from prep.text.where import parse_where
 
@@ -53,6 +56,7 @@ log = logging.getLogger(__name__)
 
 _LOOKUPS = 64
 _LISTED = 3
+_LEFT_OUT: Final = "excluded", "skipped", "linked"
 
 
 class _Found(NamedTuple):
@@ -76,12 +80,9 @@ class Source:
     def stats(self, choice: "SourceChoice | None") -> dict[str, SourceStats]:
         """Return the manifest's record of what was chosen and what was left out."""
         record: SourceStats = {"hubs": self.hubs}
-        if self.excluded:
-            record["excluded"] = _path_stats(self.excluded)
-        if self.skipped:
-            record["skipped"] = _path_stats(self.skipped)
-        if self.linked:
-            record["linked"] = _path_stats(self.linked)
+        for name in _LEFT_OUT:
+            if paths := getattr(self, name):
+                record[name] = {"count": len(paths), "first": portable(list(map(redact, paths[:_LISTED])))}
         if choice:
             record["column"] = {
                 "name": choice.column.name,
@@ -90,10 +91,6 @@ class Source:
                 "header_inferred": choice.header_inferred,
             }
         return {"source": record}
-
-
-def _path_stats(paths: list[str]) -> PathStats:
-    return {"count": len(paths), "first": portable(list(map(redact, paths[:_LISTED])))}
 
 
 def _path(value: Any) -> str:
@@ -151,11 +148,6 @@ class Dataset:
         path = without_query(redact(self.path[0])) if self.path else ""
         names = [part for part in path.replace(os.sep, "/").split("/") if part and "*" not in part]
         return names[-1].partition(".")[0] if names else ""
-
-    def find(self, job: Job, pins: Mapping[str, str]) -> tuple[list[SourceFile], list[Input]]:
-        """List the files to read, and the manifest's inputs for them."""
-        source = self.resolve(job, pins)
-        return source.files, source.inputs
 
     def resolve(self, job: Job, pins: Mapping[str, str], any_split: bool = False) -> Source:
         """Find the files, and refuse a source that has others. `any_split` lets held-out files pass."""
@@ -329,16 +321,12 @@ def possible_paths(path: str, manifest: Manifest) -> Iterator[str]:
         yield from (str(root / relative) for root in (*manifest.path.absolute().parents, Path.cwd()))
 
 
-def local_dataset(manifest: Manifest, options: ReadOptions) -> RecordedDataset:
+def _local_dataset(manifest: Manifest, options: ReadOptions) -> RecordedDataset:
     """List the files of a job that read only local ones. Files added to their folders since are not among them."""
     recorded = [entry for entry in manifest.inputs if entry.role == "data"]
     files = [SourceFile(_find(entry, manifest)) for entry in recorded]
-    if manifest.task == "tokenize" and manifest.revision == 1:  # it read a linked file again
-        return RecordedDataset(files, options, recorded)
-    source = manifest.stats.get("source")
-    expected = source.get("linked", {}).get("count", 0) if source else None
-    linked = set(find_repeats(files)) if expected != 0 else set()
-    if expected not in (None, len(linked)):
+    expected = manifest.stats.get("source", {}).get("linked", {}).get("count", 0)
+    if len(linked := set(find_repeats(files) if expected else ())) != expected:
         raise InputError("the links among the source files are gone or have changed")
     read = [index for index in range(len(files)) if index not in linked]
     return RecordedDataset([files[i] for i in read], options, [recorded[i] for i in read])
@@ -364,7 +352,7 @@ def recorded_dataset(manifest: Manifest) -> RecordedDataset:
         raise InputError(f"task={manifest.task} has no dataset keys")
     dataset = parse_settings(Dataset, manifest.settings["dataset"])
     if all(map(os.path.isabs, dataset.path)):
-        return local_dataset(manifest, dataset.options())
+        return _local_dataset(manifest, dataset.options())
     # Some of the hub's repositories may be benchmarks, which are listed after the dataset.
     hubs = [entry for entry in reversed(manifest.inputs) if entry.role == "hub"]
     commits = {entry.path: entry.version for entry in hubs if entry.version}

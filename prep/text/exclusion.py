@@ -1,37 +1,41 @@
-"""Accounts for the files below a dataset's path that are not read: excluded, known not to matter, or unknown."""
+"""Accounts for the files of a source that are not read: excluded, known not to matter, unknown, or held out.
+
+A test or validation split is told from the names of its files.
+"""
 
 import fnmatch
 import functools
-import itertools
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+
+import bracex
 
 from prep.core.errors import InputError, SettingsError
 from prep.core.names import printable, some
 from prep.core.secrets import redact
 from prep.engine.manifest import portable
 from prep.stores.files import without_query
-from prep.text.formats import extensions, is_code
+from prep.text.formats import is_code, is_markup
 from prep.text.source import SourceFile
 
-LIMIT = 100_000
-_MOST_BRACES = 64
-_RANGE = re.compile(
-    r"(?:([0-9]{1,18})\.\.([0-9]{1,18})|([a-z]\.\.[a-z]|[A-Z]\.\.[A-Z]))(?:\.\.([0-9]{1,18}))?"
-)
+_MOST_BRACES, _MOST_EXPANSIONS = 64, 100_000
 
 
 def expand_braces(pattern: str) -> list[str]:
-    """List the distinct expansions in order. Braces that hold neither a comma nor a range are literal."""
-    too_many = pattern.count("{") > _MOST_BRACES
-    found = [] if too_many else list(itertools.islice(_expand(pattern), LIMIT + 1))
-    if too_many or len(found) > LIMIT:
-        raise SettingsError(
-            f"{printable(redact(pattern))} has over {_MOST_BRACES} braces or {LIMIT:,} expansions. Use a glob."
-        )
-    return list(dict.fromkeys(found))
+    """List the distinct expansions of `{a,b}` and `{00..12}`, in a shell's order."""
+    with suppress(bracex.ExpansionLimitException):
+        if pattern.count("{") <= _MOST_BRACES:
+            # A backslash is part of a name, and no escape.
+            expanded = bracex.iexpand(
+                pattern.replace("\\", "\\\\"), limit=_MOST_EXPANSIONS, return_empty=True
+            )
+            return list(dict.fromkeys(expanded))
+    raise SettingsError(
+        f"{printable(redact(pattern))} has over {_MOST_BRACES} braces or {_MOST_EXPANSIONS:,} expansions. Use a glob."
+    )
 
 
 def expand_path(path: str) -> tuple[str, list[str]]:
@@ -46,42 +50,6 @@ def expand_path(path: str) -> tuple[str, list[str]]:
         start = slash + 1
     found = [path[:start] + each + path[end:] for each in expand_braces(path[start:end])]
     return path[:start] + path[start:end].partition("{")[0], found
-
-
-def _expand(text: str) -> Iterator[str]:
-    for start in (at for at, char in enumerate(text) if char == "{"):
-        if group := _group(text, start):
-            alternatives, end = group
-            for middle in alternatives:
-                yield from (text[:start] + middle + rest for rest in _expand(text[end:]))
-            return
-    yield text
-
-
-def _group(text: str, start: int) -> tuple[Iterator[str], int] | None:
-    """Return the alternatives of the brace that opens at `start` and its end, or None if it is literal."""
-    depth, cuts = 0, [start]
-    for at in range(start, len(text)):
-        depth += (text[at] == "{") - (text[at] == "}")
-        if depth == 1 and text[at] == ",":
-            cuts.append(at)
-        elif depth == 0:
-            items = [text[a + 1 : b] for a, b in itertools.pairwise([*cuts, at])]
-            if len(items) > 1:
-                return itertools.chain.from_iterable(map(_expand, items)), at + 1
-            return (_range(match), at + 1) if (match := _RANGE.fullmatch(items[0])) else None
-    return None
-
-
-def _range(match: re.Match[str]) -> Iterator[str]:
-    letters, step = match[3], int(match[4] or 1) or 1
-    first, last = (ord(letters[0]), ord(letters[-1])) if letters else (int(match[1]), int(match[2]))
-    numbers = range(first, last + 1, step) if first <= last else range(first, last - 1, -step)
-    if letters:
-        return map(chr, numbers)
-    ends = match[1], match[2]
-    width = max(map(len, ends)) if any(len(end) > 1 and end[0] == "0" for end in ends) else 0
-    return (str(number).zfill(width) for number in numbers)
 
 
 _MARKER = re.compile(
@@ -238,8 +206,6 @@ _PROJECT_FILES = (
     *("pyproject.toml", "setup.py", "package.json", "Cargo.toml", "go.mod", "pom.xml"),
     *("build.gradle", "CMakeLists.txt", "Gemfile", "composer.json"),
 )
-_MANUALS = ("md", "markdown", "rst")
-"""Their `testing.md` and `dev/` are chapters."""
 _LARGE_TEXT = 1 << 20
 """A text file of this size is taken for a collection, whose name is no document's title."""
 
@@ -357,7 +323,7 @@ class _Tree:
             return False
         if file.is_table or self._rows or self._has_twin(folder, part):
             return True
-        is_page = self._is_project or extensions(name)[0] in _MANUALS
+        is_page = self._is_project or is_markup(name)  # whose `testing.md` and `dev/` are chapters
         if is_page and not (is_file and file.size >= _LARGE_TEXT):
             return False
         dotted = is_file and any(_WORD.fullmatch(each) for each in part.split(".")[1:])

@@ -1,10 +1,74 @@
-"""The table of text formats. To add one, write its reader in `readers/` and list it here."""
+"""The table of the file formats that a dataset may hold. A new format is one entry here, and its reader."""
 
+import re
 from dataclasses import dataclass
 
 from prep.core.signatures import Signature
 
-COMPRESSED = frozenset({"gz", "gzip", "zst", "zstd", "bz2", "xz"})
+
+@dataclass(frozen=True)
+class Format:
+    description: str
+    """Completes "it is ..." in an error."""
+    reader: str = ""
+    """`module:function`, from `Content` and `ReadOptions` to pieces. It is imported when first used."""
+    suffixes: tuple[str, ...] = ()
+    magic: bytes = b""
+    """A pattern for the first bytes, after decompression. A match counts for more than the suffix."""
+    remedy: str = ""
+    """What to do with a file of a format that has no reader."""
+    has_columns: bool = True
+    has_parquet_footer: bool = False
+    """Whether to prefetch the end of a remote file."""
+    hub_builder: str | None = None
+    """The builder of `datasets` that gives the same rows, so that prep can read its files directly."""
+
+
+FORMATS = {
+    "lfs": Format("only a Git LFS pointer", magic=Signature.LFS_POINTER.pattern, remedy="run `git lfs pull`"),
+    "zip": Format(
+        "a zip archive or a spreadsheet", magic=Signature.ZIP.pattern, remedy="unpack it, or export it as CSV"
+    ),
+    "tar": Format("a tar archive", magic=Signature.TAR.pattern, remedy="unpack it and name the folder"),
+    "pdf": Format("a PDF", magic=Signature.PDF.pattern, remedy="extract its text first"),
+    "warc": Format(
+        "an archive of web pages (WARC, WET or ARC), which prep does not read",
+        magic=rb"\s*(WARC/\d+\.\d+\r?\n|filedesc://)",
+        remedy="extract the pages' text to parquet or JSON Lines",
+    ),
+    "parquet": Format(
+        "parquet",
+        "prep.text.readers.tables:parquet_pieces",
+        ("parquet", "pq", "parq"),
+        Signature.PARQUET.pattern,
+        has_parquet_footer=True,
+        hub_builder="parquet",
+    ),
+    "arrow": Format(
+        "Arrow",
+        "prep.text.readers.tables:arrow_pieces",
+        ("arrow", "arrows", "feather", "ipc"),
+        Signature.ARROW_FILE.pattern + b"|" + Signature.ARROW_STREAM.pattern,
+        hub_builder="arrow",
+    ),
+    "json": Format(
+        "JSON",
+        "prep.text.readers.json:json_pieces",
+        ("jsonl", "ndjson", "jsonlines", "json"),
+        hub_builder="json",
+    ),
+    "csv": Format("CSV", "prep.text.readers.csv:csv_pieces", ("csv",), hub_builder="csv"),
+    "tsv": Format("TSV", "prep.text.readers.csv:tsv_pieces", ("tsv", "tab")),
+    "text": Format(
+        "plain text",
+        "prep.text.readers.plain:plain_pieces",
+        ("txt", "text", "md", "markdown", "rst"),
+        has_columns=False,
+        hub_builder="text",
+    ),
+}
+_BY_SUFFIX = {suffix: each for each in FORMATS.values() for suffix in each.suffixes}
+_COMPRESSED = frozenset({"gz", "gzip", "zst", "zstd", "bz2", "xz"})
 _CODE = frozenset(
     """
     asm bash bat c cc cjs clj cmake cpp cs css cu cuh cxx dart erl ex exs f90 go gradle groovy h hpp hs ini java jl
@@ -14,61 +78,28 @@ _CODE = frozenset(
 )
 
 
-@dataclass(frozen=True)
-class Reader:
-    function: str
-    """`module:name` of a function from a `Stream` and `ReadOptions` to pieces. It is imported when first used."""
-    extensions: tuple[str, ...]
-    signatures: tuple[Signature, ...] = ()
-    """The first bytes of a binary format. They count for more than the extension."""
-    has_columns: bool = True
-    has_parquet_footer: bool = False
-    """Whether to prefetch the end of a remote file."""
-    hub_builder: str | None = None
-    """The builder of `datasets` that gives the same rows, so that prep can read its files directly."""
-
-
-READERS = {
-    "parquet": Reader(
-        "prep.text.readers.tables:parquet_pieces",
-        ("parquet", "pq", "parq"),
-        (Signature.PARQUET,),
-        has_parquet_footer=True,
-        hub_builder="parquet",
-    ),
-    "arrow": Reader(
-        "prep.text.readers.tables:arrow_pieces",
-        ("arrow", "arrows", "feather", "ipc"),
-        (Signature.ARROW_FILE, Signature.ARROW_STREAM),
-        hub_builder="arrow",
-    ),
-    "json": Reader(
-        "prep.text.readers.json:json_pieces", ("jsonl", "ndjson", "jsonlines", "json"), hub_builder="json"
-    ),
-    "csv": Reader("prep.text.readers.csv:csv_pieces", ("csv",), hub_builder="csv"),
-    "tsv": Reader("prep.text.readers.csv:tsv_pieces", ("tsv", "tab")),
-    "text": Reader(
-        "prep.text.readers.plain:plain_pieces",
-        ("txt", "text", "md", "markdown", "rst"),
-        has_columns=False,
-        hub_builder="text",
-    ),
-}
-_BY_EXTENSION = {extension: name for name, reader in READERS.items() for extension in reader.extensions}
-
-
-def extensions(name: str) -> tuple[str, str]:
-    """Return a file name's extensions for the format and for compression, in lower case. Either may be empty."""
+def suffixes_of(name: str) -> tuple[str, str]:
+    """Return a file name's suffixes for the format and for compression, in lower case. Either may be empty."""
     parts = name.lower().split(".")[1:]
-    compression = parts.pop() if parts and parts[-1] in COMPRESSED else ""
+    compression = parts.pop() if parts and parts[-1] in _COMPRESSED else ""
     return parts[-1] if parts else "", compression
 
 
-def format_of(name: str) -> str | None:
-    """Return the key in `READERS` that a file's name suggests."""
-    return _BY_EXTENSION.get(extensions(name)[0])
+def format_of(name: str) -> Format | None:
+    """Return the format that a file's name suggests."""
+    return _BY_SUFFIX.get(suffixes_of(name)[0])
+
+
+def format_by_magic(head: bytes) -> Format | None:
+    """Return the first format whose magic bytes a file starts with."""
+    return next((each for each in FORMATS.values() if each.magic and re.match(each.magic, head)), None)
 
 
 def is_code(name: str) -> bool:
     """Tell whether a file's name is that of source code."""
-    return extensions(name.rpartition("/")[2])[0] in _CODE
+    return suffixes_of(name.rpartition("/")[2])[0] in _CODE
+
+
+def is_markup(name: str) -> bool:
+    """Tell whether a file's name is that of a page of a manual."""
+    return suffixes_of(name)[0] in ("md", "markdown", "rst")

@@ -1,21 +1,29 @@
-"""Lists the files of a hub dataset through `datasets`, and marks those that it must stream for prep."""
+"""Lists the files of a hub dataset through `datasets`, which also streams those that prep cannot read itself."""
 
 import dataclasses
+import itertools
 import posixpath
 import re
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Generator, Mapping
+from contextlib import closing
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from prep.core.errors import SettingsError, nearest
+from prep.core.errors import SettingsError, nearest, one_line
 from prep.core.names import printable, some
 from prep.stores.files import Input, RemoteFile
 from prep.stores.hub import Repository, parse_hub_url
+from prep.stores.retry import Backoff, RemoteError, Scope, Transient, as_transient
 from prep.text.exclusion import Exclusion, splits_in
 from prep.text.source import SourceFile, Streamed
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
 _NEUTRAL_OPTIONS = {"features", "batch_size", "chunksize", "block_size", "use_threads"}
 """Builder options that change no row."""
 _STREAMED_BYTES = 256 << 20
+_STREAMED_ROWS = 1000
 
 
 class NoSuchSplit(SettingsError):
@@ -38,7 +46,7 @@ def hub_dataset(
     exclusion: Exclusion,
 ) -> HubDataset:
     """Find a split's files. `own_text` says that `dataset.document` is set, so prep reads plain text itself."""
-    builder = repository.call(lambda: load_builder(repository.name, name, commit))
+    builder = repository.call(lambda: _load_builder(repository.name, name, commit))
     splits = {str(key): list(urls) for key, urls in builder.config.data_files.items()}
     named, split = split, split or (next(iter(splits)) if len(splits) == 1 else "train")
     if split not in splits:
@@ -63,24 +71,24 @@ def hub_dataset(
     files = [SourceFile(listed[path].input, listed[path]) for path in paths]
     files = [file for file in files if not exclusion.matches(file.path, repository.url)]
     kind = builder.info.builder_name
-    readable = all(file.reader and file.reader.hub_builder == kind for file in files)
+    readable = all(file.format and file.format.hub_builder == kind for file in files)
     # To `datasets` a blank line of text is a row, and to our reader it is not.
     if not files or (readable and (own_text if kind == "text" else not _has_options(builder.config))):
         return HubDataset(files, builder.config.name, split)
-    runs: list[list[SourceFile]] = [[]]
+    groups: list[list[SourceFile]] = [[]]
     size = 0
     for file in files:
         # A folder of images or sounds must stay together with its metadata file.
         if size >= _STREAMED_BYTES and not kind.endswith("folder"):
-            runs, size = [*runs, []], 0
-        runs[-1].append(file)
+            groups, size = [*groups, []], 0
+        groups[-1].append(file)
         size += file.size
     streamed = [
         SourceFile(
-            Input(run[0].path, "data", sum(file.size for file in run), None, commit),
-            streamed=Streamed(repository.name, name, commit, split, tuple(file.path for file in run)),
+            Input(group[0].path, "data", sum(file.size for file in group), None, commit),
+            streamed=Streamed(repository.name, name, commit, split, tuple(file.path for file in group)),
         )
-        for run in runs
+        for group in groups
     ]
     return HubDataset(streamed, builder.config.name, split)
 
@@ -115,7 +123,7 @@ def _account_for_others(
             exclusion.unknown[file.url] = "file(s) that `datasets` puts in no split"
 
 
-def load_builder(repository: str, name: str | None, commit: str) -> Any:
+def _load_builder(repository: str, name: str | None, commit: str) -> Any:
     import datasets
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request to a third host, at every load
@@ -140,3 +148,48 @@ def _has_options(config: Any) -> bool:
     general = _NEUTRAL_OPTIONS | {field.name for field in dataclasses.fields(datasets.BuilderConfig)}
     names = (field.name for field in dataclasses.fields(config) if field.name not in general)
     return any(repr(getattr(config, name)) != repr(getattr(plain, name)) for name in names)
+
+
+def streamed_tables(streamed: Streamed) -> Generator[bytes, None, None]:
+    """Yield the rows as Arrow IPC streams. A child process reads them, since an abandoned stream can hang at exit."""
+    from prep.core.processes import Child, ChildDied
+
+    url, scope, given = streamed.urls[0], Scope.current(), 0
+    backoff = Backoff(url)
+    while True:
+        try:
+            with closing(Child("stream", partial(_send_tables, streamed, given), quiet=True)) as child:
+                scope.on_cancel.append(child.close)
+                scope.check()
+                while isinstance(message := child.receive(), bytes):
+                    given, backoff.faults = given + 1, 0
+                    yield message
+        except Transient as fault:
+            backoff.wait(fault)
+            continue
+        except ChildDied:
+            scope.check()
+            message = "its process died, perhaps for lack of memory"
+        if message is None:
+            return
+        raise RemoteError(url, f"`datasets` cannot stream it: {message}")
+
+
+def _send_tables(streamed: Streamed, skip: int, parent: "Connection") -> None:
+    """Send each table after the first `skip`, and then None or the cause of a failure."""
+    try:
+        import pyarrow as pa
+        from datasets.data_files import DataFilesDict, DataFilesList
+
+        builder = _load_builder(streamed.repository, streamed.name, streamed.commit)
+        files = DataFilesList(list(streamed.urls), [()] * len(streamed.urls))
+        builder.config.data_files = DataFilesDict({streamed.split: files})
+        tables = builder.as_streaming_dataset(streamed.split).with_format("arrow").iter(_STREAMED_ROWS)
+        for table in itertools.islice(tables, skip, None):
+            # Pickling a slice of a table would send all of it.
+            with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+                writer.write_table(table)
+            parent.send(sink.getvalue().to_pybytes())
+        parent.send(None)
+    except Exception as error:
+        parent.send(as_transient(error) or f"{one_line(error)} ({type(error).__name__})")

@@ -75,7 +75,7 @@ class HeadPrefetch:
         file = self._files[index]
         if (remote := file.remote) and index not in self._calls:
             self._calls[index] = Call(
-                lambda: _fetch_head(remote, bool(file.reader and file.reader.has_parquet_footer))
+                lambda: _fetch_head(remote, bool(file.format and file.format.has_parquet_footer))
             )
 
 

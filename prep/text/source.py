@@ -1,4 +1,4 @@
-"""One file of a dataset, local or remote. Readers get all their bytes through `SourceFile`."""
+"""The files of a dataset, local or remote or written by a task. Readers get all their bytes through `SourceFile`."""
 
 import os
 from collections import Counter
@@ -11,7 +11,14 @@ from prep.core.errors import InputError, InputUnavailable
 from prep.core.names import printable
 from prep.engine.manifest import FileEntry, Manifest
 from prep.stores.files import Fetch, Input, RemoteFile, read_range, without_query
-from prep.text.formats import READERS, Reader, format_of
+from prep.text.formats import Format, format_of
+
+DATASET_FLAG = "dataset"
+"""True in the `info` of each file that belongs to the artifact's dataset."""
+TEXT_COLUMN_KEY = b"prep.text_column"
+"""The parquet schema metadata that names the text column."""
+CHAT_COLUMN_KEY = b"prep.chat_column"
+"""In its place, where the rows were read as chats."""
 
 
 @dataclass(frozen=True)
@@ -38,23 +45,19 @@ class SourceFile:
         return os.path.basename(without_query(self.path))
 
     @property
-    def format(self) -> str | None:
+    def format(self) -> Format | None:
         """Return the format that the file's name suggests. Its content may show another."""
         return format_of(self.name)
 
     @property
-    def reader(self) -> Reader | None:
-        return READERS[self.format] if self.format else None
-
-    @property
     def is_plain_text(self) -> bool:
         """Tell whether the file is known to have no columns."""
-        return not self.streamed and self.reader is not None and not self.reader.has_columns
+        return not self.streamed and self.format is not None and not self.format.has_columns
 
     @property
     def is_table(self) -> bool:
         """Tell whether the file is known to have columns."""
-        return bool(self.streamed or (self.reader and self.reader.has_columns))
+        return bool(self.streamed or (self.format and self.format.has_columns))
 
     @property
     def is_remote(self) -> bool:
@@ -105,14 +108,6 @@ def _identity(file: SourceFile) -> Hashable:
                 return status.st_dev, status.st_ino
         return os.path.realpath(path)
     return path, file.streamed and file.streamed.urls
-
-
-DATASET_FLAG = "dataset"
-"""True in the `info` of each file that belongs to the artifact's dataset."""
-TEXT_COLUMN_KEY = b"prep.text_column"
-"""The parquet schema metadata that names the text column."""
-CHAT_COLUMN_KEY = b"prep.chat_column"
-"""In its place, where the rows were read as chats."""
 
 
 def dataset_entries(manifest: Manifest) -> list[FileEntry]:

@@ -50,10 +50,14 @@ class Where:
     def error(self, cause: str) -> InputError:
         return InputError(f"dataset.where cannot be applied to {printable(redact(self.file))}: {cause}.")
 
-    def missing(self, field: str, known: list[str]) -> InputError:
-        hint = printable(nearest(field, known))
-        error = self.error(f"there is no column '{printable(field)}' among {some(known, 20) or 'none'}")
-        return InputError(f"{error}{hint}")
+    def require(self, known: list[str]) -> None:
+        """Raise unless all columns of the condition are among these."""
+        for field in self.fields:
+            if field not in known:
+                error = self.error(
+                    f"there is no column '{printable(field)}' among {some(known, 20) or 'none'}"
+                )
+                raise InputError(f"{error}{printable(nearest(field, known))}")
 
     def mistyped(self, field: str, found: str) -> InputError:
         return self.error(

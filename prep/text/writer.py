@@ -19,8 +19,8 @@ from prep.core.errors import OutputError, one_line
 from prep.engine.manifest import FileEntry
 from prep.engine.stage import Stage
 from prep.engine.workfile import WorkFile
-from prep.text.arrow import compacted, row_sizes, with_texts
-from prep.text.batch import Batch, DocumentId
+from prep.text.arrow import compacted, row_sizes
+from prep.text.batch import DocumentId
 from prep.text.source import DATASET_FLAG, TEXT_COLUMN_KEY
 
 GROUP_BYTES = 4 << 20
@@ -47,25 +47,6 @@ class ParquetWriter:
         self._pending: pa.Table | None = None
         self._sizes, self._ids = np.empty(0, np.int64), np.empty((0, 2), np.int64)
         self._file: _OpenFile | None = None
-
-    def write(self, batch: Batch) -> None:
-        """Append the documents of a numbered batch that was read with `all_columns`.
-
-        Bad and filtered rows are left out. The text column is taken from `batch.texts`, so edits count.
-        """
-        left_out = np.zeros(len(batch.texts), bool)
-        left_out[[fault.row for fault in batch.faults]] = True
-        if batch.filtered is not None:
-            left_out |= batch.filtered.to_numpy(zero_copy_only=False)
-        if left_out.all():
-            return
-        if left_out.any():
-            batch = batch.take(np.flatnonzero(~left_out).tolist())
-        assert batch.columns is not None, "read the batch with all_columns"
-        assert batch.file is not None and batch.row_numbers is not None, "number the batch"
-        table = batch.columns if batch.records else with_texts(batch.columns, batch.text_column, batch.texts)
-        ids = np.column_stack([np.full(len(table), batch.file), batch.row_numbers])
-        self.write_documents(table, batch.text_column, ids)
 
     def write_documents(self, table: pa.Table, text_column: str, ids: Array) -> None:
         """Append documents. `ids` has the file's index and the row's number for each."""

@@ -35,7 +35,7 @@ for keys in json.loads(sys.argv[1]):
     try:
         pins = keys.pop("pins", {})
         dataset = parse_settings(Dataset, keys)
-        files, _ = dataset.find(types.SimpleNamespace(out=None, task=None), pins)
+        files = dataset.resolve(types.SimpleNamespace(out=None, task=None), pins).files
         found = read_units(Corpus(files, dataset.options()).units(Position()), list, 2, lambda: None)
         print(json.dumps([t for _, rows in found for _, batch in rows for t in batch.texts.to_pylist()]))
     except PrepError as error:

@@ -16,7 +16,7 @@ from prep.text.batch import ReadOptions
 from prep.text.columns import RECORDS, STRING, Column, choose
 from prep.text.corpus import Corpus
 from prep.text.files import find_files
-from prep.text.formats import READERS
+from prep.text.formats import FORMATS
 from prep.text.readers import framing
 from prep.text.where import parse_where
 from tests.corpora import write_jsonl
@@ -41,7 +41,7 @@ def batches(*paths, **options):
 
 
 def test_every_reader_in_the_table_exists():
-    assert all(callable(pkgutil.resolve_name(reader.function)) for reader in READERS.values())
+    assert all(callable(pkgutil.resolve_name(each.reader)) for each in FORMATS.values() if not each.remedy)
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.parquet.gz", "a.arrow"])

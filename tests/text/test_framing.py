@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prep.text.readers import framing
-from prep.text.readers.framing import Stream
+from prep.text.readers.framing import Content
 from tests.text.reading import cause, read, texts_of
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -27,11 +27,11 @@ def folder(tmp_path_factory):
 
 @contextmanager
 def cut_every(size):
-    text = Stream.text
+    text = Content.text
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(framing, "CHUNK", size)
         patch.setattr(framing, "OVERLAP", 3)
-        patch.setattr(Stream, "text", lambda self, counter, _=0: text(self, counter, size))
+        patch.setattr(Content, "text", lambda self, counter, _=0: text(self, counter, size))
         yield
 
 

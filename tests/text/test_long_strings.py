@@ -45,7 +45,7 @@ def line(rng):
 def test_taking_long_strings_out_changes_no_text_and_no_message(where, tmp_path, monkeypatch):
     options = {"column": "text", "where": where and parse_where(where)}
     monkeypatch.setattr(framing, "CHUNK", 500)
-    monkeypatch.setattr(reader, "PIECE", 8)
+    monkeypatch.setattr(reader, "LONG_STRING", 8)
     for seed in range(12):
         rng = random.Random(seed)
         content = b"\n".join([b'{"text": "a", "n": 1, "meta": "b"}', *(line(rng) for _ in range(30))])
@@ -60,7 +60,7 @@ def test_taking_long_strings_out_changes_no_text_and_no_message(where, tmp_path,
 )
 def test_a_long_line_is_never_parsed_whole(name, pack, tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "LONG_FRAME", 50_000)
-    monkeypatch.setattr(reader, "PIECE", 1000)
+    monkeypatch.setattr(reader, "LONG_STRING", 1000)
     sizes, rows = [], ["first", '😀 "quoted"\n' * 10_000, "last"]
     record, by_arrow = reader._record, reader._read
     monkeypatch.setattr(

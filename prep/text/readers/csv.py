@@ -1,5 +1,9 @@
-"""Reads CSV and TSV. Arrow parses the frames that are well formed, and Python the others."""
+"""Reads CSV and TSV. Arrow parses the frames that are well formed, and Python the others.
 
+Arrow alone would read on past a quote that is never closed, and cannot say on which line a bad row is.
+"""
+
+import codecs
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,13 +16,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as pv
 
+from prep.core.arrays import Array
 from prep.core.names import some
+from prep.core.ragged import arrow_bytes
 from prep.text import arrow
-from prep.text.arrow import Indices
 from prep.text.batch import Batch, Chunk, Piece, ReadOptions, UnreadableData, catching_piece
 from prep.text.columns import NUMERALS, STRING, Column, choose, normalise_name
+from prep.text.prefetch import HEAD
 from prep.text.readers import filters, framing
-from prep.text.readers.framing import HEAD, BadRow, ByteCounter, Stream, unix_lines
+from prep.text.readers.framing import BadRow, ByteCounter, Content, unix_lines
 from prep.text.records import as_record
 
 _QUOTED = r'"(?:[^"]++|"")*+"'
@@ -32,7 +38,7 @@ class Dialect:
     separator: str
     quoting: bool = True
 
-    def breaks(self, data: bytes) -> tuple[Indices, bool]:
+    def breaks(self, data: bytes) -> tuple[Array, bool]:
         """Return the line breaks that end rows, and whether all quoting follows the standard."""
         breaks = framing.positions(data, b"\n")
         if not self.quoting or b'"' not in data:
@@ -42,9 +48,8 @@ class Dialect:
         edges = list(f'{self.separator}\n"'.encode())
         if np.isin(view[opening[opening > 0] - 1], edges).all():
             well_formed = np.isin(view[closing[closing < len(view) - 1] + 1], [*edges, ord("\r")]).all()
-            return breaks[np.searchsorted(quotes, breaks) % 2 == 0], bool(well_formed) and len(
-                quotes
-            ) % 2 == 0
+            outside = np.searchsorted(quotes, breaks) % 2 == 0
+            return breaks[outside], bool(well_formed) and len(opening) == len(closing)
         # A quote inside a bare field (5" disk) is text, so counting quotes is not enough.
         sep = re.escape(self.separator)
         field = rf'(?: *+{_QUOTED}|(?! *"))[^{sep}\n]*+'
@@ -77,7 +82,7 @@ class Dialect:
 
 
 @dataclass(frozen=True)
-class Header:
+class CsvHeader:
     dialect: Dialect
     columns: list[Column]
     rows: int
@@ -85,8 +90,12 @@ class Header:
     titles: int
     """How many non-blank rows lie above the header."""
 
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
 
-def find_header(head: bytes, whole: bool, separator: str, wanted: str | None) -> Header | None:
+
+def find_header(head: bytes, whole: bool, separator: str, wanted: str | None) -> CsvHeader | None:
     """Find the header in the start of a file. Return None if the file is blank."""
     declared = _SEP_LINE.match(head)
     separators = declared[1].decode() if declared else dict.fromkeys(separator + ",;\t|")
@@ -164,44 +173,42 @@ def _regularity(rows: list[list[str]]) -> int:
     return count if width > 1 else 0
 
 
-def _header(dialect: Dialect, rows: list[list[str]], index: int) -> Header:
+def _header(dialect: Dialect, rows: list[list[str]], index: int) -> CsvHeader:
     columns = []
     for i, name in enumerate(rows[index]):
         values = [row[i] for row in rows[index + 1 :] if i < len(row) and row[i].strip()]
         numeric = all(map(_NUMBER.fullmatch, values))
         columns.append(Column(name, NUMERALS if numeric and (values or not name.strip()) else STRING))
-    return Header(dialect, columns, index + 1, sum(map(bool, map(_count, rows[:index]))))
+    return CsvHeader(dialect, columns, index + 1, sum(map(bool, map(_count, rows[:index]))))
 
 
-def csv_pieces(stream: Stream, options: ReadOptions, separator: str = ",") -> list[Piece]:
+def csv_pieces(content: Content, options: ReadOptions, separator: str = ",") -> list[Piece]:
     # The header tells how rows end: a file with CR alone may still have LF inside its quotes.
-    if re.match(rb"[^\r\n]*\r+[^\r\n]", stream.head):
-        stream = replace(stream, bare_cr=True)
+    if re.match(rb"[^\r\n]*\r+[^\r\n]", content.head):
+        content = replace(content, bare_cr=True)
 
     def chunks() -> Iterator[Chunk]:
-        header = find_header(*_head(stream), separator, options.column)
+        header = find_header(*_head(content), separator, options.column)
         if header is None:
             return
         column, skip, counter = choose(header.columns, options, header.titles), header.rows, ByteCounter()
-        if options.where:
-            filters.check_names(options.where, (each.name for each in header.columns))
-        for frame in framing.frames(unix_lines(stream.text(counter)), header.dialect.last_row):
+        for frame in framing.frames(unix_lines(content.text(counter)), header.dialect.last_row):
             yield partial(_decode, header, column, options, skip, frame, counter.take())
             if skip:
                 skip = max(0, skip - len(header.dialect.breaks(frame)[0]))
 
-    return [catching_piece(chunks, stream.file.size)]
+    return [catching_piece(chunks, content.file.size)]
 
 
-def tsv_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
-    return csv_pieces(stream, options, "\t")
+def tsv_pieces(content: Content, options: ReadOptions) -> list[Piece]:
+    return csv_pieces(content, options, "\t")
 
 
-def _head(stream: Stream) -> tuple[bytes, bool]:
+def _head(content: Content) -> tuple[bytes, bool]:
     """Return the start of the text, and whether that is all of it."""
     head = b""
     try:
-        for block in unix_lines(stream.text(ByteCounter(), HEAD)):
+        for block in unix_lines(content.text(ByteCounter(), HEAD)):
             head += block
             if len(head) >= 4 * HEAD:
                 return head, False
@@ -213,109 +220,77 @@ def _head(stream: Stream) -> tuple[bytes, bool]:
 
 
 def _decode(
-    header: Header, column: int, options: ReadOptions, skip: int, data: bytes, source_bytes: int
+    header: CsvHeader, column: int, options: ReadOptions, skip: int, data: bytes, source_bytes: int
 ) -> Batch:
     breaks, well_formed = header.dialect.breaks(data)
     offsets, newlines = framing.bounds(data, breaks)[skip:], framing.positions(data, b"\n")
     if len(offsets) < 2:
-        return Batch(pa.array([], pa.large_string()), source_bytes, (), len(newlines))
+        return Batch(arrow.string_array([]), source_bytes, (), len(newlines))
     rows = arrow.strings(data, offsets)
     # Spreadsheets write a blank line as bare separators.
     at = arrow.non_empty(pc.ascii_trim(rows, framing.SPACE + header.dialect.separator))
     rows = rows if len(at) == len(rows) else rows.take(at)
-    where, well_formed = options.where, well_formed and not options.chats
-    if (
-        well_formed
-        and len(rows)
-        and b"\r" not in data
-        and (texts := _by_arrow(header, column, rows)) is not None
-    ):
-        batch = Batch(texts, source_bytes, (), len(newlines))
+    names, where = header.names, options.where
+    needed = sorted({column, *map(names.index, where.fields if where else ())})
+    needed = list(range(len(names))) if options.all_columns else needed
+    by_arrow = well_formed and len(rows) and b"\r" not in data and not options.chats
+    if (cells := _by_arrow(header, needed, rows) if by_arrow else None) is not None:
+        batch = Batch(cells[column], source_bytes, (), len(newlines))
     else:
         lines = np.searchsorted(newlines, offsets[at])
-        read = partial(_chat, options) if options.chats else _text
-        texts, faults = framing.row_by_row(rows, partial(read, header, column), lines)
-        batch, well_formed = Batch(texts, source_bytes, faults, len(newlines)), False
+        parsed, faults = framing.row_by_row(framing.row_bytes(rows), partial(_fields, header, column), lines)
+        cells = {
+            i: arrow.string_array([row[i] if row and i < len(row) else None for row in parsed])
+            for i in needed
+        }
+        batch = Batch(cells[column], source_bytes, faults, len(newlines))
         if options.chats:
-            batch = replace(batch, records=True, row_lines=lines.tolist())
-    names = [each.name for each in header.columns]
-
-    def cells(index: int) -> pa.LargeStringArray:
-        values = _by_arrow(header, index, rows) if well_formed else None
-        return framing.row_by_row(rows, partial(_text, header, index), None)[0] if values is None else values
-
-    if options.all_columns:
-        table = _all_columns(header, rows, well_formed, [fault.row for fault in batch.faults])
-        batch = replace(batch, columns=table, text_column=names[column])
+            records = arrow.string_array(
+                [_record(names, column, options, row) if row else None for row in parsed]
+            )
+            batch = replace(batch, texts=records, records=True, row_lines=lines.tolist())
+    table = pa.Table.from_arrays([cells[i] for i in needed], [names[i] for i in needed])
+    if options.all_columns:  # as strings, since CSV has no types
+        columns = pa.table([each.cast(pa.string()) for each in table.columns], names)
+        batch = replace(batch, columns=columns, text_column=names[column])
     if not where:
         return batch
-    values = {field: cells(names.index(field)).fill_null("").to_pylist() for field in where.fields}
-    return filters.filtered(batch, where, filters.cell_columns(where, values), [f.row for f in batch.faults])
+    return filters.filtered(batch, where, filters.cell_columns(where, table), [f.row for f in batch.faults])
 
 
-def _all_columns(header: Header, rows: pa.LargeStringArray, well_formed: bool, bad: list[int]) -> pa.Table:
-    """Read every column as strings, since CSV has no types."""
-    indices = range(len(header.columns))
-    if (table := _arrow_table(header, indices, rows) if well_formed else None) is not None:
-        columns = [column.cast(pa.string()) for column in table.columns]
-    else:
-        skipped, lines = set(bad), enumerate(rows.view(pa.large_binary()).to_pylist())
-        parsed = [[] if number in skipped else header.dialect.fields(line.decode()) for number, line in lines]
-        columns = [
-            pa.array([row[i] if i < len(row) else None for row in parsed], pa.string()) for i in indices
-        ]
-    return pa.table(columns, [each.name for each in header.columns])
-
-
-def _text(header: Header, column: int, row: bytes) -> str:
+def _fields(header: CsvHeader, column: int, row: bytes) -> list[str]:
     fields, width = header.dialect.fields(row.decode()), len(header.columns)
-    named = max((i + 1 for i, c in enumerate(header.columns) if c.name.strip()), default=0)
-    if len(fields) < max(named, column + 1) or any(map(str.strip, fields[width:])):
+    if len(fields) <= column or any(map(str.strip, [*header.names[len(fields) :], *fields[width:]])):
         raise BadRow(
             f"it has {len(fields)} fields where the header has {width}; "
             f"put quotes around a text that holds {header.dialect.separator!r} or a line break"
         )
-    return fields[column]
+    return fields
 
 
-def _chat(options: ReadOptions, header: Header, column: int, row: bytes) -> str | None:
-    cells = dict(
-        zip((each.name for each in header.columns), header.dialect.fields(row.decode()), strict=False)
-    )
-    name = header.columns[column].name
-    return as_record(
-        name, cells | {name: _text(header, column, row)}, options.column is not None, options.ignore
-    )
+def _record(names: list[str], column: int, options: ReadOptions, fields: list[str]) -> str | None:
+    row = dict(zip(names, fields, strict=False)) | {names[column]: fields[column]}
+    return as_record(names[column], row, options.column is not None, options.ignore)
 
 
-def _by_arrow(header: Header, column: int, rows: pa.LargeStringArray) -> pa.LargeStringArray | None:
-    table = _arrow_table(header, [column], rows)
-    return None if table is None else table.column(0).combine_chunks()
-
-
-def _arrow_table(header: Header, columns: Sequence[int], rows: pa.LargeStringArray) -> pa.Table | None:
+def _by_arrow(
+    header: CsvHeader, needed: Sequence[int], rows: pa.LargeStringArray
+) -> dict[int, pa.Array] | None:
     """Parse some columns with Arrow. Return None if the result could differ from Python's."""
-    _, offsets, data = rows.buffers()
-    start, end = np.frombuffer(offsets, np.int64, len(rows) + 1)[[0, -1]].tolist()
-    data = data.slice(start, end - start)
-    if not arrow.is_utf8(rows) or data[:3].to_pybytes() == b"\xef\xbb\xbf":  # Arrow would drop it
+    data = pa.py_buffer(arrow_bytes(rows).values)
+    if not arrow.is_valid(rows) or data[:3].to_pybytes() == codecs.BOM_UTF8:  # Arrow would drop it
         return None
     names, dialect = [str(i) for i in range(len(header.columns))], header.dialect
+    types = {names[i]: pa.large_string() for i in needed}
     with suppress(pa.ArrowException):
         table = pv.read_csv(
             pa.BufferReader(data),
             pv.ReadOptions(use_threads=False, block_size=min(len(data) + 1, 2**31 - 1), column_names=names),
             pv.ParseOptions(
-                delimiter=dialect.separator,
-                quote_char='"' if dialect.quoting else False,
-                newlines_in_values=True,
+                delimiter=dialect.separator, quote_char=dialect.quoting and '"', newlines_in_values=True
             ),
-            pv.ConvertOptions(
-                check_utf8=False,
-                column_types={names[column]: pa.large_string() for column in columns},
-                include_columns=[names[column] for column in columns],
-            ),
+            pv.ConvertOptions(check_utf8=False, column_types=types, include_columns=list(types)),
         )
         if len(table) == len(rows):
-            return table
+            return {i: table[names[i]].combine_chunks() for i in needed}
     return None

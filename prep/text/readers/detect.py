@@ -1,4 +1,4 @@
-"""Detects a file's format from its content and name, and calls that format's reader."""
+"""Finds out what a dataset's files hold: the format of each, and the text column if `dataset.column` is not set."""
 
 import csv
 import io
@@ -6,30 +6,21 @@ import itertools
 import pkgutil
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 from prep.core.errors import InputError
 from prep.core.names import printable, some
 from prep.core.secrets import redact
 from prep.core.signatures import Signature
 from prep.text.batch import Batch, ColumnChoice, Piece, ReadOptions, UnreadableData, fault_batch
-from prep.text.columns import normalise_name
-from prep.text.formats import READERS, extensions, is_code
-from prep.text.prose import holds_text, is_text_name, looks_like_header
-from prep.text.readers.framing import Stream
+from prep.text.formats import FORMATS, Format, format_by_magic, is_code, suffixes_of
+from prep.text.prose import holds_text, is_text_name, looks_like_header, normalise_name
+from prep.text.readers.framing import Content
 from prep.text.source import SourceFile
 
-_ReadFunction = Callable[[Stream, ReadOptions], Sequence[Piece]]
-
-_NOT_DATA = {
-    Signature.LFS_POINTER: "it is only a Git LFS pointer; run `git lfs pull`",
-    Signature.ZIP: "it is a zip archive or a spreadsheet; unpack it, or export it as CSV",
-    Signature.TAR: "it is a tar archive; unpack it and name the folder",
-    Signature.PDF: "it is a PDF; extract its text first",
-}
-_PAGES = re.compile(rb"\s*(WARC/\d+\.\d+\r?\n|filedesc://)")
 _XML = rb"(?is)\s*(?:<\?xml[^>]*>\s*|<!doctype[^>]*>\s*|<!--(?:(?!-->).)*-->\s*)*"
 _RECORD = rb"<(doc|document|page|article|record|row|post|review|story|reuters|pubmedarticle)[\s>]"
 _COLLECTIONS = {
@@ -41,7 +32,10 @@ _COLLECTIONS = {
 }
 """Text that holds many documents with markup between them."""
 _LARGE_XML = 16 << 20
-_BINARY = "it is binary data of an unknown format; convert it to parquet, JSON Lines, CSV or text"
+_ZEROS = b"\0" * 8
+_BINARY = "it is binary data of an unknown format; convert it to one of: " + ", ".join(
+    each.description for each in FORMATS.values() if each.reader
+)
 _JSON_ROWS = re.compile(rb'\s*\{\s*"(?:[^\n]*\}\s*\n\s*\{\s*"|[^\n]{60000})|\s*\[\s*\{\s*"[^"\n]*"\s*:')
 _HEADER = re.compile(rb'"?[A-Za-z_][\w.-]*"?(?:([,;\t|])"?[A-Za-z_][\w.-]*"?)(?:\1"?[\w.-]+"?)*\r?\n')
 _JSON = re.compile(rb'\s*(?:\[\s*)?\{\s*"|\s*\[\s*"')
@@ -52,56 +46,56 @@ def pieces(file: SourceFile, options: ReadOptions) -> Sequence[Piece]:
     if options.where:
         options = replace(options, where=replace(options.where, file=file.path))
     if file.streamed:
-        from prep.text.readers.streamed import streamed_piece
+        from prep.text.readers.tables import streamed_piece
 
         return [streamed_piece(file, file.streamed, options)]
     try:
-        stream = Stream.of(file)
-        read: _ReadFunction = pkgutil.resolve_name(READERS[_format(stream, options)].function)
-        return read(stream, options)
+        content = Content.of(file)
+        return list(pkgutil.resolve_name(_format(content, options).reader)(content, options))
     except UnreadableData as error:
         chunk = partial(fault_batch, str(error), file.size)
         return [Piece(lambda: iter([chunk]), file.size)]
 
 
-def _format(stream: Stream, options: ReadOptions) -> str:
-    file = stream.file
-    for signature, cause in _NOT_DATA.items():
-        if signature.matches(stream.magic):
-            raise UnreadableData(cause)
-    for name, reader in READERS.items():
-        if any(signature.matches(stream.magic) for signature in reader.signatures):
-            return name
-    named, not_compressed = file.reader, extensions(file.name)[1] and not stream.compression
-    if Signature.HTML.matches(stream.head) and (not_compressed or (named and named.has_columns)):
+def _format(content: Content, options: ReadOptions) -> Format:
+    """Tell a file's format by its magic bytes, or else its name, or else its first line."""
+    file, head, named = content.file, content.head, content.file.format
+    if found := format_by_magic(head):
+        if not found.reader:
+            raise UnreadableData(f"it is {found.description}; {found.remedy}")
+        return found
+    not_compressed = suffixes_of(file.name)[1] and not content.compression
+    if Signature.HTML.matches(head) and (not_compressed or (named and named.has_columns)):
         raise UnreadableData("it is an HTML or XML page, probably from a failed download; download it again")
-    if file.size < 2 and (not_compressed or (named and named.signatures)):
+    is_binary = named and named.magic
+    if file.size < 2 and (not_compressed or is_binary):
         raise UnreadableData("the file is empty; download or write it again, or remove it")
-    is_text = _PAGES.match(stream.head) or is_code(file.name)
-    name = "text" if is_text else file.format or _sniff(stream.head, options)
-    if name == "text" and (why := why_no_document(stream, options.document == "file")):
-        raise UnreadableData(why)
-    return name
-
-
-def why_no_document(stream: Stream, whole: bool = True) -> str | None:
-    """Say why a file that looks like plain text is none. `whole` says that it is to be one document."""
-    head = stream.head
-    if _PAGES.match(head):
-        return (
-            "it is an archive of web pages (WARC, WET or ARC), which prep does not read; "
-            "extract the pages' text to parquet or JSON Lines"
+    # Much of such text would pass for UTF-8.
+    if not is_binary and head.count(0, 0, 4096) > max(2, len(head[:4096]) // 20) and _ZEROS not in head:
+        raise UnreadableData(
+            "it is binary data, or UTF-16 or UTF-32 without a byte-order mark; save it as UTF-8"
         )
-    if b"\0" * 8 in head:
+    found = FORMATS["text"] if is_code(file.name) else named or FORMATS[_sniff(head, options)]
+    if found is FORMATS["text"] and (why := why_no_document(content, options.document == "file")):
+        raise UnreadableData(why)
+    return found
+
+
+def why_no_document(content: Content, whole: bool = True) -> str | None:
+    """Say why a file that is named like plain text is none. `whole` says that it is to be one document."""
+    head = content.head
+    if found := format_by_magic(head):
+        return f"it is {found.description}"
+    if _ZEROS in head:
         return _BINARY
-    if not whole or (is_code(stream.file.name) and not stream.file.name.lower().endswith(".sql")):
+    if not whole or (is_code(content.file.name) and not content.file.name.lower().endswith(".sql")):
         return None
     if _JSON_ROWS.match(head):
         return "it holds JSON, not one document; give it the extension .jsonl or .json"
     if _is_table(head):
         return "it is a table, not one document; give it the extension .csv or .tsv"
     kind = next((kind for kind, pattern in _COLLECTIONS.items() if re.match(pattern, head)), None)
-    if not kind and (stream.compression or stream.file.size > _LARGE_XML) and re.match(rb"\s*<\?xml", head):
+    if not kind and (content.compression or content.file.size > _LARGE_XML) and re.match(rb"\s*<\?xml", head):
         kind = "an XML dump"
     return kind and f"it is {kind}, not one document; convert it to parquet or JSON Lines"
 
@@ -166,17 +160,14 @@ def choose_for_source(files: Sequence[SourceFile], options: ReadOptions) -> Sour
 
 
 def _choice_of(file: SourceFile, options: ReadOptions) -> ColumnChoice | None:
-    found: list[ColumnChoice] = []
-
     def stop(column: ColumnChoice) -> None:
-        found.append(column)
-        raise _ColumnFound
+        raise _ColumnFound(column)
 
     try:
         for piece in pieces(file, replace(options, on_choice=stop))[:1]:
             next(piece.chunks(), None)
-    except _ColumnFound:
-        return found[0]
+    except _ColumnFound as found:
+        return cast(ColumnChoice, found.args[0])
     return None
 
 

@@ -1,19 +1,24 @@
 """Applies `dataset.where`. Each format's values are converted to Arrow columns, which one function evaluates."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from prep.text.arrow import column_at
 from prep.text.batch import Batch
 from prep.text.where import Logic, Test, Where
 
 TYPES = {"number": pa.float64(), "string": pa.large_string(), "boolean": pa.bool_(), "any": pa.bool_()}
 BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
 _PYTHON = {"number": float, "string": str, "boolean": bool}
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "number": float,
+    "boolean": lambda cell: {"true": True, "false": False}[cell.strip().lower()],
+}
 
 
 def filtered(
@@ -52,37 +57,12 @@ def _evaluate(node: Logic | Test, columns: Mapping[str, pa.Array]) -> pa.Array:
     return getattr(pc, node.function)(column, pa.scalar(node.values[0], column.type))
 
 
-def check_names(where: Where, known: Iterable[str]) -> None:
-    names = list(dict.fromkeys(known))
-    for field in where.fields:
-        if field not in names:
-            raise where.missing(field, names)
-
-
-def schema_names(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[str]:
-    for field in fields:
-        yield prefix + field.name
-        if pa.types.is_struct(field.type):
-            yield from schema_names(field.type, f"{prefix}{field.name}.")
-
-
-def record_names(record: Any, prefix: str = "") -> Iterator[str]:
-    for name, value in record.items() if isinstance(record, dict) else ():
-        yield prefix + name
-        yield from record_names(value, f"{prefix}{name}.")
-
-
 def table_columns(where: Where, table: pa.Table) -> dict[str, pa.Array]:
     """Return the condition's columns from an Arrow table."""
-    columns = {}
-    for field in where.fields:
-        flat = table
-        while field not in flat.column_names and any(map(pa.types.is_struct, flat.schema.types)):
-            flat = flat.flatten()
-        if flat.column_names.count(field) != 1:
-            raise where.missing(field, list(schema_names(table.schema)))
-        columns[field] = _typed(where, field, flat.column(field))
-    return columns
+    try:
+        return {field: _typed(where, field, column_at(table, field)) for field in where.fields}
+    except KeyError:
+        raise where.error("one of its columns has the name of another") from None
 
 
 def _typed(where: Where, field: str, column: pa.ChunkedArray) -> pa.Array:
@@ -110,19 +90,9 @@ def _typed(where: Where, field: str, column: pa.ChunkedArray) -> pa.Array:
 
 def record_columns(where: Where, records: Sequence[Any]) -> dict[str, pa.Array]:
     """Return the condition's columns from parsed JSON rows, whose numbers are floats. A missing key is null."""
-    columns = {}
-    for field, kind in where.fields.items():
-        values = [_lookup(record, field) for record in records]
-        values = [None if value == "" or value != value else value for value in values]
-        for value in values if kind != "any" else ():
-            if value is not None and type(value) is not _PYTHON[kind]:
-                raise where.mistyped(field, repr(value)[:40])
-        if kind == "any":
-            values = [None if value is None else True for value in values]
-        elif kind == "string":
-            values = [value and value.encode(errors="replace") for value in values]
-        columns[field] = pa.array(values, TYPES[kind])
-    return columns
+    return {
+        field: _column(where, field, (_lookup(each, field) for each in records)) for field in where.fields
+    }
 
 
 def _lookup(record: Any, field: str) -> Any:
@@ -132,19 +102,27 @@ def _lookup(record: Any, field: str) -> Any:
     return record.get(field) if field in record or not dot else _lookup(record.get(name), rest)
 
 
-def cell_columns(where: Where, cells: Mapping[str, Sequence[str]]) -> dict[str, pa.Array]:
+def cell_columns(where: Where, table: pa.Table) -> dict[str, pa.Array]:
     """Return the condition's columns from CSV cells, parsed as the type that they are compared with."""
 
-    def value(field: str, cell: str) -> Any:
+    def parsed(field: str) -> Iterator[Any]:
         kind = where.fields[field]
-        if kind in ("string", "any") or not cell:
-            return (cell if kind == "string" else True) if cell else None
-        try:
-            return float(cell) if kind == "number" else {"true": True, "false": False}[cell.strip().lower()]
-        except (ValueError, KeyError):
-            raise where.mistyped(field, repr(cell[:40])) from None
+        for cell in table.column(table.column_names.index(field)).to_pylist():
+            try:
+                yield _PARSERS[kind](cell) if cell and kind in _PARSERS else cell
+            except (ValueError, KeyError):
+                raise where.mistyped(field, repr(cell[:40])) from None
 
-    return {
-        field: pa.array([value(field, cell) for cell in cells[field]], TYPES[kind])
-        for field, kind in where.fields.items()
-    }
+    return {field: _column(where, field, parsed(field)) for field in where.fields}
+
+
+def _column(where: Where, field: str, given: Iterable[Any]) -> pa.Array:
+    kind, values = where.fields[field], [None if value == "" or value != value else value for value in given]
+    if kind == "any":
+        return pa.array([None if value is None else True for value in values], TYPES[kind])
+    for value in values:
+        if value is not None and type(value) is not _PYTHON[kind]:
+            raise where.mistyped(field, repr(value)[:40])
+    if kind == "string":
+        values = [value and value.encode(errors="replace") for value in values]
+    return pa.array(values, TYPES[kind])

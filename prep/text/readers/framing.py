@@ -1,4 +1,7 @@
-"""Splits text into frames: blocks of bytes that hold only whole rows."""
+"""What the readers of text formats share: from a file's stored bytes to UTF-8, to frames, to rows.
+
+A frame is a run of bytes that holds only whole rows. Rows are found in it with numpy and Arrow, which release the GIL.
+"""
 
 import bz2
 import codecs
@@ -8,22 +11,33 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from backports import zstd
 from isal import igzip_lib
 
+from prep.core.arrays import Array
 from prep.core.signatures import Signature
-from prep.text.arrow import Indices, is_utf8, string_array
+from prep.text.arrow import is_valid, string_array
 from prep.text.batch import NOT_UTF8, Batch, Chunk, Fault, Piece, UnreadableData, catching_piece
-from prep.text.prefetch import PiecePrefetch
+from prep.text.prefetch import HEAD, PiecePrefetch
 from prep.text.source import SourceFile
 
-HEAD = 1 << 16
-BLOCK = 1 << 20
+T = TypeVar("T")
+R = TypeVar("R")
+Decode = Callable[[bytes, int], Batch]
+"""Parses a frame. The second argument is the number of stored bytes that the frame came from."""
 
+CHUNK = 4 << 20
+READ_BYTES = 1 << 20
+ROW_LIMIT = 1 << 30
+OVERLAP = 1 << 16
+"""How far past its end a byte range is read, to finish its last line."""
+SPACE = " \t\r\n"
+
+_TOO_LONG = "a row is longer than 1 GiB; split it, or look for a missing line break or closing quote"
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "gzip": partial(igzip_lib.IgzipDecompressor, flag=igzip_lib.DECOMP_GZIP),
     "xz": lzma.LZMADecompressor,
@@ -31,19 +45,14 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     # Large dumps are made with `zstd --long=31`, which the default window refuses.
     "zstd": partial(zstd.ZstdDecompressor, options={zstd.DecompressionParameter.window_log_max: 31}),
 }
-_DECOMPRESSION_ERRORS: tuple[Any, ...] = (
-    OSError,
-    EOFError,
-    lzma.LZMAError,
-    zstd.ZstdError,
-    igzip_lib.IsalError,
-)
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
+_DAMAGED: tuple[Any, ...] = OSError, EOFError, lzma.LZMAError, zstd.ZstdError, igzip_lib.IsalError
+_ENCODINGS = {
+    codecs.BOM_UTF32_LE: "UTF-32-LE",
+    codecs.BOM_UTF32_BE: "UTF-32-BE",
+    codecs.BOM_UTF16_LE: "UTF-16-LE",
+    codecs.BOM_UTF16_BE: "UTF-16-BE",
+    codecs.BOM_UTF8: "UTF-8",
+    b"": "UTF-8",
 }
 
 
@@ -59,42 +68,38 @@ class ByteCounter:
 
 
 @dataclass(frozen=True)
-class Stream:
-    """A file with its compression and text encoding, as detected from its first bytes."""
+class Content:
+    """A file with the compression and the byte-order mark that its first bytes show."""
 
     file: SourceFile
     compression: str | None
-    encoding: str = "utf-8"
-    start: int = 0
-    """The length of the byte-order mark."""
+    bom: bytes = b""
     bare_cr: bool = False
     """Whether lines end in CR alone."""
-    magic: bytes = b""
-    """The first bytes after decompression."""
     head: bytes = b""
-    """`magic` converted to UTF-8."""
+    """The first bytes, decompressed and as `text` gives them."""
 
     @classmethod
-    def of(cls, file: SourceFile) -> "Stream":
-        magic = file.read(0, HEAD)
-        compression = next((name for name in _DECOMPRESSORS if Signature[name.upper()].matches(magic)), None)
+    def of(cls, file: SourceFile) -> "Content":
+        head = file.read(0, HEAD)
+        compression = next((name for name in _DECOMPRESSORS if Signature[name.upper()].matches(head)), None)
         if compression:
-            magic = _first(cls(file, compression).stored(ByteCounter(), HEAD))
-        mark = next((mark for mark in _BOMS if magic.startswith(mark)), b"")
-        encoding = _BOMS.get(mark) or _encoding_without_bom(magic[:4096])
-        head = magic[len(mark) :]
-        if encoding != "utf-8":
-            head = head.decode(encoding, "ignore").encode()
+            head = _first(cls(file, compression).stored(ByteCounter(), HEAD))
+        bom = next(filter(head.startswith, _ENCODINGS), b"")
+        head = head[len(bom) :]
+        if _ENCODINGS[bom] != "UTF-8":
+            head = head.decode(_ENCODINGS[bom], "ignore").encode()
         bare_cr = b"\n" not in head and b"\r" in head[:-1]
-        head = head.replace(b"\r", b"\n") if bare_cr else head
-        return cls(file, compression, encoding, len(mark), bare_cr, magic, head)
+        return cls(file, compression, bom, bare_cr, head.replace(b"\r", b"\n") if bare_cr else head)
 
     @property
     def seekable(self) -> bool:
         """Tell whether a range of the stored bytes can be read as text on its own."""
-        return self.file.seekable and not self.compression and self.encoding == "utf-8" and not self.bare_cr
+        return (
+            self.file.seekable and _ENCODINGS[self.bom] == "UTF-8" and not (self.compression or self.bare_cr)
+        )
 
-    def stored(self, counter: ByteCounter, size: int = BLOCK) -> Generator[bytes, None, None]:
+    def stored(self, counter: ByteCounter, size: int = READ_BYTES) -> Generator[bytes, None, None]:
         """Yield the file's content, decompressed."""
         with self.file.open() as handle:
 
@@ -105,25 +110,12 @@ class Stream:
 
             yield from _inflate(read, self.compression, size) if self.compression else iter(read, b"")
 
-    def text(self, counter: ByteCounter, size: int = BLOCK) -> Iterator[bytes]:
+    def text(self, counter: ByteCounter, size: int = READ_BYTES) -> Iterator[bytes]:
         """Yield the content as UTF-8, without validating it."""
-        blocks = _skip(self.stored(counter, size), self.start)
-        if self.encoding != "utf-8":
-            blocks = _transcode(blocks, self.encoding)
+        blocks = _skip(self.stored(counter, size), len(self.bom))
+        if _ENCODINGS[self.bom] != "UTF-8":
+            blocks = _transcode(blocks, _ENCODINGS[self.bom])
         return (block.replace(b"\r", b"\n") for block in unix_lines(blocks)) if self.bare_cr else blocks
-
-
-def unix_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    """Convert CRLF to LF, also where a block ends between the two."""
-    held = b""
-    for block in blocks:
-        block, held = held + block, b""
-        if b"\r" in block:
-            if block.endswith(b"\r"):
-                block, held = block[:-1], b"\r"
-            block = block.replace(b"\r\n", b"\n")
-        yield block
-    yield held
 
 
 def _first(blocks: Generator[bytes, None, None]) -> bytes:
@@ -148,7 +140,7 @@ def _inflate(read: Callable[[], bytes], compression: str, size: int) -> Iterator
             starved = member.needs_input and not (data := data or read())
             try:
                 block = member.decompress(data, size)
-            except _DECOMPRESSION_ERRORS as error:
+            except _DAMAGED as error:
                 raise UnreadableData(
                     f"the {compression} data is damaged ({error}), perhaps before this row too; "
                     "download or write the file again"
@@ -163,21 +155,6 @@ def _inflate(read: Callable[[], bytes], compression: str, size: int) -> Iterator
             data = (data + more).lstrip(b"\0")
 
 
-def _encoding_without_bom(head: bytes) -> str:
-    """Detect UTF-16 and UTF-32 from the positions of the zero bytes."""
-    if b"\0" not in head:
-        return "utf-8"
-    zeros = [head[i::4].count(0) / max(1, len(head[i::4])) for i in range(4)]
-    if zeros[3] == 1 and zeros[2] > 0.5 > zeros[0]:
-        return "utf-32-le"
-    if zeros[0] == 1 and zeros[1] > 0.5 > zeros[3]:
-        return "utf-32-be"
-    even, odd = (zeros[0] + zeros[2]) / 2, (zeros[1] + zeros[3]) / 2
-    if head.count(0) >= 3 and max(even, odd) > 0.1 + 8 * min(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
-
-
 def _skip(blocks: Iterable[bytes], count: int) -> Iterator[bytes]:
     for block in blocks:
         yield block[count:]
@@ -185,38 +162,38 @@ def _skip(blocks: Iterable[bytes], count: int) -> Iterator[bytes]:
 
 
 def _transcode(blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
-    # A lone surrogate passes through as invalid UTF-8, so only its own row is bad.
-    decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
     try:
-        for block in blocks:
-            yield decoder.decode(block).encode(errors="surrogatepass")
-        yield decoder.decode(b"", final=True).encode(errors="surrogatepass")
+        # A lone surrogate passes through as invalid UTF-8, so only its own row is bad.
+        for text in codecs.iterdecode(blocks, encoding, "surrogatepass"):
+            yield text.encode(errors="surrogatepass")
     except UnicodeDecodeError as error:
-        yield error.object[: error.start].decode(encoding, "surrogatepass").encode(errors="surrogatepass")
-        raise UnreadableData(
-            f"it is not valid {encoding.upper()} ({error.reason}); save it as UTF-8"
-        ) from None
+        raise UnreadableData(f"it is not valid {encoding} ({error.reason}); save it as UTF-8") from None
 
 
-CHUNK = 4 << 20
-ROW_LIMIT = 1 << 30
-OVERLAP = 1 << 16
-"""How far past its end a byte range is read, to finish its last line."""
-
-Decode = Callable[[bytes, int], Batch]
-"""Parses a frame. The second argument is the number of stored bytes that the frame came from."""
-Boundary = Callable[[bytes], int]
-"""Returns the end of the last whole row in data that starts with a row, or 0 if there is none."""
-
-_TOO_LONG = "a row is longer than 1 GiB; split it, or look for a missing line break or closing quote"
+def unix_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """Convert CRLF to LF, also where a block ends between the two."""
+    held = b""
+    for block in blocks:
+        block, held = held + block, b""
+        if b"\r" in block:
+            if block.endswith(b"\r"):
+                block, held = block[:-1], b"\r"
+            block = block.replace(b"\r\n", b"\n")
+        yield block
+    yield held
 
 
 def last_line(data: bytes) -> int:
     return data.rfind(b"\n") + 1
 
 
-def frames(blocks: Iterable[bytes], boundary: Boundary, size: int | None = None) -> Iterator[bytes]:
-    """Yield frames of about `size` bytes. If the blocks raise, the whole rows before the error come first."""
+def frames(
+    blocks: Iterable[bytes], boundary: Callable[[bytes], int], size: int | None = None
+) -> Iterator[bytes]:
+    """Yield frames of about `size` bytes. If the blocks raise, the whole rows before the error come first.
+
+    `boundary` returns the end of the last whole row in data that starts with a row, or 0 if there is none.
+    """
     size = size or CHUNK
     held, wanted = io.BytesIO(), size  # its `getvalue` does not copy, so a long row is in memory once
     try:
@@ -250,43 +227,45 @@ def _take(held: io.BytesIO, end: int) -> bytes:
     return frame
 
 
-def serial_piece(stream: Stream, cut: Callable[[Iterator[bytes]], Iterable[bytes]], decode: Decode) -> Piece:
+def serial_piece(
+    content: Content, cut: Callable[[Iterator[bytes]], Iterable[bytes]], decode: Decode
+) -> Piece:
     """Make the whole file one piece. `cut` splits its text into frames."""
 
     def chunks() -> Iterator[Chunk]:
         counter = ByteCounter()
-        for frame in cut(stream.text(counter)):
+        for frame in cut(content.text(counter)):
             yield partial(decode, frame, counter.take())
         if counter.count:
             yield partial(decode, b"", counter.take())
 
-    return catching_piece(chunks, stream.file.size)
+    return catching_piece(chunks, content.file.size)
 
 
-def line_pieces(stream: Stream, decode: Decode) -> list[Piece]:
+def line_pieces(content: Content, decode: Decode) -> list[Piece]:
     """Divide a file with one row per line into byte ranges, or into one piece if it cannot be seeked."""
-    if not stream.seekable:
-        return [serial_piece(stream, partial(frames, boundary=last_line), decode)]
+    if not content.seekable:
+        return [serial_piece(content, partial(frames, boundary=last_line), decode)]
 
     def piece(start: int, end: int) -> Piece:
-        ahead = PiecePrefetch(stream.file, lambda: [(max(0, start - 1), end + OVERLAP)])
+        ahead = PiecePrefetch(content.file, lambda: [(max(0, start - 1), end + OVERLAP)])
 
         def chunk() -> Batch:
-            return decode(_lines_from(replace(stream, file=ahead.take()), start, end), end - start)
+            return decode(_lines_from(replace(content, file=ahead.take()), start, end), end - start)
 
         return catching_piece(lambda: [chunk], end - start, ahead.begin)
 
-    size = stream.file.size
+    size = content.file.size
     return [piece(start, min(start + CHUNK, size)) for start in range(0, size, CHUNK)]
 
 
-def _lines_from(stream: Stream, start: int, end: int) -> bytes:
+def _lines_from(content: Content, start: int, end: int) -> bytes:
     """Return the lines that start in a byte range. It reads a little more, so one request is usually enough."""
-    opening = start <= stream.start
-    if end <= stream.start:
+    if end <= len(content.bom):
         return b""
-    offset = stream.start if opening else start - 1
-    data = stream.file.read(offset, end - offset + OVERLAP)
+    opening = start <= len(content.bom)
+    offset = len(content.bom) if opening else start - 1
+    data = content.file.read(offset, end - offset + OVERLAP)
     last = end - 1 - offset
     first = 0 if opening else data.find(b"\n", 0, last) + 1
     if not (opening or first):
@@ -295,7 +274,7 @@ def _lines_from(stream: Stream, start: int, end: int) -> bytes:
         return data[first:stop]
     lines, position = io.BytesIO(), offset + len(data)
     lines.write(data[first:])
-    while not stop and (data := stream.file.read(position, CHUNK)):
+    while not stop and (data := content.file.read(position, CHUNK)):
         stop = data.find(b"\n") + 1
         position += lines.write(data[: stop or None])
         if position - end > ROW_LIMIT:
@@ -303,43 +282,48 @@ def _lines_from(stream: Stream, start: int, end: int) -> bytes:
     return lines.getvalue()
 
 
-SPACE = " \t\r\n"
+def positions(data: bytes, byte: bytes) -> Array:
+    return np.flatnonzero(np.frombuffer(data, np.uint8) == ord(byte)).astype(np.int64, copy=False)
+
+
+def bounds(data: bytes, breaks: Array) -> Array:
+    """Return the offsets of the rows that end at these line breaks, and of any unterminated last row."""
+    offsets = np.concatenate([np.zeros(1, np.int64), breaks + 1])
+    return offsets if offsets[-1] == len(data) else np.append(offsets, len(data))
 
 
 class BadRow(Exception):
     """One row cannot be read. The message is the cause."""
 
 
-def positions(data: bytes, byte: bytes) -> Indices:
-    return np.flatnonzero(np.frombuffer(data, np.uint8) == ord(byte)).astype(np.int64, copy=False)
-
-
-def bounds(data: bytes, breaks: Indices) -> Indices:
-    """Return the offsets of the rows that end at these line breaks, and of any unterminated last row."""
-    offsets = np.concatenate([np.zeros(1, np.int64), breaks + 1])
-    return offsets if offsets[-1] == len(data) else np.append(offsets, len(data))
+def row_bytes(rows: pa.LargeStringArray) -> list[bytes]:
+    """Return the rows for Python to read. They may not be valid UTF-8."""
+    return list(rows.view(pa.large_binary()).to_pylist())
 
 
 def row_by_row(
-    rows: pa.LargeStringArray, read: Callable[[bytes], str | None], lines: Indices | None
-) -> tuple[pa.LargeStringArray, tuple[Fault, ...]]:
-    """Read each row in Python. This slow path defines a format's behaviour. `lines` gives each row's line."""
-    texts, faults = [], []
-    for index, row in enumerate(rows.view(pa.large_binary()).to_pylist()):
+    rows: Iterable[T], read: Callable[[T], R], lines: Array | None = None
+) -> tuple[list[R | None], tuple[Fault, ...]]:
+    """Read each row in Python, with None and a fault for a bad one. `lines` gives each row's line.
+
+    This slow path defines a format's behaviour. Arrow is used where it gives the same result.
+    """
+    values, faults = list[R | None](), []
+    for index, row in enumerate(rows):
         try:
-            texts.append(read(row))
+            values.append(read(row))
         except (BadRow, UnicodeDecodeError) as error:
             cause = str(error) if isinstance(error, BadRow) else NOT_UTF8
-            texts.append(None)
+            values.append(None)
             faults.append(Fault(index, cause, None if lines is None else int(lines[index])))
-    return string_array(texts), tuple(faults)
+    return values, tuple(faults)
 
 
 def validated_batch(
-    texts: pa.LargeStringArray, source_bytes: int, at: Indices | None = None, lines: int = 0
+    texts: pa.LargeStringArray, source_bytes: int, at: Array | None = None, lines: int = 0
 ) -> Batch:
     """Make a batch in which each text that is not valid UTF-8 is a fault."""
-    if is_utf8(texts):
+    if is_valid(texts):
         return Batch(texts, source_bytes, (), lines)
-    texts, faults = row_by_row(texts, lambda row: row if row is None else row.decode(), at)
-    return Batch(texts, source_bytes, faults, lines)
+    values, faults = row_by_row(row_bytes(texts), lambda row: row if row is None else row.decode(), at)
+    return Batch(string_array(values), source_bytes, faults, lines)

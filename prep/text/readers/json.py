@@ -19,10 +19,11 @@ import pyarrow.json as pj
 
 from prep.core.names import printable, some
 from prep.text import arrow
-from prep.text.batch import Batch, Fault, Piece, ReadOptions, UnreadableData
+from prep.text.batch import Batch, Piece, ReadOptions, UnreadableData
 from prep.text.columns import NESTING, NULL, RECORDS, STRING, Column, choose, normalise_name
+from prep.text.prefetch import HEAD
 from prep.text.readers import filters, framing
-from prep.text.readers.framing import HEAD, BadRow, ByteCounter, Stream
+from prep.text.readers.framing import BadRow, ByteCounter, Content
 from prep.text.readers.json_columns import json_table
 from prep.text.records import READ_COLUMNS, SURROGATE, as_record
 from prep.text.where import Where
@@ -30,6 +31,14 @@ from prep.text.where import Where
 Key = tuple[str, ...]
 """The names that lead from a row to its text."""
 
+LONG_FRAME = 16 << 20
+LONG_STRING = 1 << 20
+"""A longer string is taken out, and is decoded in steps of about this size."""
+
+# The closing quote is optional, so that a line that is cut off is still scanned only once.
+_STRING = re.compile(rb'"((?:[^"\\\n]++|\\.)*+)("?)')
+# The start of an escape other than a low surrogate, or of a character that is in no escape.
+_CUT = re.compile(rb"(?<!\\)\\(?!u[dD][c-fC-F])|(?<=[^\\]{6})[^\x80-\xbf]")
 _SAMPLE = 100
 _KINDS = {
     str: STRING,
@@ -43,32 +52,30 @@ _parse = json.JSONDecoder(parse_int=float).decode  # int() refuses very long num
 _parse_keeping_integers = json.JSONDecoder(parse_int=lambda n: int(n) if len(n) < 4000 else n).decode
 
 
-def json_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
-    layout = json_layout(stream.head)
+def json_pieces(content: Content, options: ReadOptions) -> list[Piece]:
+    layout = _layout(content.head)
 
     def cut(blocks: Iterable[bytes], size: int | None = None) -> Iterator[bytes]:
-        lines = blocks if layout == "lines" else as_lines(blocks, array=layout == "array")
+        lines = blocks if layout == "lines" else _as_lines(blocks, array=layout == "array")
         return framing.frames(lines, framing.last_line, size)
 
-    sample = _sample(cut(stream.text(ByteCounter(), HEAD), HEAD))
+    sample = _sample(cut(content.text(ByteCounter(), HEAD), HEAD))
     key = _key(sample, options)
-    if options.where and sample:
-        filters.check_names(options.where, (name for row in sample for name in filters.record_names(row)))
     if layout == "lines":
-        return framing.line_pieces(stream, partial(_decode, key, options, True))
-    return [framing.serial_piece(stream, cut, partial(_decode, key, options, False))]
+        return framing.line_pieces(content, partial(_decode, key, options, True))
+    return [framing.serial_piece(content, cut, partial(_decode, key, options, False))]
 
 
-def json_layout(head: bytes) -> str:
+def _layout(head: bytes) -> str:
     """Detect from the content whether a file is `lines`, an `array`, or indented `objects` in a row."""
     first, *rest = [line for line in head.lstrip().split(b"\n", 20) if line.strip()][:3] or [b""]
     if first.startswith(b"["):
-        return "lines" if rest and is_json(first) else "array"
-    indented = rest and first.startswith(b"{") and not is_json(first) and rest[0].lstrip().startswith(b'"')
+        return "lines" if rest and _is_json(first) else "array"
+    indented = rest and first.startswith(b"{") and not _is_json(first) and rest[0].lstrip().startswith(b'"')
     return "objects" if indented else "lines"
 
 
-def is_json(line: bytes) -> bool:
+def _is_json(line: bytes) -> bool:
     try:
         _record(line)
     except (BadRow, UnicodeDecodeError):
@@ -103,7 +110,7 @@ def _sample(frames: Iterator[bytes]) -> list[Any]:
 
 def _without_long_strings(frame: bytes) -> bytes:
     with suppress(ValueError):
-        if short := shorten(frame):
+        if short := _shorten(frame):
             short.check(set(short.strings))
             return short.data
     return frame
@@ -120,6 +127,8 @@ def _key(records: list[Any], options: ReadOptions) -> Key | None:
     wanted = options.column
     objects = [record for record in records if isinstance(record, dict)]
     if not objects:
+        if options.where and records:
+            options.where.require([])
         return None if wanted is None and any(isinstance(r, str) for r in records) else (wanted or "text",)
     kinds: dict[Key, str] = {}
     items: dict[Key, dict[str, Any]] = {}
@@ -187,27 +196,12 @@ def _chat(path: Key, options: ReadOptions, line: bytes) -> str | None:
 
 
 def _decode(key: Key | None, options: ReadOptions, numbered: bool, data: bytes, source_bytes: int) -> Batch:
-    if not (options.chats or options.all_columns) and (short := shorten(data)):
+    if not (options.chats or options.all_columns) and (short := _shorten(data)):
         batch = _decode_whole(key, options, numbered, short.data, source_bytes)
         if not _needs_long_strings(short, batch, options.where):
             with suppress(ValueError):
                 return replace(batch, texts=short.restore(batch.texts))
     return _decode_whole(key, options, numbered, data, source_bytes)
-
-
-def _needs_long_strings(short: "Shortened", batch: Batch, where: Where | None) -> bool:
-    """Tell whether a row with a long string is bad, so that the message would differ, or `where` reads one."""
-    rows = [line for line in short.data.split(b"\n") if line.strip(framing.SPACE.encode())]
-    shortened = {index for index, row in enumerate(rows) if short.mark.encode() in row}
-    if any(fault.row in shortened for fault in batch.faults):
-        return True
-    try:
-        columns = (
-            filters.record_columns(where, [_record(rows[index]) for index in shortened]) if where else {}
-        )
-    except (BadRow, UnicodeDecodeError):
-        return True
-    return any(short.mark in str(column.to_pylist()) for column in columns.values())
 
 
 def _decode_whole(
@@ -218,28 +212,23 @@ def _decode_whole(
     )
     at = arrow.non_empty(lines)
     rows = lines if len(at) == len(lines) else lines.take(at)
-    count = len(lines) if numbered else 0
-    where, parsed_by_arrow = options.where, False
-    if key is not None and options.chats:
-        texts, faults = framing.row_by_row(rows, partial(_chat, key, options), at if numbered else None)
-        batch = Batch(
-            texts, source_bytes, faults, count, records=True, row_lines=at.tolist() if numbered else None
-        )
-    elif key is not None and len(rows) and (texts := _by_arrow(key, data, rows)) is not None:
-        batch, parsed_by_arrow = Batch(texts, source_bytes, (), count), True
+    count, at_lines = (len(lines), at) if numbered else (0, None)
+    texts = _texts_by_arrow(key, data, rows) if key and len(rows) and not options.chats else None
+    if texts is not None:
+        batch = Batch(texts, source_bytes, (), count)
     else:
-        texts, faults = framing.row_by_row(rows, partial(_text, key), at if numbered else None)
-        batch = Batch(texts, source_bytes, faults, count)
+        read = partial(_chat, key, options) if key and options.chats else partial(_text, key)
+        values, faults = framing.row_by_row(framing.row_bytes(rows), read, at_lines)
+        batch = Batch(arrow.string_array(values), source_bytes, faults, count)
+        if key and options.chats:
+            batch = replace(batch, records=True, row_lines=at.tolist() if numbered else None)
     if options.all_columns:
         batch = _with_columns(batch, key, rows)
-    if not where:
+    if not (where := options.where):
         return batch
-    if parsed_by_arrow and (columns := _columns_by_arrow(where, data)):
+    if texts is not None and (columns := _columns_by_arrow(where, data)):
         return filters.filtered(batch, where, columns)
-    records = [None] * len(rows)
-    for index, line in enumerate(rows.view(pa.large_binary()).to_pylist()):
-        with suppress(BadRow, UnicodeDecodeError):
-            records[index] = _record(line)
+    records, _ = framing.row_by_row(framing.row_bytes(rows), _record)
     unread = [fault.row for fault in batch.faults if not isinstance(records[fault.row], dict)]
     return filters.filtered(batch, where, filters.record_columns(where, records), unread)
 
@@ -247,78 +236,65 @@ def _decode_whole(
 def _with_columns(batch: Batch, key: Key | None, rows: pa.LargeStringArray) -> Batch:
     if key is None:  # the rows are bare strings
         return replace(batch, columns=pa.table({"text": batch.texts}))
-    objects: list[dict[str, Any] | None] = [None] * len(rows)
-    faults = {fault.row: fault for fault in batch.faults}
-    for index, line in enumerate(rows.view(pa.large_binary()).to_pylist()):
-        try:
-            if index not in faults:
-                objects[index] = _record(line, _parse_keeping_integers)
-        except BadRow as error:  # Arrow, which may have parsed the text, accepts more than Python does
-            faults[index] = Fault(index, str(error))
-    if len(faults) > len(batch.faults):
-        texts = pc.if_else(pa.array([each is None for each in objects]), None, batch.texts)
-        batch = replace(batch, texts=texts, faults=tuple(faults[row] for row in sorted(faults)))
+    # Arrow, which may have parsed the text, accepts more than Python does.
+    objects, faults = framing.row_by_row(
+        framing.row_bytes(rows), partial(_record, parse=_parse_keeping_integers)
+    )
+    batch = batch.with_faults(faults)
+    for fault in batch.faults:
+        objects[fault.row] = None
     return replace(batch, columns=json_table(objects, key, batch.records), text_column=".".join(key))
 
 
-def _columns_by_arrow(where: Where, data: bytes) -> dict[str, pa.Array] | None:
-    """Parse the condition's columns with Arrow. Return None if a value is missing or of another type."""
-
-    def nested(fields: dict[str, Any]) -> list[pa.Field]:
-        groups: dict[str, dict[str, Any]] = {}
-        for field, kind in fields.items():
-            name, _, rest = field.partition(".")
-            groups.setdefault(name, {})[rest] = kind
-        return [
-            pa.field(name, filters.TYPES[inner[""]] if "" in inner else pa.struct(nested(inner)))
-            for name, inner in groups.items()
-        ]
-
-    if "any" in where.fields.values():
-        return None
-    with suppress(pa.ArrowException, UnicodeEncodeError):
-        columns = filters.table_columns(where, _read(data, pa.schema(nested(where.fields))))
-        if not any(column.null_count for column in columns.values()):
-            return columns
-    return None
-
-
-def _read(data: bytes, schema: pa.Schema) -> pa.Table:
-    return pj.read_json(
-        pa.BufferReader(data),
-        pj.ReadOptions(use_threads=False, block_size=min(len(data) + 1, 2**31 - 1)),
-        pj.ParseOptions(schema, unexpected_field_behavior="ignore"),
-    )
-
-
-def _by_arrow(key: Key, data: bytes, rows: pa.LargeStringArray) -> pa.LargeStringArray | None:
+def _texts_by_arrow(key: Key, data: bytes, rows: pa.LargeStringArray) -> pa.LargeStringArray | None:
     """Parse the texts with Arrow. Return None if the result could differ from Python's."""
     # Arrow ignores line breaks. With braces at both ends of every line and equal counts, a row is a line.
     if not pc.all(pc.and_(pc.starts_with(rows, "{"), pc.ends_with(rows, "}"))).as_py():
         return None
-    if not arrow.is_utf8(rows):
+    if not arrow.is_valid(rows) or (table := _read(data, {key: pa.large_string()})) is None:
         return None
-    try:
-        field = pa.field(key[-1], pa.large_string())
-        for name in reversed(key[:-1]):
-            field = pa.field(name, pa.struct([field]))
-        table = _read(data, pa.schema([field]))
-    except (pa.ArrowException, UnicodeEncodeError):
-        return None
-    for _ in key[1:]:
-        table = table.flatten()
-    column = table.column(0)
+    column = arrow.column_at(table, ".".join(key))
     texts = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    if len(texts) != len(rows) or not arrow.is_utf8(texts):  # a lone low surrogate is let through
+    if len(texts) != len(rows) or not arrow.is_valid(texts):  # a lone low surrogate is let through
         return None
     if texts.null_count:  # null and missing look alike
-        nulls, faults = framing.row_by_row(rows.filter(texts.is_null()), partial(_text, key), None)
-        if faults or nulls.null_count < len(nulls):
+        nulls, faults = framing.row_by_row(
+            framing.row_bytes(rows.filter(texts.is_null())), partial(_text, key)
+        )
+        if faults or nulls.count(None) < len(nulls):
             return None
     return texts
 
 
-def as_lines(blocks: Iterable[bytes], array: bool) -> Iterator[bytes]:
+def _columns_by_arrow(where: Where, data: bytes) -> dict[str, pa.Array] | None:
+    """Parse the condition's columns with Arrow. Return None if a value is missing or of another type."""
+    types = {tuple(field.split(".")): filters.TYPES[kind] for field, kind in where.fields.items()}
+    if "any" not in where.fields.values() and (table := _read(data, types)) is not None:
+        with suppress(pa.ArrowException):
+            columns = filters.table_columns(where, table)
+            return None if any(column.null_count for column in columns.values()) else columns
+    return None
+
+
+def _read(data: bytes, types: dict[Key, pa.DataType]) -> pa.Table | None:
+    try:
+        return pj.read_json(
+            pa.BufferReader(data),
+            pj.ReadOptions(use_threads=False, block_size=min(len(data) + 1, 2**31 - 1)),
+            pj.ParseOptions(pa.schema(_nested_type(types)), unexpected_field_behavior="ignore"),
+        )
+    except (pa.ArrowException, UnicodeEncodeError):
+        return None
+
+
+def _nested_type(types: dict[Key, pa.DataType]) -> pa.DataType:
+    if () in types:
+        return types[()]
+    below = {key[0]: {k[1:]: kind for k, kind in types.items() if k[0] == key[0]} for key in types}
+    return pa.struct({name: _nested_type(inner) for name, inner in below.items()})
+
+
+def _as_lines(blocks: Iterable[bytes], array: bool) -> Iterator[bytes]:
     """Yield the blocks with LF after each row. Line breaks inside a row become CR, which is JSON white space."""
     depth, quoted, escape, opened = 0, 0, b"", 0
     for block in blocks:
@@ -358,18 +334,10 @@ def as_lines(blocks: Iterable[bytes], array: bool) -> Iterator[bytes]:
         raise UnreadableData("the JSON is cut off, or a quote or bracket is never closed; repair the file")
 
 
-LONG_FRAME = 16 << 20
-PIECE = 1 << 20
-"""A longer string is taken out, and is decoded in pieces of about this size."""
-
-# The closing quote is optional, so that a line that is cut off is still scanned only once.
-_STRING = re.compile(rb'"((?:[^"\\\n]++|\\.)*+)("?)')
-# The start of an escape other than a low surrogate, or of a character that is in no escape.
-_CUT = re.compile(rb"(?<!\\)\\(?!u[dD][c-fC-F])|(?<=[^\\]{6})[^\x80-\xbf]")
-
-
 @dataclass(frozen=True)
-class Shortened:
+class _Shortened:
+    """A frame without its long strings. Parsed whole, a string takes up to eight times its size."""
+
     data: bytes
     """The JSON lines, with a short name in place of each long string."""
     mark: str
@@ -395,7 +363,7 @@ class Shortened:
         return pa.Array.from_buffers(pa.large_string(), len(values), buffers)
 
 
-def shorten(data: bytes) -> Shortened | None:
+def _shorten(data: bytes) -> _Shortened | None:
     """Take the long strings out of a frame of JSON lines. Return None if the frame is short or has none."""
     if len(data) < LONG_FRAME:
         return None
@@ -404,18 +372,18 @@ def shorten(data: bytes) -> Shortened | None:
     strings: dict[str, memoryview] = {}
     for match in _STRING.finditer(data):
         start, stop = match.span(1)
-        if stop - start > PIECE and match[2]:
+        if stop - start > LONG_STRING and match[2]:
             strings[name := f"{mark}-{len(strings)}"] = view[start:stop]
             parts += view[end:start], name.encode()
             end = stop
-    return Shortened(b"".join([*parts, view[end:]]), mark, strings) if strings else None
+    return _Shortened(b"".join([*parts, view[end:]]), mark, strings) if strings else None
 
 
 def _decoded(string: memoryview) -> Iterator[bytes]:
     """Yield the UTF-8 of a JSON string's content, with U+FFFD for each lone surrogate."""
     start = 0
     while start < len(string):
-        cut = _CUT.search(string, start + PIECE)
+        cut = _CUT.search(string, start + LONG_STRING)
         end = cut.start() if cut else len(string)
         text = json.loads(f'"{str(string[start:end], "utf-8")}"')
         try:
@@ -423,3 +391,18 @@ def _decoded(string: memoryview) -> Iterator[bytes]:
         except UnicodeEncodeError:
             yield SURROGATE.sub("\ufffd", text).encode()
         start = end
+
+
+def _needs_long_strings(short: _Shortened, batch: Batch, where: Where | None) -> bool:
+    """Tell whether a row with a long string is bad, so that the message would differ, or `where` reads one."""
+    rows = [line for line in short.data.split(b"\n") if line.strip(framing.SPACE.encode())]
+    shortened = {index for index, row in enumerate(rows) if short.mark.encode() in row}
+    if any(fault.row in shortened for fault in batch.faults):
+        return True
+    try:
+        columns = (
+            filters.record_columns(where, [_record(rows[index]) for index in shortened]) if where else {}
+        )
+    except (BadRow, UnicodeDecodeError):
+        return True
+    return any(short.mark in str(column.to_pylist()) for column in columns.values())

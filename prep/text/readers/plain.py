@@ -24,9 +24,9 @@ from prep.text.batch import (
     UnreadableData,
     catching_piece,
 )
-from prep.text.formats import extensions, is_code
+from prep.text.formats import is_code, is_markup
 from prep.text.readers import framing
-from prep.text.readers.framing import ByteCounter, Stream, unix_lines
+from prep.text.readers.framing import ByteCounter, Content, unix_lines
 
 LONG_TEXT = 16 << 20
 
@@ -35,7 +35,7 @@ _END_OF_TEXT = re.compile(rb"(?m)^<\|endoftext\|>[ \t\r]*(?:\n|\Z)")
 _TO_LAST_END_OF_TEXT = re.compile(rb".*\n<\|endoftext\|>[ \t\r]*\n", re.DOTALL)
 
 
-def plain_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
+def plain_pieces(content: Content, options: ReadOptions) -> list[Piece]:
     if options.where:
         raise options.where.error("plain text has no columns")
 
@@ -46,26 +46,26 @@ def plain_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
         return with_columns(_decode(data, source_bytes, paragraphs=options.document == "paragraph"))
 
     def whole() -> Batch | LongText:
-        return text if isinstance(text := _whole(stream), LongText) else with_columns(text)
+        return text if isinstance(text := _whole(content), LongText) else with_columns(text)
 
     if options.document == "line":
-        return framing.line_pieces(stream, decode)
+        return framing.line_pieces(content, decode)
     if options.document == "paragraph":
         cut = partial(framing.frames, boundary=partial(_last, _TO_LAST_BLANK_LINE))
-        return [framing.serial_piece(stream, cut, decode)]
-    if has_delimiters(stream):
+        return [framing.serial_piece(content, cut, decode)]
+    if has_delimiters(content):
         cut = partial(framing.frames, boundary=partial(_last, _TO_LAST_END_OF_TEXT))
-        return [framing.serial_piece(stream, cut, lambda *frame: with_columns(_delimited(*frame)))]
+        return [framing.serial_piece(content, cut, lambda *frame: with_columns(_delimited(*frame)))]
     # The head is dropped and read again, so that memory does not grow with many small files.
-    stream = replace(stream, magic=b"", head=b"")
-    return [catching_piece(lambda: [whole], stream.file.size)]
+    content = replace(content, head=b"")
+    return [catching_piece(lambda: [whole], content.file.size)]
 
 
-def has_delimiters(stream: Stream) -> bool:
+def has_delimiters(content: Content) -> bool:
     """Tell whether lines of `<|endoftext|>` divide a file into documents, as in TinyStories."""
-    if b"<|endoftext|>" not in stream.head or not _END_OF_TEXT.search(stream.head):
+    if b"<|endoftext|>" not in content.head or not _END_OF_TEXT.search(content.head):
         return False
-    return not is_code(stream.file.name) and extensions(stream.file.name)[0] not in ("md", "markdown", "rst")
+    return not (is_code(content.file.name) or is_markup(content.file.name))
 
 
 def _last(rows: re.Pattern[bytes], data: bytes) -> int:
@@ -98,28 +98,28 @@ def _decode(data: bytes, source_bytes: int, paragraphs: bool) -> Batch:
     return framing.validated_batch(texts, source_bytes, first, len(offsets) - 1)
 
 
-def _whole(stream: Stream) -> Batch | LongText:
+def _whole(content: Content) -> Batch | LongText:
     held, length = [], 0
-    for block in unix_lines(stream.text(ByteCounter())):
+    for block in unix_lines(content.text(ByteCounter())):
         held.append(block)
         length += len(block)
         if length > LONG_TEXT:
-            return LongText(partial(_long_blocks, stream), stream.file.size)
+            return LongText(partial(_long_blocks, content), content.file.size)
     data = b"".join(held)
     texts = arrow.strings(data, np.array([0, length]))
-    if arrow.is_utf8(texts):
-        return Batch(texts, stream.file.size)
+    if arrow.is_valid(texts):
+        return Batch(texts, content.file.size)
     text = data.decode(errors="surrogateescape")
     bad = re.search("[\udc80-\udcff]", text)
     assert bad
     fault = Fault(0, NOT_UTF8, text.count("\n", 0, bad.start()))
-    return Batch(pa.nulls(1, pa.large_string()), stream.file.size, (fault,), data.count(b"\n"))
+    return Batch(pa.nulls(1, pa.large_string()), content.file.size, (fault,), data.count(b"\n"))
 
 
-def _long_blocks(stream: Stream) -> Iterator[bytes]:
+def _long_blocks(content: Content) -> Iterator[bytes]:
     rest, line = b"", 1
     try:
-        for block in unix_lines(stream.text(ByteCounter())):
+        for block in unix_lines(content.text(ByteCounter())):
             block = rest + block
             try:
                 _, end = codecs.utf_8_decode(block, "strict", False)
@@ -133,4 +133,4 @@ def _long_blocks(stream: Stream) -> Iterator[bytes]:
         if rest:
             raise UnreadableData(NOT_UTF8)
     except UnreadableData as error:
-        raise InputError(f"{printable(stream.file.path)}, line {line:,}: {error}.") from None
+        raise InputError(f"{printable(content.file.path)}, line {line:,}: {error}.") from None

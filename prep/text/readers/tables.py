@@ -1,10 +1,11 @@
-"""Converts Arrow tables to batches of documents, for the parquet, Arrow and `datasets` readers."""
+"""Reads parquet files, Arrow IPC files and streams, and the tables that `datasets` streams."""
 
 import errno
 import io
+import itertools
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import IO, NamedTuple
@@ -15,9 +16,8 @@ import pyarrow.parquet as pq
 
 from prep.core.names import printable
 from prep.core.signatures import Signature
-from prep.text.arrow import column_at, invalid_rows, string_array
+from prep.text.arrow import column_at, is_valid, string_array
 from prep.text.batch import (
-    NOT_UTF8,
     Batch,
     Chunk,
     ColumnChoice,
@@ -28,18 +28,19 @@ from prep.text.batch import (
     catching_piece,
 )
 from prep.text.columns import BINARY, NESTING, NULL, RECORDS, STRING, Column, choose
+from prep.text.hub_datasets import streamed_tables
 from prep.text.prefetch import PiecePrefetch
 from prep.text.prose import name_kind, normalise_name
 from prep.text.readers import filters, framing
-from prep.text.readers.framing import BLOCK, ByteCounter, Stream, validated_batch
+from prep.text.readers.framing import READ_BYTES, ByteCounter, Content, row_by_row, validated_batch
 from prep.text.records import PROVENANCE, READ_COLUMNS, SWITCH, as_record, without_nulls
-from prep.text.source import CHAT_COLUMN_KEY, TEXT_COLUMN_KEY
+from prep.text.source import CHAT_COLUMN_KEY, TEXT_COLUMN_KEY, SourceFile, Streamed
 
 # Repetitive columns decode to far more than the size that parquet states, so rows per batch are limited too.
 ROWS = 4096
 
 
-def text_column(schema: pa.Schema, options: ReadOptions) -> str:
+def _text_column(schema: pa.Schema, options: ReadOptions) -> str:
     """Return the dotted name of the text column. A file that prep wrote names its own."""
     columns = sorted(_columns(schema), key=lambda column: len(column.path))
     key = CHAT_COLUMN_KEY if options.chats else TEXT_COLUMN_KEY
@@ -47,10 +48,7 @@ def text_column(schema: pa.Schema, options: ReadOptions) -> str:
     if options.column is None and recorded and any(c.name == recorded for c in columns):
         options.on_choice(ColumnChoice(recorded, "recorded"))
         options = replace(options, column=recorded)
-    name = columns[choose(columns, options)].name
-    if options.where:
-        filters.check_names(options.where, filters.schema_names(schema))
-    return name
+    return columns[choose(columns, options)].name
 
 
 def _columns(fields: Iterable[pa.Field], above: tuple[str, ...] = ()) -> Iterator[Column]:
@@ -63,7 +61,7 @@ def _columns(fields: Iterable[pa.Field], above: tuple[str, ...] = ()) -> Iterato
             yield from _columns(field.type, path)
 
 
-def needed_columns(schema: pa.Schema, name: str, options: ReadOptions) -> list[str] | None:
+def _needed_columns(schema: pa.Schema, name: str, options: ReadOptions) -> list[str] | None:
     """List the dotted names of the columns to read. None means all."""
     if options.all_columns:
         return None
@@ -101,8 +99,8 @@ def _kind(kind: pa.DataType) -> str:
     return NULL if pa.types.is_null(kind) else str(kind)
 
 
-def table_batch(table: pa.Table, name: str, options: ReadOptions, source_bytes: int) -> Batch:
-    with as_unreadable("Arrow", "this batch of rows"):
+def _table_batch(table: pa.Table, name: str, options: ReadOptions, source_bytes: int) -> Batch:
+    with _as_unreadable("Arrow", "this batch of rows"):
         where = options.where
         if options.chats:
             batch = _records(table, name, options, source_bytes)
@@ -110,21 +108,17 @@ def table_batch(table: pa.Table, name: str, options: ReadOptions, source_bytes: 
             parts = [_plain(part) for part in column_at(table, name).chunks]
             batch = validated_batch(parts[0] if len(parts) == 1 else pa.concat_arrays(parts), source_bytes)
         if options.all_columns:
-            batch = _with_columns(batch, table, name)
+            batch = replace(batch.with_faults(_invalid_rows(table, name)), columns=table, text_column=name)
         return filters.filtered(batch, where, filters.table_columns(where, table)) if where else batch
 
 
-def _with_columns(batch: Batch, table: pa.Table, name: str) -> Batch:
-    faults = {fault.row: fault for fault in batch.faults}
-    others = table.select([index for index, each in enumerate(table.column_names) if each != name])
-    for row, column in invalid_rows(others):
-        faults.setdefault(
-            row, Fault(row, f"its column '{printable(column)}' is not valid UTF-8; repair or remove it")
-        )
-    if len(faults) > len(batch.faults):
-        texts = pc.if_else(pa.array([row in faults for row in range(len(table))]), None, batch.texts)
-        batch = replace(batch, texts=texts, faults=tuple(faults[row] for row in sorted(faults)))
-    return replace(batch, columns=table, text_column=name)
+def _invalid_rows(table: pa.Table, text: str) -> Iterator[Fault]:
+    """Find the strings of other columns that are not UTF-8, which parquet would store and nothing loads."""
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if name != text and not is_valid(column):
+            cause = f"its column '{printable(name)}' is not valid UTF-8; repair or remove it"
+            _, faults = row_by_row(column, lambda value: value.as_py())
+            yield from (Fault(fault.row, cause) for fault in faults)
 
 
 def _records(table: pa.Table, name: str, options: ReadOptions, source_bytes: int) -> Batch:
@@ -133,25 +127,17 @@ def _records(table: pa.Table, name: str, options: ReadOptions, source_bytes: int
     if _kind(chosen.type) == BINARY and name in table.column_names:
         as_text = pa.chunked_array(map(_plain, chosen.chunks), pa.large_string())
         table = table.set_column(table.column_names.index(name), name, as_text)
-    texts, faults = list[str | None](), []
     try:
         rows = table.to_pylist()
     except UnicodeDecodeError:  # convert row by row, so that only the bad ones are lost
         rows = []
-    for index in range(len(table)):
-        try:
-            row = rows[index] if rows else table.slice(index, 1).to_pylist()[0]
-            texts.append(as_record(name, without_nulls(row), options.column is not None, options.ignore))
-        except UnicodeDecodeError:
-            texts.append(None)
-            faults.append(Fault(index, NOT_UTF8))
-    return Batch(string_array(texts), source_bytes, tuple(faults), records=True)
 
+    def record(index: int) -> str | None:
+        row = rows[index] if rows else table.slice(index, 1).to_pylist()[0]
+        return as_record(name, without_nulls(row), options.column is not None, options.ignore)
 
-def decode_batches(
-    name: str, options: ReadOptions, batches: list[pa.RecordBatch], source_bytes: int
-) -> Batch:
-    return table_batch(pa.Table.from_batches(batches), name, options, source_bytes)
+    texts, faults = row_by_row(range(len(table)), record)
+    return Batch(string_array(texts), source_bytes, faults, records=True)
 
 
 def _plain(column: pa.Array) -> pa.LargeStringArray:
@@ -162,24 +148,24 @@ def _plain(column: pa.Array) -> pa.LargeStringArray:
     return pc.cast(column, pa.large_string())
 
 
-def batch_rows(rows: int, size: int) -> int:
+def _batch_rows(rows: int, size: int) -> int:
     """Return how many rows make a chunk, given that `rows` rows take `size` bytes."""
     return max(1, min(ROWS, rows * framing.CHUNK // max(1, size)))
 
 
 @contextmanager
-def decompressed(stream: Stream) -> Iterator[IO[bytes]]:
+def _decompressed(content: Content) -> Iterator[IO[bytes]]:
     """Open a seekable handle. A compressed table is unpacked to a temporary file, since its footer is last."""
-    copied = stream.compression or not stream.file.seekable
-    with tempfile.TemporaryFile() if copied else stream.file.open() as handle:
+    copied = content.compression or not content.file.seekable
+    with tempfile.TemporaryFile() if copied else content.file.open() as handle:
         if copied:
-            handle.writelines(stream.stored(ByteCounter()))
+            handle.writelines(content.stored(ByteCounter()))
             handle.seek(0)
         yield handle
 
 
 @contextmanager
-def as_unreadable(kind: str, lost: str = "the rest of the file") -> Iterator[None]:
+def _as_unreadable(kind: str, lost: str = "the rest of the file") -> Iterator[None]:
     """Convert Arrow's errors about bad data to UnreadableData, and let errors of the system through."""
     try:
         yield
@@ -193,33 +179,33 @@ def as_unreadable(kind: str, lost: str = "the rest of the file") -> Iterator[Non
         ) from None
 
 
-def arrow_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
+def arrow_pieces(content: Content, options: ReadOptions) -> list[Piece]:
     def chunks() -> Iterator[Chunk]:
-        with decompressed(stream) as handle, as_unreadable("Arrow"):
+        with _decompressed(content) as handle, _as_unreadable("Arrow"):
             length, done, start, end = handle.seek(0, 2), 0, 0, 0
             handle.seek(0)
             reading = pa.ipc.IpcReadOptions(use_threads=False)
             batches: Iterator[pa.RecordBatch]
-            if Signature.ARROW_FILE.matches(stream.magic):
+            if Signature.ARROW_FILE.matches(content.head):
                 reader = pa.ipc.open_file(handle, options=reading)
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
                 # Bounded by the file, or a damaged length would be allocated before it is read.
                 bounded = pa.PythonFile(handle, "r").get_stream(0, length)
                 batches = reader = pa.ipc.open_stream(bounded, options=reading)
-            name = text_column(reader.schema, options)
-            needed = needed_columns(reader.schema, name, options)
+            name = _text_column(reader.schema, options)
+            needed = _needed_columns(reader.schema, name, options)
             if needed is not None:
                 tops = [t for t in reader.schema.names if any(f"{n}.".startswith(f"{t}.") for n in needed)]
                 batches = (batch.select(tops) for batch in batches)
-            for run, unread in _regrouped(batches, options.all_columns):
+            for group, unread in _regrouped(batches, options.all_columns):
                 if handle.tell() != end:
                     start, end = end, handle.tell()
-                position = max(done, stream.file.size * (end - int(unread * (end - start))) // length)
-                yield partial(decode_batches, name, options, run, position - done)
+                position = max(done, content.file.size * (end - int(unread * (end - start))) // length)
+                yield partial(_table_batch, pa.Table.from_batches(group), name, options, position - done)
                 done = position
 
-    return [catching_piece(chunks, stream.file.size)]
+    return [catching_piece(chunks, content.file.size)]
 
 
 def _regrouped(
@@ -231,7 +217,7 @@ def _regrouped(
         for batch in batches:
             for column in batch.columns:
                 _check_offsets(column, all_columns)
-            step = batch_rows(len(batch), batch.nbytes)
+            step = _batch_rows(len(batch), batch.nbytes)
             for start in range(0, len(batch), step):
                 held.append(batch.slice(start, step))
                 size += batch.nbytes * len(held[-1]) // len(batch)
@@ -267,134 +253,127 @@ def _check_offsets(column: pa.Array, every_type: bool) -> None:
         column.validate(full=True)
 
 
-class _Run(NamedTuple):
+def parquet_pieces(content: Content, options: ReadOptions) -> list[Piece]:
+    """Make a piece of each row group, or one of the whole file if it must be copied first."""
+    file = content.file
+
+    def copied() -> Iterator[Chunk]:
+        with _decompressed(content) as handle, _as_unreadable("parquet"):
+            parquet = _Parquet(handle, file.size, options)
+            for groups in parquet.groups:
+                yield from parquet.chunks(groups, parquet.read(handle, groups, groups.step))
+
+    def piece(groups: _RowGroups) -> Piece:
+        prefetch = PiecePrefetch(file, partial(parquet.ranges, groups))
+
+        def read(step: int, buffer: int = READ_BYTES) -> Iterator[pa.RecordBatch]:
+            with _as_unreadable("parquet", "the rest of this row group"), prefetch.take().open() as handle:
+                yield from parquet.read(handle, groups, step, buffer)
+
+        def chunks() -> Iterable[Chunk]:
+            if groups.size <= 4 * framing.CHUNK and groups.rows <= 4 * ROWS:
+                return [lambda: parquet.decode(list(read(groups.rows, 0)), groups.stored, groups.first_row)]
+            return parquet.chunks(groups, read(groups.step))
+
+        return catching_piece(chunks, groups.stored, prefetch.begin, groups.rows)
+
+    if content.compression or not file.seekable:
+        return [catching_piece(copied, file.size)]
+    with file.open(ahead=False) as handle, _as_unreadable("parquet"):
+        parquet = _Parquet(handle, file.size, options)
+    return list(map(piece, parquet.groups))
+
+
+class _RowGroups(NamedTuple):
     """One row group, or several tiny ones that are read together."""
 
-    groups: list[int]
+    indices: list[int]
     first_row: int
     rows: int
     size: int
     """Uncompressed bytes."""
     stored: int
-    """Its share of the file's size."""
+    """Their share of the file's size."""
+
+    @property
+    def step(self) -> int:
+        return _batch_rows(self.rows, self.size)
 
 
-_Decode = Callable[[list[pa.RecordBatch], int], Batch]
+class _Parquet:
+    """A file's footer, and the columns to read.
 
+    It never asks for `row_group(i).column(j)`: on a damaged footer, pyarrow then aborts the process.
+    """
 
-def parquet_pieces(stream: Stream, options: ReadOptions) -> list[Piece]:
-    if stream.compression or not stream.file.seekable:
-        return [catching_piece(partial(_compressed_parquet, stream, options), stream.file.size)]
-    with stream.file.open(ahead=False) as handle, as_unreadable("parquet"):
-        parquet = pq.ParquetFile(handle)
-        metadata = parquet.metadata
-        if not _row_count(metadata):
-            return []
-        name = text_column(parquet.schema_arrow, options)
-        runs = _runs(metadata, stream.file.size)
-        names, decode = (
-            needed_columns(parquet.schema_arrow, name, options),
-            partial(decode_batches, name, options),
+    def __init__(self, handle: IO[bytes], size: int, options: ReadOptions) -> None:
+        file = pq.ParquetFile(handle)
+        self._footer, self._size, self._options = file.metadata, size, options
+        self.groups = list(self._joined_groups())
+        if self.groups:
+            schema = file.schema_arrow
+            self._text = _text_column(schema, options)
+            self._needed, self._all = _needed_columns(schema, self._text, options), schema.names
+
+    def _joined_groups(self) -> Iterator[_RowGroups]:
+        groups = list(map(self._footer.row_group, range(self._footer.num_row_groups)))
+        counts = [group.num_rows for group in groups]
+        if sum(counts) != self._footer.num_rows or min(counts, default=0) < 0:
+            raise pa.ArrowInvalid("the row counts of the footer disagree")
+        indices, before, rows, size = [], 0, 0, 0
+        for index, group in enumerate(groups):
+            if group.num_rows:
+                indices.append(index)
+                rows, size = rows + group.num_rows, size + group.total_byte_size
+            if rows and (size >= framing.CHUNK // 4 or rows >= ROWS or index == len(groups) - 1):
+                yield _RowGroups(
+                    indices, before, rows, size, _share(self._size, before, rows, self._footer.num_rows)
+                )
+                indices, before, rows, size = [], before + rows, 0, 0
+
+    def ranges(self, groups: _RowGroups) -> list[tuple[int, int]]:
+        """Return the byte ranges that reading these groups will ask for."""
+        probe = _RangeRecorder(self._size)
+        file = pq.ParquetFile(probe, metadata=self._footer, pre_buffer=False)
+        for index, name in itertools.product(groups.indices, self._needed or self._all):
+            with suppress(pa.ArrowException, OSError):
+                file.read_row_group(index, [name], use_threads=False)
+        return [(start, end) for start, end in probe.asked if 0 <= start < end <= self._size]
+
+    def read(
+        self, handle: IO[bytes], groups: _RowGroups, step: int, buffer: int = READ_BYTES
+    ) -> Iterator[pa.RecordBatch]:
+        """Yield record batches of `step` rows. With `buffer=0` a group is read whole, which saves a copy."""
+        file = pq.ParquetFile(
+            handle,
+            metadata=self._footer,
+            buffer_size=buffer,
+            pre_buffer=False,
+            page_checksum_verification=True,
         )
-        fetched = names or parquet.schema_arrow.names
+        missing = groups.rows
+        for index in groups.indices:  # one at a time, since a batch cannot span the dictionaries of two
+            for batch in file.iter_batches(step, [index], self._needed, use_threads=False):
+                missing -= len(batch)
+                yield batch
+        if missing:
+            raise pa.ArrowInvalid("a row group does not have the rows that the footer states")
 
-    def piece(run: _Run) -> Piece:
-        ranges = partial(column_ranges, metadata, stream.file.size, run.groups, fetched)
-        prefetch = PiecePrefetch(stream.file, ranges)
+    def chunks(self, groups: _RowGroups, batches: Iterator[pa.RecordBatch]) -> Iterator[Chunk]:
+        before = 0
+        for batch in batches:
+            stored = _share(groups.stored, before, len(batch), groups.rows)
+            yield partial(self.decode, [batch], stored, groups.first_row + before)
+            before += len(batch)
 
-        def batches(step: int, buffer: int = BLOCK) -> Iterator[pa.RecordBatch]:
-            with as_unreadable("parquet", "the rest of this row group"), prefetch.take().open() as handle:
-                yield from _row_groups(handle, metadata, names, run.groups, step, buffer)
-
-        def chunks() -> Iterator[Chunk]:
-            if run.size <= 4 * framing.CHUNK and run.rows <= 4 * ROWS:
-                yield lambda: _numbered(decode, list(batches(run.rows, buffer=0)), run.stored, run.first_row)
-            else:
-                yield from _batch_chunks(decode, batches(batch_rows(run.rows, run.size)), run)
-
-        return catching_piece(chunks, run.stored, prefetch.begin, run.rows)
-
-    return list(map(piece, runs))
-
-
-def _numbered(decode: _Decode, batches: list[pa.RecordBatch], stored: int, first_row: int) -> Batch:
-    """Decode rows and number them from the footer, which stays right after a damaged row group."""
-    batch = decode(batches, stored)
-    return replace(batch, row_numbers=range(first_row, first_row + len(batch.texts)))
-
-
-def _row_count(metadata: pq.FileMetaData) -> int:
-    counts = [int(metadata.row_group(index).num_rows) for index in range(metadata.num_row_groups)]
-    if sum(counts) != metadata.num_rows or min(counts, default=0) < 0:
-        raise pa.ArrowInvalid("the row counts of the footer disagree")
-    return sum(counts)
-
-
-def _runs(metadata: pq.FileMetaData, file_size: int) -> list[_Run]:
-    runs, groups = [], []
-    rows = size = rows_before = 0
-    for index in range(metadata.num_row_groups):
-        group = metadata.row_group(index)
-        if group.num_rows:
-            groups.append(index)
-            rows += group.num_rows
-            # The size of all columns, because on a damaged footer, pyarrow's `group.column(i)` aborts the process.
-            size += group.total_byte_size
-        if rows and (size >= framing.CHUNK // 4 or rows >= ROWS or index == metadata.num_row_groups - 1):
-            stored = _share(file_size, rows_before, rows, metadata.num_rows)
-            runs.append(_Run(groups, rows_before, rows, size, stored))
-            groups, rows, size, rows_before = [], 0, 0, rows_before + rows
-    return runs
+    def decode(self, batches: list[pa.RecordBatch], stored: int, first_row: int) -> Batch:
+        """Decode rows and number them from the footer, which stays right after a damaged row group."""
+        batch = _table_batch(pa.Table.from_batches(batches), self._text, self._options, stored)
+        return replace(batch, row_numbers=range(first_row, first_row + len(batch.texts)))
 
 
 def _share(total: int, before: int, rows: int, all_rows: int) -> int:
     return total * (before + rows) // all_rows - total * before // all_rows
-
-
-def _batch_chunks(decode: _Decode, batches: Iterator[pa.RecordBatch], run: _Run) -> Iterator[Chunk]:
-    before = 0
-    for batch in batches:
-        stored = _share(run.stored, before, len(batch), run.rows)
-        yield partial(_numbered, decode, [batch], stored, run.first_row + before)
-        before += len(batch)
-
-
-def _row_groups(
-    handle: IO[bytes],
-    metadata: pq.FileMetaData,
-    names: list[str] | None,
-    groups: list[int],
-    rows: int,
-    buffer: int = BLOCK,
-) -> Iterator[pa.RecordBatch]:
-    """Yield record batches of the row groups. With `buffer=0` a group is read whole, which saves a copy."""
-    parquet = pq.ParquetFile(
-        handle, metadata=metadata, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True
-    )
-    missing = sum(metadata.row_group(index).num_rows for index in groups)
-    # A group at a time: a batch cannot span the dictionaries of two.
-    for index in groups:
-        for batch in parquet.iter_batches(rows, [index], names, use_threads=False):
-            missing -= len(batch)
-            yield batch
-    if missing:
-        raise pa.ArrowInvalid("a row group does not have the rows that the footer states")
-
-
-def _compressed_parquet(stream: Stream, options: ReadOptions) -> Iterator[Chunk]:
-    with decompressed(stream) as handle, as_unreadable("parquet"):
-        parquet = pq.ParquetFile(handle)
-        if _row_count(parquet.metadata):
-            name = text_column(parquet.schema_arrow, options)
-            names, decode = (
-                needed_columns(parquet.schema_arrow, name, options),
-                partial(decode_batches, name, options),
-            )
-            for run in _runs(parquet.metadata, stream.file.size):
-                step = batch_rows(run.rows, run.size)
-                yield from _batch_chunks(
-                    decode, _row_groups(handle, parquet.metadata, names, run.groups, step), run
-                )
 
 
 class _RangeRecorder(io.RawIOBase):
@@ -416,14 +395,14 @@ class _RangeRecorder(io.RawIOBase):
         return b""
 
 
-def column_ranges(
-    metadata: pq.FileMetaData, size: int, groups: Sequence[int], names: Sequence[str]
-) -> list[tuple[int, int]]:
-    # Not taken from the metadata: on a damaged footer, pyarrow's `row_group(i).column(j)` aborts the process.
-    probe = _RangeRecorder(size)
-    parquet = pq.ParquetFile(probe, metadata=metadata, pre_buffer=False)
-    for group in groups:
-        for name in names:
-            with suppress(pa.ArrowException, OSError):
-                parquet.read_row_group(group, [name], use_threads=False)
-    return [(start, end) for start, end in probe.asked if 0 <= start < end <= size]
+def streamed_piece(file: SourceFile, streamed: Streamed, options: ReadOptions) -> Piece:
+    def chunks() -> Iterator[Chunk]:
+        left = file.size
+        with closing(streamed_tables(streamed)) as messages:
+            for table in (pa.ipc.open_stream(message).read_all() for message in messages):
+                # The stored size of a table is unknown, so its size in memory is used.
+                size = min(left, table.nbytes)
+                left -= size
+                yield partial(_table_batch, table, _text_column(table.schema, options), options, size)
+
+    return catching_piece(chunks, file.size)
