@@ -29,7 +29,7 @@ _END = object()
 """Stands for the batch after a unit's last."""
 
 
-class _Place(NamedTuple):
+class _UnitPlace(NamedTuple):
     """Where a unit lies in the whole source."""
 
     number: int = 0
@@ -51,7 +51,7 @@ class PartFeed:
     ) -> None:
         self._stage, self._fold, self._wait, self._defers = stage, fold, wait, defers
         self._parts = _Parts(stage, fold)
-        self._places: dict[tuple[int, int], _Place] = {}
+        self._places: dict[tuple[int, int], _UnitPlace] = {}
 
     def stream(self, stage: Stage) -> Stream:
         return Stream(stage, self._defers)
@@ -271,13 +271,15 @@ class _Parts:
                 self._batches[after] = _END if is_end else replace(batch, data=data)
 
 
-def _placed(stage: Stage, fold: Fold[Any, Any], start: Position) -> Iterator[tuple[_Place, OrderedUnit[Any]]]:
+def _placed(
+    stage: Stage, fold: Fold[Any, Any], start: Position
+) -> Iterator[tuple[_UnitPlace, OrderedUnit[Any]]]:
     """Yield the units from `start` on. The journal says where that lies, so earlier units need not be opened."""
     known = (record["place"] for record in _passed(stage, fold) if tuple(record["position"][:2]) == start[:2])
-    place = _Place(*next(known, ()))
+    place = _UnitPlace(*next(known, ()))
     for unit in fold.source(start):
         yield place, unit
-        place = _Place(place.number + 1, place.offset + unit.source_bytes)
+        place = _UnitPlace(place.number + 1, place.offset + unit.source_bytes)
 
 
 def _passed(stage: Stage, fold: Fold[Any, Any]) -> list[dict[str, Any]]:

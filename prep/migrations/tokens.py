@@ -36,7 +36,7 @@ def _val_in_train(manifest: Manifest) -> Sequence[str] | None:
         return []
     if stats["stray_eots"] or artifact.tokens("train") + held > QUICK_TOKENS:
         return None
-    from prep.tokens.mixing.val_documents import shares_documents
+    from prep.tokens.mixing.reading import shares_documents
 
     return all_files(manifest, shares_documents(artifact, vals))
 

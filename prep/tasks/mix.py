@@ -17,12 +17,11 @@ from prep.engine.plan import Job, Outcome, Plan
 from prep.engine.stage import Stage
 from prep.migrations.tokens import VAL_IN_TRAIN
 from prep.tasks.task import Task
-from prep.tasks.token_files import TokenFiles
 from prep.tokens import report
 from prep.tokens.artifact import TokenArtifact
-from prep.tokens.layout import FileLayout
+from prep.tokens.layout import TokenFiles, TokenLayout
 from prep.tokens.mixing.spec import MixSpec
-from prep.tokens.mixing.warnings import mix_warnings
+from prep.tokens.warnings import mix_warnings
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +59,7 @@ class Settings(TokenFiles):
     seed: int = key(0, parse_count, "The seed of the shuffle and of a random sample.")
     dedup: bool = key(False, flag, "Drop exact repeats.")
 
-    def file_layout(self) -> FileLayout:
+    def file_layout(self) -> TokenLayout:
         names = [folder.name for folder in self.folders()] if self.val == "each" else []
         if len({name.casefold() for name in names}) < len(names):
             raise SettingsError(

@@ -20,20 +20,19 @@ from prep.engine.stage import Stage
 from prep.migrations.datasets import CORRECTIONS
 from prep.migrations.tokens import VAL_IN_TRAIN
 from prep.tasks.task import Task
-from prep.tasks.token_files import TokenFiles
 from prep.text.dataset import Dataset, Source, is_hub_dataset
 from prep.text.hub_datasets import NoSuchSplit
 from prep.text.report import refuse_skipped_rows
 from prep.text.source import SourceFile
 from prep.tokenizers.lookup import TokenizerSettings
 from prep.tokens import report
-from prep.tokens.budget_check import check_train
+from prep.tokens.layout import TokenFiles
 from prep.tokens.stats import TokenizerRecord
-from prep.tokens.warnings import naming_val_dataset, tokenize_warnings
+from prep.tokens.warnings import check_train, naming_val_dataset, tokenize_warnings
 
 if TYPE_CHECKING:
     from prep.text.corpus import Corpus
-    from prep.tokens.spec import TokenizeSpec
+    from prep.tokens.encoding.rows import TokenizeSpec
     from prep.tokens.tokenize import SourceRecord
 
 _KEYS = dict(keys_of(Dataset))
@@ -128,7 +127,7 @@ def plan(settings: Settings, job: Job) -> Plan:
         from prep.text.corpus import Corpus
         from prep.tokenizers.encoder import Encoder
         from prep.tokens.cut import Budget
-        from prep.tokens.spec import TokenizeSpec
+        from prep.tokens.encoding.rows import TokenizeSpec
 
         loaded = tokenizer.load()
         budget = Budget(settings.tokens, 0 if val else settings.val_tokens, settings.val_every)

@@ -60,7 +60,7 @@ class SplitCounts:
         )
 
 
-class Choice(NamedTuple):
+class Assignment(NamedTuple):
     """Where the rows of one block go."""
 
     val: Array
@@ -117,7 +117,7 @@ class Cut:
         every = self.budget.val_every
         return np.arange(min(-self.rows % every, count), count, min(every, count + 1))
 
-    def choose(self, lengths: Array, hashes: Array) -> Choice:
+    def choose(self, lengths: Array, hashes: Array) -> Assignment:
         """Decide where the next rows go. Nothing changes until `advance`."""
         held_out = self.texts.in_val(hashes) if self.texts else np.zeros(len(lengths), bool)
         val, val_full, passed_over = _NO_ROWS, True, 0
@@ -136,9 +136,9 @@ class Cut:
         read = len(lengths)
         if val_full and train_full:
             read = int(max(val.max(initial=-1), train.max(initial=-1))) + 1
-        return Choice(val, train, read, int(np.count_nonzero(held_out[:read])) - len(val), passed_over)
+        return Assignment(val, train, read, int(np.count_nonzero(held_out[:read])) - len(val), passed_over)
 
-    def advance(self, choice: Choice, hashes: Array) -> None:
+    def advance(self, choice: Assignment, hashes: Array) -> None:
         """Move past a block whose rows have been written."""
         self.rows += choice.read
         self.copies += choice.copies

@@ -331,7 +331,7 @@ def _datatrove_warnings(manifest: Manifest, tokenizer: TokenizerRecord) -> Itera
     if os.path.isabs(name) and name.endswith(".json"):
         yield f"{problem} Save it in a folder as tokenizer.json, and give that folder as tokenizer.name."
     elif "/" not in name and not os.path.isabs(name):
-        command = shlex.join([sys.executable, "-m", "prep.tokenizers.export", name])
+        command = shlex.join([sys.executable, "-m", "prep.tokens.encoding.export", name])
         yield (
             f"{problem} Run this in the folder where nanotron starts, to save it there as ./{name}, "
             f"and set tokenizer_name_or_path to {name}:\n  {command}"

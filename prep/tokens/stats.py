@@ -86,7 +86,7 @@ class RowStats(TypedDict):
 
 
 class CopyStats(TypedDict):
-    """See `Choice`. The copies are among the dropped rows."""
+    """See `Assignment`. The copies are among the dropped rows."""
 
     of_val: int
     passed_over: int

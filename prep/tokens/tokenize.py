@@ -20,33 +20,31 @@ from prep.text.corpus import Corpus, Rows, read_units
 from prep.text.readers.detect import SourceChoice
 from prep.text.report import RowCounts, SourceStats
 from prep.tokenizers.documents import Documents
-from prep.tokens.block import Block, encode_batch, encode_long_row, encode_rows
-from prep.tokens.budget_check import check_budget
 from prep.tokens.cut import Cut, cut_single_document
+from prep.tokens.encoding.rows import EncodedRows, TokenizeSpec, encode_batch, encode_long_row, encode_rows
 from prep.tokens.held_out import SeenTexts
 from prep.tokens.offset_index import IndexEntry
 from prep.tokens.output import TokenOutput
-from prep.tokens.spec import TokenizeSpec
 from prep.tokens.stats import RowStats, TokenizeStats, TokenStats
-from prep.tokens.warnings import naming_val_dataset
+from prep.tokens.warnings import check_train, naming_val_dataset
 
 log = logging.getLogger(__name__)
 
-Blocks = Iterator[tuple[Position, Block]]
+Blocks = Iterator[tuple[Position, EncodedRows]]
 SourceRecord = Callable[[SourceChoice | None], SourceStats]
 
 
 def encoding_phase(
     stage: Stage, spec: TokenizeSpec, key: str, source: SourceRecord, val_source: SourceRecord | None
-) -> Fold[Rows, Block]:
+) -> Fold[Rows, EncodedRows]:
     """Return the phase that encodes batches of rows anywhere, and assigns them to the splits in order."""
     return Fold(
         key,
         spec.corpus.units,
         functools.partial(encode_batch, spec, stage.folder),
         lambda feed: [Tokenization(stage, spec, feed).run(source, val_source)],
-        Block.store,
-        lambda batch: Block.load(batch, spec.encoder.dtype),
+        EncodedRows.store,
+        lambda batch: EncodedRows.load(batch, spec.encoder.dtype),
         spec.corpus.size,
         shares_writing=spec.layout.limit is not None,
         budget=spec.budget.to_read(),
@@ -68,7 +66,7 @@ class Tokenization:
         self._val_counts = RowCounts(**cursor.get("val_reading", {}))
         self._val_position: Sequence[int] | None = cursor.get("val_position", ())
         """How far `val_dataset` has been written. None once all of it is."""
-        self._first_blocks: list[tuple[Position, Block]] | None = None if self._cut.rows else []
+        self._first_blocks: list[tuple[Position, EncodedRows]] | None = None if self._cut.rows else []
         """Held back until a second document appears, since a single one is cut differently."""
         self._first_documents, self._single_document = 0, False
         self._progress: Progress | None = None
@@ -97,7 +95,7 @@ class Tokenization:
             self._consume(blocks())
             self._place_first_blocks()
         self._checkpoint()
-        check_budget(cut, spec.allow_short)
+        _check_budget(cut, spec.allow_short)
         files, shared = self._output.close(self._single_document)
         stats = self._stats(shared, source(spec.corpus.choice_through(self._row_counts.file)))
         if spec.val_corpus and val_source:
@@ -132,14 +130,14 @@ class Tokenization:
     def _demand(self) -> int | None:
         return self._cut.bytes_needed(self._row_counts.source_bytes)
 
-    def _encode_in_worker(self, rows: Rows) -> Block | Rows:
+    def _encode_in_worker(self, rows: Rows) -> EncodedRows | Rows:
         """Encode rows ahead of their turn. Once train is full only val's rows are needed, so that waits."""
         if self._cut.train_full or isinstance(rows[0][1], LongText):
             return rows
         return encode_batch(self._spec, self._stage.folder, rows)
 
-    def _encode_in_order(self, rows: Block | Rows, progress: Progress) -> Block:
-        if isinstance(rows, Block):
+    def _encode_in_order(self, rows: EncodedRows | Rows, progress: Progress) -> EncodedRows:
+        if isinstance(rows, EncodedRows):
             return rows
         (file, text), cut, encoder = rows[0], self._cut, self._spec.encoder
         if not isinstance(text, LongText):
@@ -162,7 +160,7 @@ class Tokenization:
             self._checkpoint()
             raise
 
-    def _place(self, position: Position, block: Block) -> None:
+    def _place(self, position: Position, block: EncodedRows) -> None:
         choice = self._cut.choose(block.documents.lengths, block.hashes)
         self._count(block, choice.read)
         self._write("val", block, choice.val)
@@ -176,13 +174,15 @@ class Tokenization:
             if self._stream.due():
                 self._checkpoint()
 
-    def _count(self, block: Block, read: int) -> None:
+    def _count(self, block: EncodedRows, read: int) -> None:
         self._row_counts.add(block.spans, block.sizes, read, self._spec.corpus.files, self._spec.skip_bad)
 
-    def _write(self, split: str, block: Block, rows: Array) -> None:
+    def _write(self, split: str, block: EncodedRows, rows: Array) -> None:
         self._output.write(split, block.documents.take(rows), int(block.sizes[rows].sum()))
 
-    def _hold_back(self, held: list[tuple[Position, Block]], position: Position, block: Block) -> None:
+    def _hold_back(
+        self, held: list[tuple[Position, EncodedRows]], position: Position, block: EncodedRows
+    ) -> None:
         held.append((position, block))
         self._first_documents += int(np.count_nonzero(block.sizes > 0))
         bad = not self._spec.skip_bad and any(span.faults for span in block.spans)
@@ -277,8 +277,22 @@ def _row_stats(counts: RowCounts, read: int, written: int) -> RowStats:
     }
 
 
-def _drained(held: list[tuple[Position, Block]]) -> Blocks:
+def _drained(held: list[tuple[Position, EncodedRows]]) -> Blocks:
     """Yield the blocks and release each one, which also closes its temporary file."""
     held.reverse()
     while held:
         yield held.pop()
+
+
+def _check_budget(cut: Cut, allow_short: bool) -> None:
+    if cut.train.tokens:
+        check_train(cut.budget.tokens, cut.train.tokens, allow_short)
+    elif cut.val.tokens and cut.budget.val_tokens:
+        raise InputError(
+            f"Train would be empty: every document of the source went to val ({cut.val.tokens:,} tokens)"
+            f"{', or is a copy of one that did' * bool(cut.copies)}.\nRaise val_every, or lower val_tokens."
+        )
+    elif cut.copies:
+        raise InputError("Train would be empty: every document of the source is in val_dataset.")
+    else:
+        raise InputError(f"Train would be empty: none of the source's {cut.rows:,} rows holds any text.")

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from prep.tokens import offset_index, train_documents
-from prep.tokens.mixing import reading, replay, shuffle
+from prep.tokens.mixing import origin, reading, shuffle
 from tests.corpora import gpt2, texts, tokenize, write_jsonl
 from tests.inspection.made import described
 from tests.tasks.test_mix import mix
@@ -45,7 +45,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(offset_index, "STEP", 100)
     monkeypatch.setattr(reading, "BLOCK", 500)
     monkeypatch.setattr(train_documents, "BLOCK", 64)
-    monkeypatch.setattr(replay, "SORTED_AT_ONCE", 100)
+    monkeypatch.setattr(origin, "SORTED_AT_ONCE", 100)
 
 
 def origins(out, format="nanogpt"):

@@ -153,7 +153,7 @@ def test_the_printed_command_makes_a_tiktoken_encoding_loadable_for_nanotron(lik
         "out=out",
         env=env,
     ).stderr
-    [command] = [line for line in said.splitlines() if "prep.tokenizers.export" in line]
+    [command] = [line for line in said.splitlines() if "prep.tokens.encoding.export" in line]
     assert "nanotron" in said
     subprocess.run(shlex.split(command), env=os.environ | env, check=True)
     tokenizer, width = nanotron_tokenizer("out/train")

@@ -12,7 +12,7 @@ import prep
 from prep import PrepError
 from prep.engine.spill import scratch, sorting
 from prep.tokens import offset_index
-from prep.tokens.mixing import dedup, hashing, reading, sampling, selection
+from prep.tokens.mixing import dedup, reading, selection, shuffle
 from prep.tokens.mixing import mix as mixing
 from tests.corpora import contents, tokenize, write_jsonl
 from tests.tasks.test_mix import mix
@@ -88,7 +88,7 @@ def test_any_mix_equals_the_plain_one(corpora, overlapping, seed, monkeypatch):
     monkeypatch.setattr(reading, "BLOCK", rng.choice([30, 200, 5000]))
     monkeypatch.setattr(dedup, "CLAIMS_IN_MEMORY", rng.choice([0, 1000]))
     monkeypatch.setattr(selection, "DEDUP_MARGIN", rng.choice([0.2, 1.25]))
-    monkeypatch.setattr(sampling, "_MARGIN", rng.choice([0.2, 1.1]))
+    monkeypatch.setattr(shuffle, "_MARGIN", rng.choice([0.2, 1.1]))
     try:
         stats = mix(inputs, workers=rng.choice([1, 3]), **keys).stats
     except PrepError as error:
@@ -169,17 +169,17 @@ def test_an_input_that_changes_after_it_was_hashed_is_an_error(corpora, change, 
 
 
 def test_dedup_hashes_little_more_than_a_small_budget_needs(corpora, monkeypatch):
-    hash_rows, hashed = hashing.hash_rows, []
-    monkeypatch.setattr(hashing, "hash_rows", lambda batch: hashed.append(len(batch.ids)) or hash_rows(batch))
+    hash_rows, hashed = dedup.hash_rows, []
+    monkeypatch.setattr(dedup, "hash_rows", lambda batch: hashed.append(len(batch.ids)) or hash_rows(batch))
     mix(next(iter(corpora)), dedup=True, tokens=200)
     assert 200 <= sum(hashed) < 800
 
 
 def test_hashes_that_share_one_half_are_told_apart(corpora, monkeypatch):
     mix(list(corpora), "clean", dedup=True)
-    digest = hashing.xxhash.xxh3_128_digest
+    digest = dedup.xxhash.xxh3_128_digest
     monkeypatch.setattr(
-        hashing.xxhash, "xxh3_128_digest", lambda data: bytes([len(data) % 3] * 8) + digest(data)[8:]
+        dedup.xxhash, "xxh3_128_digest", lambda data: bytes([len(data) % 3] * 8) + digest(data)[8:]
     )
     mix(list(corpora), dedup=True)
     assert contents("out") == contents("clean")

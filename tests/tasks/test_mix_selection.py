@@ -7,7 +7,7 @@ import pytest
 
 from prep import PrepError
 from prep.engine.spill import sorting
-from prep.tokens.mixing import reading, sampling
+from prep.tokens.mixing import reading, shuffle
 from tests.corpora import contents, texts, tokenize, write_jsonl
 from tests.inspection.made import faults
 from tests.tasks.test_mix import made, mix
@@ -35,7 +35,7 @@ def test_a_random_sample_is_spread_evenly_and_depends_on_the_seed_alone(pair, mo
     mix("a", "converted", format="npy")
     monkeypatch.setattr(sorting, "RUN_BYTES", 3000)
     monkeypatch.setattr(reading, "BLOCK", 300)
-    monkeypatch.setattr(sampling, "_MARGIN", 0.2)  # so that several passes are needed
+    monkeypatch.setattr(shuffle, "_MARGIN", 0.2)  # so that several passes are needed
     mix("converted", **keys)
     assert contents("out") == contents("whole") != contents("other")
     assert contents("out")["train.bin"].startswith(contents("smaller")["train.bin"])

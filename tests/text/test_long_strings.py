@@ -8,7 +8,7 @@ import pytest
 from prep.text.readers import framing
 from prep.text.readers import json as reader
 from prep.text.where import parse_where
-from prep.tokens import block
+from prep.tokens.encoding import rows as block
 from tests.corpora import expected, texts, tokenize, write_jsonl, written
 from tests.text.reading import read
 

@@ -16,7 +16,7 @@ import numpy as np
 from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.tokens.mixing import reading
-from prep.tokens.mixing.batch import Batch, joined
+from prep.tokens.mixing.reading import IdBatch, joined
 
 WhenEmpty = Literal["go on", "stop", "fail", "repeat"]
 
@@ -30,12 +30,12 @@ class BlendSource:
     """One split of one input, and what has been taken from it."""
 
     name: str
-    read: Callable[[int], Iterator[Batch]]
+    read: Callable[[int], Iterator[IdBatch]]
     """Yields its documents, in batches of about so many tokens."""
     weight: float
     kept: Callable[[int, int], Array] | None = None
     """Tells which of a range of documents are no duplicates, as far as that is known."""
-    in_val: Callable[[Batch], Array] | None = None
+    in_val: Callable[[IdBatch], Array] | None = None
     """Tells which documents of a batch are left out, since a val has them."""
     given: int = 0
     """The tokens that count towards its priority. Unlike `tokens`, these include what the blend skipped."""
@@ -61,22 +61,22 @@ class BlendSource:
         self.documents = self.tokens = self.duplicates = self.held_out = self.consumed = 0
 
 
-class Part(NamedTuple):
+class Taken(NamedTuple):
     input: int
     first: int
     """The input's documents before these, counted as `BlendSource.passed` is."""
-    batch: Batch
+    batch: IdBatch
 
 
 class Window(NamedTuple):
     """Consecutive documents of a blend."""
 
-    parts: list[Part]
+    parts: list[Taken]
     order: Array
     """Indices into the documents of all parts, without the duplicates."""
     tokens: int
 
-    def documents(self) -> Batch:
+    def documents(self) -> IdBatch:
         batch = joined([part.batch for part in self.parts])
         as_read = len(self.parts) == 1 and len(self.order) == len(batch.lengths)
         return batch if as_read else batch.take(self.order)
@@ -94,7 +94,7 @@ def blend(
     # An input of little weight may still have many duplicates to pass, so it too reads a fair amount at once.
     shares = [max(source.weight / weight, 0.25 / len(sources)) for source in sources]
     queues = [
-        _Queue(number, source, math.ceil(tokens * share) + 1, when_empty == "repeat")
+        _Waiting(number, source, math.ceil(tokens * share) + 1, when_empty == "repeat")
         for number, (source, share) in enumerate(zip(sources, shares, strict=True))
     ]
     weighted = [queue for queue in queues if queue.source.weight]
@@ -109,7 +109,7 @@ def blend(
     yield from _windows(weighted, total, when_empty)
 
 
-class _Queue:
+class _Waiting:
     """The documents of one source that have been read and not yet taken."""
 
     def __init__(self, number: int, source: BlendSource, block: int, repeat: bool) -> None:
@@ -118,7 +118,7 @@ class _Queue:
         """The documents' lengths, and 0 for one that is left out."""
         self._in_val = np.empty(0, bool)
         self.ended = self.unchecked = False
-        self._batch, self._tokens = Batch(self.sizes, self.sizes), 0
+        self._batch, self._tokens = IdBatch(self.sizes, self.sizes), 0
         self._coming = self._epochs(repeat)
 
     def fill(self) -> None:
@@ -141,7 +141,7 @@ class _Queue:
         given: Array = np.concatenate([[self.source.given], self.sizes]).cumsum()
         return given / float(self.source.weight)
 
-    def take(self, count: int) -> Part:
+    def take(self, count: int) -> Taken:
         (batch, self._batch), source = self._batch.split(count), self.source
         sizes, self.sizes = self.sizes[:count], self.sizes[count:]
         read, tokens, documents = int(batch.lengths.sum()), int(sizes.sum()), int(np.count_nonzero(sizes))
@@ -154,7 +154,7 @@ class _Queue:
         source.duplicates += count - documents - held_out
         source.held_out += held_out
         source.passed += count
-        return Part(self.number, source.passed - count, batch)
+        return Taken(self.number, source.passed - count, batch)
 
     def skip(self, tokens: int) -> None:
         while (left := tokens - self.source.consumed) > 0 and (len(self.sizes) or not self.ended):
@@ -164,7 +164,7 @@ class _Queue:
             raise TooFewHashes
         self.source.given = 0
 
-    def _epochs(self, repeat: bool) -> Iterator[tuple[Batch, Array, Array]]:
+    def _epochs(self, repeat: bool) -> Iterator[tuple[IdBatch, Array, Array]]:
         for _ in itertools.count() if repeat else range(1):
             first, fresh = 0, False
             for batch in self.source.read(self._block):
@@ -182,7 +182,7 @@ class _Queue:
                 return
 
 
-def _windows(queues: Sequence[_Queue], left: int | None, when_empty: WhenEmpty) -> Iterator[Window]:
+def _windows(queues: Sequence[_Waiting], left: int | None, when_empty: WhenEmpty) -> Iterator[Window]:
     while left is None or left > 0:
         for queue in queues:
             queue.fill()
@@ -217,7 +217,7 @@ def _windows(queues: Sequence[_Queue], left: int | None, when_empty: WhenEmpty) 
             yield Window(parts, order if sizes.all() else order[sizes[order] > 0], whole)
 
 
-def _check_end(queue: _Queue, when_empty: WhenEmpty) -> None:
+def _check_end(queue: _Waiting, when_empty: WhenEmpty) -> None:
     """Raise unless the blend may end with this input."""
     if queue.unchecked:
         raise TooFewHashes

@@ -11,13 +11,53 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from prep.core.arrays import Array
+from prep.core.errors import Damaged
 from prep.core.threads import ordered_map
 from prep.engine.spill import sorting
-from prep.engine.spill.arrays import grouped
-from prep.engine.spill.scratch import TemporaryFile
+from prep.engine.spill.arrays import as_binary, checksum, grouped
+from prep.engine.spill.scratch import StagedFile, TemporaryFile, read_into
 from prep.engine.spill.sorting import ALL_KEYS, Records, Run
+from prep.tokens.mixing.reading import IdBatch
+
+_AT_ONCE = 1 << 12
+
+
+def hash_rows(batch: IdBatch) -> Array:
+    """Return a row for each document: the two halves of its 128-bit hash, and its length."""
+    documents, rows = as_binary(*batch), np.empty((len(batch.lengths), 3), np.uint64)
+    for at in range(0, len(rows), _AT_ONCE):
+        digests = b"".join(map(xxhash.xxh3_128_digest, documents.slice(at, _AT_ONCE).to_pylist()))
+        rows[at : at + _AT_ONCE, :2] = np.frombuffer(digests, "<u8").reshape(-1, 2)
+    rows[:, 2] = batch.lengths
+    return rows
+
+
+def hash_start(batches: Iterator[IdBatch], tokens: int) -> Iterator[Array]:
+    """Hash batches until they hold at least `tokens`."""
+    while tokens > 0 and (batch := next(batches, None)):
+        tokens -= len(batch.ids)
+        yield hash_rows(batch)
+
+
+def write_hashes(file: StagedFile, batches: Iterable[IdBatch]) -> None:
+    file.write([np.array([len(rows), checksum([rows])], np.int64), rows] for rows in map(hash_rows, batches))
+
+
+def read_hashes(file: StagedFile, most: int) -> Iterator[Array]:
+    """Yield the rows of a file that holds no more than `most`."""
+    with file.opened() as descriptor:
+        for offset in file.offsets():
+            count, crc = (header := read_into(descriptor, np.empty(2, np.int64), offset)).tolist()
+            if not 0 < count <= most:
+                raise Damaged
+            rows = read_into(descriptor, np.empty((count, 3), np.uint64), offset + header.nbytes)
+            if checksum([rows]) != crc:
+                raise Damaged
+            yield rows
+
 
 BLOCK = 1 << 18
 """The documents in memory at once, of all streams together."""

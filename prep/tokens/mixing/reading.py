@@ -1,18 +1,51 @@
 """Reads one split of an input in batches of documents, from its start or from any document."""
 
 import bisect
+import contextlib
+import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from prep.core.arrays import Array
 from prep.core.errors import InputError
+from prep.core.ragged import Ragged, bounds_of
+from prep.engine.spill.arrays import as_binary, gathered
 from prep.tokens.artifact import TokenArtifact
-from prep.tokens.mixing.batch import Batch
+from prep.tokens.held_out import HashSet, hash_rows
 from prep.tokens.offset_index import read_index
 from prep.tokens.stats import split_stats
+
+
+class IdBatch(NamedTuple):
+    ids: Array
+    """Empty where only the lengths matter, as when `inspect` replays a blend."""
+    lengths: Array
+
+    def split(self, count: int) -> tuple["IdBatch", "IdBatch"]:
+        """Return the first `count` documents and the rest, without copying."""
+        end = int(self.lengths[:count].sum())
+        return IdBatch(self.ids[:end], self.lengths[:count]), IdBatch(self.ids[end:], self.lengths[count:])
+
+    def in_blocks(self, tokens: int) -> Iterator["IdBatch"]:
+        """Yield the documents in batches of about so many tokens."""
+        ends, first = self.lengths.cumsum(), 0
+        while first < len(ends):
+            start = int(ends[first] - self.lengths[first])
+            stop = min(len(ends), int(np.searchsorted(ends, start + tokens)) + 1)
+            yield IdBatch(self.ids[start : ends[stop - 1]], self.lengths[first:stop])
+            first = stop
+
+    def take(self, order: Array) -> "IdBatch":
+        return IdBatch(gathered(as_binary(*self), order).view(self.ids.dtype), self.lengths[order])
+
+
+def joined(batches: Sequence[IdBatch]) -> IdBatch:
+    return batches[0] if len(batches) == 1 else IdBatch(*map(np.concatenate, zip(*batches, strict=True)))
+
 
 BLOCK = 1 << 20
 """The tokens read at once, of all inputs together."""
@@ -20,7 +53,7 @@ PIECE = 1 << 24
 """The tokens in one unit of work."""
 
 
-class Position(NamedTuple):
+class Boundary(NamedTuple):
     """A place between two documents, given by what lies before it."""
 
     documents: int = 0
@@ -36,7 +69,7 @@ class InputSplit:
         """`cut` selects tokens of a source that is one document. Without it, that document gets an EOT."""
         self.artifact, self.dtype, self._cut = artifact, dtype, cut
         self._files, vocabulary = artifact.files(split), artifact.vocabulary
-        self.end = Position(split_stats(artifact.stats, split)["documents"], artifact.tokens(split))
+        self.end = Boundary(split_stats(artifact.stats, split)["documents"], artifact.tokens(split))
         # If the BOS has the EOT's id, only every second one ends a document.
         self._eot, self._step = vocabulary.eot, 1 + (vocabulary.bos == vocabulary.eot)
         index = read_index(artifact.stats) if split == "train" else []
@@ -45,7 +78,7 @@ class InputSplit:
         self._known.append((self.end.tokens, self.end.documents * self._step))
         self._recent = deque[tuple[int, int]](maxlen=16)
 
-    def batches(self, block: int, start: int = 0, stop: int | None = None) -> Iterator[Batch]:
+    def batches(self, block: int, start: int = 0, stop: int | None = None) -> Iterator[IdBatch]:
         """Yield the documents between two boundaries, each with its EOT last, about `block` tokens at a time."""
         stop = self.end.tokens if stop is None else stop
         if self.end.documents == 1:
@@ -63,7 +96,7 @@ class InputSplit:
                 continue
             end = start + int(ends[-1])
             ids = ids[: end - start] if at == start else self._read(start, end)
-            yield Batch(ids.astype(self.dtype, copy=False), np.diff(ends, prepend=0))
+            yield IdBatch(ids.astype(self.dtype, copy=False), np.diff(ends, prepend=0))
             start, at, seen, size = end, end, 0, block
 
     def length(self) -> int:
@@ -71,10 +104,10 @@ class InputSplit:
         tokens = self.end.tokens
         return tokens + int(self._read(tokens - 1, tokens)[0] != self._eot)
 
-    def after(self, offset: int) -> Position:
+    def after(self, offset: int) -> Boundary:
         """Return the first boundary at or after a token offset of train."""
         if offset <= 0:
-            return Position()
+            return Boundary()
         if offset >= self.end.tokens or self.end.documents == 1:
             return self.end
         at, size = offset - 1, 1 << 10
@@ -82,7 +115,7 @@ class InputSplit:
         while at < self.end.tokens:
             eots = np.flatnonzero(self._read(at, at + size) == self._eot)
             if len(ends := eots[self._step - 1 - seen :]):
-                return Position(documents + 1, at + int(ends[0]) + 1)
+                return Boundary(documents + 1, at + int(ends[0]) + 1)
             at, seen, size = at + size, seen + len(eots), min(4 * size, BLOCK)
         return self.end
 
@@ -90,7 +123,7 @@ class InputSplit:
         """Divide the first `tokens` into ranges. A document belongs to the range in which it starts."""
         return [range(start, start + PIECE) for start in range(0, min(tokens, self.end.tokens), PIECE)]
 
-    def read_piece(self, piece: range) -> tuple[int, Iterator[Batch]]:
+    def read_piece(self, piece: range) -> tuple[int, Iterator[IdBatch]]:
         """Return the number of a piece's first document, and its documents."""
         start, stop = self.after(piece.start), self.after(piece.stop)
         return start.documents, self.batches(BLOCK, start.tokens, stop.tokens)
@@ -107,14 +140,14 @@ class InputSplit:
         self._recent.append((offset, count))
         return count
 
-    def _only_document(self) -> Batch:
+    def _only_document(self) -> IdBatch:
         if self._cut:
             ids = self._read(*self._cut.indices(self.end.tokens)[:2])
         else:
             ids = self._read(0, self.end.tokens)
             if self.artifact.stats["lone_document"] and ids[-1] != self._eot:
                 ids = np.append(ids, ids.dtype.type(self._eot))
-        return Batch(ids.astype(self.dtype, copy=False), np.array([len(ids)]))
+        return IdBatch(ids.astype(self.dtype, copy=False), np.array([len(ids)]))
 
     def _read(self, start: int, stop: int) -> Array:
         ids = self.artifact.read(self._files, start, stop := min(stop, self.end.tokens))
@@ -123,3 +156,53 @@ class InputSplit:
                 f"A file in {self.artifact.manifest.folder} was cut short while it was being read."
             )
         return ids
+
+
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+class ValDocuments:
+    """All val documents of some artifacts, whether or not a mix takes them. Threads may share it."""
+
+    def __init__(self, inputs: Sequence[TokenArtifact], dtype: np.dtype[Any], folder: Path) -> None:
+        self._sketches, self._hashes = HashSet(folder), HashSet(folder)
+        for artifact in inputs:
+            for batch in InputSplit(artifact, "val", dtype).batches(BLOCK):
+                self._sketches.add(_sketches(batch))
+                self._hashes.add(_hashes(batch))
+
+    def among(self, batch: IdBatch) -> Array:
+        """Tell which documents of a batch are in a val."""
+        if not self._hashes.count:
+            return np.zeros(len(batch.lengths), bool)
+        found = self._sketches.holds(_sketches(batch))
+        if len(likely := np.flatnonzero(found)):
+            found[likely] = self._hashes.holds(_hashes(batch.take(likely)))
+        return found
+
+    def close(self) -> None:
+        self._sketches.close()
+        self._hashes.close()
+
+
+def _sketches(batch: IdBatch) -> Array:
+    """Hash each document's length and four of its ids, which rules out nearly all without a call for each."""
+    lengths, sketches = batch.lengths, batch.lengths.astype(np.uint64)
+    starts = lengths.cumsum() - lengths
+    for offset in lengths >> 2, lengths >> 1, 3 * lengths >> 2, np.maximum(lengths - 3, 0):
+        sketches *= _ODD
+        sketches ^= batch.ids.take(starts + offset).astype(np.uint64)
+    sketches *= _ODD
+    return sketches
+
+
+def _hashes(batch: IdBatch) -> Array:
+    return hash_rows(Ragged(batch.ids.view(np.uint8), bounds_of(batch.lengths) * batch.ids.itemsize))
+
+
+def shares_documents(artifact: TokenArtifact, others: Sequence[TokenArtifact]) -> bool:
+    """Tell whether an artifact's train has a document of the val of any of `others`."""
+    dtype = np.dtype(artifact.stats["dtype"])
+    with contextlib.closing(ValDocuments(others, dtype, Path(tempfile.gettempdir()))) as val:
+        train = InputSplit(artifact, "train", dtype).batches(BLOCK)
+        return any(val.among(batch).any() for batch in train)

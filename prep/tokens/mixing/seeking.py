@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 
 from prep.core.errors import InputError
-from prep.tokens.mixing.reading import InputSplit, Position
+from prep.tokens.mixing.reading import Boundary, InputSplit
 from prep.tokens.mixing.spec import MixSpec
 
-Cut = list[Position]
+BlendPoint = list[Boundary]
 """A place in a blend: what each input has given before it. Of two cuts, the later is also the greater list."""
 
 
-def total(cut: Cut, unit: str) -> int:
+def total(cut: BlendPoint, unit: str) -> int:
     """Count the `tokens` or `documents` before a cut."""
     return sum(getattr(position, unit) for position in cut)
 
@@ -24,22 +24,22 @@ class OrderedInput:
         self.length = split.length()
         self.skipped = self._after(skip)
 
-    def taken(self, priority: float) -> Position:
+    def taken(self, priority: float) -> Boundary:
         """Count what the input has given once all documents up to this priority are taken."""
         if priority < 0 or not self.weight:
-            return Position()
+            return Boundary()
         given = math.floor(priority * self.weight) + 2
         while given / self.weight > priority:  # the blend's own arithmetic decides, rounding included
             given -= 1
         end = self._after(self.skipped.tokens + given + 1)
-        return Position(end.documents - self.skipped.documents, end.tokens - self.skipped.tokens)
+        return Boundary(end.documents - self.skipped.documents, end.tokens - self.skipped.tokens)
 
-    def _after(self, tokens: int) -> Position:
+    def _after(self, tokens: int) -> Boundary:
         """Return the first boundary at or after so many tokens, over all epochs."""
         epoch, offset = divmod(tokens if self._repeat else min(tokens, self.length), self.length)
         found = self.split.after(offset)
         end = self.length if found == self.split.end else found.tokens
-        return Position(epoch * self.split.end.documents + found.documents, epoch * self.length + end)
+        return Boundary(epoch * self.split.end.documents + found.documents, epoch * self.length + end)
 
 
 class OrderedBlend:
@@ -50,14 +50,14 @@ class OrderedBlend:
         self._limit = self._last_cut()
         self.start = self._after_tokens(spec.skip[0] if len(spec.skip) == 1 else 0)
 
-    def end(self) -> Cut:
+    def end(self) -> BlendPoint:
         """Return where the mix ends: at its budget, or before that if the inputs do."""
         if self._spec.tokens:
             return self._after_tokens(total(self.start, "tokens") + self._spec.tokens)
         assert self._limit
         return self._limit
 
-    def cut(self, priority: float) -> Cut:
+    def cut(self, priority: float) -> BlendPoint:
         return [each.taken(priority) for each in self.inputs]
 
     def locate(self, place: int) -> tuple[int, int]:
@@ -69,7 +69,7 @@ class OrderedBlend:
         source = self.inputs[number]
         return number, (source.skipped.tokens + before[number].tokens) % source.length
 
-    def _last_cut(self) -> Cut | None:
+    def _last_cut(self) -> BlendPoint | None:
         """Return where the blend runs out of documents, if it does."""
         if self._spec.repeats:
             return None
@@ -82,12 +82,12 @@ class OrderedBlend:
         before = math.nextafter(priority, -1)
         return [each.taken(priority if n <= last else before) for n, each in enumerate(self.inputs)]
 
-    def _after_tokens(self, tokens: int) -> Cut:
+    def _after_tokens(self, tokens: int) -> BlendPoint:
         if self._limit and total(self._limit, "tokens") <= tokens:
             return self._limit
         return self._search("tokens", tokens - 1)[2] if tokens else self.cut(-1)
 
-    def _search(self, unit: str, target: int) -> tuple[int, Cut, Cut]:
+    def _search(self, unit: str, target: int) -> tuple[int, BlendPoint, BlendPoint]:
         """Find the document that holds the token or document of number `target`: its input and the cuts around it."""
         low, high = -1.0, 0.0
         while total(self.cut(high), unit) <= target:

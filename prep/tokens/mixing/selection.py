@@ -14,13 +14,10 @@ from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.tokens.artifact import TokenArtifact
 from prep.tokens.mixing import reading
-from prep.tokens.mixing.batch import Batch
 from prep.tokens.mixing.blend import BlendSource, TooFewHashes, WhenEmpty, Window, blend
-from prep.tokens.mixing.dedup import Duplicates
-from prep.tokens.mixing.hashing import hash_rows
-from prep.tokens.mixing.reading import InputSplit
+from prep.tokens.mixing.dedup import Duplicates, hash_rows
+from prep.tokens.mixing.reading import IdBatch, InputSplit, ValDocuments
 from prep.tokens.mixing.spec import MixSpec
-from prep.tokens.mixing.val_documents import ValDocuments
 
 T = TypeVar("T")
 
@@ -47,7 +44,7 @@ def sample_seed(seed: int, artifact: TokenArtifact) -> list[int]:
     return [seed, artifact.tokens("train"), artifact.stats["train"]["documents"]]
 
 
-class Selection:
+class MixSelection:
     """One pass over the documents that a mix takes. Its sources count what they give."""
 
     def __init__(self, spec: MixSpec, dtype: np.dtype[Any], val: ValDocuments | None) -> None:
@@ -75,12 +72,12 @@ class Selection:
         for stream, source in enumerate(self.val + self.train):
             source.kept = functools.partial(duplicates.kept, stream)
 
-    def val_blends(self) -> Iterator[Generator[Batch, None, None]]:
+    def val_blends(self) -> Iterator[Generator[IdBatch, None, None]]:
         """Yield each validation set. Read them all before train, so that dedup drops train's copies."""
         numbers = list(range(len(self.val)))
         return map(self._val_blend, [[number] for number in numbers] if self._spec.val_each else [numbers])
 
-    def _val_blend(self, numbers: list[int]) -> Generator[Batch, None, None]:
+    def _val_blend(self, numbers: list[int]) -> Generator[IdBatch, None, None]:
         sources = [self.val[number] for number in numbers]
         if self._duplicates:
             self._duplicates.decide(numbers, [each.weight for each in sources], [0] * len(sources))
@@ -107,7 +104,7 @@ def select(
     dtype: np.dtype[Any],
     val: ValDocuments | None,
     hashes: Callable[[int, int], Iterable[Array]] | None,
-    use: Callable[[Selection], T],
+    use: Callable[[MixSelection], T],
     folder: Path,
     threads: int,
 ) -> T:
@@ -116,7 +113,7 @@ def select(
     Only the part of each input that is likely to be read is hashed. If that proves too little, `use` is called again.
     """
     for attempt in itertools.count():
-        selection = Selection(spec, dtype, val)
+        selection = MixSelection(spec, dtype, val)
         if hashes is None:
             return use(selection)
         with contextlib.closing(Duplicates(folder, threads)) as duplicates, contextlib.suppress(TooFewHashes):

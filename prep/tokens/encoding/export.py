@@ -1,4 +1,4 @@
-"""Saves a tiktoken encoding as a folder that transformers loads: `python -m prep.tokenizers.export NAME`.
+"""Saves a tiktoken encoding as a folder that transformers loads: `python -m prep.tokens.encoding.export NAME`.
 
 transformers' own converter renumbers the special tokens, which gives cl100k_base a wrong EOS.
 """

@@ -1,4 +1,4 @@
-"""Encodes source rows into blocks, which keep each row's ids and size for the train/val cut."""
+"""Everything that a tokenize job needs, and the rules for which unfinished work it can reuse."""
 
 import contextlib
 import dataclasses
@@ -14,22 +14,56 @@ import xxhash
 from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.core.ragged import arrow_bytes, text_bytes
+from prep.engine.journal import Record
 from prep.engine.parts import StoredBatch
 from prep.text.batch import Batch, Fault, LongText
-from prep.text.corpus import Rows
+from prep.text.corpus import Corpus, Rows
 from prep.text.report import FILTERED, RowSpan
 from prep.tokenizers.documents import Documents, FileIds, Ids, blocks
 from prep.tokenizers.encoder import Encoder, text_sizes
+from prep.tokens.cut import Budget, fits_budget
 from prep.tokens.held_out import hash_rows
+from prep.tokens.layout import TokenLayout
 from prep.tokens.output import count_stray_eots
-from prep.tokens.spec import TokenizeSpec
+from prep.tokens.stats import TokenizerRecord
+
+
+@dataclass(frozen=True)
+class TokenizeSpec:
+    corpus: Corpus
+    encoder: Encoder
+    vocabulary: TokenizerRecord
+    budget: Budget
+    layout: TokenLayout
+    skip_bad: bool = False
+    allow_short: bool = False
+    val_corpus: Corpus | None = None
+    """The `val_dataset`. With one, the budget has no val tokens."""
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.val_corpus or self.budget.val_tokens)
+
+    def inputs_through(self, group: int) -> list[str]:
+        """Return hashes of all inputs that the work up to a group of files depends on."""
+        val = self.val_corpus.digests[-1:] if self.val_corpus else []
+        return [*self.corpus.digests[group : group + 1], self.vocabulary.version, *val]
+
+    def can_resume(self, cursor: Record) -> bool:
+        return (
+            cursor["inputs"] == self.inputs_through(cursor["position"][0])
+            and fits_budget(cursor["tokens"], self.budget.tokens, cursor["output"]["train"]["tokens"])
+            and (self.skip_bad or not (cursor["reading"]["bad"] or cursor["val_reading"]["bad"]))
+            and self.encoder.accepts_engine(cursor["engine"])
+        )
+
 
 _LONG_ROW = 16 << 20
 _FRAGMENT = 1 << 20
 
 
 @dataclass(frozen=True)
-class Block:
+class EncodedRows:
     spans: list[RowSpan]
     sizes: Array
     """The bytes of each row's text; 0 for a null, empty or bad one, and FILTERED for one that `where` drops."""
@@ -52,7 +86,7 @@ class Block:
         return data, {"table": table, "ids": blocks(documents.ids)}
 
     @classmethod
-    def load(cls, batch: StoredBatch, dtype: np.dtype[Any]) -> "Block":
+    def load(cls, batch: StoredBatch, dtype: np.dtype[Any]) -> "EncodedRows":
         """Read the table of a stored block. Its ids stay in their part until they are written."""
         spans = [RowSpan(**s | {"faults": tuple(Fault(**f) for f in s["faults"])}) for s in batch.data[0]]
         rows, table = sum(span.rows for span in spans), batch.array("table", np.int64).read()
@@ -60,7 +94,7 @@ class Block:
         return cls(spans, table[rows : 2 * rows], documents, table[2 * rows :].view(np.uint64))
 
 
-def encode_batch(spec: TokenizeSpec, scratch: Path, rows: Rows) -> Block:
+def encode_batch(spec: TokenizeSpec, scratch: Path, rows: Rows) -> EncodedRows:
     """Encode all rows of a batch, and look for stray EOTs now, so that the ordered step need not."""
     file, text = rows[0]
     if isinstance(text, LongText):
@@ -73,7 +107,7 @@ def encode_batch(spec: TokenizeSpec, scratch: Path, rows: Rows) -> Block:
 
 def encode_rows(
     spec: TokenizeSpec, rows: Rows, scratch: Path, wanted: Callable[[int], Array] | None = None
-) -> Block:
+) -> EncodedRows:
     """Encode batches of rows. `wanted`, given the number of rows, returns the only ones to encode."""
     batches = [(file, batch) for file, batch in rows if isinstance(batch, Batch)]
     spans = [RowSpan(file, len(b.texts), b.lines, b.source_bytes, b.faults) for file, b in batches]
@@ -85,12 +119,12 @@ def encode_rows(
         start += len(batch.texts)
     hashes = hash_rows(text_bytes(texts)) if spec.holds_out else np.empty(0, np.uint64)
     if wanted is None:
-        return Block(spans, sizes, _encode(spec.encoder, texts, scratch), hashes)
+        return EncodedRows(spans, sizes, _encode(spec.encoder, texts, scratch), hashes)
     chosen = wanted(len(texts))
     documents = _encode(spec.encoder, texts.take(chosen), scratch)
     lengths = np.zeros(len(texts), np.int64)
     lengths[chosen] = documents.lengths
-    return Block(spans, sizes, Documents(documents.ids, lengths), hashes)
+    return EncodedRows(spans, sizes, Documents(documents.ids, lengths), hashes)
 
 
 def _encode(encoder: Encoder, texts: pa.LargeStringArray, scratch: Path) -> Documents:
@@ -132,7 +166,7 @@ def _joined(parts: list[Ids], dtype: np.dtype[Any]) -> Array:
 
 def encode_long_row(
     encoder: Encoder, file: int, text: LongText, scratch: Path, wanted: bool, on_read: Callable[[int], None]
-) -> Block:
+) -> EncodedRows:
     """Encode one text that is too long for memory, or only validate it if it is not `wanted`."""
     span, size, state = RowSpan(file, 1, 0, text.source_bytes), 0, xxhash.xxh3_64()
     documents = Documents(np.empty(0, encoder.dtype), np.zeros(1, np.int64))
@@ -153,4 +187,6 @@ def encode_long_row(
     except InputError as error:
         span, size = dataclasses.replace(span, faults=(Fault(0, str(error)),)), 0
         state.reset()
-    return Block([span], np.array([size], np.int64), documents, np.array([state.intdigest()], np.uint64))
+    return EncodedRows(
+        [span], np.array([size], np.int64), documents, np.array([state.intdigest()], np.uint64)
+    )

@@ -1,0 +1,1 @@
+"""Encodes the rows of a source, and exports an encoding for machines without a network."""
