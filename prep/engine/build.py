@@ -13,7 +13,7 @@ from prep.core.errors import ConflictError, Damaged, InputUnavailable, OutputErr
 from prep.core.names import some
 from prep.core.quantities import show_size
 from prep.engine.claim import Claim, has_progress, mark_refused
-from prep.engine.decide import Decider, Match
+from prep.engine.decide import Match, Survey, decide
 from prep.engine.executor import complete
 from prep.engine.job import InputHasher, Job, inputs_to_hash
 from prep.engine.locks import folder_lock
@@ -49,7 +49,7 @@ def produce(job: Job, plan: Plan, on_finishing: Callable[[], None] = lambda: Non
         plan = replace(plan, targets=[replace(target, adopts=False) for target in plan.targets])
     with contextlib.ExitStack() as stack:
         # Decide. Reuse needs no lock and no write access.
-        deciders = [Decider(job, target, checks) for target in plan.targets]
+        deciders = [Survey(job, target, checks) for target in plan.targets]
         found = [(decider, _reuse(decider)) for decider in deciders]
         reused = [manifest for _, manifest in found if manifest]
         claims = [(decider, _claim(stack, decider)) for decider, manifest in found if not manifest]
@@ -101,7 +101,7 @@ def produce(job: Job, plan: Plan, on_finishing: Callable[[], None] = lambda: Non
         return Produced([manifest for manifest in built if manifest not in confirmed], reused + confirmed)
 
 
-def _claim(stack: contextlib.ExitStack, decider: Decider) -> Claim | None:
+def _claim(stack: contextlib.ExitStack, decider: Survey) -> Claim | None:
     """Claim the target's work folder until `stack` closes. Return None if another rank is finishing it."""
     job, claim = decider.job, Claim(decider.job, decider.target)
 
@@ -116,13 +116,13 @@ def _claim(stack: contextlib.ExitStack, decider: Decider) -> Claim | None:
         return claim if claim.join() else None
 
 
-def _reuse(decider: Decider, claim: Claim | None = None) -> Manifest | None:
+def _reuse(decider: Survey, claim: Claim | None = None) -> Manifest | None:
     """Return the artifact if it is up to date. Where possible, save its new times and clear what a crash left."""
     job = decider.job
     if (manifest := decider.reusable()) is None:
         return None
     stored = decider.stored
-    has_leftovers = (job.out / WORK).exists() or job.output.names_in(WORK)
+    has_leftovers = (job.out / WORK).exists() or any(job.output.listdir(WORK))
     if claim or manifest is not stored or has_leftovers:
         with contextlib.suppress(OSError, PrepError), contextlib.ExitStack() as stack:
             if claim := claim or _claim(stack, decider):
@@ -135,7 +135,7 @@ def _reuse(decider: Decider, claim: Claim | None = None) -> Manifest | None:
 
 
 @contextlib.contextmanager
-def _begin(decider: Decider, claim: Claim) -> Iterator[Work]:
+def _begin(decider: Survey, claim: Claim) -> Iterator[Work]:
     """Open a stage for a target that is to be built or resumed. Raise if the request is refused."""
     job, target = decider.job, decider.target
 
@@ -145,17 +145,17 @@ def _begin(decider: Decider, claim: Claim) -> Iterator[Work]:
             job.output.refresh()  # another rank may have replaced them since this one listed the store
             if job.output.commit_pending(claim.folder):  # another rank died while it was doing this
                 job.output.complete_commit(claim.folder)
-            if names := decider.occupants_at_start().files_to_remove():
+            if names := decide(job, target, decider.look()).occupants.files_to_remove():
                 job.output.commit(claim.folder, names, [])
 
     with folder_lock(job.out):
-        decision = decider.build()
+        decision = decide(job, target, found := decider.look())
         claim.prepare_folder(decision.reason_to_discard)
-    occupants, comparison = decision.occupants, decision.comparison
+    occupants, comparison = decision.occupants, found.comparison
     to_remove = occupants.files_to_remove()
     before_publishing = remove_old_files if to_remove and target.additive else None
     stage = _stage_type(job)(job, target, occupants.previous, to_remove, before_publishing, decider.checks)
-    if occupants.manifest_damaged:
+    if found.manifest_damaged:
         log.warning("The manifest %s is damaged; rebuilding.", target.manifest_path(job.out))
     if comparison and comparison.match is Match.OUTDATED:
         log.warning("Rebuilding %s in %s: %s.", target.name, job.location, "; ".join(comparison.reasons))

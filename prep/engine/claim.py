@@ -5,15 +5,15 @@ import json
 import logging
 import os
 import platform
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from prep.core.errors import ConflictError, OutputError
-from prep.core.names import some
 from prep.engine import locks
 from prep.engine.job import Job, Target, discard_work_from_changed_inputs
 from prep.engine.journal import read_journals
-from prep.engine.manifest import WORK, digest, same, setting_differences
+from prep.engine.manifest import WORK, digest, same
 from prep.engine.output import REQUEST
 from prep.migrations.manifests import SCHEMA
 from prep.stores.store import write_atomic
@@ -40,8 +40,8 @@ def request_id(job: Job, target: Target) -> str:
 
 def stored_request(folder: Path) -> dict[str, Any] | None:
     try:
-        request: dict[str, Any] = {"revision": 1, "schema": 1} | json.loads((folder / REQUEST).read_bytes())
-        types = {"task": str, "identity": dict, "inputs": str, "pins": dict, "cwd": str, "revision": int}
+        request: dict[str, Any] = json.loads((folder / REQUEST).read_bytes())
+        types = {"task": str, "identity": dict, "inputs": str, "pins": dict, "cwd": str}
         return request if all(isinstance(request[name], kind) for name, kind in types.items()) else None
     except (OSError, ValueError, TypeError, KeyError):
         return None
@@ -50,23 +50,6 @@ def stored_request(folder: Path) -> dict[str, Any] | None:
 def stored_identity(request: dict[str, Any], target: Target) -> dict[str, Any]:
     """Return the keys that unfinished work was begun with. One that it does not name is taken to be the target's."""
     return target.identity | dict(request["identity"])
-
-
-def store_request(job: Job, target: Target) -> None:
-    folder = job.work_folder(target.name)
-    request = {
-        "task": job.task,
-        "identity": target.identity,
-        "inputs": target.inputs_digest,
-        "pins": {entry.path: entry.version for entry in target.inputs if entry.role == "hub"},
-        "cwd": os.getcwd(),
-        "asked": request_id(job, target),
-        "revision": job.revisions.current,
-        "schema": SCHEMA,
-    }
-    if stored_request(folder) != request:
-        write_atomic(folder / REQUEST, [json.dumps(request).encode()])
-    (folder / _REFUSED).unlink(missing_ok=True)
 
 
 def mark_refused(folder: Path) -> None:
@@ -81,29 +64,21 @@ def pinned_commits(out: Path) -> dict[str, str]:
     return {path: commit for request in requests if request for path, commit in request["pins"].items()}
 
 
-def reason_to_discard(job: Job, target: Target) -> str | None:
-    """Say why the unfinished work cannot be resumed by this request. Raise if it must not be discarded."""
-    folder = job.work_folder(target.name)
-    request = stored_request(folder)
-    if request is None:
-        return "its record is damaged" if has_progress(folder) or (folder / REQUEST).exists() else None
-    changes = list(
-        setting_differences(target.identity, stored_identity(request, target), request["cwd"]).values()
-    )
-    if request["task"] != job.task:
-        changes = [f"it belongs to task={request['task']}"]
-    if not changes and (request["schema"], request["revision"]) != (SCHEMA, job.revisions.current):
-        return "another release began it"
-    input_changed = request["inputs"] != target.inputs_digest and not target.tracks_inputs
-    if not changes and input_changed and target.additive:
-        changes = ["an input changed"]
-    refused = (folder / _REFUSED).exists() and not published_by(folder)
-    if changes and has_progress(folder) and not job.force and not refused:
-        raise ConflictError(
-            f"{job.location} holds unfinished work of another request: {some(changes)}.\n"
-            "Run that request again to finish it, choose another out, or discard it with force=true."
-        )
-    return some(changes) or ("an input changed" if input_changed else None)
+@dataclass(frozen=True)
+class Unfinished:
+    """What a work folder holds."""
+
+    request: dict[str, Any] | None = None
+    has_progress: bool = False
+    is_damaged: bool = False
+    is_refused: bool = False
+    """It stopped at a fault of its own, and has published nothing."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "Unfinished":
+        request, progress = stored_request(folder), has_progress(folder)
+        damaged = request is None and (progress or (folder / REQUEST).exists())
+        return cls(request, progress, damaged, (folder / _REFUSED).exists() and not published_by(folder))
 
 
 class Claim:
@@ -163,7 +138,19 @@ class Claim:
             log.info(
                 "Redoing the unfinished work in %s: an input changed while it was read.", self.job.location
             )
-        store_request(self.job, self.target)
+        request = {
+            "task": self.job.task,
+            "identity": self.target.identity,
+            "inputs": self.target.inputs_digest,
+            "pins": {entry.path: entry.version for entry in self.target.inputs if entry.role == "hub"},
+            "cwd": os.getcwd(),
+            "asked": self._request_id,
+            "revision": self.job.revisions.current,
+            "schema": SCHEMA,
+        }
+        if stored_request(self.folder) != request:
+            write_atomic(self.folder / REQUEST, [json.dumps(request).encode()])
+        (self.folder / _REFUSED).unlink(missing_ok=True)
 
     def finish_share(self, seconds: float, written: int) -> list[int]:
         """Mark this rank as done, and return the ranks still missing. With none, this process finishes the job."""

@@ -1,6 +1,10 @@
-"""Decides what a request does with what is already in `out`: reuse, resume, refuse or build. Writes nothing."""
+"""Decides what a request does with what is already in `out`: reuse, resume, refuse or build. Writes nothing.
+
+A `Survey` reads `out` and compares the request with the old artifact. `decide` is a pure function of what it found.
+"""
 
 import enum
+import functools
 import itertools
 import json
 import os
@@ -16,7 +20,7 @@ from prep.core.names import some
 from prep.core.quantities import parse_size
 from prep.core.secrets import MASK, redact
 from prep.core.settings import Role, as_plain, chosen, keys_of, resolved
-from prep.engine.claim import has_progress, published_by, reason_to_discard
+from prep.engine.claim import Unfinished, published_by, stored_identity
 from prep.engine.job import Job, Target, content_hash
 from prep.engine.lineage import Defect, all_files, owners
 from prep.engine.manifest import (
@@ -30,6 +34,7 @@ from prep.engine.manifest import (
     setting_differences,
 )
 from prep.engine.output import FileChecks
+from prep.migrations.manifests import SCHEMA
 from prep.stores.files import Input
 from prep.stores.store import open_store
 
@@ -55,7 +60,222 @@ class Comparison:
     """The overrides that would make this request the old one."""
 
 
+@dataclass(frozen=True)
+class Found:
+    """What `out` holds that concerns one target."""
+
+    comparison: Comparison | None = None
+    """With the old artifact of the same name."""
+    manifest_damaged: bool = False
+    others: Sequence[Manifest] = ()
+    present: Sequence[str] = ()
+    """What stands where the target's files will go."""
+    folders: Collection[str] = ()
+    """Those of them that are folders."""
+    inputs: Collection[str] = ()
+    """The names in `out` that are inputs of the target."""
+    published: Collection[str] = ()
+    """The files that its unfinished work has put in place."""
+    unfinished: Unfinished = field(default_factory=Unfinished)
+
+
+@dataclass(frozen=True)
+class Occupants:
+    """What is in a target's way in `out`."""
+
+    previous: Manifest | None = None
+    """This same request's artifact, which is to be repaired or extended."""
+    superseded: list[Manifest] = field(default_factory=list)
+    """Artifacts that the new one replaces."""
+    unknown: list[str] = field(default_factory=list)
+    """Files that no manifest lists."""
+
+    def files_to_remove(self) -> list[str]:
+        """List manifests first, and the file that scripts test for before its companions."""
+        return [name for old in self.superseded for name in reversed(old.all_names())] + self.unknown[::-1]
+
+
+@dataclass(frozen=True)
+class Decision:
+    """How a target is built, or resumed."""
+
+    occupants: Occupants
+    reason_to_discard: str | None
+    """Why unfinished work is not resumed."""
+
+
+def decide(job: Job, target: Target, found: Found) -> Decision:
+    """Decide how to build a target that is not up to date. Raise ConflictError if that would destroy something."""
+    in_the_way = occupants(job, target, found)
+    lost_record = found.manifest_damaged or (target.additive and found.unfinished.has_progress)
+    # Where a record was lost the files may well be ours, and they pass if they equal the new ones.
+    if target.adopts or (lost_record and not job.force):
+        in_the_way = replace(in_the_way, unknown=[])
+    if in_the_way.unknown and not job.force:
+        raise unknown_files_error(job, in_the_way.unknown)
+    return Decision(in_the_way, _reason_to_discard(job, target, found.unfinished))
+
+
+def occupants(job: Job, target: Target, found: Found) -> Occupants:
+    """Sort what is in the target's way by its owner. Raise if it is another request's, an input or a folder."""
+    own, listed = Occupants(), set(found.published)
+    if found.comparison:
+        own = _own_artifact(job, target, found.comparison)
+        listed |= {entry.path for entry in found.comparison.manifest.files}.difference(own.unknown)
+    superseded = list(own.superseded)
+    for old in found.others:
+        listed |= (files := {entry.path for entry in old.files})
+        if clashing := files.intersection(found.present):
+            if not job.force:
+                raise other_artifact_error(job, old.path, [f"it owns {some(sorted(clashing))}"])
+            superseded.append(old)
+    result = Occupants(own.previous, superseded, [name for name in found.present if name not in listed])
+    if inputs := [name for name in (*found.present, *result.files_to_remove()) if name in found.inputs]:
+        raise ConflictError(
+            f"{job.location}/{inputs[0]} is an input of this job, and inputs are never overwritten, "
+            "even with force=true. Choose another out."
+        )
+    if folders := [name for name in result.unknown if name in found.folders]:
+        raise ConflictError(f"{some(folders)} in {job.location} is a folder. Move it, or choose another out.")
+    return result
+
+
+def _own_artifact(job: Job, target: Target, comparison: Comparison) -> Occupants:
+    """Decide whether the old artifact of the target's name is continued or replaced."""
+    old, match = comparison.manifest, comparison.match
+    # Adopted files need not be reproducible, so they cannot be compared with new ones.
+    unprovable = match is Match.UNCERTAIN and target.additive and target.adopts
+    if (match is Match.DIFFERENT or unprovable) and not job.force:
+        raise other_artifact_error(job, old.path, comparison.reasons, comparison.reused_with)
+    if match is Match.SAME and (target.additive or old.revision == job.revisions.current):
+        return Occupants(previous=old)
+    if match is Match.OUTDATED and target.additive and not comparison.input_corrected:
+        return Occupants(previous=old.distrusting(comparison.wrong_files))
+    if match is Match.UNCERTAIN and target.additive and not job.force:
+        return Occupants(previous=old.distrusting([entry.path for entry in old.files]))
+    readopt = target.additive or (match is not Match.OUTDATED and job.force)
+    identity = resolved(target.settings, Role.IDENTITY, old.settings)
+    if target.adopts and readopt and same(target.identity, identity, old.cwd):
+        # Only an input differs, so the task checks each file and keeps those that are still right.
+        wanted = set(target.files)
+        rest = replace(old, files=[entry for entry in old.files if entry.path not in wanted])
+        return Occupants(superseded=[rest], unknown=list(wanted))
+    return Occupants(superseded=[old])
+
+
+def _reason_to_discard(job: Job, target: Target, work: Unfinished) -> str | None:
+    """Say why the unfinished work cannot be resumed by this request. Raise if it must not be discarded."""
+    if (request := work.request) is None:
+        return "its record is damaged" if work.is_damaged else None
+    changes = list(
+        setting_differences(target.identity, stored_identity(request, target), request["cwd"]).values()
+    )
+    if request["task"] != job.task:
+        changes = [f"it belongs to task={request['task']}"]
+    if not changes and (request.get("schema"), request.get("revision")) != (SCHEMA, job.revisions.current):
+        return "another release began it"
+    input_changed = request["inputs"] != target.inputs_digest and not target.tracks_inputs
+    if not changes and input_changed and target.additive:
+        changes = ["an input changed"]
+    if changes and work.has_progress and not job.force and not work.is_refused:
+        raise ConflictError(
+            f"{job.location} holds unfinished work of another request: {some(changes)}.\n"
+            "Run that request again to finish it, choose another out, or discard it with force=true."
+        )
+    return some(changes) or ("an input changed" if input_changed else None)
+
+
+def unknown_files_error(job: Job, names: Iterable[str]) -> ConflictError:
+    return ConflictError(
+        f"{job.location} holds files that prep has no record of writing: {some(names)}.\n"
+        "Move them, choose another out, or replace them with force=true."
+    )
+
+
+def other_artifact_error(
+    job: Job, manifest: Path, reasons: Iterable[str], reused_with: Sequence[str] = ()
+) -> ConflictError:
+    # The default `out` follows the keys, so it is named too.
+    reuse = (
+        f"\nTo reuse it: {' '.join(reused_with)} {shlex.quote(f'out={job.location}')}" if reused_with else ""
+    )
+    return ConflictError(
+        f"{job.location} holds another artifact, {manifest.name}: {some(reasons)}.\n"
+        f"Choose another out, or replace it with force=true.{reuse}"
+    )
+
+
+class Survey:
+    """Reads `out` for one target. It is asked again under the lock, so it remembers its checks."""
+
+    def __init__(self, job: Job, target: Target, checks: FileChecks | None = None) -> None:
+        self.job, self.target, self.checks = job, target, checks or FileChecks(job.output)
+        self._compared: tuple[Manifest, Comparison] | None = None
+
+    @property
+    def stored(self) -> Manifest | None:
+        """The manifest as it was last read."""
+        return self._compared[0] if self._compared else None
+
+    def reusable(self) -> Manifest | None:
+        """Return the artifact if it is up to date and intact, with the present times of its files and inputs."""
+        if self.job.output.commit_pending(self.job.work_folder(self.target.name)):
+            return None
+        comparison = self._comparison()
+        if comparison is None or comparison.match is not Match.SAME:
+            return None
+        if self.target.additive and not {each.path for each in comparison.manifest.files} >= set(
+            self.target.files
+        ):
+            return None
+        return intact(comparison.manifest, self.checks.checked)
+
+    def look(self, more_names: Collection[str] = (), published: Collection[str] | None = None) -> Found:
+        """Read what is there now. `more_names` are those of files that the target did not foresee."""
+        job, target, work = self.job, self.target, self.job.work_folder(self.target.name)
+        present, folders = job.output.present([*target.files, *more_names], target.patterns)
+        if published is None:  # after the listing, since a running rank records a file before it publishes it
+            published = published_by(work) if target.additive else ()
+        comparison, manifests = self._comparison(), manifests_in(job.out)
+        return Found(
+            comparison,
+            comparison is None and target.manifest_path(job.out).exists(),
+            [old for old in manifests if old.name != target.name],
+            present,
+            folders,
+            self._inputs_among(present + [name for old in manifests for name in old.all_names()]),
+            published,
+            Unfinished.read(work),
+        )
+
+    def _comparison(self) -> Comparison | None:
+        try:
+            old = Manifest.read(self.target.manifest_path(self.job.out))
+        except (DamagedManifest, FileNotFoundError, NotADirectoryError):
+            self._compared = None
+            return None
+        if self._compared is None or self._compared[0] != old:
+            self._compared = old, compare(self.job, self.target, old)
+        return self._compared[1]
+
+    def _inputs_among(self, names: Sequence[str]) -> set[str]:
+        """Return the names whose replacement or removal would destroy an input, or a link to one."""
+        job, real_folder, read = self.job, functools.cache(os.path.realpath), set()
+        out = job.output.store.path or job.out
+
+        def directory_entry(path: str) -> str:
+            return os.path.join(real_folder(os.path.dirname(path)), os.path.basename(path))
+
+        for entry in self.target.inputs if names else ():
+            if os.path.isabs(entry.path):
+                read |= {os.path.realpath(entry.path), directory_entry(entry.path)}
+            elif job.url and (url := redact(entry.path)).startswith(f"{job.url}/"):
+                read.add(directory_entry(os.path.join(out, url.removeprefix(f"{job.url}/"))))
+        return {name for name in names if directory_entry(os.path.join(out, name)) in read}
+
+
 def compare(job: Job, target: Target, old: Manifest) -> Comparison:
+    """Compare a request with the finished artifact of the same name. It may hash inputs that were moved."""
     if old.task != job.task:
         return Comparison(Match.DIFFERENT, old, [f"it was made by task={old.task}"])
     defects = job.revisions.defects(old)
@@ -222,187 +442,6 @@ def _input_changes(inputs: Sequence[Input], old: Manifest) -> list[str]:
     return listed or changed or ["the inputs come in another order"]
 
 
-def unknown_files_error(job: Job, names: Iterable[str]) -> ConflictError:
-    return ConflictError(
-        f"{job.location} holds files that prep has no record of writing: {some(names)}.\n"
-        "Move them, choose another out, or replace them with force=true."
-    )
-
-
-def other_artifact_error(
-    job: Job, manifest: Path, reasons: Iterable[str], reused_with: Sequence[str] = ()
-) -> ConflictError:
-    # The default `out` follows the keys, so it is named too.
-    reuse = (
-        f"\nTo reuse it: {' '.join(reused_with)} {shlex.quote(f'out={job.location}')}" if reused_with else ""
-    )
-    return ConflictError(
-        f"{job.location} holds another artifact, {manifest.name}: {some(reasons)}.\n"
-        f"Choose another out, or replace it with force=true.{reuse}"
-    )
-
-
-def protect_inputs(job: Job, target: Target, names: list[str]) -> None:
-    """Raise if replacing or removing one of these files would destroy an input."""
-    if not names:
-        return
-    out, read = job.output.store.path or job.out, set()
-    for entry in target.inputs:
-        if os.path.isabs(entry.path):
-            read |= {os.path.realpath(entry.path), _directory_entry(entry.path)}
-        elif job.url and (url := redact(entry.path)).startswith(f"{job.location}/"):
-            read.add(_directory_entry(out / url.removeprefix(f"{job.location}/")))
-    root = os.path.realpath(out)
-    for name in names:
-        if (_directory_entry(out / name) if "/" in name else os.path.join(root, name)) in read:
-            raise ConflictError(
-                f"{job.location}/{name} is an input of this job, and inputs are never overwritten, "
-                "even with force=true. Choose another out."
-            )
-
-
-def _directory_entry(path: str | Path) -> str:
-    """Return what a rename onto `path` would replace, be it a symlink or a file."""
-    return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-
-
-@dataclass(frozen=True)
-class Occupants:
-    """What is in a target's way in `out`."""
-
-    previous: Manifest | None = None
-    """This same request's artifact, which is to be repaired or extended."""
-    superseded: list[Manifest] = field(default_factory=list)
-    """Artifacts that the new one replaces."""
-    unknown: list[str] = field(default_factory=list)
-    """Files that no manifest lists."""
-    manifest_damaged: bool = False
-
-    def files_to_remove(self) -> list[str]:
-        """List manifests first, and the file that scripts test for before its companions."""
-        names = [name for old in self.superseded for name in reversed(old.own_names())]
-        names += [entry.path for old in self.superseded for entry in reversed(old.files)]
-        return names + self.unknown[::-1]
-
-
-@dataclass(frozen=True)
-class Build:
-    """The decision to build a target, or to resume building it."""
-
-    occupants: Occupants
-    comparison: Comparison | None
-    """With the old artifact of the same name."""
-    reason_to_discard: str | None
-    """Why unfinished work is not resumed."""
-
-
-class Decider:
-    """Makes the decisions for one target. They are asked for again under the lock, so it remembers its checks."""
-
-    def __init__(self, job: Job, target: Target, checks: FileChecks | None = None) -> None:
-        self.job, self.target, self.checks = job, target, checks or FileChecks(job.output)
-        self._compared: tuple[Manifest, Comparison] | None = None
-
-    @property
-    def stored(self) -> Manifest | None:
-        """The manifest as it was last read."""
-        return self._compared[0] if self._compared else None
-
-    def reusable(self) -> Manifest | None:
-        """Return the artifact if it is up to date and intact, with the present times of its files and inputs."""
-        if self.job.output.commit_pending(self.job.work_folder(self.target.name)):
-            return None
-        try:
-            comparison = self._compare(Manifest.read(self.target.manifest_path(self.job.out)))
-        except (DamagedManifest, FileNotFoundError, NotADirectoryError):
-            self._compared = None
-            return None
-        if comparison.match is not Match.SAME:
-            return None
-        held = {entry.path for entry in comparison.manifest.files}
-        if self.target.additive and not all(name in held for name in self.target.files):
-            return None
-        return intact(comparison.manifest, self.checks.checked)
-
-    def build(self) -> Build:
-        """Decide how to build the target. Raise ConflictError if that would destroy something."""
-        occupants = self.occupants_at_start()
-        comparison = self._compared[1] if self._compared else None
-        return Build(occupants, comparison, reason_to_discard(self.job, self.target))
-
-    def occupants_at_start(self) -> Occupants:
-        """Like `occupants`, but also refuse unknown files, except those that are checked later one by one."""
-        folder = self.job.work_folder(self.target.name)
-        found = self.occupants(published_by(folder) if self.target.additive else ())
-        resuming = self.target.additive and has_progress(folder)
-        if resuming and found.unknown and not self.target.adopts:
-            # A running rank may have published them since the journals were read.
-            ours = set(published_by(folder))
-            found = replace(found, unknown=[name for name in found.unknown if name not in ours])
-        # Where a record was lost the files may well be ours, and they pass if they equal the new ones.
-        if self.target.adopts or (not self.job.force and (found.manifest_damaged or resuming)):
-            return replace(found, unknown=[])
-        if found.unknown and not self.job.force:
-            raise unknown_files_error(self.job, found.unknown)
-        return found
-
-    def occupants(self, published: Collection[str] = (), more_names: Collection[str] = ()) -> Occupants:
-        """Find what is in the target's way, and raise if it belongs to another request or is an input.
-
-        `published` are files that this work has put in place, and `more_names` any that the target did not foresee.
-        """
-        job, target = self.job, self.target
-        present = job.output.present([*target.files, *more_names], target.patterns)
-        found, listed, own = Occupants(), set(published), None
-        for old in manifests_in(job.out):
-            files = {entry.path for entry in old.files}
-            if old.name == target.name:
-                own = self._own_artifact(self._compare(old))
-                found = replace(found, previous=own.previous, superseded=found.superseded + own.superseded)
-                files.difference_update(own.unknown)
-            elif clashing := files.intersection(present):
-                if not job.force:
-                    raise other_artifact_error(job, old.path, [f"it owns {some(sorted(clashing))}"])
-                found.superseded.append(old)
-            listed |= files
-        found = replace(
-            found,
-            unknown=[name for name in present if name not in listed],
-            manifest_damaged=own is None and target.manifest_path(job.out).exists(),
-        )
-        protect_inputs(job, target, [*present, *found.files_to_remove()])
-        if folders := [name for name in found.unknown if (job.out / name).is_dir()]:
-            raise ConflictError(f"{some(folders)} in {job.out} is a folder. Move it, or choose another out.")
-        return found
-
-    def _own_artifact(self, comparison: Comparison) -> Occupants:
-        """Decide whether the old artifact of the target's name is continued or replaced."""
-        job, target, old, match = self.job, self.target, comparison.manifest, comparison.match
-        # Adopted files need not be reproducible, so they cannot be compared with new ones.
-        unprovable = match is Match.UNCERTAIN and target.additive and target.adopts
-        if (match is Match.DIFFERENT or unprovable) and not job.force:
-            raise other_artifact_error(job, old.path, comparison.reasons, comparison.reused_with)
-        if match is Match.SAME and (target.additive or old.revision == job.revisions.current):
-            return Occupants(previous=old)
-        if match is Match.OUTDATED and target.additive and not comparison.input_corrected:
-            return Occupants(previous=old.distrusting(comparison.wrong_files))
-        if match is Match.UNCERTAIN and target.additive and not job.force:
-            return Occupants(previous=old.distrusting([entry.path for entry in old.files]))
-        readopt = target.additive or (match is not Match.OUTDATED and job.force)
-        identity = resolved(target.settings, Role.IDENTITY, old.settings)
-        if target.adopts and readopt and same(target.identity, identity, old.cwd):
-            # Only an input differs, so the task checks each file and keeps those that are still right.
-            wanted = set(target.files)
-            rest = replace(old, files=[entry for entry in old.files if entry.path not in wanted])
-            return Occupants(superseded=[rest], unknown=list(wanted))
-        return Occupants(superseded=[old])
-
-    def _compare(self, old: Manifest) -> Comparison:
-        if self._compared is None or self._compared[0] != old:
-            self._compared = old, compare(self.job, self.target, old)
-        return self._compared[1]
-
-
 @runtime_checkable
 class FilledFromInputs(Protocol):
     """Settings whose defaults the plan fills in from the inputs."""
@@ -412,7 +451,7 @@ class FilledFromInputs(Protocol):
 
 
 def reuse_without_inputs(job: Job, settings: Sequence[Any], cause: InputUnavailable) -> list[Manifest] | None:
-    """Return the intact artifacts that these settings made, or None if one is missing."""
+    """Return the intact artifacts that these settings made from inputs now out of reach, or None if one is missing."""
 
     def made_by(each: Any, old: Manifest) -> bool:
         each = each.as_in(old) if isinstance(each, FilledFromInputs) else each

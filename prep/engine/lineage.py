@@ -135,11 +135,7 @@ def find(
         return found
     places = dict.fromkeys(split(name)[0] for name in by_url if name.endswith(SUFFIX))
     manifests = [(place, manifest) for place in places for manifest in manifests_in(place)]
-    written = {
-        f"{place}/{name}"
-        for place, manifest in manifests
-        for name in [*manifest.own_names(), *(entry.path for entry in manifest.files)]
-    }
+    written = {f"{place}/{name}" for place, manifest in manifests for name in manifest.all_names()}
     others = [file for file in found if file.url not in written]
     here = [manifest for place, manifest in manifests if place == folder]
     chosen = [(each, entry) for each in here for entry in _text_entries(each)]

@@ -286,6 +286,10 @@ class Manifest:
         long = [self._list_name(key) for key in _LISTS if len(getattr(self, key)) > INLINE_LIMIT]
         return [*long, self.path.name]
 
+    def all_names(self) -> list[str]:
+        """List its files and then its own, in the order of their publication."""
+        return [entry.path for entry in self.files] + self.own_names()
+
     def _list_name(self, key: str) -> str:
         return f"{self.name}.prep.{key}.jsonl"
 

@@ -47,22 +47,28 @@ class Output:
     def stat(self, name: str) -> File | None:
         return self.store.stat(name)
 
-    def names_in(self, folder: str) -> set[str]:
-        """List the files and folders directly in a folder."""
-        return set().union(*self.store.at(folder).listdir())
+    def listdir(self, folder: str) -> tuple[list[str], list[str]]:
+        return self.store.at(folder).listdir()
 
-    def present(self, names: Sequence[str], patterns: Sequence[str]) -> list[str]:
-        """List what has one of these names, or matches one of these globs."""
-        listing = functools.cache(self.names_in)  # since a target may name a million files
-        found = [name for name in names if posixpath.basename(name) in listing(posixpath.dirname(name))]
+    def present(self, names: Sequence[str], patterns: Sequence[str]) -> tuple[list[str], set[str]]:
+        """List what has one of these names or matches one of these globs, and which of that are folders."""
+        folders: set[str] = set()
+
+        @functools.cache  # since a target may name a million files
+        def listing(folder: str) -> set[str]:
+            files, below = ([posixpath.join(folder, name) for name in each] for each in self.listdir(folder))
+            folders.update(below)
+            return {*files, *below}
+
+        found = [name for name in names if name in listing(posixpath.dirname(name))]
         for pattern in patterns:
             level = [""]
             for part in pattern.split("/"):
                 level = [
-                    posixpath.join(at, name) for at in level for name in listing(at) if matches(name, part)
+                    name for at in level for name in listing(at) if matches(posixpath.basename(name), part)
                 ]
             found += sorted(level)
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys(found)), folders.intersection(found)
 
     def checked(self, entry: FileEntry) -> FileEntry | None:
         """Return an entry with its published file's present time or version, or None if that is damaged."""
@@ -195,9 +201,9 @@ class StagedOutput(Output):
         found = self._listed.get(name)
         return self.store.stat(name) if isinstance(found, int) else found
 
-    def names_in(self, folder: str) -> set[str]:
+    def listdir(self, folder: str) -> tuple[list[str], list[str]]:
         prefix = posixpath.join(folder, "")
-        return set().union(*top_level(name.removeprefix(prefix) for name in self.starting_with(prefix)))
+        return top_level(name.removeprefix(prefix) for name in self.starting_with(prefix))
 
     def starting_with(self, prefix: str) -> list[str]:
         return sorted(name for name in list(self._listed) if name.startswith(prefix))

@@ -11,8 +11,9 @@ from prep.core.settings import Role, as_plain, chosen
 from prep.engine.claim import Claim
 from prep.engine.decide import (
     Comparison,
-    Decider,
     Match,
+    Survey,
+    occupants,
     other_artifact_error,
     relocated,
     unknown_files_error,
@@ -29,7 +30,7 @@ from prep.stores.store import sha256_of, write_synced
 class Work:
     """A target that is being built."""
 
-    decider: Decider
+    decider: Survey
     claim: Claim
     stage: Stage
     comparison: Comparison | None
@@ -109,7 +110,7 @@ def _commit(work: Work, manifest: Manifest) -> Manifest:
     new = {entry.path: entry for entry in manifest.files}
     with folder_lock(job.out):
         job.output.refresh()
-        found = work.decider.occupants(published, new)
+        found = occupants(job, stage.target, work.decider.look(new, published))
         foreign = [name for name in found.unknown if name not in new or job.output.checked(new[name]) is None]
         if foreign and not job.force:
             raise unknown_files_error(job, foreign)

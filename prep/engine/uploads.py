@@ -18,11 +18,19 @@ from prep.engine.output import REQUEST, StagedOutput, matches
 from prep.engine.stage import Stage, work_stem
 from prep.engine.workfile import Prefix, WorkFile
 
+T = TypeVar("T")
+
+JOURNAL_SECONDS = 2.0
 AT_ONCE = 8
 WAITING_BYTES = 256 << 20
+FIRST_SIZE = 64 << 20
+_OF_ONE_SIZE = 2000
+"""S3 joins 10,000 parts at most, so the size doubles after this many."""
 
 
 class Uploads:
+    """Runs uploads in the background, and holds the writer back while too much is waiting."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._running: list[tuple[str, int]] = []
@@ -60,13 +68,8 @@ class Uploads:
             raise self._error
 
 
-FIRST_SIZE = 64 << 20
-_OF_ONE_SIZE = 2000
-"""S3 joins 10,000 parts at most, so the size doubles after this many."""
-
-
 def span(number: int) -> range:
-    """Return the bytes of a file that a piece holds."""
+    """Return the bytes of a file that a part holds."""
     doublings, rest = divmod(number, _OF_ONE_SIZE)
     size = FIRST_SIZE << doublings
     start = (size - FIRST_SIZE) * _OF_ONE_SIZE + rest * size
@@ -77,39 +80,37 @@ def count_for(size: int) -> int:
     return next(number for number in itertools.count() if span(number).start >= size)
 
 
-class Pieces:
-    """The pieces of one output file. No two processes write one object, and another's is trusted once hashed."""
+class Multipart:
+    """The uploaded parts of one large file, which the store joins at the end.
 
-    def __init__(self, remote: StagedOutput, stem: Path, process: str) -> None:
-        self._remote, self._stem, self._process = remote, stem, process
-        self.paths: dict[int, Path] = {}
+    No two processes write one object, and another's is trusted once hashed.
+    """
+
+    def __init__(self, output: StagedOutput, stem: Path, process: str) -> None:
+        self._output, self._prefix, self._process = output, f"{output.name_of(stem)}.part-", process
+        self.names: dict[int, str] = {}
 
     def find_earlier(self) -> None:
-        """Take for each number the whole piece that the latest attempt uploaded."""
-        for name in self._remote.starting_with(self._remote.name_of(self._stem.with_suffix(".piece-"))):
-            path = self._remote.folder / name
-            number = int(path.name.partition("@")[0].rpartition("-")[2])
-            if self._remote.has_uploaded(path, len(span(number))):
-                self.paths[number] = path
-
-    def is_held(self, number: int) -> bool:
-        return number in self.paths
+        """Take for each number the whole part that the latest attempt uploaded."""
+        for name in self._output.starting_with(self._prefix):
+            number = int(name.removeprefix(self._prefix).partition("@")[0])
+            if self._output.has_uploaded(self._output.folder / name, len(span(number))):
+                self.names[number] = name
 
     def read(self, number: int) -> bytes:
-        return self._remote.store.read(self._remote.name_of(self.paths[number]))
+        return self._output.store.read(self.names[number])
 
     def write(self, number: int, content: bytes) -> None:
-        path = self._stem.with_suffix(f".piece-{number}@{self._process}")
-        self._remote.write(self._remote.name_of(path), content)
-        self.paths[number] = path
+        self._output.write(name := f"{self._prefix}{number}@{self._process}", content)
+        self.names[number] = name
 
     def send(self, number: int, local: Path) -> None:
-        """Upload a piece from the local file, and leave a hole there."""
+        """Upload a part from the local file, and leave a hole there."""
         where = span(number)
         with open(local, "r+b") as file:
             file.seek(where.start)
             self.write(number, file.read(len(where)))
-            # Where holes cannot be made, or the piece is the short last one, the space is freed with the file.
+            # Where holes cannot be made, or the part is the short last one, the space is freed with the file.
             with (
                 contextlib.suppress(OSError, ValueError, AttributeError),
                 mmap.mmap(file.fileno(), len(where), offset=where.start) as mapped,
@@ -117,12 +118,10 @@ class Pieces:
                 mapped.madvise(mmap.MADV_REMOVE)
 
     def join(self, count: int, path: Path) -> None:
-        self._remote.join(
-            [self._remote.name_of(self.paths[n]) for n in range(count)], self._remote.name_of(path)
-        )
+        self._output.join([self.names[number] for number in range(count)], self._output.name_of(path))
 
     def blocks(self, local: Path, size: int, uploaded: Collection[int]) -> Iterator[bytes]:
-        """Yield the first `size` bytes of a file, of which these pieces are in the store and the rest is local."""
+        """Yield the first `size` bytes of a file, of which these parts are in the store and the rest is local."""
         with open(local, "rb") as file:
             for number in range(count_for(size)):
                 start = file.seek(span(number).start)
@@ -133,33 +132,33 @@ class Pieces:
                 )
 
     def restore(self, local: Path, size: int, new_hash: Callable[[], Hash]) -> "UploadedPrefix | None":
-        """Make a local file ready to be continued at `size`, and hash it. Return None if a piece is lost."""
+        """Make a local file ready to be continued at `size`, and hash it. Return None if a part is lost."""
         held, last = local.stat().st_size if local.exists() else 0, count_for(size) - 1
-        if not all(self.is_held(n) or held >= min(size, span(n).stop) for n in range(last + 1)):
+        if not all(n in self.names or held >= min(size, span(n).stop) for n in range(last + 1)):
             return None
         local.touch()
-        if self.is_held(last):
+        if last in self.names:
             with open(local, "r+b") as file:
                 file.seek(span(last).start)
                 file.write(self.read(last))
         prefix = UploadedPrefix(local, 0, new_hash)
-        prefix.size, prefix.uploaded = size, {n: path for n, path in self.paths.items() if n < last}
+        prefix.size, prefix.uploaded = size, {n: name for n, name in self.names.items() if n < last}
         for block in self.blocks(local, size, prefix.uploaded):
             prefix.hash.update(block)
         return prefix
 
 
 class UploadedPrefix(Prefix):
-    uploaded: dict[int, Path]
-    """The pieces that were hashed from the store."""
+    uploaded: dict[int, str]
+    """The parts that were hashed from the store."""
 
 
-class PiecewiseFile(WorkFile):
-    """A work file whose full pieces are uploaded. Its local copy has holes, and must never be read as a whole."""
+class MultipartFile(WorkFile):
+    """A work file whose full parts are uploaded. Its local copy has holes, and must never be read as a whole."""
 
     def __init__(
         self,
-        pieces: Pieces,
+        parts: Multipart,
         start_upload: Callable[[int, Callable[[], None]], None],
         wait_for_uploads: Callable[[], None],
         name: str,
@@ -168,30 +167,30 @@ class PiecewiseFile(WorkFile):
         *more: Any,
     ) -> None:
         super().__init__(name, path, kept, *more)
-        self._pieces, self._start_upload, self._wait_for_uploads = pieces, start_upload, wait_for_uploads
+        self._parts, self._start_upload, self._wait_for_uploads = parts, start_upload, wait_for_uploads
         self._verified = kept.uploaded if isinstance(kept, UploadedPrefix) else {}
-        pieces.paths.update(self._verified)
+        parts.names.update(self._verified)
         self._next = 0
 
     @property
-    def is_in_pieces(self) -> bool:
+    def is_in_parts(self) -> bool:
         return self.size > FIRST_SIZE
 
     def join(self) -> None:
-        """Upload the rest of a sealed file, have the store join its pieces, and delete the local copy."""
+        """Upload the rest of a sealed file, have the store join its parts, and delete the local copy."""
         self._send(count_for(self.size))
         self._wait_for_uploads()
-        self._pieces.join(self._next, self.path)
+        self._parts.join(self._next, self.path)
         os.unlink(self.path)
 
     def rewrite_start(self, data: bytes) -> None:
-        if not self.is_in_pieces:
+        if not self.is_in_parts:
             return super().rewrite_start(data)
         self._send(count_for(self.size) - 1)
         self._wait_for_uploads()
-        self._pieces.write(0, data + self._pieces.read(0)[len(data) :])
+        self._parts.write(0, data + self._parts.read(0)[len(data) :])
         self._hash = self._new_hash()
-        for block in self._pieces.blocks(self.path, self.size, range(self._next)):
+        for block in self._parts.blocks(self.path, self.size, range(self._next)):
             self._hash.update(block)
         return None
 
@@ -204,20 +203,17 @@ class PiecewiseFile(WorkFile):
         self.flush()
         for number in range(self._next, count):
             if number not in self._verified:
-                self._start_upload(len(span(number)), functools.partial(self._pieces.send, number, self.path))
+                self._start_upload(len(span(number)), functools.partial(self._parts.send, number, self.path))
         self._next = max(self._next, count)
 
 
-T = TypeVar("T")
-
-JOURNAL_SECONDS = 2.0
-
-
 class UploadingStage(Stage):
+    """Uploads each output when it is kept, and deletes the local copy."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         assert self.job.staged
-        self._remote, self._uploads = self.job.staged, Uploads()
+        self._output, self._uploads = self.job.staged, Uploads()
         self._outputs = set(self.target.files)
         self._read_by_task: set[Path] = set()
         self._deleting = threading.Lock()
@@ -226,12 +222,12 @@ class UploadingStage(Stage):
         self._uploaded, self._recorded = deque[tuple[Path, FileEntry]](), deque[tuple[Path, FileEntry]]()
         """An additive artifact's files that wait for the journal's next upload, and then for their names."""
         # This also finds a wrong bucket or a missing permission before any work is done.
-        self._remote.upload_record(self.folder / REQUEST)
+        self._output.upload_record(self.folder / REQUEST)
 
     def refresh(self) -> None:
         self._wait_for_all()
         with folder_lock(self.job.out):
-            self._remote.refresh()
+            self._output.refresh()
         super().refresh()
 
     def create(self, name: str) -> WorkFile:
@@ -240,7 +236,7 @@ class UploadingStage(Stage):
 
     def finished(self, name: str) -> FileEntry | None:
         entry, work = self._files.get(name, (None, None))
-        if entry and work and self._remote.has_uploaded(self.folder / work, entry.bytes):
+        if entry and work and self._output.has_uploaded(self.folder / work, entry.bytes):
             self._checked.add(name)
         return super().finished(name)
 
@@ -251,21 +247,21 @@ class UploadingStage(Stage):
         with self._deleting:
             self._read_by_task.add(path := super().path_of(name))
         if not path.exists():
-            self._remote.download(path)
+            self._output.download(path)
         return path
 
     def read(self, name: str, start: int, length: int) -> bytes:
         self._wait_for(name)
-        if self._remote.has_uploaded(path := super().path_of(name), self._files[name][0].bytes):
-            return self._remote.store.read(self._remote.name_of(path), start, start + length)
+        if self._output.has_uploaded(path := super().path_of(name), self._files[name][0].bytes):
+            return self._output.store.read(self._output.name_of(path), start, start + length)
         return super().read(name, start, length)
 
     def find_prefix(self, name: str, size: int, sha256: str) -> Prefix | None:
-        pieces, local = self._pieces(name), list(self.folder.glob(f"{work_stem(name)}@*"))
-        pieces.find_earlier()
-        if size and pieces.is_held(0):
+        parts, local = self._parts(name), list(self.folder.glob(f"{work_stem(name)}@*"))
+        parts.find_earlier()
+        if size and 0 in parts.names:
             longest = max(local, key=lambda path: path.stat().st_size, default=self._work_path(name))
-            prefix = pieces.restore(longest, size, self._new_hash)
+            prefix = parts.restore(longest, size, self._new_hash)
             if prefix and prefix.hash.hexdigest() == sha256:
                 return prefix
         # A file that was open at the last checkpoint may have been finished and uploaded since.
@@ -301,14 +297,14 @@ class UploadingStage(Stage):
         """Tell outputs from a task's intermediate files. An output that was not foreseen goes at the commit."""
         return name in self._outputs or any(matches(name, each) for each in self.target.patterns)
 
-    def _pieces(self, name: str) -> Pieces:
-        return Pieces(self._remote, self.folder / work_stem(name), self.process)
+    def _parts(self, name: str) -> Multipart:
+        return Multipart(self._output, self.folder / work_stem(name), self.process)
 
     def _file_type(self, name: str) -> Callable[..., WorkFile]:
-        if not (self._remote.store.can_join and self._is_output(name)):
+        if not (self._output.store.can_join and self._is_output(name)):
             return WorkFile
         start, wait = functools.partial(self._start, name), functools.partial(self._uploads.wait, name)
-        return functools.partial(PiecewiseFile, self._pieces(name), start, wait)
+        return functools.partial(MultipartFile, self._parts(name), start, wait)
 
     def _hold(self, file: WorkFile, entry: FileEntry) -> None:
         # A file with holes is joined before it is recorded, or a later attempt would take it for finished.
@@ -318,7 +314,7 @@ class UploadingStage(Stage):
             self._start(entry.path, entry.bytes, lambda: self._upload(file.path))
 
     def _is_taken(self, name: str) -> bool:
-        return bool(self._remote.stat(name))
+        return bool(self._output.stat(name))
 
     def _place(self, file: WorkFile, entry: FileEntry) -> None:
         joined = _join(file)
@@ -334,8 +330,8 @@ class UploadingStage(Stage):
     def _publish_recorded(self) -> None:
         """Rename the files whose records are in the store. Without one, another machine would refuse a file."""
         for path, entry in _drained(self._recorded):
-            self._remote.move(self._remote.name_of(path), entry.path)
-            self._note(self._remote.versioned(entry), None)
+            self._output.move(self._output.name_of(path), entry.path)
+            self._note(self._output.versioned(entry), None)
             self._unpublished.discard(entry.path)
 
     def _start(self, name: str, size: int, upload: Callable[[], None]) -> None:
@@ -347,7 +343,7 @@ class UploadingStage(Stage):
         self._uploads.start(name, size, run)
 
     def _upload(self, path: Path) -> None:
-        self._remote.upload(path)
+        self._output.upload(path)
         with self._deleting:
             if path not in self._read_by_task:
                 path.unlink(missing_ok=True)
@@ -361,8 +357,8 @@ class UploadingStage(Stage):
         with self._sending_journal:
             started, path = time.monotonic(), self._journal.path
             waiting = list(_drained(self._uploaded))
-            if path.exists() and not self._remote.has_uploaded(path, path.stat().st_size):
-                self._remote.upload_record(path)
+            if path.exists() and not self._output.has_uploaded(path, path.stat().st_size):
+                self._output.upload_record(path)
                 self._journal_due = time.monotonic() + max(JOURNAL_SECONDS, 10 * (time.monotonic() - started))
             self._recorded.extend(waiting)
 
@@ -375,8 +371,8 @@ def _drained(queue: deque[T]) -> Iterator[T]:
 
 
 def _join(file: WorkFile) -> bool:
-    """Finish the upload of a file that went in pieces, and return whether it was one."""
-    if not (isinstance(file, PiecewiseFile) and file.is_in_pieces):
+    """Finish the upload of a file that went in parts, and return whether it was one."""
+    if not (isinstance(file, MultipartFile) and file.is_in_parts):
         return False
     file.join()
     return True

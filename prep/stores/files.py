@@ -135,7 +135,7 @@ _STEPS_KEPT = 16
 
 CHANGED = "it changed while it was being read. Run again once nothing is writing to it"
 NO_RANGES = " (no ranges)"
-"""Appended to the version of a file served without ranges, because it is split into different pieces."""
+"""Appended to the version of a file served without ranges, because it is divided into other units."""
 
 
 class Transport(Protocol):

@@ -41,8 +41,8 @@ def explain_hub_error(error: BaseException, kind: str, name: str) -> str:
     """Return the cause and the remedy for an error about the repository `name`, a model or a dataset."""
     from huggingface_hub import errors
 
-    # `datasets` re-raises the hub's errors under its own types, and keeps only their text.
-    if isinstance(error, errors.GatedRepoError) or "gated dataset" in str(error):
+    # `datasets` re-raises the hub's errors under its own types.
+    if any(isinstance(each, errors.GatedRepoError) for each in (error, error.__cause__)):
         page = f"https://huggingface.co/{'' if kind == 'model' else kind + 's/'}{name}"
         return f"it is gated. Ask for access at {page}. Accept its terms there, then {_LOG_IN}"
     if isinstance(error, errors.HFValidationError):
@@ -60,7 +60,7 @@ def explain_hub_error(error: BaseException, kind: str, name: str) -> str:
         )
     if isinstance(error, errors.OfflineModeIsEnabled):
         return "HF_HUB_OFFLINE is set. Unset it"
-    if "scripts are no longer supported" in str(error):
+    if "scripts are no longer supported" in str(error):  # `datasets` raises a bare RuntimeError
         return "it is a script, and prep runs no remote code. Try dataset.revision=refs/convert/parquet"
     return f"{one_line(error).rstrip('.')} ({type(error).__name__})"
 
@@ -121,7 +121,7 @@ class Repository:
         return files
 
     def _credentials(self) -> dict[str, str]:
-        from huggingface_hub.utils._headers import build_hf_headers
+        from huggingface_hub.utils import build_hf_headers
 
         try:
             return build_hf_headers()
@@ -150,8 +150,7 @@ class Repository:
 def _listing_page(url: str) -> tuple[dict[str, int], str | None]:
     """Return the sizes of the files on one page of a listing, and the URL of the next page."""
     from huggingface_hub import get_session
-    from huggingface_hub.utils._headers import build_hf_headers
-    from huggingface_hub.utils._http import hf_raise_for_status
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
     response = get_session().get(url, headers=build_hf_headers(), timeout=retry.TIMEOUT)
     hf_raise_for_status(response)

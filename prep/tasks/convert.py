@@ -15,7 +15,7 @@ from prep.checkpoints.model import Model
 from prep.checkpoints.writing import write_small
 from prep.core.errors import ConflictError, InputError, SettingsError
 from prep.core.names import printable
-from prep.engine.decide import Decider
+from prep.engine.decide import Survey
 from prep.engine.layout import Layout
 from prep.engine.manifest import Manifest, manifests_in
 from prep.engine.plan import Job, Outcome, Plan
@@ -61,7 +61,7 @@ def plan(settings: ConvertSettings, job: Job) -> Plan:
     if not job.force and all(artifact_name(each, settings, model) in made for each in settings.variants):
         with contextlib.suppress(InputError, SettingsError):
             quick = _plan(settings, model, job, thorough=False)
-            if all(Decider(job, target).reusable() for target in quick.targets):
+            if all(Survey(job, target).reusable() for target in quick.targets):
                 return Plan(quick.targets, _changed_meanwhile, describe=quick.describe)
     return _plan(settings, model, job, thorough=True)
 

@@ -153,7 +153,7 @@ def test_a_missing_bucket_and_a_wrong_key_stop_the_job_before_its_work(s3, bucke
 
 
 @pytest.fixture
-def small_pieces(monkeypatch):
+def small_parts(monkeypatch):
     monkeypatch.setattr(uploads, "FIRST_SIZE", 5 << 20)  # the least that S3 joins
     monkeypatch.setattr(uploads, "WAITING_BYTES", 1)
     monkeypatch.setattr(stream, "CHECKPOINT_SECONDS", 0)
@@ -161,8 +161,8 @@ def small_pieces(monkeypatch):
 
 
 @pytest.mark.parametrize("keeps_staging", [True, False])
-def test_a_large_file_takes_little_disk_and_resumes_from_its_pieces(
-    s3, bucket, small_pieces, monkeypatch, keeps_staging
+def test_a_large_file_takes_little_disk_and_resumes_from_its_parts(
+    s3, bucket, small_parts, monkeypatch, keeps_staging
 ):
     rng = np.random.default_rng(0)
     write(Path("big.safetensors"), {f"w{n}": ("U8", [1 << 20], rng.bytes(1 << 20)) for n in range(62)}, {})
@@ -170,15 +170,15 @@ def test_a_large_file_takes_little_disk_and_resumes_from_its_pieces(
     run_job(request(f"{line} out=local"))
     sent, on_disk, original = [], [], ObjectStore.write
 
-    def write_piece(store, name, content):
-        if ".piece-" in name:
+    def write_part(store, name, content):
+        if ".part-" in name:
             sent.append(int(name.partition("@")[0].rpartition("-")[2]))
             on_disk.append(sum(path.stat().st_blocks * 512 for path in Path("outputs").rglob("*@*")))
             if sent == [*range(9)]:
                 raise StoreError("gone")
         original(store, name, content)
 
-    monkeypatch.setattr(ObjectStore, "write", write_piece)
+    monkeypatch.setattr(ObjectStore, "write", write_part)
     with pytest.raises(StoreError):
         run_job(request(f"{line} out=s3://{bucket}/out"))
     if not keeps_staging:
@@ -189,7 +189,7 @@ def test_a_large_file_takes_little_disk_and_resumes_from_its_pieces(
 
 
 @pytest.mark.parametrize("format", ["nanogpt", "llmc", "npy", "megatron"])
-def test_token_files_in_pieces_get_their_late_header_and_their_hash(s3, bucket, small_pieces, format):
+def test_token_files_in_parts_get_their_late_header_and_their_hash(s3, bucket, small_parts, format):
     make_inputs("tokenize", "in", 0)
     Path("long.jsonl").write_text(
         "".join(json.dumps({"text": f"{n} " + "rank shard token " * 1000}) + "\n" for n in range(400))

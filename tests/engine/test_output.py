@@ -195,7 +195,7 @@ def test_a_url_that_cannot_be_written_is_named(out, error, words):
         run("shard", out)
 
 
-def test_pieces_cover_a_file_of_terabytes_within_the_limits_of_s3():
+def test_parts_cover_a_file_of_terabytes_within_the_limits_of_s3():
     spans = [uploads.span(number) for number in range(10_000)]
     assert spans[0].start == 0 and spans[-1].stop > 4e12
     assert all(before.stop == after.start for before, after in itertools.pairwise(spans))
@@ -369,8 +369,12 @@ def test_a_forced_rank_does_not_remove_what_another_publishes_meanwhile(url, in_
     def before_the_removal(folder):
         if inspect.stack(0)[1].function == "remove_old_files" and not next(calls):
             run("gguf_extract", out, f"{ranks}0")
-            first = iter([[]])  # rank 1 reads the journals just before rank 0's records appear
-            monkeypatch.setattr(decide, "published_by", lambda folder: next(first, read_journals(folder)))
+            # Rank 0's records appear only while rank 1 lists the files.
+            listed, present = [], Output.present
+            monkeypatch.setattr(Output, "present", lambda *given: listed.append(1) or present(*given))
+            monkeypatch.setattr(
+                decide, "published_by", lambda folder: read_journals(folder) if listed else []
+            )
         return lock(folder)
 
     monkeypatch.setattr(build, "folder_lock", before_the_removal)
