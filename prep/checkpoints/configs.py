@@ -14,7 +14,7 @@ from prep.checkpoints.model import Model
 from prep.checkpoints.names import is_standard, stem_of, weight_groups, without_variant
 from prep.core.errors import SettingsError
 from prep.core.names import printable
-from prep.engine.output import Output
+from prep.engine.output import OutputFolder
 
 CONFIG_KEYS = ("quantization_config", "compression_config")
 CONFIG_FILE = re.compile(r"quant\w*_config")
@@ -98,11 +98,11 @@ def passes_for_plain(
 
 
 def check_layout(
-    path: str, specs: Sequence[Spec], metadata: Metadata, companions: Mapping[str, Blob], out: Output
+    path: str, specs: Sequence[Spec], metadata: Metadata, companions: Mapping[str, Blob], out: OutputFolder
 ) -> None:
     """Refuse to write a file that passes for a plain model."""
     folder = path.rpartition("/")[0]
-    there = (name for name in out.names_in(folder) if name.endswith("config.json"))
+    there = (name for name in out.listdir(folder)[0] if name.endswith("config.json"))
     beside = {name: Blob.of(file) for name in there if (file := out.stat(posixpath.join(folder, name)))}
     beside |= {
         name.rpartition("/")[2]: b for name, b in companions.items() if name.rpartition("/")[0] == folder

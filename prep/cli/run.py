@@ -20,9 +20,8 @@ from prep.core.quantities import show_seconds, show_size
 from prep.core.secrets import redact_all
 from prep.core.sections import Figures
 from prep.core.signals import terminable
-from prep.engine.build import Produced, produce
+from prep.engine.build import Produced, describe_plan, produce
 from prep.engine.decide import reuse_without_inputs
-from prep.engine.dry_run import describe_plan
 from prep.engine.job import Job
 from prep.engine.lineage import inherited_faults
 from prep.engine.manifest import Manifest

@@ -1,31 +1,46 @@
-"""Carries out a plan: decide what each target needs, run the work, and commit it."""
+"""Carries out a plan: decides what each target needs, runs the work, and commits it. Or only describes that."""
 
 import contextlib
+import datetime
 import functools
 import logging
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from prep.core.errors import ConflictError, Damaged, InputUnavailable, OutputError, PrepError
-from prep.core.names import some
+from prep.core.names import printable, some
 from prep.core.quantities import show_size
+from prep.core.settings import Role, as_plain, chosen
 from prep.engine.claim import Claim, has_progress, mark_refused
-from prep.engine.decide import Match, Survey, decide
+from prep.engine.decide import (
+    Comparison,
+    Match,
+    Survey,
+    decide,
+    occupants,
+    other_artifact_error,
+    relocated,
+    unknown_files_error,
+)
 from prep.engine.executor import complete
 from prep.engine.job import InputHasher, Job, inputs_to_hash
 from prep.engine.locks import folder_lock
-from prep.engine.manifest import WORK, Manifest
+from prep.engine.manifest import WORK, FileEntry, Manifest, Predecessor, intact
 from prep.engine.output import FileChecks
 from prep.engine.phases import Phase
-from prep.engine.plan import Plan
-from prep.engine.publish import Work, library_versions, publish
+from prep.engine.plan import Outcome, Plan
 from prep.engine.ranks import run_as_rank
 from prep.engine.stage import Stage
+from prep.engine.uploads import UploadingStage
+from prep.stores.files import Input
+from prep.stores.store import write_synced
 
 log = logging.getLogger(__name__)
+
+_LISTED_INPUTS = 10
 
 
 @dataclass(frozen=True)
@@ -42,6 +57,16 @@ class Produced:
         return sorted(self.built + self.reused, key=lambda manifest: manifest.name)
 
 
+@dataclass(frozen=True)
+class Work:
+    """A target that is being built."""
+
+    survey: Survey
+    claim: Claim
+    stage: Stage
+    comparison: Comparison | None
+
+
 def produce(job: Job, plan: Plan, on_finishing: Callable[[], None] = lambda: None) -> Produced:
     """Make a plan's artifacts. `on_finishing` is called in the one process that will commit them."""
     started, checks = time.monotonic(), FileChecks(job.output)
@@ -49,19 +74,19 @@ def produce(job: Job, plan: Plan, on_finishing: Callable[[], None] = lambda: Non
         plan = replace(plan, targets=[replace(target, adopts=False) for target in plan.targets])
     with contextlib.ExitStack() as stack:
         # Decide. Reuse needs no lock and no write access.
-        deciders = [Survey(job, target, checks) for target in plan.targets]
-        found = [(decider, _reuse(decider)) for decider in deciders]
+        surveys = [Survey(job, target, checks) for target in plan.targets]
+        found = [(survey, _reuse(survey)) for survey in surveys]
         reused = [manifest for _, manifest in found if manifest]
-        claims = [(decider, _claim(stack, decider)) for decider, manifest in found if not manifest]
+        claims = [(survey, _claim(stack, survey)) for survey, manifest in found if not manifest]
         works = []
-        for decider, claim in claims:
+        for survey, claim in claims:
             if claim is None:
                 return Produced(complete=False)
             # A commit may have ended while we waited for the lock, or been completed as we joined.
-            if manifest := _reuse(decider, claim):
+            if manifest := _reuse(survey, claim):
                 reused.append(manifest)
             else:
-                works.append(stack.enter_context(_begin(decider, claim)))
+                works.append(stack.enter_context(_begin(survey, claim)))
         if not works:
             return Produced(reused=reused)
         stages = [work.stage for work in works]
@@ -92,18 +117,18 @@ def produce(job: Job, plan: Plan, on_finishing: Callable[[], None] = lambda: Non
             stage.watch.check()
 
         # Commit.
-        versions = library_versions(plan.libraries)
+        versions = _library_versions(plan.libraries)
         built = [
-            publish(work, outcome, hashes, versions) for work, outcome in zip(works, outcomes, strict=True)
+            _publish(work, outcome, hashes, versions) for work, outcome in zip(works, outcomes, strict=True)
         ]
         old = [work.comparison.manifest.created for work in works if work.comparison]
         confirmed = [manifest for manifest in built if manifest.created in old]  # made again, and found equal
         return Produced([manifest for manifest in built if manifest not in confirmed], reused + confirmed)
 
 
-def _claim(stack: contextlib.ExitStack, decider: Survey) -> Claim | None:
+def _claim(stack: contextlib.ExitStack, survey: Survey) -> Claim | None:
     """Claim the target's work folder until `stack` closes. Return None if another rank is finishing it."""
-    job, claim = decider.job, Claim(decider.job, decider.target)
+    job, claim = survey.job, Claim(survey.job, survey.target)
 
     def leave() -> None:
         with contextlib.suppress(OSError), folder_lock(job.out):
@@ -116,16 +141,16 @@ def _claim(stack: contextlib.ExitStack, decider: Survey) -> Claim | None:
         return claim if claim.join() else None
 
 
-def _reuse(decider: Survey, claim: Claim | None = None) -> Manifest | None:
+def _reuse(survey: Survey, claim: Claim | None = None) -> Manifest | None:
     """Return the artifact if it is up to date. Where possible, save its new times and clear what a crash left."""
-    job = decider.job
-    if (manifest := decider.reusable()) is None:
+    job = survey.job
+    if (manifest := survey.reusable()) is None:
         return None
-    stored = decider.stored
+    stored = survey.stored
     has_leftovers = (job.out / WORK).exists() or any(job.output.listdir(WORK))
     if claim or manifest is not stored or has_leftovers:
         with contextlib.suppress(OSError, PrepError), contextlib.ExitStack() as stack:
-            if claim := claim or _claim(stack, decider):
+            if claim := claim or _claim(stack, survey):
                 with folder_lock(job.out):
                     if manifest is not stored and Manifest.read(manifest.path) == stored:
                         job.output.write_manifest(manifest)
@@ -135,9 +160,9 @@ def _reuse(decider: Survey, claim: Claim | None = None) -> Manifest | None:
 
 
 @contextlib.contextmanager
-def _begin(decider: Survey, claim: Claim) -> Iterator[Work]:
+def _begin(survey: Survey, claim: Claim) -> Iterator[Work]:
     """Open a stage for a target that is to be built or resumed. Raise if the request is refused."""
-    job, target = decider.job, decider.target
+    job, target = survey.job, survey.target
 
     def remove_old_files() -> None:
         # New files appear one by one, and must never stand beside those of another request.
@@ -145,16 +170,18 @@ def _begin(decider: Survey, claim: Claim) -> Iterator[Work]:
             job.output.refresh()  # another rank may have replaced them since this one listed the store
             if job.output.commit_pending(claim.folder):  # another rank died while it was doing this
                 job.output.complete_commit(claim.folder)
-            if names := decide(job, target, decider.look()).occupants.files_to_remove():
+            if names := decide(job, target, survey.look()).occupants.files_to_remove():
                 job.output.commit(claim.folder, names, [])
 
     with folder_lock(job.out):
-        decision = decide(job, target, found := decider.look())
+        decision = decide(job, target, found := survey.look())
         claim.prepare_folder(decision.reason_to_discard)
     occupants, comparison = decision.occupants, found.comparison
     to_remove = occupants.files_to_remove()
     before_publishing = remove_old_files if to_remove and target.additive else None
-    stage = _stage_type(job)(job, target, occupants.previous, to_remove, before_publishing, decider.checks)
+    stage = (UploadingStage if job.url else Stage)(
+        job, target, occupants.previous, to_remove, before_publishing, survey.checks
+    )
     if found.manifest_damaged:
         log.warning("The manifest %s is damaged; rebuilding.", target.manifest_path(job.out))
     if comparison and comparison.match is Match.OUTDATED:
@@ -169,7 +196,7 @@ def _begin(decider: Survey, claim: Claim) -> Iterator[Work]:
     if damaged := [entry.path for entry in previous if entry.trusted and not stage.finished(entry.path)]:
         log.warning("Rebuilding what is damaged or missing in %s: %s.", job.location, some(damaged))
     try:
-        yield Work(decider, claim, stage, comparison)
+        yield Work(survey, claim, stage, comparison)
     except PrepError as error:
         if isinstance(error, Damaged):
             stage.discard_parts()
@@ -183,14 +210,6 @@ def _begin(decider: Survey, claim: Claim) -> Iterator[Work]:
         if has_progress(stage.folder):
             stage.watch.note_changes(stage.folder)
         stage.close()
-
-
-def _stage_type(job: Job) -> type[Stage]:
-    if not job.url:
-        return Stage
-    from prep.engine.uploads import UploadingStage  # not needed at start-up
-
-    return UploadingStage
 
 
 def _check_space(job: Job, stages: Sequence[Stage]) -> None:
@@ -247,3 +266,131 @@ def _recorded_hashes(stages: Sequence[Stage]) -> dict[str, str]:
         each for each in stages[0].records("input hashes") if each["inputs"] == stages[0].target.inputs_digest
     )
     return {path: found for record in records for path, found in record["hashes"].items()}
+
+
+def _publish(
+    work: Work, outcome: Outcome, input_hashes: Mapping[str, str], versions: dict[str, str]
+) -> Manifest:
+    """Turn a stage's finished files into an artifact."""
+    job, target = work.stage.job, work.stage.target
+    hashes = [input_hashes.get(entry.path) for entry in target.inputs]
+    manifest = Manifest(
+        path=target.manifest_path(job.out),
+        task=job.task,
+        settings=as_plain(target.settings),
+        fingerprint=target.fingerprint(job.task),
+        inputs=[Input(**entry.to_json()) for entry in target.inputs],
+        files=list(outcome.files),
+        stats=outcome.stats,
+        identity=chosen(target.settings, Role.IDENTITY),
+        selection=chosen(target.settings, Role.SELECTION),
+        created=datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
+        cwd=os.getcwd(),
+        versions=versions,
+        ranks=work.claim.rank_figures(),
+        revision=job.revisions.current,
+        typed=job.typed,
+        replaces=_replaces(work),
+        input_hashes=hashes if any(hashes) else [],
+        url=job.url,
+    )
+    return _keep_old_files(work, manifest) or _commit(work, manifest)
+
+
+def _library_versions(libraries: Sequence[str]) -> dict[str, str]:
+    from importlib import metadata
+
+    versions = {}
+    for name in ("prep", *libraries):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+def _replaces(work: Work) -> Predecessor:
+    if (old := work.comparison) is None or old.match is Match.DIFFERENT:
+        return {}
+    if old.match is not Match.OUTDATED:
+        return old.manifest.replaces
+    return {"created": old.manifest.created, "reasons": list(old.reasons), "propagated": list(old.propagated)}
+
+
+def _keep_old_files(work: Work, new: Manifest) -> Manifest | None:
+    """Keep the old artifact, with its inputs' new times, if building it again has given the same files."""
+    job, target, comparison = work.stage.job, work.stage.target, work.comparison
+    if comparison is None or comparison.match is not Match.UNCERTAIN or job.force or target.additive:
+        return None
+    if new.as_input() != comparison.manifest.as_input():
+        raise other_artifact_error(job, new.path, comparison.reasons)
+    if (old := intact(comparison.manifest, work.survey.checks.checked)) is None:
+        return None
+    kept = replace(relocated(old, target), input_hashes=new.input_hashes)
+    with folder_lock(job.out):
+        job.output.write_manifest(kept)
+        work.claim.clear()
+    return kept
+
+
+def _commit(work: Work, manifest: Manifest) -> Manifest:
+    stage, job = work.stage, work.stage.job
+    published = set(stage.published())
+    renames = [(stage.work_name(e.path), e) for e in manifest.files if e.path not in published]
+    for number, (name, content) in enumerate(manifest.serialise()):
+        write_synced(path := stage.folder / f"manifest-{number}@{stage.process}", content)
+        renames.append((path.name, FileEntry.of(path, name)))
+    new = {entry.path: entry for entry in manifest.files}
+    with folder_lock(job.out):
+        job.output.refresh()
+        found = occupants(job, stage.target, work.survey.look(new, published))
+        foreign = [name for name in found.unknown if name not in new or job.output.checked(new[name]) is None]
+        if foreign and not job.force:
+            raise unknown_files_error(job, foreign)
+        old = replace(
+            found, superseded=[*filter(None, [found.previous]), *found.superseded]
+        ).files_to_remove()
+        kept = published.intersection(new)
+        committed = job.output.commit(stage.folder, [name for name in old if name not in kept], renames)
+        if committed:
+            if (files := list(map(job.output.versioned, manifest.files))) != manifest.files:
+                job.output.write_manifest(manifest := replace(manifest, files=files))
+            work.claim.clear()
+    if not committed:
+        raise OutputError(f"Work files in {stage.folder} changed during the run. Run the same command again.")
+    return manifest
+
+
+def describe_plan(job: Job, plan: Plan) -> Iterator[str]:
+    """Yield a line for each thing that `produce` would do, or raise the error that it would stop with."""
+    for target in plan.targets:
+        for entry in target.inputs[:_LISTED_INPUTS]:
+            size = "" if entry.bytes is None else f" ({show_size(entry.bytes)})"
+            yield f"read   {printable(entry.path)}{size}"
+        if (more := len(target.inputs) - _LISTED_INPUTS) > 0:
+            total = show_size(sum(entry.bytes or 0 for entry in target.inputs))
+            yield f"read   {more:,} more files ({total} in all)"
+        yield from _describe_decision(Survey(job, target))
+    yield from plan.describe()
+
+
+def _describe_decision(survey: Survey) -> Iterator[str]:
+    job, target = survey.job, survey.target
+    folder = job.work_folder(target.name)
+    if old := survey.reusable():
+        yield f"skip   {some(entry.path for entry in old.files)} ({show_size(old.bytes)}): up to date"
+        return
+    if job.output.commit_pending(folder):
+        yield f"finish the interrupted commit of {target.name}"
+        return
+    decision = decide(job, target, found := survey.look())
+    match = found.comparison.match if found.comparison else None
+    if match is Match.UNCERTAIN and not job.force:
+        yield f"check  {target.name} by making it again: {match.value}"
+        return
+    if found.comparison and match is Match.OUTDATED:
+        yield f"redo   {target.name}: {'; '.join(found.comparison.reasons)}"
+    if names := decision.occupants.files_to_remove():
+        yield f"remove {some(names)}"
+    if not decision.reason_to_discard and found.unfinished.has_progress:
+        yield f"resume the unfinished work in {folder}"
+    size = "" if target.size is None else f" ({show_size(target.size)})"
+    yield f"write  {some(target.files or target.patterns, 20)}{size} in {job.out}"

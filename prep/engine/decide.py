@@ -31,7 +31,6 @@ from prep.engine.manifest import (
     manifests_in,
     portable,
     same,
-    setting_differences,
 )
 from prep.engine.output import FileChecks
 from prep.migrations.manifests import SCHEMA
@@ -168,7 +167,7 @@ def _reason_to_discard(job: Job, target: Target, work: Unfinished) -> str | None
     if (request := work.request) is None:
         return "its record is damaged" if work.is_damaged else None
     changes = list(
-        setting_differences(target.identity, stored_identity(request, target), request["cwd"]).values()
+        _setting_differences(target.identity, stored_identity(request, target), request["cwd"]).values()
     )
     if request["task"] != job.task:
         changes = [f"it belongs to task={request['task']}"]
@@ -288,7 +287,7 @@ def compare(job: Job, target: Target, old: Manifest) -> Comparison:
                 identity[name] = target.identity[name]
                 defects = defects or [Defect(correction, all_files(old, True))]
     ours, theirs = _requests(target, old, identity)
-    if changed := setting_differences(ours, theirs, old.cwd):
+    if changed := _setting_differences(ours, theirs, old.cwd):
         overrides = _overrides(target, {name: theirs.get(name) for name in changed})
         return Comparison(Match.DIFFERENT, old, list(changed.values()), reused_with=overrides)
     verdicts = _compare_inputs(target.inputs, old)
@@ -347,6 +346,19 @@ def _requests(
             name: ours[name] for name in ours.keys() & theirs.keys() if moved(ours[name], theirs[name])
         }
     return ours, theirs
+
+
+def _setting_differences(ours: dict[str, Any], theirs: dict[str, Any], their_cwd: str) -> dict[str, str]:
+    """Map each key whose value differs from an earlier run's to a description of the change."""
+
+    def value(settings: dict[str, Any], name: str) -> str:
+        return "unset" if settings.get(name) is None else json.dumps(settings[name], ensure_ascii=False)
+
+    return {
+        name: f"{name} was {value(theirs, name)} and is now {value(ours, name)}"
+        for name in sorted(ours.keys() | theirs.keys())
+        if not same(ours.get(name), theirs.get(name), their_cwd)
+    }
 
 
 def _overrides(target: Target, values: dict[str, Any]) -> list[str]:

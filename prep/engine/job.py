@@ -16,7 +16,7 @@ from prep.core.settings import Role, resolved
 from prep.engine.layout import Layout, Slot
 from prep.engine.lineage import Revisions
 from prep.engine.manifest import SUFFIX, WORK, Manifest, digest, portable
-from prep.engine.output import Output, StagedOutput
+from prep.engine.output import OutputFolder, StagedOutput
 from prep.stores.files import Input, check_unchanged
 from prep.stores.store import open_store
 
@@ -44,8 +44,8 @@ class Job:
         return replace(self, out=staged.folder, staged=staged)
 
     @cached_property
-    def output(self) -> Output:
-        return self.staged or Output(self.out)
+    def output(self) -> OutputFolder:
+        return self.staged or OutputFolder(self.out)
 
     @property
     def url(self) -> str:

@@ -1,4 +1,4 @@
-"""The manifest, `<name>.prep.json`: what an artifact holds and how it was made."""
+"""The manifest, `<name>.prep.json`: what an artifact holds and how it was made, and the hashes that it records."""
 
 import builtins
 import contextlib
@@ -21,116 +21,7 @@ from prep.core.names import stays_inside
 from prep.core.nesting import check_nesting
 from prep.migrations.manifests import SCHEMA, migrate
 from prep.stores.files import File, Input
-from prep.stores.store import FolderStore, Place, Store, open_store, split
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def portable(value: Any, cwd: str | None = None) -> Any:
-    """Return JSON data with the paths below `cwd` made relative."""
-    base = os.getcwd() if cwd is None else cwd
-    if isinstance(value, dict):
-        return {name: portable(item, base) for name, item in value.items()}
-    if isinstance(value, list):
-        return [portable(item, base) for item in value]
-    if base and isinstance(value, str) and (value + os.sep).startswith(base + os.sep):
-        return value[len(base) + 1 :] or "."
-    return value
-
-
-def same(ours: Any, theirs: Any, their_cwd: str) -> bool:
-    """Compare JSON data, with its paths either absolute or relative to each run's working folder."""
-    return bool(ours == theirs or portable(ours) == portable(theirs, their_cwd))
-
-
-def setting_differences(ours: dict[str, Any], theirs: dict[str, Any], their_cwd: str) -> dict[str, str]:
-    """Map each key whose value differs from an earlier run's to a description of the change."""
-
-    def value(settings: dict[str, Any], name: str) -> str:
-        return "unset" if settings.get(name) is None else json.dumps(settings[name], ensure_ascii=False)
-
-    return {
-        name: f"{name} was {value(theirs, name)} and is now {value(ours, name)}"
-        for name in sorted(ours.keys() | theirs.keys())
-        if not same(ours.get(name), theirs.get(name), their_cwd)
-    }
-
-
-BLOCK = 4 << 20
-_MARK = "blocks-4MiB:"
-_BLOCKS_AHEAD = 16
-
-
-class Hash(Protocol):
-    def update(self, data: Any, /) -> None: ...
-
-    def hexdigest(self) -> str: ...
-
-
-class BlockHash:
-    """The sha256 of the joined sha256 digests of a file's blocks. A file of one block has its plain sha256.
-
-    With a `pool`, blocks are hashed there, and data must not change after `update`.
-    """
-
-    def __init__(self, pool: Executor | None = None) -> None:
-        self._pool, self._size = pool, 0
-        self._digests, self._pending = hashlib.sha256(), deque[Future[bytes]]()
-        self._last, self._unhashed = hashlib.sha256(), list[memoryview]()
-        """The last block: the hash of its start, and the rest of it."""
-
-    def update(self, data: Any, /) -> None:
-        view = memoryview(data).cast("B")
-        while view:
-            if self._size and not self._size % BLOCK:
-                self._end_block()
-            piece, view = view[: (room := BLOCK - self._size % BLOCK)], view[room:]
-            self._size += len(piece)
-            if self._pool:
-                self._unhashed.append(piece)
-            else:
-                self._last.update(piece)
-
-    def hexdigest(self) -> str:
-        last, self._unhashed = _digest(self._last, self._unhashed), []
-        if self._size <= BLOCK:
-            return last.hex()
-        self._collect(0)
-        return _MARK + _digest(self._digests.copy(), [last]).hex()
-
-    def _end_block(self) -> None:
-        if self._pool:
-            self._pending.append(self._pool.submit(_digest, self._last, self._unhashed))
-            self._collect(_BLOCKS_AHEAD)
-        else:
-            self._digests.update(self._last.digest())
-        self._last, self._unhashed = hashlib.sha256(), []
-
-    def _collect(self, ahead: int) -> None:
-        while len(self._pending) > ahead:
-            self._digests.update(self._pending.popleft().result())
-
-
-def _digest(state: "hashlib._Hash", pieces: Sequence[bytes | memoryview]) -> bytes:
-    for piece in pieces:
-        state.update(piece)
-    return state.digest()
-
-
-def hash_like(recorded: str) -> Hash:
-    """Start a hash of the same kind as a recorded one."""
-    return BlockHash() if recorded.startswith(_MARK) else hashlib.sha256()
-
-
-def has_hash(file: File, recorded: str) -> bool:
-    """Tell whether a file has the recorded hash, of either kind."""
-    state = hash_like(recorded)
-    for data in file.blocks(0, file.size):
-        state.update(data)
-    return state.hexdigest() == recorded
-
+from prep.stores.store import FolderStore, Place, Store, open_store, sha256_of, split
 
 WORK = ".prep"
 """The folder in `out` that holds unfinished work."""
@@ -139,6 +30,9 @@ OWN_FILE = re.compile(r"[^/]+\.prep\.(json|(files|inputs)\.jsonl)")
 """The name of a manifest, or of one of its lists."""
 INLINE_LIMIT = 10_000
 """Longer lists of files and inputs move to a JSON Lines file beside the manifest."""
+BLOCK = 4 << 20
+_MARK = "blocks-4MiB:"
+_BLOCKS_AHEAD = 16
 
 
 class DamagedManifest(InputError):
@@ -157,6 +51,11 @@ class FileEntry:
     """What the task knows of this one file."""
     version: str | None = None
     """In an object store: the ETag, which takes the place of the time."""
+
+    @classmethod
+    def of(cls, path: Path, name: str, info: dict[str, Any] | None = None) -> "FileEntry":
+        status = path.stat()
+        return cls(name, status.st_size, sha256_of(path), status.st_mtime_ns, info)
 
     @property
     def trusted(self) -> bool:
@@ -248,6 +147,15 @@ class Manifest:
     def run_id(self) -> str | None:
         """The id of the MLflow run that recorded this artifact, if there is one."""
         return self.tracking.get("run_id")
+
+    @property
+    def pins(self) -> dict[str, str]:
+        """The commit of each hub repository that it was made from, by the repository's URL."""
+        return {entry.path: entry.version for entry in self.inputs if entry.role == "hub" and entry.version}
+
+    def moved(self, path: str) -> str:
+        """Return where a recorded local path is now, if the project was moved as a whole."""
+        return os.path.abspath(portable(path, self.cwd))
 
     def replaced_since(self, time: str) -> bool:
         """Tell whether a faulty predecessor stood in this artifact's place at the given time."""
@@ -406,3 +314,93 @@ def intact(
             return None
         files.append(checked)
     return manifest if files == manifest.files else replace(manifest, files=files)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def portable(value: Any, cwd: str | None = None) -> Any:
+    """Return JSON data with the paths below `cwd` made relative."""
+    base = os.getcwd() if cwd is None else cwd
+    if isinstance(value, dict):
+        return {name: portable(item, base) for name, item in value.items()}
+    if isinstance(value, list):
+        return [portable(item, base) for item in value]
+    if base and isinstance(value, str) and (value + os.sep).startswith(base + os.sep):
+        return value[len(base) + 1 :] or "."
+    return value
+
+
+def same(ours: Any, theirs: Any, their_cwd: str) -> bool:
+    """Compare JSON data, with its paths either absolute or relative to each run's working folder."""
+    return bool(ours == theirs or portable(ours) == portable(theirs, their_cwd))
+
+
+class Hash(Protocol):
+    def update(self, data: Any, /) -> None: ...
+
+    def hexdigest(self) -> str: ...
+
+
+class BlockHash:
+    """The sha256 of the joined sha256 digests of a file's blocks. A file of one block has its plain sha256.
+
+    With a `pool`, blocks are hashed there, and data must not change after `update`.
+    """
+
+    def __init__(self, pool: Executor | None = None) -> None:
+        self._pool, self._size = pool, 0
+        self._digests, self._pending = hashlib.sha256(), deque[Future[bytes]]()
+        self._last, self._unhashed = hashlib.sha256(), list[memoryview]()
+        """The last block: the hash of its start, and the rest of it."""
+
+    def update(self, data: Any, /) -> None:
+        view = memoryview(data).cast("B")
+        while view:
+            if self._size and not self._size % BLOCK:
+                self._end_block()
+            head, view = view[: (room := BLOCK - self._size % BLOCK)], view[room:]
+            self._size += len(head)
+            if self._pool:
+                self._unhashed.append(head)
+            else:
+                self._last.update(head)
+
+    def hexdigest(self) -> str:
+        last, self._unhashed = _digest(self._last, self._unhashed), []
+        if self._size <= BLOCK:
+            return last.hex()
+        self._collect(0)
+        return _MARK + _digest(self._digests.copy(), [last]).hex()
+
+    def _end_block(self) -> None:
+        if self._pool:
+            self._pending.append(self._pool.submit(_digest, self._last, self._unhashed))
+            self._collect(_BLOCKS_AHEAD)
+        else:
+            self._digests.update(self._last.digest())
+        self._last, self._unhashed = hashlib.sha256(), []
+
+    def _collect(self, ahead: int) -> None:
+        while len(self._pending) > ahead:
+            self._digests.update(self._pending.popleft().result())
+
+
+def _digest(state: "hashlib._Hash", views: Sequence[bytes | memoryview]) -> bytes:
+    for view in views:
+        state.update(view)
+    return state.digest()
+
+
+def hash_like(recorded: str) -> Hash:
+    """Start a hash of the same kind as a recorded one."""
+    return BlockHash() if recorded.startswith(_MARK) else hashlib.sha256()
+
+
+def has_hash(file: File, recorded: str) -> bool:
+    """Tell whether a file has the recorded hash, of either kind."""
+    state = hash_like(recorded)
+    for data in file.blocks(0, file.size):
+        state.update(data)
+    return state.hexdigest() == recorded

@@ -31,7 +31,7 @@ _REMOVING, _RENAMING = "commit-removing.json", "commit-renaming.json"
 _RECORD = re.compile(rf"{re.escape(WORK)}/[^/]+/({re.escape(REQUEST)}|journal@[\w-]+)")
 
 
-class Output:
+class OutputFolder:
     """An `out` that is a folder. Names are relative to it, and `work` is the path of an artifact's work folder."""
 
     url = ""
@@ -184,7 +184,7 @@ class Output:
         return True
 
 
-class StagedOutput(Output):
+class StagedOutput(OutputFolder):
     """An `out` that is a URL. It keeps a listing of the store, and checks the lease before every change."""
 
     _requests_at_once = 8
@@ -306,7 +306,7 @@ class StagedOutput(Output):
 class FileChecks:
     """Remembers the result of checking each published file, so that a run checks it once."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: OutputFolder) -> None:
         self._output = output
         self._results: dict[str, tuple[FileEntry, FileEntry | None]] = {}
 

@@ -21,7 +21,6 @@ from prep.engine.journal import Journal, Record, read_journals
 from prep.engine.manifest import BlockHash, FileEntry, Hash, Manifest
 from prep.engine.output import FileChecks
 from prep.engine.workfile import Prefix, ScratchFile, WorkFile
-from prep.stores.store import sha256_of
 
 
 class Stage:
@@ -140,8 +139,7 @@ class Stage:
 
     def _place(self, file: WorkFile, entry: FileEntry) -> None:
         """Give a finished file its final name."""
-        (final := self.job.out / entry.path).parent.mkdir(parents=True, exist_ok=True)
-        os.replace(file.path, final)
+        self.job.output.move(self.job.output.name_of(file.path), entry.path)
 
     def flush(self) -> None:
         """Wait until every kept file is stored where it belongs. On a local disk they already are."""
@@ -175,9 +173,7 @@ class Stage:
     def adopt(self, name: str, info: dict[str, Any] | None = None) -> FileEntry:
         """Record a file that is already under its final name, once the task has checked it."""
         self._before_publishing()
-        path = self.job.out / name
-        status = path.stat()
-        entry = FileEntry(name, status.st_size, sha256_of(path), status.st_mtime_ns, info)
+        entry = FileEntry.of(self.job.out / name, name, info)
         self._note(entry, None, adopted=True)
         return entry
 
@@ -315,7 +311,7 @@ class Stage:
                 self._remove_old_files()
                 self._remove_old_files = None
             while self._marked_for_removal:
-                (self.job.out / self._marked_for_removal.pop()).unlink(missing_ok=True)
+                self.job.output.delete(self._marked_for_removal.pop())
 
     def _note(self, entry: FileEntry, work: str | None, adopted: bool = False) -> None:
         self.record("file", entry=entry.to_json(), work=work, adopted=adopted)

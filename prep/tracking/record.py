@@ -15,7 +15,7 @@ from prep.core.secrets import redact
 from prep.engine.lineage import makers
 from prep.engine.locks import folder_lock
 from prep.engine.manifest import Manifest
-from prep.engine.output import Output
+from prep.engine.output import OutputFolder
 from prep.stores.store import write_atomic
 from prep.tracking import entries
 from prep.tracking.channel import Channel, Reply, TrackingError, shared_channel
@@ -207,9 +207,9 @@ def _ms(moment: float | None) -> int:
 log = logging.getLogger(__name__)
 
 
-def link_manifest(manifest: Manifest, link: dict[str, str], output: Output | None = None) -> None:
+def link_manifest(manifest: Manifest, link: dict[str, str], output: OutputFolder | None = None) -> None:
     """Set a manifest's `tracking` on disk, unless another job has replaced it. A failure is only a warning."""
-    output = output or Output(manifest.folder)
+    output = output or OutputFolder(manifest.folder)
     if manifest.tracking == link:
         return
     try:

@@ -18,7 +18,7 @@ from prep.cli.run import run_job
 from prep.core.errors import ConflictError, OutputError, PrepError, SettingsError
 from prep.engine import build, decide, locks, uploads
 from prep.engine.lineage import find
-from prep.engine.output import Output
+from prep.engine.output import OutputFolder
 from prep.engine.stage import work_stem
 from prep.stores.object_stores import errors_translated, parts_to_copy
 from prep.stores.store import ObjectStore, StoreError
@@ -370,15 +370,15 @@ def test_a_forced_rank_does_not_remove_what_another_publishes_meanwhile(url, in_
         if inspect.stack(0)[1].function == "remove_old_files" and not next(calls):
             run("gguf_extract", out, f"{ranks}0")
             # Rank 0's records appear only while rank 1 lists the files.
-            listed, present = [], Output.present
-            monkeypatch.setattr(Output, "present", lambda *given: listed.append(1) or present(*given))
+            listed, present = [], OutputFolder.present
+            monkeypatch.setattr(OutputFolder, "present", lambda *given: listed.append(1) or present(*given))
             monkeypatch.setattr(
                 decide, "published_by", lambda folder: read_journals(folder) if listed else []
             )
         return lock(folder)
 
     monkeypatch.setattr(build, "folder_lock", before_the_removal)
-    commit, removed = Output.commit, []
-    monkeypatch.setattr(Output, "commit", lambda *given: removed.append(given[2]) or commit(*given))
+    commit, removed = OutputFolder.commit, []
+    monkeypatch.setattr(OutputFolder, "commit", lambda *given: removed.append(given[2]) or commit(*given))
     assert run("gguf_extract", out, f"{ranks}1").state == "built"
     assert [bool(names) for names in removed] == [True, False] and data(out) == data("right")
