@@ -155,7 +155,7 @@ class Manifest:
 
     def moved(self, path: str) -> str:
         """Return where a recorded local path is now, if the project was moved as a whole."""
-        return os.path.abspath(portable(path, self.cwd))
+        return os.path.abspath(str(portable(path, self.cwd)))
 
     def replaced_since(self, time: str) -> bool:
         """Tell whether a faulty predecessor stood in this artifact's place at the given time."""
