@@ -10,9 +10,8 @@ import pyarrow as pa
 
 from prep.text.arrow import column_at, with_texts
 from prep.text.columns import normalise_name
-from prep.text.readers.json_columns import AS_TEXT_KEY
 from prep.text.records import without_nulls
-from prep.text.source import CHAT_COLUMN_KEY, TEXT_COLUMN_KEY
+from prep.text.source import AS_TEXT_KEY, CHAT_COLUMN_KEY, TEXT_COLUMN_KEY
 
 _FEATURES_KEY = b"huggingface"
 """Where `datasets` keeps the names of class labels, and which columns are images."""

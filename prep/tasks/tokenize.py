@@ -20,7 +20,7 @@ from prep.engine.stage import Stage
 from prep.migrations.datasets import CORRECTIONS
 from prep.migrations.tokens import VAL_IN_TRAIN
 from prep.tasks.task import Task
-from prep.text.dataset import Dataset, Source, is_hub_dataset
+from prep.text.dataset import Dataset, DatasetFiles, is_hub_dataset
 from prep.text.hub_datasets import NoSuchSplit
 from prep.text.report import refuse_skipped_rows
 from prep.text.source import SourceFile
@@ -51,7 +51,7 @@ class ValDataset(Dataset):
         None, _KEYS["document"].parse, "One document of plain text. By default as in `dataset`."
     )
 
-    def find_beside(self, train: Dataset, job: Job, pins: Mapping[str, str]) -> Source:
+    def find_beside(self, train: Dataset, job: Job, pins: Mapping[str, str]) -> DatasetFiles:
         """Find the files. A `split` alone names one of train's hub dataset."""
         own = replace(self, document=self.document or "file")
         if own.split and not own.path:
@@ -174,7 +174,7 @@ def plan(settings: Settings, job: Job) -> Plan:
     )
 
 
-def _sources(settings: Settings, job: Job) -> tuple[Source, Source | None]:
+def _sources(settings: Settings, job: Job) -> tuple[DatasetFiles, DatasetFiles | None]:
     train, own, pins = settings.dataset, settings.val_dataset, pinned_commits(job.out)
     if not settings.fixed_val:
         return train.resolve(job, pins), None
@@ -185,11 +185,11 @@ def _sources(settings: Settings, job: Job) -> tuple[Source, Source | None]:
     return source, val
 
 
-def _record_of(source: Source) -> "SourceRecord":
+def _record_of(source: DatasetFiles) -> "SourceRecord":
     return lambda choice: source.stats(choice)["source"]
 
 
-def _val_corpus(settings: Settings, source: Source) -> "Corpus":
+def _val_corpus(settings: Settings, source: DatasetFiles) -> "Corpus":
     from prep.text.batch import Batch
     from prep.text.corpus import Corpus
 
@@ -204,7 +204,7 @@ def _val_corpus(settings: Settings, source: Source) -> "Corpus":
     return Corpus(source.files, options)
 
 
-def _describe(settings: Settings, files: Sequence[SourceFile], fixed: Source | None) -> Iterator[str]:
+def _describe(settings: Settings, files: Sequence[SourceFile], fixed: DatasetFiles | None) -> Iterator[str]:
     tokens, for_val = settings.tokens, 0 if fixed else settings.val_tokens * settings.val_every
     train = f"{show_count(tokens)} tokens ({show_size(2 * tokens)} at 16 bits)" if tokens else "all"
     val = f"{show_count(settings.val_tokens)} tokens, from one row in {settings.val_every}"

@@ -1,8 +1,7 @@
-"""The types that readers produce: pieces, chunks and batches.
+"""The types that readers produce: units, and the batches of rows in them.
 
-A file is divided into pieces, which any thread or rank can read independently. A piece is a sequence of
-chunks. Advancing to the next chunk does the serial work (I/O, decompression), and calling the chunk parses it
-into a batch.
+A file is divided into units, which any thread or rank can read independently. A unit is a sequence of lazy batches.
+Advancing to the next does the serial work (I/O, decompression), and calling it parses the rows.
 """
 
 from __future__ import annotations
@@ -16,6 +15,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from prep.text.where import Where
+
+NOT_UTF8 = "it is not valid UTF-8; convert the file, as with `iconv -f cp1252 -t utf-8`"
 
 
 @dataclass(frozen=True)
@@ -149,17 +150,17 @@ class LongText:
         return Batch(texts, self.source_bytes, file=self.file, row_numbers=range(1), columns=columns)
 
 
-Chunk = Callable[[], Batch | LongText]
+LazyBatch = Callable[[], Batch | LongText]
 
 
 @dataclass(frozen=True)
-class Piece:
+class FileUnit:
     """Some row groups, a byte range or a whole compressed file. Its bounds depend only on the file."""
 
-    chunks: Callable[[], Iterator[Chunk]]
+    batches: Callable[[], Iterator[LazyBatch]]
     source_bytes: int
     prefetch: Callable[[], None] | None = None
-    """Starts fetching a remote piece in the background."""
+    """Starts fetching a remote unit in the background."""
     rows: int | None = None
     """Set if the number of rows is known without reading them."""
 
@@ -181,11 +182,8 @@ class RowNumbering:
         return replace(batch, file=file, row_numbers=rows)
 
 
-NOT_UTF8 = "it is not valid UTF-8; convert the file, as with `iconv -f cp1252 -t utf-8`"
-
-
 class UnreadableData(Exception):
-    """The rest of a file or piece cannot be read. The message gives the cause and the remedy."""
+    """The rest of a file or unit cannot be read. The message gives the cause and the remedy."""
 
     def __init__(self, cause: str, lost: str = "the rest of the file") -> None:
         super().__init__(f"{cause} ({lost} is lost)")
@@ -198,25 +196,25 @@ def fault_batch(cause: str, source_bytes: int = 0) -> Batch:
     return Batch(pa.nulls(1, pa.large_string()), source_bytes, (Fault(0, cause),))
 
 
-def catching_piece(
-    chunks: Callable[[], Iterable[Chunk]],
+def catching_unit(
+    batches: Callable[[], Iterable[LazyBatch]],
     source_bytes: int,
     prefetch: Callable[[], None] | None = None,
     rows: int | None = None,
-) -> Piece:
-    """Make a piece that turns UnreadableData, from its generator or its chunks, into a bad row."""
+) -> FileUnit:
+    """Make a unit that turns UnreadableData, from its generator or its batches, into a bad row."""
 
-    def call(chunk: Chunk) -> Batch | LongText:
+    def call(batch: LazyBatch) -> Batch | LongText:
         try:
-            return chunk()
+            return batch()
         except UnreadableData as error:
             return fault_batch(str(error))
 
-    def safely() -> Iterator[Chunk]:
+    def safely() -> Iterator[LazyBatch]:
         try:
-            for chunk in chunks():
-                yield partial(call, chunk)
+            for batch in batches():
+                yield partial(call, batch)
         except UnreadableData as error:
             yield partial(fault_batch, str(error))
 
-    return Piece(safely, source_bytes, prefetch, rows)
+    return FileUnit(safely, source_bytes, prefetch, rows)

@@ -12,10 +12,10 @@ from prep.engine.manifest import digest, portable
 from prep.engine.phases import OrderedUnit, Position
 from prep.engine.schedule import in_order
 from prep.stores.retry import Scope
-from prep.text.batch import Batch, ColumnChoice, LongText, Piece, ReadOptions, RowNumbering, UnreadableData
+from prep.text.batch import Batch, ColumnChoice, FileUnit, LongText, ReadOptions, RowNumbering, UnreadableData
 from prep.text.columns import normalise_name
 from prep.text.prefetch import SMALL_FILE, HeadPrefetch, PrefetchWindow
-from prep.text.readers.detect import SourceChoice, UnclearColumn, choose_for_source, pieces
+from prep.text.readers.detect import SourceChoice, UnclearColumn, choose_for_source, units_of
 from prep.text.records import CHAT_COLUMNS
 from prep.text.source import SourceFile
 
@@ -145,7 +145,7 @@ class Corpus:
         reached, skipped = (RowPosition(), 0), 0
         for index, file in enumerate(self.files[:stop]):
             first = skipped
-            for number, piece in enumerate(pieces(file, self.options)):
+            for number, piece in enumerate(units_of(file, self.options)):
                 reached = RowPosition(index, skipped - first, number), skipped
                 if piece.rows is None or skipped + piece.rows > count:
                     return reached
@@ -169,7 +169,7 @@ class Corpus:
                         remote,
                         piece.prefetch,
                     )
-                    for i, piece in enumerate(pieces(self._open(heads, group[0]), self.options))
+                    for i, piece in enumerate(units_of(self._open(heads, group[0]), self.options))
                 ]
             for unit in found:
                 size -= unit.source_bytes
@@ -218,8 +218,8 @@ class Corpus:
         heads = HeadPrefetch(self.files, group.stop)
         try:
             for file in group:
-                found = pieces(self._open(heads, file), self.options)
-                for chunk in itertools.chain.from_iterable(piece.chunks() for piece in found):
+                found = units_of(self._open(heads, file), self.options)
+                for chunk in itertools.chain.from_iterable(piece.batches() for piece in found):
                     rows = [(file, batch := chunk())]
                     if held and (isinstance(batch, LongText) or size >= _PACK_BYTES):
                         yield held.copy
@@ -234,8 +234,8 @@ class Corpus:
             yield held.copy
 
 
-def _tagged(file: int, piece: Piece) -> Callable[[], Iterator[Callable[[], Rows]]]:
-    return lambda: (functools.partial(lambda chunk: [(file, chunk())], chunk) for chunk in piece.chunks())
+def _tagged(file: int, piece: FileUnit) -> Callable[[], Iterator[Callable[[], Rows]]]:
+    return lambda: (functools.partial(lambda chunk: [(file, chunk())], chunk) for chunk in piece.batches())
 
 
 def _groups(files: Sequence[SourceFile]) -> list[range]:

@@ -66,7 +66,7 @@ class _Found(NamedTuple):
 
 
 @dataclass
-class Source:
+class DatasetFiles:
     """The files that the `dataset` keys name."""
 
     files: list[SourceFile] = field(default_factory=list)
@@ -149,14 +149,14 @@ class Dataset:
         names = [part for part in path.replace(os.sep, "/").split("/") if part and "*" not in part]
         return names[-1].partition(".")[0] if names else ""
 
-    def resolve(self, job: Job, pins: Mapping[str, str], any_split: bool = False) -> Source:
+    def resolve(self, job: Job, pins: Mapping[str, str], any_split: bool = False) -> DatasetFiles:
         """Find the files, and refuse a source that has others. `any_split` lets held-out files pass."""
         if not self.path:
             raise SettingsError("Say what to read, as in dataset.path=my/corpus.")
         hub_keys = [name for name in ("name", "split", "revision") if getattr(self, name)]
         if hub_keys and not any(map(is_hub_dataset, self.path)):
             raise SettingsError(f"dataset.{hub_keys[0]} is for hub datasets, and dataset.path names none.")
-        source, exclusion = Source(), Exclusion(self.exclude)
+        source, exclusion = DatasetFiles(), Exclusion(self.exclude)
         for local, paths in itertools.groupby(self.path, lambda p: "://" not in p and not is_hub_id(p)):
             if local:
                 source.files += (files := find_files(list(paths), job.out, exclusion, job.task))

@@ -7,11 +7,11 @@ from prep.core.signatures import Signature
 
 
 @dataclass(frozen=True)
-class Format:
+class TextFormat:
     description: str
     """Completes "it is ..." in an error."""
     reader: str = ""
-    """`module:function`, from `Content` and `ReadOptions` to pieces. It is imported when first used."""
+    """`module:function`, from `Content` and `ReadOptions` to units. It is imported when first used."""
     suffixes: tuple[str, ...] = ()
     magic: bytes = b""
     """A pattern for the first bytes, after decompression. A match counts for more than the suffix."""
@@ -25,43 +25,45 @@ class Format:
 
 
 FORMATS = {
-    "lfs": Format("only a Git LFS pointer", magic=Signature.LFS_POINTER.pattern, remedy="run `git lfs pull`"),
-    "zip": Format(
+    "lfs": TextFormat(
+        "only a Git LFS pointer", magic=Signature.LFS_POINTER.pattern, remedy="run `git lfs pull`"
+    ),
+    "zip": TextFormat(
         "a zip archive or a spreadsheet", magic=Signature.ZIP.pattern, remedy="unpack it, or export it as CSV"
     ),
-    "tar": Format("a tar archive", magic=Signature.TAR.pattern, remedy="unpack it and name the folder"),
-    "pdf": Format("a PDF", magic=Signature.PDF.pattern, remedy="extract its text first"),
-    "warc": Format(
+    "tar": TextFormat("a tar archive", magic=Signature.TAR.pattern, remedy="unpack it and name the folder"),
+    "pdf": TextFormat("a PDF", magic=Signature.PDF.pattern, remedy="extract its text first"),
+    "warc": TextFormat(
         "an archive of web pages (WARC, WET or ARC), which prep does not read",
         magic=rb"\s*(WARC/\d+\.\d+\r?\n|filedesc://)",
         remedy="extract the pages' text to parquet or JSON Lines",
     ),
-    "parquet": Format(
+    "parquet": TextFormat(
         "parquet",
-        "prep.text.readers.tables:parquet_pieces",
+        "prep.text.readers.tables:parquet_units",
         ("parquet", "pq", "parq"),
         Signature.PARQUET.pattern,
         has_parquet_footer=True,
         hub_builder="parquet",
     ),
-    "arrow": Format(
+    "arrow": TextFormat(
         "Arrow",
-        "prep.text.readers.tables:arrow_pieces",
+        "prep.text.readers.tables:arrow_units",
         ("arrow", "arrows", "feather", "ipc"),
         Signature.ARROW_FILE.pattern + b"|" + Signature.ARROW_STREAM.pattern,
         hub_builder="arrow",
     ),
-    "json": Format(
+    "json": TextFormat(
         "JSON",
-        "prep.text.readers.json:json_pieces",
+        "prep.text.readers.json:json_units",
         ("jsonl", "ndjson", "jsonlines", "json"),
         hub_builder="json",
     ),
-    "csv": Format("CSV", "prep.text.readers.csv:csv_pieces", ("csv",), hub_builder="csv"),
-    "tsv": Format("TSV", "prep.text.readers.csv:tsv_pieces", ("tsv", "tab")),
-    "text": Format(
+    "csv": TextFormat("CSV", "prep.text.readers.csv:csv_units", ("csv",), hub_builder="csv"),
+    "tsv": TextFormat("TSV", "prep.text.readers.csv:tsv_units", ("tsv", "tab")),
+    "text": TextFormat(
         "plain text",
-        "prep.text.readers.plain:plain_pieces",
+        "prep.text.readers.plain:plain_units",
         ("txt", "text", "md", "markdown", "rst"),
         has_columns=False,
         hub_builder="text",
@@ -85,12 +87,12 @@ def suffixes_of(name: str) -> tuple[str, str]:
     return parts[-1] if parts else "", compression
 
 
-def format_of(name: str) -> Format | None:
+def format_of(name: str) -> TextFormat | None:
     """Return the format that a file's name suggests."""
     return _BY_SUFFIX.get(suffixes_of(name)[0])
 
 
-def format_by_magic(head: bytes) -> Format | None:
+def format_by_magic(head: bytes) -> TextFormat | None:
     """Return the first format whose magic bytes a file starts with."""
     return next((each for each in FORMATS.values() if each.magic and re.match(each.magic, head)), None)
 

@@ -14,15 +14,15 @@ HEAD = 1 << 16
 SMALL_FILE = 256 << 10
 _GAP = 64 << 10
 """Ranges this close to each other are fetched in one request."""
-_PIECE_BYTES = 32 << 20
-"""The most that is prefetched of one piece. The rest is fetched as it is read."""
+_UNIT_BYTES = 32 << 20
+"""The most that is prefetched of one unit. The rest is fetched as it is read."""
 _WINDOW_BYTES = 128 << 20
-_WINDOW_PIECES = 24
+_WINDOW_UNITS = 24
 _FILES_AHEAD = 16
 
 
-class PiecePrefetch:
-    """Prefetches the byte ranges of one piece."""
+class UnitPrefetch:
+    """Prefetches the byte ranges of one unit."""
 
     def __init__(self, file: SourceFile, ranges: Callable[[], Iterable[tuple[int, int]]]) -> None:
         self._file, self._ranges = file, ranges
@@ -38,11 +38,11 @@ class PiecePrefetch:
                 joined[-1][1] = max(joined[-1][1], end)
             else:
                 joined.append([start, end])
-        fetches = [file.remote.fetch(start, min(end - start, _PIECE_BYTES)) for start, end in joined]
+        fetches = [file.remote.fetch(start, min(end - start, _UNIT_BYTES)) for start, end in joined]
         self._begun = replace(file, fetched=(*fetches, *file.fetched))
 
     def take(self) -> SourceFile:
-        """Return the file with its fetched ranges, and release them here: the piece outlives its reading."""
+        """Return the file with its fetched ranges, and release them here: the unit outlives its reading."""
         self.begin()
         file, self._begun = self._begun or self._file, None
         return file
@@ -86,7 +86,7 @@ def _fetch_head(remote: RemoteFile, parquet: bool) -> tuple[Fetch, ...]:
     tail = remote.fetch(remote.size - HEAD, HEAD)
     last = tail.call.result()[-8:]
     start = remote.size - 8 - int.from_bytes(last[:4], "little")
-    if last[4:] == b"PAR1" and max(0, tail.start - _PIECE_BYTES) < start < tail.start:
+    if last[4:] == b"PAR1" and max(0, tail.start - _UNIT_BYTES) < start < tail.start:
         return head, tail, remote.fetch(start, tail.start - start)
     return head, tail
 
@@ -142,8 +142,8 @@ class PrefetchWindow(Generic[U]):
     def _has_room(self, size: int) -> bool:
         sizes = [*self._sizes, size]
         return len(sizes) <= self._workers or (
-            len(sizes) <= self._workers + _WINDOW_PIECES
-            and sum(min(each, _PIECE_BYTES) for each in sizes[self._workers :]) <= _WINDOW_BYTES
+            len(sizes) <= self._workers + _WINDOW_UNITS
+            and sum(min(each, _UNIT_BYTES) for each in sizes[self._workers :]) <= _WINDOW_BYTES
             and self._scope.allows(sum(sizes))
         )
 

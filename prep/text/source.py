@@ -11,7 +11,7 @@ from prep.core.errors import InputError, InputUnavailable
 from prep.core.names import printable
 from prep.engine.manifest import FileEntry, Manifest
 from prep.stores.files import Fetch, Input, RemoteFile, read_range, without_query
-from prep.text.formats import Format, format_of
+from prep.text.formats import TextFormat, format_of
 
 DATASET_FLAG = "dataset"
 """True in the `info` of each file that belongs to the artifact's dataset."""
@@ -19,6 +19,8 @@ TEXT_COLUMN_KEY = b"prep.text_column"
 """The parquet schema metadata that names the text column."""
 CHAT_COLUMN_KEY = b"prep.chat_column"
 """In its place, where the rows were read as chats."""
+AS_TEXT_KEY = b"prep.as_text"
+"""The schema metadata that lists, as JSON, the columns whose values share no type and became text."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class SourceFile:
         return os.path.basename(without_query(self.path))
 
     @property
-    def format(self) -> Format | None:
+    def format(self) -> TextFormat | None:
         """Return the format that the file's name suggests. Its content may show another."""
         return format_of(self.name)
 

@@ -20,7 +20,7 @@ from prep.text.readers import framing
 
 @pytest.fixture
 def small_units(monkeypatch):
-    monkeypatch.setattr(framing, "CHUNK", 20_000)
+    monkeypatch.setattr(framing, "BATCH_BYTES", 20_000)
     monkeypatch.setattr(corpus, "SMALL_FILE", 0)
     monkeypatch.setattr(scan, "BLOCK_BYTES", 50_000)
     monkeypatch.setattr(scan, "PART_BYTES", 25_000)

@@ -242,7 +242,7 @@ def shrink_units():
 
     stream.CHECKPOINT_SECONDS = feed.PART_SECONDS = corpus.SMALL_FILE = 0
     sample_parts.PART_SECONDS = 0
-    framing.CHUNK = 1000
+    framing.BATCH_BYTES = 1000
     reading.PIECE = 600
     scan.BLOCK_BYTES, scan.PART_ROWS = 1500, 1
     splits.SHARD_TOKENS, splits.SHARD_ROWS = 0, 4

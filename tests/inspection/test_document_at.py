@@ -34,7 +34,7 @@ def indexed(monkeypatch):
     """Scale everything down, so that a small artifact has many pieces, blocks and index entries."""
     monkeypatch.setattr(offset_index, "STEP", 500)
     monkeypatch.setattr(train_documents, "BLOCK", 30)
-    monkeypatch.setattr(framing, "CHUNK", 3000)
+    monkeypatch.setattr(framing, "BATCH_BYTES", 3000)
     monkeypatch.setattr(corpus, "SMALL_FILE", 3000)
     monkeypatch.setattr(corpus, "_PACK_BYTES", 4000)
 
@@ -126,7 +126,7 @@ def test_the_offset_counts_the_ids_as_the_trainer_sees_them(format, token, shard
 
 @pytest.mark.parametrize("keys", [{"val_tokens": 0}, {"val_every": 1}, {"val_every": 2, "tokens": 4000}, {}])
 def test_parquet_row_groups_before_the_document_are_not_read(keys, monkeypatch):
-    monkeypatch.setattr(framing, "CHUNK", 3000)
+    monkeypatch.setattr(framing, "BATCH_BYTES", 3000)
     files = {f"in/{n}.parquet": ROWS[200 * n :][:200] for n in range(3)}
     for name, rows in files.items():
         write_parquet(name, rows, group=20)

@@ -35,7 +35,7 @@ def test_every_format_holds_the_same_documents_however_it_was_interrupted(format
     assert {split: documents("out", split, format) for split in ("train", "val")} == cut_documents(
         ROWS, 40_000, **CUT
     )
-    monkeypatch.setattr(framing, "CHUNK", 9000)
+    monkeypatch.setattr(framing, "BATCH_BYTES", 9000)
     monkeypatch.setattr(stream, "CHECKPOINT_SECONDS", 0)
     with pytest.raises(PrepError, match="allow_short"):
         tokenize("in.jsonl", "resumed", tokens="1B", **keys)

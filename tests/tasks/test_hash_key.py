@@ -23,7 +23,7 @@ BLOCK = 3000
 @pytest.fixture(autouse=True)
 def source(monkeypatch):
     monkeypatch.setattr(hashes, "BLOCK", BLOCK)
-    monkeypatch.setattr(framing, "CHUNK", 5000)
+    monkeypatch.setattr(framing, "BATCH_BYTES", 5000)
     monkeypatch.setattr(stream, "CHECKPOINT_SECONDS", 0)
     write_jsonl("in/a.jsonl", texts(600))
 

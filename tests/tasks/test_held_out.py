@@ -26,7 +26,7 @@ HELD = [*ROWS[100:400:10], *(f"Held out, number {number}." for number in range(3
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    monkeypatch.setattr(framing, "CHUNK", 3000)
+    monkeypatch.setattr(framing, "BATCH_BYTES", 3000)
     monkeypatch.setattr(stream, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(held_out, "IN_MEMORY", 150)
 

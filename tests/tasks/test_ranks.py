@@ -25,7 +25,7 @@ ROWS = texts(6000)
 
 @pytest.fixture
 def source(monkeypatch):
-    monkeypatch.setattr(framing, "CHUNK", 10_000)
+    monkeypatch.setattr(framing, "BATCH_BYTES", 10_000)
     monkeypatch.setattr(corpus, "SMALL_FILE", 0)
     write_parquet("in/0.parquet", [None, *ROWS[1:2000]], group=100)
     write_jsonl("in/1.jsonl", ROWS[2000:4000])

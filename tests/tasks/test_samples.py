@@ -290,7 +290,7 @@ def rendered(monkeypatch):
     )
     monkeypatch.setattr("prep.inference.rendering._SLICE_ROWS", 2)
     monkeypatch.setattr("prep.inference.sample_parts.PART_SECONDS", 0)
-    monkeypatch.setattr("prep.text.readers.framing.CHUNK", 500)
+    monkeypatch.setattr("prep.text.readers.framing.BATCH_BYTES", 500)
     return seen
 
 

@@ -52,7 +52,7 @@ def chats():
 
 @pytest.fixture
 def small_units(monkeypatch):
-    monkeypatch.setattr(framing, "CHUNK", 3000)
+    monkeypatch.setattr(framing, "BATCH_BYTES", 3000)
     monkeypatch.setattr(rendering, "_BATCH_ROWS", 4)
     monkeypatch.setattr(splits, "SHARD_TOKENS", 0)
     monkeypatch.setattr(splits, "SHARD_ROWS", 12)
@@ -289,7 +289,7 @@ def test_bytes_do_not_depend_on_workers_ranks_or_chunks(chats, small_units, monk
     sft("one", workers=1, **KEYS)
     for rank in 2, 0, 1:
         sft("ranks", layout={"rank": rank, "world_size": 3}, **KEYS)
-    monkeypatch.setattr(framing, "CHUNK", 2000)
+    monkeypatch.setattr(framing, "BATCH_BYTES", 2000)
     monkeypatch.setattr(rendering, "BYTES_PER_PROCESS", Path("chats.jsonl").stat().st_size * 2 // 3)
     started, start = [], subprocess.Popen
     monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[-1])

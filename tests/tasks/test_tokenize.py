@@ -20,7 +20,7 @@ from tests.corpora import EOT, contents, expected, gpt2, texts, tokenize, write_
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(framing, "CHUNK", 20_000)
+    monkeypatch.setattr(framing, "BATCH_BYTES", 20_000)
     monkeypatch.setattr(stream, "CHECKPOINT_SECONDS", 0)
 
 

@@ -1,10 +1,10 @@
-"""Reads a file through the readers, calling its chunks in reverse to show that their order does not matter."""
+"""Reads a file through the readers, calling its batches in reverse to show that their order does not matter."""
 
 from dataclasses import dataclass, field
 
 from prep.text.batch import LongText, ReadOptions
 from prep.text.files import find_files
-from prep.text.readers.detect import pieces
+from prep.text.readers.detect import units_of
 
 
 @dataclass
@@ -12,7 +12,7 @@ class Read:
     texts: list = field(default_factory=list)
     faults: list = field(default_factory=list)
     """(row, line from 1 or None, cause)"""
-    chunks: int = 0
+    batches: int = 0
     source_bytes: int = 0
 
 
@@ -20,9 +20,9 @@ def read(path, content=None, **options):
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
     (file,) = find_files([str(path)])
-    chunks = [chunk for piece in pieces(file, ReadOptions(**options)) for chunk in piece.chunks()]
-    result, lines = Read(chunks=len(chunks)), 0
-    for batch in reversed([chunk() for chunk in reversed(chunks)]):
+    batches = [batch for unit in units_of(file, ReadOptions(**options)) for batch in unit.batches()]
+    result, lines = Read(batches=len(batches)), 0
+    for batch in reversed([batch() for batch in reversed(batches)]):
         result.source_bytes += batch.source_bytes
         if isinstance(batch, LongText):
             result.texts.append(batch)

@@ -99,8 +99,8 @@ def test_plain_text_has_one_column(document, rows):
     assert batch.columns.to_pydict() == {"text": rows}
 
 
-def test_ids_count_the_rows_of_each_file_across_chunks(monkeypatch):
-    monkeypatch.setattr(framing, "CHUNK", 100)
+def test_ids_count_the_rows_of_each_file_across_batches(monkeypatch):
+    monkeypatch.setattr(framing, "BATCH_BYTES", 100)
     rows = [[f"{file} {row}" for row in range(50)] for file in range(4)]
     write_jsonl("0.jsonl", rows[0])
     pq.write_table(pa.table({"text": rows[1]}), "1.parquet", row_group_size=7)

@@ -1,4 +1,4 @@
-"""However a file is cut into blocks and chunks, it gives back the rows that were written."""
+"""However a file is cut into blocks and batches, it gives back the rows that were written."""
 
 import csv
 import gzip
@@ -29,7 +29,7 @@ def folder(tmp_path_factory):
 def cut_every(size):
     text = Content.text
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(framing, "CHUNK", size)
+        patch.setattr(framing, "BATCH_BYTES", size)
         patch.setattr(framing, "OVERLAP", 3)
         patch.setattr(Content, "text", lambda self, counter, _=0: text(self, counter, size))
         yield
@@ -76,7 +76,7 @@ def test_lines_and_paragraphs(folder, paragraphs, size, windows):
 
 
 @pytest.mark.parametrize("size", [1, 7, 1000])
-def test_a_fault_keeps_its_row_and_line_across_chunks(tmp_path, size):
+def test_a_fault_keeps_its_row_and_line_across_batches(tmp_path, size):
     with cut_every(size):
         lines = read(tmp_path / "a.jsonl", '{"text":"a"}\n\n{"text":\n{"text":"b"}\n')
         table = read(tmp_path / "a.csv", 'id,text\n1,"a\nb"\n\n2,x,y\n3,c\n')

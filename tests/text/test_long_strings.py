@@ -44,7 +44,7 @@ def line(rng):
 @pytest.mark.parametrize("where", [None, "n == 1", "meta != 'aaa'"])
 def test_taking_long_strings_out_changes_no_text_and_no_message(where, tmp_path, monkeypatch):
     options = {"column": "text", "where": where and parse_where(where)}
-    monkeypatch.setattr(framing, "CHUNK", 500)
+    monkeypatch.setattr(framing, "BATCH_BYTES", 500)
     monkeypatch.setattr(reader, "LONG_STRING", 8)
     for seed in range(12):
         rng = random.Random(seed)

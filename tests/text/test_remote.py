@@ -65,15 +65,15 @@ def test_a_row_group_is_one_request_for_the_text_alone(root):
     assert server.sent < 0.52 * (root / "a.parquet").stat().st_size
 
 
-@pytest.mark.parametrize(("demand", "pieces"), [(0, 2), (None, 15)])
-def test_fetching_runs_as_far_ahead_as_the_demand(root, demand, pieces):
+@pytest.mark.parametrize(("demand", "units"), [(0, 2), (None, 15)])
+def test_fetching_runs_as_far_ahead_as_the_demand(root, demand, units):
     with (
         FileServer(root) as server,
         closing(results(find_url(f"{server.url}/a.parquet", {}), demand)) as found,
     ):
         next(found)
         time.sleep(0.7)
-        assert len(server.requests) == pieces + 3
+        assert len(server.requests) == units + 3
 
 
 def test_many_small_files_keep_their_order():

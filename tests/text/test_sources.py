@@ -264,9 +264,9 @@ def test_a_document_that_only_resembles_one_is_read(tmp_path, name, content):
 
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
 def test_lines_of_endoftext_divide_a_text_file(tmp_path, monkeypatch, end):
-    monkeypatch.setattr(framing, "CHUNK", 300_000)
+    monkeypatch.setattr(framing, "BATCH_BYTES", 300_000)
     stories = [f"Story {n}.\n\nThe end{'.' * (n % 50)}" for n in range(40_000)]
     content = "\n<|endoftext|>\n".join(["", *stories]).replace("\n", end).encode()
     result = read(tmp_path / "a.txt", content + f"{end}<|endoftext|>{end}".encode() + b"\xff")
-    assert result.texts == [*stories, None] and result.chunks > 1
+    assert result.texts == [*stories, None] and result.batches > 1
     assert result.faults[0][:2] == (len(stories), content.count(b"\n") + 3)

@@ -59,15 +59,15 @@ def test_a_cut_off_table_ends_in_a_fault(path):
     assert result.texts[-1] is None and "cut off" in result.faults[0][2]
 
 
-def test_a_huge_row_group_comes_in_several_chunks(path):
+def test_a_huge_row_group_comes_in_several_batches(path):
     texts = [str(i) for i in range(40_000)]
     result = read(write(path, texts, rows=len(texts)))
-    assert result.texts == texts and result.chunks > 5
+    assert result.texts == texts and result.batches > 5
 
 
 def test_tiny_row_groups_are_joined(tmp_path):
     result = read(path := write(tmp_path / "a.parquet", TEXTS * 10, rows=1))
-    assert (result.chunks, result.source_bytes) == (1, path.stat().st_size)
+    assert (result.batches, result.source_bytes) == (1, path.stat().st_size)
 
 
 def test_a_damaged_footer_gives_the_rows_or_a_fault_and_never_aborts(tmp_path):

@@ -91,7 +91,7 @@ def test_the_bytes_do_not_depend_on_the_batches(small_files, monkeypatch):
     languages = pa.array([f"l{n % 40}" for n in range(300)]).dictionary_encode()
     table = pa.table({"text": ROWS, "lang": languages, "words": [row.split() for row in ROWS]})
     for size in 300, 7:
-        monkeypatch.setattr(framing, "CHUNK", size * 300)
+        monkeypatch.setattr(framing, "BATCH_BYTES", size * 300)
         pq.write_table(table, "a.parquet", row_group_size=size)
         sift("a.parquet", f"out{size}", keep=lambda row: row % 3)
     assert contents("out300") == contents("out7")

@@ -13,7 +13,7 @@ from prep.core.secrets import redact
 from prep.core.settings import is_hub_id, keys_of, list_of, parse_settings, set_of, text
 from prep.engine.plan import Job
 from prep.stores.files import Input, without_query
-from prep.text.dataset import Dataset, Source
+from prep.text.dataset import Dataset, DatasetFiles
 from prep.text.hub_datasets import NoSuchSplit
 from prep.text.source import SourceFile
 
@@ -95,7 +95,7 @@ def resolve_benchmarks(
     return Benchmarks(listed, list(dict.fromkeys(inputs)))
 
 
-def _resolve(dataset: Dataset, job: Job, pins: Mapping[str, str]) -> Source:
+def _resolve(dataset: Dataset, job: Job, pins: Mapping[str, str]) -> DatasetFiles:
     try:
         if dataset.split or not _hub_id(dataset):
             return dataset.resolve(job, pins, any_split=True)

@@ -14,7 +14,7 @@ from prep.core.names import printable, some
 from prep.core.secrets import redact
 from prep.text.batch import Batch, ReadOptions
 from prep.text.columns import normalise_name
-from prep.text.readers.detect import pieces
+from prep.text.readers.detect import units_of
 from prep.text.records import CHAT_COLUMNS, ROLES
 from prep.text.source import SourceFile
 
@@ -243,6 +243,6 @@ def _open(file: SourceFile, columns: Sequence[str]) -> tuple[Iterator[Batch], bo
 
 def _start(file: SourceFile, column: str | None, chats: bool = False) -> tuple[list[Batch], Iterator[Batch]]:
     options = ReadOptions(column, "line", chats=chats, all_columns=True)
-    read = (chunk() for piece in pieces(file, options) for chunk in piece.chunks())
+    read = (read() for unit in units_of(file, options) for read in unit.batches())
     batches = (each if isinstance(each, Batch) else each.load() for each in read)
     return list(itertools.islice(batches, 1)), batches

@@ -20,7 +20,7 @@ from prep.core.arrays import Array
 from prep.core.names import some
 from prep.core.ragged import arrow_bytes
 from prep.text import arrow
-from prep.text.batch import Batch, Chunk, Piece, ReadOptions, UnreadableData, catching_piece
+from prep.text.batch import Batch, FileUnit, LazyBatch, ReadOptions, UnreadableData, catching_unit
 from prep.text.columns import NUMERALS, STRING, Column, choose, normalise_name
 from prep.text.prefetch import HEAD
 from prep.text.readers import filters, framing
@@ -182,12 +182,12 @@ def _header(dialect: Dialect, rows: list[list[str]], index: int) -> CsvHeader:
     return CsvHeader(dialect, columns, index + 1, sum(map(bool, map(_count, rows[:index]))))
 
 
-def csv_pieces(content: Content, options: ReadOptions, separator: str = ",") -> list[Piece]:
+def csv_units(content: Content, options: ReadOptions, separator: str = ",") -> list[FileUnit]:
     # The header tells how rows end: a file with CR alone may still have LF inside its quotes.
     if re.match(rb"[^\r\n]*\r+[^\r\n]", content.head):
         content = replace(content, bare_cr=True)
 
-    def chunks() -> Iterator[Chunk]:
+    def batches() -> Iterator[LazyBatch]:
         header = find_header(*_head(content), separator, options.column)
         if header is None:
             return
@@ -197,11 +197,11 @@ def csv_pieces(content: Content, options: ReadOptions, separator: str = ",") -> 
             if skip:
                 skip = max(0, skip - len(header.dialect.breaks(frame)[0]))
 
-    return [catching_piece(chunks, content.file.size)]
+    return [catching_unit(batches, content.file.size)]
 
 
-def tsv_pieces(content: Content, options: ReadOptions) -> list[Piece]:
-    return csv_pieces(content, options, "\t")
+def tsv_units(content: Content, options: ReadOptions) -> list[FileUnit]:
+    return csv_units(content, options, "\t")
 
 
 def _head(content: Content) -> tuple[bytes, bool]:

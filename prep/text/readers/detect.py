@@ -15,8 +15,8 @@ from prep.core.errors import InputError
 from prep.core.names import printable, some
 from prep.core.secrets import redact
 from prep.core.signatures import Signature
-from prep.text.batch import Batch, ColumnChoice, Piece, ReadOptions, UnreadableData, fault_batch
-from prep.text.formats import FORMATS, Format, format_by_magic, is_code, suffixes_of
+from prep.text.batch import Batch, ColumnChoice, FileUnit, ReadOptions, UnreadableData, fault_batch
+from prep.text.formats import FORMATS, TextFormat, format_by_magic, is_code, suffixes_of
 from prep.text.prose import holds_text, is_text_name, looks_like_header, normalise_name
 from prep.text.readers.framing import Content
 from prep.text.source import SourceFile
@@ -41,23 +41,23 @@ _HEADER = re.compile(rb'"?[A-Za-z_][\w.-]*"?(?:([,;\t|])"?[A-Za-z_][\w.-]*"?)(?:
 _JSON = re.compile(rb'\s*(?:\[\s*)?\{\s*"|\s*\[\s*"')
 
 
-def pieces(file: SourceFile, options: ReadOptions) -> Sequence[Piece]:
-    """Divide a file into pieces, reading only its head or footer. An unreadable file is one bad row."""
+def units_of(file: SourceFile, options: ReadOptions) -> Sequence[FileUnit]:
+    """Divide a file into units, reading only its head or footer. An unreadable file is one bad row."""
     if options.where:
         options = replace(options, where=replace(options.where, file=file.path))
     if file.streamed:
-        from prep.text.readers.tables import streamed_piece
+        from prep.text.readers.tables import streamed_unit
 
-        return [streamed_piece(file, file.streamed, options)]
+        return [streamed_unit(file, file.streamed, options)]
     try:
         content = Content.of(file)
         return list(pkgutil.resolve_name(_format(content, options).reader)(content, options))
     except UnreadableData as error:
-        chunk = partial(fault_batch, str(error), file.size)
-        return [Piece(lambda: iter([chunk]), file.size)]
+        batch = partial(fault_batch, str(error), file.size)
+        return [FileUnit(lambda: iter([batch]), file.size)]
 
 
-def _format(content: Content, options: ReadOptions) -> Format:
+def _format(content: Content, options: ReadOptions) -> TextFormat:
     """Tell a file's format by its magic bytes, or else its name, or else its first line."""
     file, head, named = content.file, content.head, content.file.format
     if found := format_by_magic(head):
@@ -123,7 +123,7 @@ def _sniff(head: bytes, options: ReadOptions) -> str:
     return "csv" if options.column or (is_header and "text" in names) else "text"
 
 
-_VALUES, _CHUNKS, _FILES = 100, 8, 8
+_VALUES, _BATCHES, _FILES = 100, 8, 8
 
 
 class UnclearColumn(InputError):
@@ -164,8 +164,8 @@ def _choice_of(file: SourceFile, options: ReadOptions) -> ColumnChoice | None:
         raise _ColumnFound(column)
 
     try:
-        for piece in pieces(file, replace(options, on_choice=stop))[:1]:
-            next(piece.chunks(), None)
+        for unit in units_of(file, replace(options, on_choice=stop))[:1]:
+            next(unit.batches(), None)
     except _ColumnFound as found:
         return cast(ColumnChoice, found.args[0])
     return None
@@ -177,9 +177,9 @@ def _first_values(files: Sequence[SourceFile], name: str, options: ReadOptions) 
     for index, file in enumerate(files):
         if values or (index and ((column := _choice_of(file, options)) is None or column.name != name)):
             break
-        chunks = itertools.chain.from_iterable(piece.chunks() for piece in pieces(file, options))
-        for chunk in itertools.islice(chunks, _CHUNKS):
-            if isinstance(batch := chunk(), Batch):
+        batches = itertools.chain.from_iterable(unit.batches() for unit in units_of(file, options))
+        for read in itertools.islice(batches, _BATCHES):
+            if isinstance(batch := read(), Batch):
                 texts = (text for each in batch.texts if (text := each.as_py()) and not text.isspace())
                 values += itertools.islice(texts, _VALUES - len(values))
             if len(values) == _VALUES:

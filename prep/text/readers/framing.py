@@ -21,8 +21,8 @@ from isal import igzip_lib
 from prep.core.arrays import Array
 from prep.core.signatures import Signature
 from prep.text.arrow import is_valid, string_array
-from prep.text.batch import NOT_UTF8, Batch, Chunk, Fault, Piece, UnreadableData, catching_piece
-from prep.text.prefetch import HEAD, PiecePrefetch
+from prep.text.batch import NOT_UTF8, Batch, Fault, FileUnit, LazyBatch, UnreadableData, catching_unit
+from prep.text.prefetch import HEAD, UnitPrefetch
 from prep.text.source import SourceFile
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ R = TypeVar("R")
 Decode = Callable[[bytes, int], Batch]
 """Parses a frame. The second argument is the number of stored bytes that the frame came from."""
 
-CHUNK = 4 << 20
+BATCH_BYTES = 4 << 20
 READ_BYTES = 1 << 20
 ROW_LIMIT = 1 << 30
 OVERLAP = 1 << 16
@@ -194,7 +194,7 @@ def frames(
 
     `boundary` returns the end of the last whole row in data that starts with a row, or 0 if there is none.
     """
-    size = size or CHUNK
+    size = size or BATCH_BYTES
     held, wanted = io.BytesIO(), size  # its `getvalue` does not copy, so a long row is in memory once
     try:
         for block in blocks:
@@ -227,36 +227,36 @@ def _take(held: io.BytesIO, end: int) -> bytes:
     return frame
 
 
-def serial_piece(
+def serial_unit(
     content: Content, cut: Callable[[Iterator[bytes]], Iterable[bytes]], decode: Decode
-) -> Piece:
-    """Make the whole file one piece. `cut` splits its text into frames."""
+) -> FileUnit:
+    """Make the whole file one unit. `cut` splits its text into frames."""
 
-    def chunks() -> Iterator[Chunk]:
+    def batches() -> Iterator[LazyBatch]:
         counter = ByteCounter()
         for frame in cut(content.text(counter)):
             yield partial(decode, frame, counter.take())
         if counter.count:
             yield partial(decode, b"", counter.take())
 
-    return catching_piece(chunks, content.file.size)
+    return catching_unit(batches, content.file.size)
 
 
-def line_pieces(content: Content, decode: Decode) -> list[Piece]:
-    """Divide a file with one row per line into byte ranges, or into one piece if it cannot be seeked."""
+def line_units(content: Content, decode: Decode) -> list[FileUnit]:
+    """Divide a file with one row per line into byte ranges, or into one unit if it cannot be seeked."""
     if not content.seekable:
-        return [serial_piece(content, partial(frames, boundary=last_line), decode)]
+        return [serial_unit(content, partial(frames, boundary=last_line), decode)]
 
-    def piece(start: int, end: int) -> Piece:
-        ahead = PiecePrefetch(content.file, lambda: [(max(0, start - 1), end + OVERLAP)])
+    def unit(start: int, end: int) -> FileUnit:
+        ahead = UnitPrefetch(content.file, lambda: [(max(0, start - 1), end + OVERLAP)])
 
-        def chunk() -> Batch:
+        def batch() -> Batch:
             return decode(_lines_from(replace(content, file=ahead.take()), start, end), end - start)
 
-        return catching_piece(lambda: [chunk], end - start, ahead.begin)
+        return catching_unit(lambda: [batch], end - start, ahead.begin)
 
     size = content.file.size
-    return [piece(start, min(start + CHUNK, size)) for start in range(0, size, CHUNK)]
+    return [unit(start, min(start + BATCH_BYTES, size)) for start in range(0, size, BATCH_BYTES)]
 
 
 def _lines_from(content: Content, start: int, end: int) -> bytes:
@@ -274,7 +274,7 @@ def _lines_from(content: Content, start: int, end: int) -> bytes:
         return data[first:stop]
     lines, position = io.BytesIO(), offset + len(data)
     lines.write(data[first:])
-    while not stop and (data := content.file.read(position, CHUNK)):
+    while not stop and (data := content.file.read(position, BATCH_BYTES)):
         stop = data.find(b"\n") + 1
         position += lines.write(data[: stop or None])
         if position - end > ROW_LIMIT:

@@ -1,4 +1,8 @@
-"""Reads JSON Lines and JSON arrays. Arrow parses the frames that are well formed, and Python the others."""
+"""Reads JSON Lines and JSON arrays. Arrow parses the frames that are well formed, and Python the others.
+
+Below the reader stand three of its steps: rewriting an array as lines, taking very long strings out of a frame,
+and converting whole rows to Arrow columns.
+"""
 
 import codecs
 import io
@@ -6,9 +10,9 @@ import itertools
 import json
 import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -19,17 +23,18 @@ import pyarrow.json as pj
 
 from prep.core.names import printable, some
 from prep.text import arrow
-from prep.text.batch import Batch, Piece, ReadOptions, UnreadableData
+from prep.text.batch import Batch, FileUnit, ReadOptions, UnreadableData
 from prep.text.columns import NESTING, NULL, RECORDS, STRING, Column, choose, normalise_name
 from prep.text.prefetch import HEAD
 from prep.text.readers import filters, framing
 from prep.text.readers.framing import BadRow, ByteCounter, Content
-from prep.text.readers.json_columns import json_table
-from prep.text.records import READ_COLUMNS, SURROGATE, as_record
+from prep.text.records import READ_COLUMNS, SURROGATE, as_record, holds_turns, is_chat_name
+from prep.text.source import AS_TEXT_KEY
 from prep.text.where import Where
 
 Key = tuple[str, ...]
 """The names that lead from a row to its text."""
+Objects = Sequence[dict[str, Any] | None]
 
 LONG_FRAME = 16 << 20
 LONG_STRING = 1 << 20
@@ -40,6 +45,9 @@ _STRING = re.compile(rb'"((?:[^"\\\n]++|\\.)*+)("?)')
 # The start of an escape other than a low surrogate, or of a character that is in no escape.
 _CUT = re.compile(rb"(?<!\\)\\(?!u[dD][c-fC-F])|(?<=[^\\]{6})[^\x80-\xbf]")
 _SAMPLE = 100
+_MAX_SPARSE_KEYS = 256
+_TEMPLATE_INPUTS = ("tools", "functions", "chat_template_kwargs")
+_FIXED_FORM = ("tool_calls", "function", "function_call", "metadata")
 _KINDS = {
     str: STRING,
     type(None): NULL,
@@ -52,7 +60,7 @@ _parse = json.JSONDecoder(parse_int=float).decode  # int() refuses very long num
 _parse_keeping_integers = json.JSONDecoder(parse_int=lambda n: int(n) if len(n) < 4000 else n).decode
 
 
-def json_pieces(content: Content, options: ReadOptions) -> list[Piece]:
+def json_units(content: Content, options: ReadOptions) -> list[FileUnit]:
     layout = _layout(content.head)
 
     def cut(blocks: Iterable[bytes], size: int | None = None) -> Iterator[bytes]:
@@ -62,8 +70,8 @@ def json_pieces(content: Content, options: ReadOptions) -> list[Piece]:
     sample = _sample(cut(content.text(ByteCounter(), HEAD), HEAD))
     key = _key(sample, options)
     if layout == "lines":
-        return framing.line_pieces(content, partial(_decode, key, options, True))
-    return [framing.serial_piece(content, cut, partial(_decode, key, options, False))]
+        return framing.line_units(content, partial(_decode, key, options, True))
+    return [framing.serial_unit(content, cut, partial(_decode, key, options, False))]
 
 
 def _layout(head: bytes) -> str:
@@ -243,7 +251,7 @@ def _with_columns(batch: Batch, key: Key | None, rows: pa.LargeStringArray) -> B
     batch = batch.with_faults(faults)
     for fault in batch.faults:
         objects[fault.row] = None
-    return replace(batch, columns=json_table(objects, key, batch.records), text_column=".".join(key))
+    return replace(batch, columns=_table(objects, key, batch.records), text_column=".".join(key))
 
 
 def _texts_by_arrow(key: Key, data: bytes, rows: pa.LargeStringArray) -> pa.LargeStringArray | None:
@@ -406,3 +414,110 @@ def _needs_long_strings(short: _Shortened, batch: Batch, where: Where | None) ->
     except (BadRow, UnicodeDecodeError):
         return True
     return any(short.mark in str(column.to_pylist()) for column in columns.values())
+
+
+def _table(rows: Objects, text: Key, chats: bool) -> pa.Table:
+    """Make a column of each key, in the order of first appearance. A row that is None is null throughout.
+
+    Arrow's own inference would turn dates into timestamps, and round integers.
+    """
+    try:
+        return _Columns(text, chats).table(rows)
+    except UnicodeEncodeError:
+        return _Columns(text, chats).table(json.loads(SURROGATE.sub("\ufffd", _dumps(rows))))
+
+
+@dataclass
+class _Columns:
+    text: Key
+    chats: bool
+    as_text: list[str] = field(default_factory=list)
+
+    def table(self, rows: Objects) -> pa.Table:
+        table = pa.table(self._struct_fields(rows, ()))
+        return table.replace_schema_metadata(
+            {AS_TEXT_KEY: json.dumps(self.as_text)} if self.as_text else None
+        )
+
+    def _struct_fields(self, objects: Objects, path: Key) -> dict[str, pa.Array]:
+        names = dict.fromkeys(name for each in objects if each for name in each)
+        return {
+            name: self._column([each.get(name) if each else None for each in objects], (*path, name))
+            for name in names
+        }
+
+    def _column(self, values: list[Any], path: Key) -> pa.Array:
+        """Infer a column's type. Values that share none are kept as JSON text."""
+        types, in_chat = set(map(type, values)) - {type(None)}, self._is_in_chat(path, values)
+        if types == {dict} and in_chat:
+            return _as_json(values)
+        if types == {dict} and len(path) <= NESTING:
+            if path != self.text[: len(path)] and _is_mapping(values):
+                self.as_text.append(".".join(path))
+                return _as_json(values)
+            if not (fields := self._struct_fields(values, path)):
+                return pa.nulls(len(values))  # parquet has no struct without fields
+            missing = pa.array([value is None for value in values], pa.bool_())
+            return pa.StructArray.from_arrays(list(fields.values()), list(fields), mask=missing)
+        if len(types) <= 1 or types == {int, float}:
+            for wanted in (None, pa.uint64()) if types == {int} else (None,):
+                with suppress(pa.ArrowException, OverflowError):
+                    column = pa.array(values, wanted)
+                    if "struct<>" not in str(column.type) and not _has_flag_as_float(values, column.type):
+                        return (
+                            _as_json(values) if in_chat and not _is_exact(column.type, path[-1]) else column
+                        )
+        self.as_text += [] if in_chat else [".".join(path)]
+        return _as_json(values)
+
+    def _is_in_chat(self, path: Key, values: list[Any]) -> bool:
+        if not self.chats:
+            return False
+        name, chat = normalise_name(".".join(path)), normalise_name(".".join(self.text))
+        return name == chat or name in READ_COLUMNS or is_chat_name(name) or any(map(holds_turns, values))
+
+
+def _is_mapping(objects: Objects) -> bool:
+    """Tell whether the keys are data, such as ids. A field for each would take the square of the rows."""
+    present = [each for each in objects if each]
+    keys = len({name for each in present for name in each})
+    return keys > _MAX_SPARSE_KEYS and keys * len(present) > 4 * sum(map(len, present))
+
+
+def _has_flag_as_float(values: Iterable[Any], kind: pa.DataType) -> bool:
+    """Tell whether Arrow has read a boolean as 1.0 or 0.0, which it does beside floats in a list."""
+    if "double" not in str(kind):
+        return False
+    if pa.types.is_list(kind):
+        return _has_flag_as_float(itertools.chain.from_iterable(filter(None, values)), kind.value_type)
+    if pa.types.is_struct(kind):
+        objects = list(filter(None, values))
+        return any(_has_flag_as_float((each.get(f.name) for each in objects), f.type) for f in kind)
+    return pa.types.is_floating(kind) and bool in map(type, values)
+
+
+def _is_exact(kind: pa.DataType, column: str) -> bool:
+    """Tell whether a type keeps a chat as it is. A struct reorders the keys of free-form JSON, and makes 1 into 1.0."""
+    if not pa.types.is_struct(kind := _item(kind)):
+        return True
+    return normalise_name(column) not in _TEMPLATE_INPUTS and all(map(_has_fixed_form, kind))
+
+
+def _has_fixed_form(field: pa.Field) -> bool:
+    kind, is_text = _item(field.type), field.name in ("content", "value")
+    if not pa.types.is_struct(kind):
+        return not (is_text and pa.types.is_floating(kind))
+    parts = is_text and pa.types.is_list(field.type) and "type" in kind.names
+    return (parts or field.name in _FIXED_FORM) and all(map(_has_fixed_form, kind))
+
+
+def _item(kind: pa.DataType) -> pa.DataType:
+    return _item(kind.value_type) if pa.types.is_list(kind) else kind
+
+
+def _as_json(values: list[Any]) -> pa.Array:
+    return pa.array([each if each is None or isinstance(each, str) else _dumps(each) for each in values])
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -18,11 +18,11 @@ from prep.text.batch import (
     NOT_UTF8,
     Batch,
     Fault,
+    FileUnit,
     LongText,
-    Piece,
     ReadOptions,
     UnreadableData,
-    catching_piece,
+    catching_unit,
 )
 from prep.text.formats import is_code, is_markup
 from prep.text.readers import framing
@@ -35,7 +35,7 @@ _END_OF_TEXT = re.compile(rb"(?m)^<\|endoftext\|>[ \t\r]*(?:\n|\Z)")
 _TO_LAST_END_OF_TEXT = re.compile(rb".*\n<\|endoftext\|>[ \t\r]*\n", re.DOTALL)
 
 
-def plain_pieces(content: Content, options: ReadOptions) -> list[Piece]:
+def plain_units(content: Content, options: ReadOptions) -> list[FileUnit]:
     if options.where:
         raise options.where.error("plain text has no columns")
 
@@ -49,16 +49,16 @@ def plain_pieces(content: Content, options: ReadOptions) -> list[Piece]:
         return text if isinstance(text := _whole(content), LongText) else with_columns(text)
 
     if options.document == "line":
-        return framing.line_pieces(content, decode)
+        return framing.line_units(content, decode)
     if options.document == "paragraph":
         cut = partial(framing.frames, boundary=partial(_last, _TO_LAST_BLANK_LINE))
-        return [framing.serial_piece(content, cut, decode)]
+        return [framing.serial_unit(content, cut, decode)]
     if has_delimiters(content):
         cut = partial(framing.frames, boundary=partial(_last, _TO_LAST_END_OF_TEXT))
-        return [framing.serial_piece(content, cut, lambda *frame: with_columns(_delimited(*frame)))]
+        return [framing.serial_unit(content, cut, lambda *frame: with_columns(_delimited(*frame)))]
     # The head is dropped and read again, so that memory does not grow with many small files.
     content = replace(content, head=b"")
-    return [catching_piece(lambda: [whole], content.file.size)]
+    return [catching_unit(lambda: [whole], content.file.size)]
 
 
 def has_delimiters(content: Content) -> bool:

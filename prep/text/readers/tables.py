@@ -19,17 +19,17 @@ from prep.core.signatures import Signature
 from prep.text.arrow import column_at, is_valid, string_array
 from prep.text.batch import (
     Batch,
-    Chunk,
     ColumnChoice,
     Fault,
-    Piece,
+    FileUnit,
+    LazyBatch,
     ReadOptions,
     UnreadableData,
-    catching_piece,
+    catching_unit,
 )
 from prep.text.columns import BINARY, NESTING, NULL, RECORDS, STRING, Column, choose
 from prep.text.hub_datasets import streamed_tables
-from prep.text.prefetch import PiecePrefetch
+from prep.text.prefetch import UnitPrefetch
 from prep.text.prose import name_kind, normalise_name
 from prep.text.readers import filters, framing
 from prep.text.readers.framing import READ_BYTES, ByteCounter, Content, row_by_row, validated_batch
@@ -149,8 +149,8 @@ def _plain(column: pa.Array) -> pa.LargeStringArray:
 
 
 def _batch_rows(rows: int, size: int) -> int:
-    """Return how many rows make a chunk, given that `rows` rows take `size` bytes."""
-    return max(1, min(ROWS, rows * framing.CHUNK // max(1, size)))
+    """Return how many rows make a batch, given that `rows` rows take `size` bytes."""
+    return max(1, min(ROWS, rows * framing.BATCH_BYTES // max(1, size)))
 
 
 @contextmanager
@@ -179,8 +179,8 @@ def _as_unreadable(kind: str, lost: str = "the rest of the file") -> Iterator[No
         ) from None
 
 
-def arrow_pieces(content: Content, options: ReadOptions) -> list[Piece]:
-    def chunks() -> Iterator[Chunk]:
+def arrow_units(content: Content, options: ReadOptions) -> list[FileUnit]:
+    def batches() -> Iterator[LazyBatch]:
         with _decompressed(content) as handle, _as_unreadable("Arrow"):
             length, done, start, end = handle.seek(0, 2), 0, 0, 0
             handle.seek(0)
@@ -205,7 +205,7 @@ def arrow_pieces(content: Content, options: ReadOptions) -> list[Piece]:
                 yield partial(_table_batch, pa.Table.from_batches(group), name, options, position - done)
                 done = position
 
-    return [catching_piece(chunks, content.file.size)]
+    return [catching_unit(batches, content.file.size)]
 
 
 def _regrouped(
@@ -221,7 +221,7 @@ def _regrouped(
             for start in range(0, len(batch), step):
                 held.append(batch.slice(start, step))
                 size += batch.nbytes * len(held[-1]) // len(batch)
-                if size >= framing.CHUNK // 2 or len(held[-1]) == ROWS or len(held) == ROWS:
+                if size >= framing.BATCH_BYTES // 2 or len(held[-1]) == ROWS or len(held) == ROWS:
                     yield held, max(0.0, 1 - (start + step) / len(batch))
                     held, size = [], 0
     except (pa.ArrowException, OSError):
@@ -253,35 +253,35 @@ def _check_offsets(column: pa.Array, every_type: bool) -> None:
         column.validate(full=True)
 
 
-def parquet_pieces(content: Content, options: ReadOptions) -> list[Piece]:
-    """Make a piece of each row group, or one of the whole file if it must be copied first."""
+def parquet_units(content: Content, options: ReadOptions) -> list[FileUnit]:
+    """Make a unit of each row group, or one of the whole file if it must be copied first."""
     file = content.file
 
-    def copied() -> Iterator[Chunk]:
+    def copied() -> Iterator[LazyBatch]:
         with _decompressed(content) as handle, _as_unreadable("parquet"):
             parquet = _Parquet(handle, file.size, options)
             for groups in parquet.groups:
-                yield from parquet.chunks(groups, parquet.read(handle, groups, groups.step))
+                yield from parquet.batches(groups, parquet.read(handle, groups, groups.step))
 
-    def piece(groups: _RowGroups) -> Piece:
-        prefetch = PiecePrefetch(file, partial(parquet.ranges, groups))
+    def unit(groups: _RowGroups) -> FileUnit:
+        prefetch = UnitPrefetch(file, partial(parquet.ranges, groups))
 
         def read(step: int, buffer: int = READ_BYTES) -> Iterator[pa.RecordBatch]:
             with _as_unreadable("parquet", "the rest of this row group"), prefetch.take().open() as handle:
                 yield from parquet.read(handle, groups, step, buffer)
 
-        def chunks() -> Iterable[Chunk]:
-            if groups.size <= 4 * framing.CHUNK and groups.rows <= 4 * ROWS:
+        def batches() -> Iterable[LazyBatch]:
+            if groups.size <= 4 * framing.BATCH_BYTES and groups.rows <= 4 * ROWS:
                 return [lambda: parquet.decode(list(read(groups.rows, 0)), groups.stored, groups.first_row)]
-            return parquet.chunks(groups, read(groups.step))
+            return parquet.batches(groups, read(groups.step))
 
-        return catching_piece(chunks, groups.stored, prefetch.begin, groups.rows)
+        return catching_unit(batches, groups.stored, prefetch.begin, groups.rows)
 
     if content.compression or not file.seekable:
-        return [catching_piece(copied, file.size)]
+        return [catching_unit(copied, file.size)]
     with file.open(ahead=False) as handle, _as_unreadable("parquet"):
         parquet = _Parquet(handle, file.size, options)
-    return list(map(piece, parquet.groups))
+    return list(map(unit, parquet.groups))
 
 
 class _RowGroups(NamedTuple):
@@ -325,7 +325,7 @@ class _Parquet:
             if group.num_rows:
                 indices.append(index)
                 rows, size = rows + group.num_rows, size + group.total_byte_size
-            if rows and (size >= framing.CHUNK // 4 or rows >= ROWS or index == len(groups) - 1):
+            if rows and (size >= framing.BATCH_BYTES // 4 or rows >= ROWS or index == len(groups) - 1):
                 yield _RowGroups(
                     indices, before, rows, size, _share(self._size, before, rows, self._footer.num_rows)
                 )
@@ -359,7 +359,7 @@ class _Parquet:
         if missing:
             raise pa.ArrowInvalid("a row group does not have the rows that the footer states")
 
-    def chunks(self, groups: _RowGroups, batches: Iterator[pa.RecordBatch]) -> Iterator[Chunk]:
+    def batches(self, groups: _RowGroups, batches: Iterator[pa.RecordBatch]) -> Iterator[LazyBatch]:
         before = 0
         for batch in batches:
             stored = _share(groups.stored, before, len(batch), groups.rows)
@@ -395,8 +395,8 @@ class _RangeRecorder(io.RawIOBase):
         return b""
 
 
-def streamed_piece(file: SourceFile, streamed: Streamed, options: ReadOptions) -> Piece:
-    def chunks() -> Iterator[Chunk]:
+def streamed_unit(file: SourceFile, streamed: Streamed, options: ReadOptions) -> FileUnit:
+    def batches() -> Iterator[LazyBatch]:
         left = file.size
         with closing(streamed_tables(streamed)) as messages:
             for table in (pa.ipc.open_stream(message).read_all() for message in messages):
@@ -405,4 +405,4 @@ def streamed_piece(file: SourceFile, streamed: Streamed, options: ReadOptions) -
                 left -= size
                 yield partial(_table_batch, table, _text_column(table.schema, options), options, size)
 
-    return catching_piece(chunks, file.size)
+    return catching_unit(batches, file.size)
