@@ -1,49 +1,79 @@
-"""Finds for each document the earlier ones that it may duplicate, with one external sort for each band.
+"""Finds exact and near duplicates in flat memory, in three phases.
 
-A candidate record has a document's row and three earlier rows: the first and the two latest with the same key.
-So a bucket of any size gives one record for each member, and the work stays linear.
+1. One external sort for each band finds each document's candidates: the first and the two latest earlier rows with
+   the same key. So a bucket of any size gives one record for each member, and the work stays linear.
+2. Each part's documents are compared with their candidates. This only prepares answers for the last phase.
+3. In source order, a document is removed if it is like a document that is kept. This alone does not divide.
 """
 
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from prep.cleaning.minhash import HASHES, Method, first_copies, gram_set, jaccard
 from prep.cleaning.operators import operators_differ, same_signs
-from prep.cleaning.parts import DECISION, Lookup, Part, Parts
+from prep.cleaning.parts import DECISION, Lookup, ScannedPart, ScannedParts, stored_array
+from prep.cleaning.screen import ROW
 from prep.cleaning.words import word_hashes
 from prep.core.arrays import Array
 from prep.core.progress import Progress
 from prep.core.ragged import Ragged
+from prep.engine.parts import PartWriter
+from prep.engine.phases import Map, Unit
 from prep.engine.spill import sorting
-from prep.engine.spill.scratch import StagedFile, TemporaryFile
-from prep.engine.spill.sorting import ALL_KEYS, Records, Run
+from prep.engine.spill.scratch import TemporaryFile
+from prep.engine.spill.sorting import ALL_KEYS, Records
+from prep.engine.stage import Stage
 
-COPY = (1 << 64) - 1
-"""In the last column, it says that the document is a copy of the row in the second."""
 _ORDER_BITS = np.uint64(16)
+_MARGIN = 0.12
+"""How far below the threshold an estimate may lie and still be checked: 2.7 standard deviations or more."""
+_CHECKED = 8
+"""A document is compared in full with at most this many others, those with the highest estimates."""
+_CACHED_BYTES = 64 << 10
+_ANSWER = np.dtype([("row", "<i8"), ("other", "<i8"), ("similarity", "<f4")])
 
 
-def candidate_runs(parts: Parts, method: Method) -> list[Run]:
-    """Return the candidate records as runs by row. Bands that an earlier attempt finished are kept."""
-    bands = range(method.bands.number if method.bands else 0)
-    work = {"copies": _copies(parts)} | {str(band): _neighbours(parts, band) for band in bands}
-    files = [StagedFile.named(parts.stage, "candidates", name) for name in work]
-    with Progress("Sorting", len(files), "bands") as progress:
-        for file, records in zip(files, work.values(), strict=True):
-            if not file.finished():
-                file.write(sorting.encode_runs(records, range(parts.rows)))
-            progress.advance(1)
-    return sorting.runs_in(files)
+def sort_map(parts: ScannedParts, method: Method) -> Map[str]:
+    """Store the records of copies, and of each band's candidates, in the order of their rows."""
+
+    def sort(stage: Stage, name: str) -> None:
+        pa.default_memory_pool().release_unused()  # it still holds what the reading threads freed
+        records = _copies(parts) if name == "copies" else _neighbours(parts, name)
+        edges, bounds = np.array(parts.bounds, np.uint64), np.zeros(len(parts.bounds), np.int64)
+
+        def by_row() -> Iterator[Array]:
+            for table in sorted_by_key(stage, records, range(parts.rows)):
+                bounds[:] += np.searchsorted(table[:, 0], edges) * table.shape[1]
+                yield table
+
+        stored = PartWriter(stage, name)
+        stored.add(records=by_row())
+        stored.add(bounds=bounds)
+        stored.close()
+
+    units = [Unit(name, name, [name]) for name in ("copies", *_band_names(method))]
+    return Map(
+        lambda: units, sort, total=len(units), threads=1, label="Sorting"
+    )  # a sort has its own threads
 
 
-def sorted_by_key(parts: Parts, tables: Iterable[Array], keys: range = ALL_KEYS) -> Iterator[Array]:
+def _band_names(method: Method) -> list[str]:
+    return [f"band-{band}" for band in range(method.bands.number if method.bands else 0)]
+
+
+def _records_of(part: ScannedPart, name: str, columns: int) -> Array:
+    """Read the records that one sort found for the rows of a part."""
+    first, stop = stored_array(part.stage, name, "bounds", np.int64)[part.number : part.number + 2].read()
+    return stored_array(part.stage, name, "records", np.int64)[first:stop].read().reshape(-1, columns)
+
+
+def sorted_by_key(stage: Stage, tables: Iterable[Array], keys: range = ALL_KEYS) -> Iterator[Array]:
     """Sort uint64 rows by their first column. Rows with the same key come together and keep their order."""
-    stage = parts.stage
     threads = min(stage.job.workers, sorting.MAX_THREADS)
     with contextlib.closing(TemporaryFile(stage.folder)) as file:
         runs = sorting.spill(file, map(Records, tables), keys, threads=1)
@@ -51,126 +81,162 @@ def sorted_by_key(parts: Parts, tables: Iterable[Array], keys: range = ALL_KEYS)
             yield each.rows
 
 
-def _copies(parts: Parts) -> Iterator[Records]:
-    """Find copies across parts. Each part lists only the first of its own copies, which bounds a key's rows."""
-    tables = (np.column_stack([part.hashes(), part.distinct_rows()]) for part in parts)
-    for table in sorted_by_key(parts, tables):
+def _distinct_rows(part: ScannedPart) -> Array:
+    return part.array("distinct") + np.uint64(part.start)
+
+
+def _copies(parts: ScannedParts) -> Iterator[Array]:
+    """Yield rows with their first copy in an earlier part. A part lists each hash once, which bounds a key's rows."""
+    tables = (np.column_stack([part.array("hashes").reshape(-1, 2), _distinct_rows(part)]) for part in parts)
+    for table in sorted_by_key(parts.stage, tables):
         shared = np.zeros(len(table), bool)
         shared[1:] = table[1:, 0] == table[:-1, 0]
         shared[:-1] |= shared[1:]
         table = table[shared]
         rows, first = table[:, 2], table[first_copies(table[:, :2]), 2]
-        yield Records(np.column_stack([rows, first, first, np.full_like(rows, COPY)])[rows != first])
+        yield np.column_stack([rows, first])[rows != first]
 
 
-def _neighbours(parts: Parts, band: int) -> Iterator[Records]:
+def _neighbours(parts: ScannedParts, band: str) -> Iterator[Array]:
+    """Yield rows with their three candidates."""
+
     def tables() -> Iterator[Array]:
         for part in parts:
-            keys, rows = part.band(band), part.distinct_rows()
-            # With the position in its low bits, a huge bucket is sorted in pieces that fit in memory.
+            keys, rows = part.array(band), _distinct_rows(part)
+            # With the position in its low bits, a huge bucket is sorted in batches that fit in memory.
             position = (rows << _ORDER_BITS) // np.uint64(max(1, parts.rows))
             yield np.column_stack([keys >> _ORDER_BITS << _ORDER_BITS | position, rows])[keys != 0]
 
     carried = np.empty((0, 2), np.uint64)
-    for piece in sorted_by_key(parts, tables()):
-        table = np.concatenate([carried, piece])
+    for batch in sorted_by_key(parts.stage, tables()):
+        table = np.concatenate([carried, batch])
         buckets, rows = table[:, 0] >> _ORDER_BITS, table[:, 1]
         starts = np.append(0, np.flatnonzero(buckets[1:] != buckets[:-1]) + 1)
         first = np.repeat(starts, np.diff(starts, append=len(table)))
         later = np.flatnonzero(first != np.arange(len(table)))
         later = later[later >= len(carried)]
         earlier = first[later], later - 1, np.maximum(later - 2, first[later])
-        yield Records(np.column_stack([rows[each] for each in (later, *earlier)]))
+        yield np.column_stack([rows[each] for each in (later, *earlier)])
         carried = table[sorted({starts[-1], *range(max(starts[-1], len(table) - 2), len(table))})]
 
 
-_MARGIN = 0.12
-"""How far below the threshold an estimate may lie and still be checked: 2.7 standard deviations or more."""
-_CHECKED = 8
-"""A document is compared in full with at most this many others, those with the highest estimates."""
-_CACHED_BYTES = 64 << 10
-_SLICE = 1 << 14
+def compare_map(parts: ScannedParts, method: Method) -> Map[ScannedPart]:
+    """Store each part's pairs of a row and a candidate, and the comparisons that deciding will probably ask for."""
 
-_Candidates = tuple[int, set[int]]
+    def compare(stage: Stage, part: ScannedPart) -> None:
+        pairs = _pairs(part, method)
+        with contextlib.closing(Lookup(parts)) as lookup:
+            judge = _Judge(lookup, method.threshold)
+            for row, earlier in _candidates(pairs):
+                # Which candidates are kept is not known yet. In a cluster it is the first.
+                if not judge.match(row, earlier[:1]) and earlier[1:]:
+                    judge.match(row, earlier)
+        stored = PartWriter(stage, f"compared-{part.number}")
+        stored.add(
+            pairs=pairs, answers=np.array([(*pair, each) for pair, each in judge.answers.items()], _ANSWER)
+        )
+        stored.close()
+
+    units = [Unit(name := f"compared-{part.number}", part, [name]) for part in parts if method.bands]
+    return Map(lambda: units, compare, total=len(units), threads=1, label="Comparing")  # it holds the GIL
 
 
-def decide_duplicates(parts: Parts, method: Method) -> None:
-    """Store each part's decisions. Those that an earlier attempt stored are kept."""
-    # A decision rests on earlier ones, so all that follow a missing one are made again.
-    if not (undecided := list(itertools.dropwhile(Part.is_decided, parts))):
-        return
-    pa.default_memory_pool().release_unused()  # it still holds what the reading threads freed
-    runs, folder = candidate_runs(parts, method), parts.stage.folder
-    with (
-        Progress("Comparing", parts.rows, "rows", undecided[0].start) as progress,
-        contextlib.closing(Lookup(parts)) as lookup,
-        contextlib.closing(
-            sorting.in_key_order(runs, range(parts.rows), folder, 1, sorting.RUN_BYTES)
-        ) as records,
+def _pairs(part: ScannedPart, method: Method) -> Array:
+    """Return the sorted, distinct pairs of a row that is no copy and one of its candidates."""
+    shape, found = (part.rows, part.start + part.rows), np.empty(0, np.int64)
+    for band in _band_names(method):
+        records = _records_of(part, band, 4)
+        numbered = np.ravel_multi_index((records[:, :1] - part.start, records[:, 1:]), np.maximum(shape, 1))
+        found = np.sort(np.concatenate([found, numbered.ravel()]))
+        found = found[np.diff(found, prepend=-1) != 0]
+    rows, earlier = np.divmod(found, shape[1])
+    return np.column_stack([rows + part.start, earlier])[
+        ~np.isin(rows + part.start, _records_of(part, "copies", 2)[:, 0])
+    ]
+
+
+def _candidates(pairs: Array) -> Iterator[tuple[int, list[int]]]:
+    for first, stop in itertools.pairwise(
+        np.flatnonzero(np.diff(pairs[:, 0], prepend=-1, append=-1)).tolist()
     ):
-        judge, candidates = _Judge(lookup, method), _by_row(records, undecided[0].start)
-        waiting = next(candidates, None)
-        for part in undecided:
-            judge.begin(part)
-            while waiting and waiting[0] < part.start + part.rows:
-                judge.decide(*waiting)
-                waiting = next(candidates, None)
-            part.store_decisions(judge.decisions())
-            progress.advance(part.rows)
+        yield int(pairs[first, 0]), pairs[first:stop, 1].tolist()
 
 
-def _by_row(records: Iterable[Records], start: int) -> Iterator[_Candidates]:
-    """Yield each row from `start` on with its earlier rows. For a copy, these are its original and `COPY`."""
-    for each in records:
-        table = each.rows[each.rows[:, 0] >= start]
-        bounds = np.flatnonzero(np.diff(table[:, 0].view(np.int64), prepend=-1, append=-1))
-        for at in range(0, len(bounds) - 1, _SLICE):
-            for first, stop in itertools.pairwise(bounds[at : at + _SLICE + 1].tolist()):
-                row, original, _, mark = table[first].tolist()  # the runs of copies come first
-                yield row, {original, COPY} if mark == COPY else set(table[first:stop, 1:].ravel().tolist())
+def decide_map(parts: ScannedParts, method: Method) -> Map[None]:
+    """Store each part's decisions. It is one unit, since a decision rests on earlier ones."""
+
+    def decide(stage: Stage, _: Iterator[None]) -> None:
+        with (
+            Progress("Deciding", parts.rows, "rows") as progress,
+            contextlib.closing(Lookup(parts)) as lookup,
+        ):
+            judge, decided = _Judge(lookup, method.threshold), functools.lru_cache(1 << 16)(lookup.decision)
+            for part in parts:
+                if not stage.finished(part.decisions_name):
+                    part.store_decisions(_decisions(part, judge if method.bands else None, decided))
+                progress.advance(part.rows)
+
+    units = [Unit("decide", None, [part.decisions_name for part in parts])] if parts else []
+    return Map(lambda: units, run_many=decide)
+
+
+def _decisions(
+    part: ScannedPart, judge: "_Judge | None", decided: Callable[[int], tuple[int, float]]
+) -> Array:
+    """Decide a part's rows. `decided` gives the decision of a row in an earlier part. A copy shares its original's."""
+    table, copies = np.ones(part.rows, DECISION), _records_of(part, "copies", 2)
+    table["kept_row"] = part.start + np.arange(part.rows)
+    table["kept_row"][copies[:, 0] - part.start] = copies[:, 1]
+    if judge:
+        name, removed = f"compared-{part.number}", {row: decided(first) for row, first in copies.tolist()}
+        answers = stored_array(part.stage, name, "answers", _ANSWER).read().tolist()
+        judge.answers = {(row, other): similarity for row, other, similarity in answers}
+        for row, earlier in _candidates(
+            stored_array(part.stage, name, "pairs", np.int64).read().reshape(-1, 2)
+        ):
+            kept = {
+                (decided(each) if each < part.start else removed.get(each, [each]))[0] for each in earlier
+            }
+            if match := judge.match(row, kept):
+                removed[row] = match
+        table[[row - part.start for row in removed]] = list(removed.values())
+    return np.asarray(table[part.array("table", ROW)["first_copy"]])
 
 
 class _Judge:
-    def __init__(self, lookup: Lookup, method: Method) -> None:
-        self._lookup, self._method = lookup, method
-        self._earlier = functools.lru_cache(1 << 16)(lookup.decision)
+    def __init__(self, lookup: Lookup, threshold: float) -> None:
+        self._lookup, self._threshold = lookup, threshold
         self._sketch = functools.lru_cache(1 << 16)(lambda row: int.from_bytes(lookup.sketch(row)))
-        self._short_grams = functools.lru_cache(256)(self._grams_of)
+        self._own = functools.lru_cache(1)(lambda row: (text := lookup.text(row), _grams_of(text)))
+        self._short_grams = functools.lru_cache(256)(_grams_of)
+        self.answers: dict[tuple[int, int], float] = {}
+        """The similarity of each pair of rows that has been compared, or 0 if they are no duplicates."""
 
-    def begin(self, part: Part) -> None:
-        self._part, self._removed = part, dict[int, tuple[int, float]]()
+    def match(self, row: int, others: Collection[int]) -> tuple[int, float] | None:
+        """Return the first of the likely rows that a row duplicates, and their similarity."""
+        is_known = len(others) == 1 and (row, *others) in self.answers
+        for other in others if is_known else self._likely(row, others):
+            if (row, other) not in self.answers:
+                self.answers[row, other] = self._similarity(row, other)
+            if similarity := self.answers[row, other]:
+                return other, similarity
+        return None
 
-    def decide(self, row: int, earlier: set[int]) -> None:
-        if COPY in earlier:
-            self._removed[row] = self._decision(min(earlier))
-            return
-        own, least = self._sketch(row), (self._method.threshold - _MARGIN) * HASHES
-        kept = {self._decision(each)[0] for each in earlier}
-        estimates = sorted((-(own ^ self._sketch(each)).to_bytes(HASHES).count(0), each) for each in kept)
-        if likely := sorted(each for equal, each in estimates[:_CHECKED] if -equal >= least):
-            grams = self._grams_of(ours := self._lookup.text(row))
-            for each in likely:
-                text = self._lookup.text(each)
-                theirs = self._short_grams(text) if len(text) <= _CACHED_BYTES else self._grams_of(text)
-                similarity, alike = jaccard(grams, theirs)
-                if similarity < self._method.threshold:
-                    continue
-                if (alike and same_signs(ours, text)) or not operators_differ(ours, text):
-                    self._removed[row] = each, similarity
-                    return
+    def _likely(self, row: int, others: Collection[int]) -> list[int]:
+        own, least = self._sketch(row), (self._threshold - _MARGIN) * HASHES
+        estimates = sorted((-(own ^ self._sketch(each)).to_bytes(HASHES).count(0), each) for each in others)
+        return sorted(each for equal, each in estimates[:_CHECKED] if -equal >= least)
 
-    def decisions(self) -> Array:
-        """Return the part's decisions. A copy within the part shares that of its first copy."""
-        part = self._part
-        table = np.ones(part.rows, DECISION)
-        table["kept_row"] = part.start + np.arange(part.rows)
-        table[[row - part.start for row in self._removed]] = list(self._removed.values())
-        return np.asarray(table[part.table()["first_copy"]])
+    def _similarity(self, row: int, other: int) -> float:
+        (ours, grams), theirs = self._own(row), self._lookup.text(other)
+        similarity, alike = jaccard(
+            grams, (self._short_grams if len(theirs) <= _CACHED_BYTES else _grams_of)(theirs)
+        )
+        if similarity < self._threshold:
+            return 0
+        return similarity if (alike and same_signs(ours, theirs)) or not operators_differ(ours, theirs) else 0
 
-    def _decision(self, row: int) -> tuple[int, float]:
-        """Return the kept row that stands for a row, which may be that row itself, and their similarity."""
-        return self._earlier(row) if row < self._part.start else self._removed.get(row, (row, 1.0))
 
-    def _grams_of(self, text: bytes) -> Array:
-        texts = Ragged(np.frombuffer(text, np.uint8), np.array([0, len(text)], np.int64))
-        return gram_set(word_hashes(texts).values)
+def _grams_of(text: bytes) -> Array:
+    texts = Ragged(np.frombuffer(text, np.uint8), np.array([0, len(text)], np.int64))
+    return gram_set(word_hashes(texts).values)

@@ -1,195 +1,163 @@
-"""Parts: work files that hold a run of source rows, from when they are screened until they are written.
+"""What is stored of the source's rows from when they are screened until they are written.
 
-They are read back once, so they are neither hashed nor synced. Each section has a checksum instead.
+A part has a batch for each `Screened` with rows that passed. Its last batch has arrays that describe all its rows.
 """
 
 import base64
 import bisect
-import itertools
+import functools
 import json
 import os
 import struct
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import DTypeLike
 
-from prep.cleaning.minhash import HASHES, Keys, first_copies
-from prep.cleaning.screen import EXAMPLES, ROW, ScreenedChunk
+from prep.cleaning.minhash import HASHES, first_copies
+from prep.cleaning.screen import EXAMPLES, ROW, Screened
 from prep.core.arrays import Array
 from prep.core.errors import Damaged
+from prep.engine.manifest import FileEntry
+from prep.engine.parts import PartWriter, StoredArray, checksum, read_part
 from prep.engine.phases import Position
-from prep.engine.spill.arrays import checksum
-from prep.engine.spill.scratch import PREFIX, read_into
 from prep.engine.stage import Stage
 from prep.text.arrow import with_texts
 
 DECISION = np.dtype([("kept_row", "<i8"), ("similarity", "<f4")])
 """For each row, the kept row that it duplicates, or else its own number."""
+_PREFIX = "scanned-"
 _OPEN_FILES = 128
 
 
-def part_name(block: int, number: int) -> str:
-    return f"{PREFIX}part-{block}-{number}"
+def part_name(unit: int, number: int) -> str:
+    return f"{_PREFIX}{unit}-{number}"
 
 
-class PartWriter:
+class ScanWriter:
     def __init__(self, stage: Stage, name: str) -> None:
-        self._stage, self._file = stage, stage.create_scratch(name)
         self.rows = self.text_bytes = 0
-        self._tables, self._keys, self._found = [np.empty(0, ROW)], list[Keys](), [np.empty(0, np.int64)]
-        self._schemas, self._shown = dict[str, None](), Counter[int]()
-        self._notes: dict[str, Any] = {"spans": [], "streams": [], "examples": [], "unspaced": 0}
+        self._part, self._batches, self._shown = PartWriter(stage, name), list[Screened](), Counter[int]()
+        self._notes: dict[str, Any] = {"spans": [], "schemas": {}, "examples": [], "unspaced": 0}
 
-    def add(self, chunk: ScreenedChunk) -> None:
-        notes = self._notes
-        notes["spans"] += chunk.spans
-        for each in chunk.slices:
-            each.table["text_at"] += self._file.size
+    def add(self, spans: list[dict[str, Any]], batches: list[Screened]) -> None:
+        self._notes["spans"] += spans
+        for each in batches:
+            each.table["text_at"] += self._part.size
             if len(each.data):
-                notes["streams"].append([*self._append(each.data), each.text_column, each.records])
+                self._part.add([each.text_column, each.records], rows=each.data)
                 schema = pa.ipc.open_stream(each.data).schema
-                self._schemas[base64.b64encode(schema.remove(len(schema) - 1).serialize()).decode()] = None
-            for code, row, text in each.examples:
+                serialised = schema.remove(len(schema) - 1).serialize()
+                self._notes["schemas"][base64.b64encode(serialised).decode()] = None
+            for code, row, example in each.examples:
                 self._shown[code] += 1
-                notes["examples"] += [[code, self.rows + row, text]] * (self._shown[code] <= EXAMPLES)
-            notes["unspaced"] += each.unspaced
-            self._tables.append(each.table)
-            self._keys += [each.keys] if each.keys else []
-            self._found.append(each.found)
-            self.rows, self.text_bytes = (
-                self.rows + len(each.table),
-                self.text_bytes + int(each.table["size"].sum()),
-            )
+                if self._shown[code] <= EXAMPLES:
+                    self._notes["examples"].append([code, self.rows + row, example])
+            self._notes["unspaced"] += each.unspaced
+            self._batches.append(replace(each, data=b""))
+            self.rows += len(each.table)
+            self.text_bytes += int(each.table["size"].sum())
 
     def close(self, following: Position | None) -> None:
-        """Finish the part. `following` is where the next part of its block begins, if there is one."""
-        table = np.concatenate(self._tables, dtype=ROW)
-        table["first_copy"] = np.arange(self.rows)
-        sections = {"found": self._append(np.unique(np.concatenate(self._found)))}
-        if self._keys:
-            hashes, bands, sketches = map(np.concatenate, zip(*self._keys, strict=True))
-            self._keys.clear()
+        """Finish the part. `following` is where the next part of its unit begins, if there is one."""
+        table = np.concatenate([np.empty(0, ROW), *(each.table for each in self._batches)], dtype=ROW)
+        found = np.concatenate([np.empty(0, np.int64), *(each.found for each in self._batches)])
+        arrays = {"table": table, "found": np.unique(found), "notes": json.dumps(self._notes).encode()}
+        if keys := [each.keys for each in self._batches if each.keys]:
+            hashes, bands, sketches = map(np.concatenate, zip(*keys, strict=True))
             table["first_copy"] = first = first_copies(hashes)
+            # Only these rows are sorted: those that are compared, less the part's own copies.
             distinct = np.flatnonzero((first == np.arange(self.rows)) & hashes.any(axis=1))
-            arrays = {"distinct": distinct, "hashes": hashes[distinct], "sketches": sketches}
-            sections |= {name: self._append(array.ravel()) for name, array in arrays.items()}
-            sections |= {f"band {band}": self._append(keys[distinct]) for band, keys in enumerate(bands.T)}
-        sections["table"] = self._append(table.view(np.uint8))
-        sections["notes"] = self._append(json.dumps(self._notes | {"schemas": list(self._schemas)}).encode())
-        index = self._append(json.dumps(sections).encode())
-        at: dict[str, int] = {name: sections[name][0] for name in ("table", "sketches") if name in sections}
-        self._stage.keep(self._file, {"rows": self.rows, "following": following, "index": index, **at})
-
-    def _append(self, data: Any) -> tuple[int, int, int]:
-        """Write a section, and return its offset, its size and its checksum."""
-        start = self._file.size
-        self._file.write(data)
-        return start, self._file.size - start, checksum([data])
+            arrays |= {"distinct": distinct, "hashes": hashes[distinct], "sketches": sketches}
+            arrays |= {f"band-{band}": values[distinct] for band, values in enumerate(bands.T)}
+        self._part.add(**arrays)
+        self._part.close(rows=self.rows, following=following)
 
 
-@dataclass(frozen=True, slots=True)
-class Part:
+@dataclass(frozen=True)
+class ScannedPart:
     stage: Stage
-    name: str
-    info: dict[str, Any]
+    entry: FileEntry
+    number: int
     start: int
     """The number of its first row, counted through the whole source."""
+    rows: int
 
-    @property
-    def rows(self) -> int:
-        return int(self.info["rows"])
-
-    @property
-    def decisions_name(self) -> str:
-        return f"{self.name}-decisions"
-
-    def table(self) -> Array:
-        return self._section("table").view(ROW)
+    def array(self, name: str, dtype: DTypeLike = np.uint64) -> Array:
+        """Read one of the arrays that `ScanWriter.close` stored. Keys that a part lacks are empty."""
+        batch = read_part(self.stage, self.entry)[-1]
+        return batch.array(name, dtype).read() if name in batch.places else np.empty(0, dtype)
 
     def notes(self) -> dict[str, Any]:
-        return dict(json.loads(self._section("notes").tobytes()))
-
-    def found_items(self) -> Array:
-        return self._section("found").view(np.int64)
-
-    def distinct_rows(self) -> Array:
-        """Return the rows that `hashes` and `band` describe: those that are compared, less the part's own copies."""
-        return self._section("distinct").view(np.uint64) + np.uint64(self.start)
-
-    def hashes(self) -> Array:
-        return self._section("hashes").view(np.uint64).reshape(-1, 2)
-
-    def band(self, band: int) -> Array:
-        return self._section(f"band {band}").view(np.uint64)
+        return dict(json.loads(self.array("notes", np.uint8).tobytes()))
 
     def passed_rows(self) -> Iterator[tuple[pa.Table, str]]:
         """Yield the rows that passed the screen, with the name of their text column."""
-        self._section("sketches")  # `Lookup` cannot check what it reads, so every byte is checked here
-        for *place, text_column, records in self.notes()["streams"]:
-            table = pa.ipc.open_stream(pa.py_buffer(self._read(self.name, *place))).read_all()
+        self.array("sketches", np.uint8)  # `Lookup` cannot check what it reads, so every byte is checked here
+        for batch in read_part(self.stage, self.entry)[:-1]:
+            text_column, records = batch.data
+            table = pa.ipc.open_stream(pa.py_buffer(batch.array("rows").read())).read_all()
             columns, texts = table.remove_column(table.num_columns - 1), table.columns[-1].chunk(0)
             yield columns if records else with_texts(columns, text_column, texts), text_column
 
-    def is_decided(self) -> bool:
-        return self.stage.finished(self.decisions_name) is not None
+    @functools.cached_property
+    def offsets(self) -> tuple[int, int]:
+        """Where the table and the sketches lie in the file."""
+        batch = read_part(self.stage, self.entry)[-1]
+        return batch.array("table").offset, batch.array("sketches").offset
+
+    @property
+    def decisions_name(self) -> str:
+        return f"decisions-{self.number}"
 
     def store_decisions(self, decisions: Array) -> None:
-        file, data = self.stage.create_scratch(self.decisions_name), decisions.view(np.uint8)
-        file.write(data)
-        self.stage.keep(file, {"checksum": checksum([data])})
+        part = PartWriter(self.stage, self.decisions_name)
+        part.add(decisions=decisions)
+        part.close(checksum=checksum([decisions.view(np.uint8)]))
 
     def decisions(self) -> Array:
-        entry = self.stage.finished(self.decisions_name)
-        assert entry and entry.info
-        return self._read(entry.path, 0, entry.bytes, entry.info["checksum"]).view(DECISION)
-
-    def _section(self, name: str) -> Array:
-        sections = json.loads(self._read(self.name, *self.info["index"]).tobytes())
-        return self._read(self.name, *sections[name]) if name in sections else np.empty(0, np.uint8)
-
-    def _read(self, name: str, start: int, size: int, expected: int) -> Array:
-        with open(self.stage.path_of(name), "rb") as file:
-            data = read_into(file.fileno(), np.empty(size, np.uint8), start)
-        if checksum([data]) != expected:
-            raise Damaged
-        return data
+        return stored_array(self.stage, self.decisions_name, "decisions", DECISION).read()
 
 
-class Parts:
-    """All parts of a job, in source order."""
+def stored_array(stage: Stage, part: str, name: str, dtype: DTypeLike) -> StoredArray:
+    """Find an array in a part of an earlier phase."""
+    if (entry := stage.finished(part)) is None:
+        raise Damaged
+    return next(batch for batch in read_part(stage, entry) if name in batch.places).array(name, dtype)
 
-    def __init__(self, stage: Stage, found: Sequence[tuple[str, dict[str, Any]]]) -> None:
-        self.stage = stage
-        *self._starts, self.rows = 0, *itertools.accumulate(int(info["rows"]) for _, info in found)
-        self._parts = [Part(stage, *each, start) for each, start in zip(found, self._starts, strict=True)]
 
-    def __iter__(self) -> Iterator[Part]:
-        return iter(self._parts)
+class ScannedParts(list[ScannedPart]):
+    """All parts of a complete scan, in source order."""
 
-    def __len__(self) -> int:
-        return len(self._parts)
+    def __init__(self, stage: Stage) -> None:
+        self.stage, self.bounds = stage, [0]
+        for entry in stage.unit_files:
+            if entry.info and entry.path.startswith(_PREFIX):
+                self.append(ScannedPart(stage, entry, len(self), self.bounds[-1], entry.info["rows"]))
+                self.bounds.append(self.bounds[-1] + entry.info["rows"])
+        self.rows = self.bounds[-1]
 
-    def holding(self, row: int) -> Part:
-        return self._parts[bisect.bisect_right(self._starts, row) - 1]
+    def holding(self, row: int) -> ScannedPart:
+        return self[bisect.bisect_right(self.bounds, row) - 1]
 
 
 class Lookup:
-    """Reads what is stored of single rows."""
+    """Reads what is stored of single rows. These reads are too small for a part's checksums to cover."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: ScannedParts) -> None:
         self._parts, self._descriptors = parts, dict[str, int]()
 
     def text(self, row: int, limit: int | None = None) -> bytes:
         part = self._parts.holding(row)
-        at = part.info["table"] + (row - part.start) * ROW.itemsize
-        start, size = struct.unpack("<QI", self._read(part.name, at, 12))
-        if start + size > part.info["table"]:
+        name, table = part.entry.path, part.offsets[0]
+        start, size = struct.unpack("<QI", self._read(name, table + (row - part.start) * ROW.itemsize, 12))
+        if start + size > table:
             raise Damaged
-        text = self._read(part.name, start, min(size, limit or size))
+        text = self._read(name, start, min(size, limit or size))
         try:
             _ = limit or text.isascii() or text.decode()  # the kernels trust their input
         except UnicodeDecodeError:
@@ -198,7 +166,7 @@ class Lookup:
 
     def sketch(self, row: int) -> bytes:
         part = self._parts.holding(row)
-        return self._read(part.name, part.info["sketches"] + (row - part.start) * HASHES, HASHES)
+        return self._read(part.entry.path, part.offsets[1] + (row - part.start) * HASHES, HASHES)
 
     def decision(self, row: int) -> tuple[int, float]:
         part = self._parts.holding(row)

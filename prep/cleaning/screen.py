@@ -1,4 +1,4 @@
-"""Does all that can be done to a chunk of rows on its own: filters, contamination, and the keys of duplicates."""
+"""Does all that can be done to a batch of rows on its own: the Steps, and the keys of duplicates."""
 
 import functools
 import itertools
@@ -67,13 +67,6 @@ class Screened:
     unspaced: int = 0
 
 
-@dataclass
-class ScreenedChunk:
-    spans: list[dict[str, Any]]
-    """The fields of each batch's `RowSpan`, and `first_row` if its reader knows that."""
-    slices: list[Screened]
-
-
 @dataclass(frozen=True)
 class Screen:
     corpus: Corpus
@@ -88,12 +81,11 @@ class Screen:
         rules = [(step.reason, rule) for step in self.steps for rule in step.rules]
         return [("", None), ("where", None), ("bad_row", None), *rules]
 
-    def __call__(self, rows: Rows) -> ScreenedChunk:
+    def __call__(self, rows: Rows) -> tuple[list[dict[str, Any]], list[Screened]]:
+        """Return the fields of each batch's `RowSpan`, with `first_row` if its reader knows that, and the rows."""
         batches = [(file, self._checked(file, _loaded(each))) for file, each in rows]
         spans = [_span(file, batch) for file, batch in batches]
-        return ScreenedChunk(
-            spans, [self._screen(*each) for each in _slices([batch for _, batch in batches])]
-        )
+        return spans, [self._screen(*each) for each in _regrouped([batch for _, batch in batches])]
 
     def _checked(self, file: int, batch: Batch) -> Batch:
         if batch.columns is None:
@@ -193,7 +185,7 @@ def _span(file: int, batch: Batch) -> dict[str, Any]:
     }
 
 
-def _slices(batches: Sequence[Batch]) -> Iterator[tuple[Batch, Array]]:
+def _regrouped(batches: Sequence[Batch]) -> Iterator[tuple[Batch, Array]]:
     """Join the batches of small files and divide those of many rows. Yield each with its rows' codes."""
 
     def layout(batch: Batch) -> object:

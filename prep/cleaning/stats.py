@@ -9,25 +9,25 @@ from typing import Any
 import numpy as np
 
 from prep.cleaning.duplicates import sorted_by_key
-from prep.cleaning.parts import Lookup, Parts
+from prep.cleaning.parts import Lookup, ScannedParts
 from prep.cleaning.screen import (
     BAD_ROW,
     EXAMPLES,
     FIRST_RULE,
     PASSED,
+    ROW,
     SEARCHED_BYTES,
     WHERE,
     Screen,
     excerpt,
 )
-from prep.cleaning.survey import Survey
-from prep.cleaning.writing import duplicates_in
+from prep.cleaning.writing import Survey, duplicates_in
 from prep.core.arrays import Array
 
 _PAIRS, _CLUSTERS = 6, 10
 
 
-def gather_stats(parts: Parts, screen: Screen, survey: Survey) -> dict[str, Any]:
+def gather_stats(parts: ScannedParts, screen: Screen, survey: Survey) -> dict[str, Any]:
     reasons = [*screen.reasons, (screen.method.reason if screen.method else "", None)]
     documents, sizes, duplicate_code = (
         np.zeros(len(reasons), int),
@@ -36,7 +36,7 @@ def gather_stats(parts: Parts, screen: Screen, survey: Survey) -> dict[str, Any]
     )
     examples, kept_bytes, empty, unspaced = dict[int, list[dict[str, Any]]](), 0, 0, 0
     for part in parts:
-        table, notes = part.table(), part.notes()
+        table, notes = part.array("table", ROW), part.notes()
         codes = np.where(duplicates_in(part, screen), duplicate_code, table["code"])
         documents += np.bincount(codes, minlength=len(reasons))
         sizes += np.bincount(codes, table["size"], len(reasons)).astype(int)
@@ -82,16 +82,16 @@ def gather_stats(parts: Parts, screen: Screen, survey: Survey) -> dict[str, Any]
     return stats
 
 
-def _benchmarks(parts: Parts, screen: Screen) -> list[dict[str, Any]]:
+def _benchmarks(parts: ScannedParts, screen: Screen) -> list[dict[str, Any]]:
     assert screen.index
     listed, items = screen.index.benchmarks, np.empty(0, np.int64)
     for part in parts:
-        items = np.union1d(items, part.found_items())
+        items = np.union1d(items, part.array("found", np.int64))
     found = np.bincount(screen.index.locate(items)[0], minlength=len(listed)).tolist()
     return [{**each, "found": count} for each, count in zip(listed, found, strict=True)]
 
 
-def _duplicates(parts: Parts, screen: Screen, survey: Survey) -> dict[str, Any]:
+def _duplicates(parts: ScannedParts, screen: Screen, survey: Survey) -> dict[str, Any]:
     pairs: list[tuple[Any, ...]] = []
 
     def counts() -> Iterator[Array]:
@@ -108,7 +108,7 @@ def _duplicates(parts: Parts, screen: Screen, survey: Survey) -> dict[str, Any]:
             yield np.column_stack([kept, copies]).astype(np.uint64)
 
     clusters, largest = 0, list[tuple[int, int]]()
-    for table in sorted_by_key(parts, counts(), range(parts.rows)):
+    for table in sorted_by_key(parts.stage, counts(), range(parts.rows)):
         kept, starts = np.unique(table[:, 0], return_index=True)
         copies = np.add.reduceat(table[:, 1], starts).astype(np.int64)
         top = np.argsort(-copies, kind="stable")[:_CLUSTERS]

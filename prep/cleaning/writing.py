@@ -1,5 +1,7 @@
-"""The second pass: writes each part's kept rows, and the record of its removed ones."""
+"""The last phase: writes each part's kept rows, and the record of its removed ones."""
 
+import base64
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,15 +9,71 @@ import numpy as np
 import pyarrow as pa
 
 from prep.cleaning.contamination.index import CONTAMINATION
-from prep.cleaning.parts import Part, Parts
-from prep.cleaning.screen import PASSED, Screen
-from prep.cleaning.survey import Survey
+from prep.cleaning.parts import ScannedPart, ScannedParts
+from prep.cleaning.schema import KeptColumns, kept_columns
+from prep.cleaning.screen import PASSED, ROW, Screen
+from prep.cleaning.steps import rows_of
 from prep.core.arrays import Array
+from prep.core.names import printable
+from prep.core.secrets import redact
 from prep.engine.manifest import FileEntry
-from prep.engine.phases import Unit, Units
+from prep.engine.phases import Map, Unit
 from prep.engine.stage import Stage
-from prep.text.arrow import as_arrow, string_array, take_rows
+from prep.stores.files import without_query
+from prep.text.arrow import as_arrow, string_array
+from prep.text.batch import Fault
+from prep.text.corpus import Corpus
+from prep.text.report import RowCounts, RowSpan
 from prep.text.writer import ParquetWriter, write_empty
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Where each row came from, which rows were bad, and which columns there are."""
+
+    names: list[str]
+    """Of the source's files, from the folder that they share, so that moving them changes no byte."""
+    stretches: Array
+    """For each stretch of consecutive rows of one file: its first row in the source, the file, and its row there."""
+    reading: RowCounts
+    columns: KeptColumns
+
+    def origins(self, rows: Array) -> Array:
+        """Return the file's index and the row in that file, for each of these rows of the source."""
+        start, file, first = self.stretches[np.searchsorted(self.stretches[:, 0], rows, "right") - 1].T
+        return np.column_stack([file, first + rows - start])
+
+    def place(self, row: int) -> str:
+        [[file, file_row]] = self.origins(np.array([row])).tolist()
+        return f"{self.names[file]}, row {file_row:,}"
+
+
+def take_survey(parts: ScannedParts, corpus: Corpus, skip_bad: bool, warn: bool = True) -> Survey:
+    """Read the notes of all parts. Raise at a bad row, unless `skip_bad`: an earlier attempt may have skipped it."""
+    reading, schemas, stretches = RowCounts(), dict[str, None](), list[tuple[int, int, int]]()
+    row, following = 0, (-1, 0)
+    for notes in (part.notes() for part in parts):
+        schemas |= dict.fromkeys(notes["schemas"])
+        for each in notes["spans"]:
+            file, rows, first = each["file"], each["rows"], each["first_row"]
+            faults = tuple(Fault(**fault) for fault in each["faults"])
+            span = RowSpan(file, rows, each["lines"], each["source_bytes"], faults)
+            reading.add([span], np.zeros(len(faults)), rows, corpus.files, skip_bad, warn)
+            if first is None:
+                first = following[1] if file == following[0] else 0
+            if (file, first) != following:
+                stretches.append((row, file, first))
+            row, following = row + rows, (file, first + rows)
+    stored = [pa.ipc.read_schema(pa.py_buffer(base64.b64decode(each))) for each in schemas]
+    columns = kept_columns(stored, corpus.options.chats)
+    return Survey(_names(corpus), np.array(stretches, np.int64).reshape(-1, 3), reading, columns)
+
+
+def _names(corpus: Corpus) -> list[str]:
+    paths = [without_query(redact(file.path)) if file.is_remote else file.path for file in corpus.files]
+    folder = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071
+    return [printable(path[folder:]) for path in paths]
+
 
 REMOVED = pa.schema(
     {
@@ -35,84 +93,85 @@ REMOVED = pa.schema(
 )
 
 
-def duplicates_in(part: Part, screen: Screen) -> Array:
+def duplicates_in(part: ScannedPart, screen: Screen) -> Array:
     """Tell for each row of a part whether it is a duplicate."""
     if screen.method is None:
         return np.zeros(part.rows, bool)
     return np.asarray(part.decisions()["kept_row"] != part.start + np.arange(part.rows))
 
 
-@dataclass(frozen=True)
-class Writer:
-    parts: Parts
-    screen: Screen
-    survey: Survey
+def write_map(parts: ScannedParts, screen: Screen, survey: Survey) -> Map[ScannedPart]:
+    digits = max(5, len(str(len(parts))))
 
-    def units(self) -> Units[tuple[str, Part]]:
-        digits = max(5, len(str(len(self.parts))))
-        stems = [(f"part-{number:0{digits}d}", part) for number, part in enumerate(self.parts)]
-        return Units(lambda: (Unit(each[0], each) for each in stems), self._write, total=len(stems))
+    def unit(part: ScannedPart) -> Unit[ScannedPart]:
+        # Damage to a part may have led to wrong decisions. If those that replace them differ, so does the key.
+        decisions = parts.stage.finished(part.decisions_name)
+        return Unit(
+            f"write {part.number} {decisions and decisions.info and decisions.info['checksum']}", part
+        )
 
-    def all_files(self, stage: Stage) -> list[FileEntry]:
-        """List the units' files. A folder without rows gets an empty file, so that its glob still loads."""
-        files = []
-        for folder, columns in ("removed", REMOVED), ("kept", self.survey.columns.schema):
-            found = [entry for entry in stage.unit_files if entry.path.startswith(f"{folder}/")]
-            files += found or [
-                write_empty(stage, f"{folder}/part-00000", columns, documents=folder == "kept")
-            ]
-        return files
+    def write(stage: Stage, part: ScannedPart) -> None:
+        _write_part(stage, f"part-{part.number:0{digits}d}", part, screen, survey)
 
-    def _write(self, stage: Stage, item: tuple[str, Part]) -> None:
-        stem, part = item
-        table, duplicate = part.table(), duplicates_in(part, self.screen)
-        passed, done = np.flatnonzero(table["code"] == PASSED), 0
-        common = self.survey.columns
-        with ParquetWriter(stage, f"kept/{stem}", common.schema.metadata) as writer:
-            for columns, text_column in part.passed_rows():
-                rows, done = passed[done : done + len(columns)], done + len(columns)
-                if len(kept := np.flatnonzero(~duplicate[rows])) < len(rows):
-                    columns = take_rows(columns, as_arrow(kept))
-                origins = self.survey.origins(part.start + rows[kept])
-                writer.write_documents(common.conformed(columns, text_column), common.text, origins)
-        with ParquetWriter(stage, f"removed/{stem}") as writer:
-            writer.write_table(self._record(part, table, duplicate))
+    return Map(lambda: map(unit, parts), write, total=len(parts), label="Writing")
 
-    def _record(self, part: Part, table: Array, duplicate: Array) -> pa.Table:
-        removed = np.flatnonzero(duplicate | (table["code"] != PASSED))
-        table, duplicate, rows = table[removed], duplicate[removed], part.start + removed
-        screen, survey = self.screen, self.survey
-        reasons, rules = map(list, zip(*screen.reasons, strict=True))
-        reasons[PASSED] = screen.method and screen.method.reason
-        files, file_rows = survey.origins(rows).T
-        columns = {
-            "row": as_arrow(rows),
-            "reason": _named(reasons, table["code"]),
-            "rule": _named(rules, table["code"]),
-            "file": _named(survey.names, files),
-            "file_row": as_arrow(file_rows),
+
+def written_files(stage: Stage, survey: Survey) -> list[FileEntry]:
+    """List the units' files. A folder without rows gets an empty file, so that its glob still loads."""
+    files = []
+    for folder, columns in ("removed", REMOVED), ("kept", survey.columns.schema):
+        found = [entry for entry in stage.unit_files if entry.path.startswith(f"{folder}/")]
+        files += found or [write_empty(stage, f"{folder}/part-00000", columns, documents=folder == "kept")]
+    return files
+
+
+def _write_part(stage: Stage, stem: str, part: ScannedPart, screen: Screen, survey: Survey) -> None:
+    table, duplicate, common = part.array("table", ROW), duplicates_in(part, screen), survey.columns
+    passed, done = np.flatnonzero(table["code"] == PASSED), 0
+    with ParquetWriter(stage, f"kept/{stem}", common.schema.metadata) as writer:
+        for columns, text_column in part.passed_rows():
+            rows, done = passed[done : done + len(columns)], done + len(columns)
+            kept = np.flatnonzero(~duplicate[rows])
+            conformed = common.conformed(rows_of(columns, kept), text_column)
+            writer.write_documents(conformed, common.text, survey.origins(part.start + rows[kept]))
+    with ParquetWriter(stage, f"removed/{stem}") as writer:
+        writer.write_table(_record(part, screen, survey, table, duplicate))
+
+
+def _record(part: ScannedPart, screen: Screen, survey: Survey, table: Array, duplicate: Array) -> pa.Table:
+    removed = np.flatnonzero(duplicate | (table["code"] != PASSED))
+    table, duplicate, rows = table[removed], duplicate[removed], part.start + removed
+    reasons, rules = map(list, zip(*screen.reasons, strict=True))
+    reasons[PASSED] = screen.method and screen.method.reason
+    files, file_rows = survey.origins(rows).T
+    columns = {
+        "row": as_arrow(rows),
+        "reason": _named(reasons, table["code"]),
+        "rule": _named(rules, table["code"]),
+        "file": _named(survey.names, files),
+        "file_row": as_arrow(file_rows),
+    }
+    if screen.method:
+        decisions = part.decisions()[removed[duplicate]]
+        files, file_rows = survey.origins(decisions["kept_row"]).T
+        details = {
+            "kept_row": as_arrow(decisions["kept_row"]),
+            "kept_file": _named(survey.names, files),
+            "kept_file_row": as_arrow(file_rows),
+            "similarity": as_arrow(decisions["similarity"]),
         }
-        if screen.method:
-            decisions = part.decisions()[removed[duplicate]]
-            files, file_rows = survey.origins(decisions["kept_row"]).T
-            details = {
-                "kept_row": as_arrow(decisions["kept_row"]),
-                "kept_file": _named(survey.names, files),
-                "kept_file_row": as_arrow(file_rows),
-                "similarity": as_arrow(decisions["similarity"]),
-            }
-            columns |= _spread(details, duplicate)
-        if screen.index:
-            found = table[contaminated := table["code"] == screen.reasons.index((CONTAMINATION, None))]
-            benchmarks, items = screen.index.locate(found["item"].astype(np.int64))
-            details = {
-                "benchmark": _named([each["name"] for each in screen.index.benchmarks], benchmarks),
-                "item": as_arrow(items),
-                "coverage": as_arrow(found["coverage"]),
-            }
-            columns |= _spread(details, contaminated)
-        arrays = [columns.get(field.name, pa.nulls(len(rows))).cast(field.type) for field in REMOVED]
-        return pa.Table.from_arrays(arrays, schema=REMOVED)
+        columns |= _spread(details, duplicate)
+    if screen.index:
+        found = table[contaminated := table["code"] == screen.reasons.index((CONTAMINATION, None))]
+        benchmarks, items = screen.index.locate(found["item"].astype(np.int64))
+        details = {
+            "benchmark": _named([each["name"] for each in screen.index.benchmarks], benchmarks),
+            "item": as_arrow(items),
+            "coverage": as_arrow(found["coverage"]),
+        }
+        columns |= _spread(details, contaminated)
+    arrays = [columns.get(field.name, pa.nulls(len(rows))).cast(field.type) for field in REMOVED]
+    return pa.Table.from_arrays(arrays, schema=REMOVED)
 
 
 def _named(names: Sequence[str | None], numbers: Array) -> pa.Array:

@@ -2,32 +2,30 @@
 
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from prep.cleaning import report
-from prep.cleaning.contamination.against import parse_against, resolve_benchmarks
-from prep.cleaning.filters import (
-    FILTERS,
-    code_inputs,
-    filter_name,
-    with_filter_keys,
-)
+from prep.cleaning.contamination.against import Benchmarks, parse_against, resolve_benchmarks
+from prep.cleaning.filters import FILTERS, code_inputs, filter_name, with_filter_keys
 from prep.core.errors import SettingsError
+from prep.core.progress import Progress
 from prep.core.settings import Role, group, key, list_of, number, one_of, text
 from prep.engine.claim import pinned_commits
+from prep.engine.phases import Phase
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
 from prep.inspection.format import Inspection
 from prep.inspection.rows import FILTERED_TEXT
 from prep.migrations.cleaning import CORRECTIONS
 from prep.tasks.task import Task
-from prep.text.dataset import Dataset
+from prep.text.dataset import Dataset, Source
 from prep.text.report import refuse_skipped_rows
 
 if TYPE_CHECKING:
     from prep.cleaning.clean import Cleaner
+    from prep.cleaning.screen import Screen
 
 log = logging.getLogger(__name__)
 
@@ -73,51 +71,61 @@ def plan(settings: Settings, job: Job) -> Plan:
     code = [entry for name in settings.filters if name not in FILTERS for entry in code_inputs(name)]
     inputs = [*source.inputs, *benchmarks.inputs, *dict.fromkeys(code)]
     target = Target("clean", settings, inputs, patterns=("kept/*.parquet", "removed/*.parquet"))
+    skip_bad = settings.on_error == "skip"
 
     @functools.cache
-    def cleaner() -> "Cleaner":
-        from prep.cleaning.chats import holds_chats
+    def cleaner(stage: Stage) -> "Cleaner":
         from prep.cleaning.clean import Cleaner
-        from prep.cleaning.filter_steps import filter_step, function_step
-        from prep.cleaning.minhash import Method, bands_for
-        from prep.cleaning.screen import Screen
-        from prep.text.corpus import Corpus
 
-        options = settings.dataset.options()
-        options = replace(options, chats=holds_chats(source.files, options), all_columns=True)
-        corpus = Corpus(source.files, options)
-        steps = [
-            filter_step(name, getattr(settings, name)) if name in FILTERS else function_step(name)
-            for name in settings.filters
-        ]
-        for step in (step for step in steps if step.edits and options.chats):
-            raise SettingsError(
-                f"The filter {step.reason} edits the text, which it cannot do to chats. "
-                "Leave it out, or set dataset.column to a column of plain text."
-            )
-        if index := benchmarks.load() if settings.against else None:
-            steps.append(index.step)
-        bands = bands_for(settings.threshold) if settings.dedup == "near" else None
-        method = None if settings.dedup == "none" else Method(settings.threshold, bands)
-        return Cleaner(Screen(corpus, steps, index, method), settings.on_error == "skip")
+        return Cleaner(stage, _screen(settings, source, benchmarks), skip_bad)
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
-        outcome = cleaner().finish(stages[0])
-        choice = cleaner().screen.corpus.choice_through(len(source.files) - 1)
+        outcome = cleaner(stages[0]).outcome()
+        choice = cleaner(stages[0]).screen.corpus.choice_through(len(source.files) - 1)
         return [replace(outcome, stats=outcome.stats | source.stats(choice))]
 
     def describe() -> Iterator[str]:
-        from prep.cleaning.estimate import estimate_funnel
+        from prep.cleaning.clean import estimate_funnel
 
-        return estimate_funnel(job, target, cleaner().screen, cleaner().skip_bad)
+        return estimate_funnel(job, target, _screen(settings, source, benchmarks), skip_bad)
 
-    return Plan(
-        [target],
-        finish,
-        lambda stages, layout: cleaner().run_share(stages[0], layout),
-        describe,
-        ("pyarrow",),
-    )
+    phases: list[Callable[[Sequence[Stage]], Phase]] = [
+        lambda stages: cleaner(stages[0]).scan(),
+        lambda stages: cleaner(stages[0]).sort(),
+        lambda stages: cleaner(stages[0]).compare(),
+        lambda stages: cleaner(stages[0]).decide(),
+        lambda stages: cleaner(stages[0]).write(),
+    ]
+    return Plan([target], finish, phases=phases, describe=describe, libraries=("pyarrow",))
+
+
+def _screen(settings: Settings, source: Source, benchmarks: Benchmarks) -> "Screen":
+    """Put together what is done to each batch: the filters, the search for benchmark items, and the keys."""
+    from prep.cleaning.chats import holds_chats
+    from prep.cleaning.filter_steps import filter_step, function_step
+    from prep.cleaning.minhash import Method, bands_for
+    from prep.cleaning.screen import Screen
+    from prep.text.corpus import Corpus
+
+    options = settings.dataset.options()
+    options = replace(options, chats=holds_chats(source.files, options), all_columns=True)
+    steps = []
+    with Progress("Loading", len(settings.filters), "filters") as progress:  # a first run compiles them
+        for name in settings.filters:
+            steps.append(
+                filter_step(name, getattr(settings, name)) if name in FILTERS else function_step(name)
+            )
+            progress.advance(1)
+            if steps[-1].edits and options.chats:
+                raise SettingsError(
+                    f"The filter {name} edits the text, which it cannot do to chats. "
+                    "Leave it out, or set dataset.column to a column of plain text."
+                )
+    if index := benchmarks.load() if settings.against else None:
+        steps.append(index.step)
+    bands = bands_for(settings.threshold) if settings.dedup == "near" else None
+    method = None if settings.dedup == "none" else Method(settings.threshold, bands)
+    return Screen(Corpus(source.files, options), steps, index, method)
 
 
 def _without_effect(settings: Settings) -> Iterator[str]:

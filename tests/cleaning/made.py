@@ -22,7 +22,7 @@ from prep.text.readers import framing
 def small_units(monkeypatch):
     monkeypatch.setattr(framing, "BATCH_BYTES", 20_000)
     monkeypatch.setattr(corpus, "SMALL_FILE", 0)
-    monkeypatch.setattr(scan, "BLOCK_BYTES", 50_000)
+    monkeypatch.setattr(scan, "UNIT_BYTES", 50_000)
     monkeypatch.setattr(scan, "PART_BYTES", 25_000)
 
 

@@ -244,5 +244,5 @@ def shrink_units():
     sample_parts.PART_SECONDS = 0
     framing.BATCH_BYTES = 1000
     reading.PIECE = 600
-    scan.BLOCK_BYTES, scan.PART_ROWS = 1500, 1
+    scan.UNIT_BYTES, scan.PART_ROWS = 1500, 1
     splits.SHARD_TOKENS, splits.SHARD_ROWS = 0, 4

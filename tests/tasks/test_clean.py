@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prep.cleaning import clean as steps
-from prep.cleaning import parts, screen, writing
+from prep.cleaning import duplicates as deciding
+from prep.cleaning import parts, scan, screen, writing
 from prep.cli.main import main
 from prep.core.errors import InputError, OutputError, SettingsError
 from prep.engine.manifest import Manifest
@@ -270,16 +270,14 @@ def test_ranks_in_turn_give_the_bytes_of_one_process(source, screened, order):
 
 
 def test_ranks_that_run_together_share_the_writing(source, monkeypatch):
-    both, writers, scan, write = threading.Barrier(2), set(), steps.scan, writing.Writer._write
-    monkeypatch.setattr(steps, "scan", lambda *arguments: (both.wait(60), scan(*arguments))[1])
+    both, writers, real, write = threading.Barrier(2), set(), scan._scan, writing._write_part
+    monkeypatch.setattr(scan, "_scan", lambda *arguments: (both.wait(60), real(*arguments)))
     monkeypatch.setattr(
-        writing.Writer,
-        "_write",
-        lambda self, stage, item: writers.add(stage.job.layout.rank) or write(self, stage, item),
+        writing, "_write_part", lambda stage, *rest: writers.add(stage.job.layout.rank) or write(stage, *rest)
     )
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(rank, (0, 1), (2, 2)))
-    monkeypatch.setattr(steps, "scan", scan)
+    monkeypatch.setattr(scan, "_scan", real)
     clean(out="one", dedup="near")
     assert writers == {0, 1} and contents("out") == contents("one")
 
@@ -299,7 +297,14 @@ def interrupt(monkeypatch, owner, name, calls):
 
 
 @pytest.mark.parametrize(
-    "owner, name", [(parts.PartWriter, "close"), (parts.Part, "store_decisions"), (writing.Writer, "_write")]
+    "owner, name",
+    [
+        (parts.ScanWriter, "close"),
+        (deciding, "_neighbours"),
+        (deciding, "_pairs"),
+        (parts.ScannedPart, "store_decisions"),
+        (writing, "_write_part"),
+    ],
 )
 def test_an_interrupted_job_keeps_its_parts_and_ends_with_the_same_bytes(
     source, screened, monkeypatch, owner, name
@@ -313,7 +318,7 @@ def test_an_interrupted_job_keeps_its_parts_and_ends_with_the_same_bytes(
 
 
 def test_a_part_that_a_power_cut_damaged_is_noticed(source, monkeypatch):
-    interrupt(monkeypatch, parts.Part, "store_decisions", 0)
+    interrupt(monkeypatch, parts.ScannedPart, "store_decisions", 0)
     victim = max(Path("out/.prep/clean").glob("*@*"), key=lambda path: b"text" in path.read_bytes()[:200])
     shutil.copy2(victim, "times")
     with open(victim, "r+b") as file:
