@@ -1,4 +1,4 @@
-"""clean on one core beside datatrove and rensa, and its memory and time at ten times the input."""
+"""clean on one core beside datatrove and rensa, its memory and time at ten times the input, and two ranks."""
 
 import json
 import os
@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.corpus import document_groups
 from benchmarks.measure import Bench, Command, Row
+from benchmarks.ranks import two_ranks
 
 GROUPS, ITEMS, COPIES = 100, 100_000, 1_000_000
 FILTERS = "filters=gopher_quality,gopher_repetition,c4,fineweb"
@@ -73,6 +74,8 @@ def rows(bench: Bench) -> Iterator[Row]:
     yield Row(case, f"{large.seconds:.0f} s", beside, large.seconds / small.seconds, "× the time", at_most=11)
     beside = f"a tenth, {small.megabytes:.0f} MB"
     yield Row(f"{case}: memory", f"{large.megabytes:.0f} MB", beside, large.megabytes, "MB", at_most=600)
+
+    yield from two_ranks(bench, "clean", f"dataset.path={_corpus(bench, 10 * groups)}", FILTERS, "dedup=near")
 
     count = round(COPIES * bench.scale)
     for kind in "exact", "near":

@@ -10,7 +10,11 @@ from benchmarks.measure import Bench, Command, Row
 
 
 def rows(bench: Bench) -> Iterator[Row]:
-    job = ["task=tokenize", f"dataset.path={corpus.first_files(bench, corpus.FILES // 2)}", "workers=1"]
+    yield from two_ranks(bench, "tokenize", f"dataset.path={corpus.first_files(bench, corpus.FILES // 2)}")
+
+
+def two_ranks(bench: Bench, task: str, *keys: str) -> Iterator[Row]:
+    job = [f"task={task}", *keys, "workers=1"]
     cores = sorted(os.sched_getaffinity(0))
 
     def ranks(world: int) -> Command:
@@ -19,7 +23,7 @@ def rows(bench: Bench) -> Iterator[Row]:
             f"layout.rank={rank} layout.world_size={world} &"
             for rank in range(world)
         )
-        return ["sh", "-c", f"{' '.join(started)} wait; test -e {shlex.quote(str(bench.out))}/train.bin"]
+        return ["sh", "-c", f"{' '.join(started)} wait; ls {shlex.quote(str(bench.out))}/*.prep.json"]
 
     # Two cores of a virtual machine seldom do twice the work of one. Two separate jobs show what they can do.
     apart = (
@@ -29,7 +33,14 @@ def rows(bench: Bench) -> Iterator[Row]:
     one, two, both = bench.best(ranks(1), ranks(2), ["sh", "-c", f"{' '.join(apart)} wait"])
     ours, beside = f"{two.seconds:.1f} s", f"one such rank, {one.seconds:.1f} s"
     yield Row(
-        "two ranks of one core each", ours, beside, one.seconds / two.seconds, "× as fast", at_least=1.8
+        f"{task}, two ranks of one core each",
+        ours,
+        beside,
+        one.seconds / two.seconds,
+        "× as fast",
+        at_least=1.8,
     )
     limit = 2 * one.seconds / both.seconds
-    yield Row("two separate one-core jobs at once", f"{both.seconds:.1f} s", beside, limit, "× the rate")
+    yield Row(
+        f"{task}, two separate one-core jobs at once", f"{both.seconds:.1f} s", beside, limit, "× the rate"
+    )

@@ -20,7 +20,7 @@ from prep.inspection.format import Inspection
 from prep.inspection.rows import FILTERED_TEXT
 from prep.migrations.cleaning import CORRECTIONS
 from prep.tasks.task import Task
-from prep.text.dataset import Dataset, Source
+from prep.text.dataset import Dataset, DatasetFiles
 from prep.text.report import refuse_skipped_rows
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ def plan(settings: Settings, job: Job) -> Plan:
     return Plan([target], finish, phases=phases, describe=describe, libraries=("pyarrow",))
 
 
-def _screen(settings: Settings, source: Source, benchmarks: Benchmarks) -> "Screen":
+def _screen(settings: Settings, source: DatasetFiles, benchmarks: Benchmarks) -> "Screen":
     """Put together what is done to each batch: the filters, the search for benchmark items, and the keys."""
     from prep.cleaning.chats import holds_chats
     from prep.cleaning.filter_steps import filter_step, function_step
