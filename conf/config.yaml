@@ -2,10 +2,7 @@
 defaults:
   - hydra_defaults
   - prep_keys/common
-  - _self_
   - task: null
   - layout: single
   - tracking: local
   - experiment: null
-
-task: null

@@ -1,1 +1,3 @@
-"""The front end: the command line, the adapter to Hydra, and jobs, sweeps and pipelines."""
+"""The front end. A request goes one way: `main` or `prep.run`, `command`, `compose` (Hydra), `jobs`, then `run`."""
+
+INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")

@@ -1,25 +1,22 @@
-"""Runs a command, whether it names one job or many, and returns the results."""
+"""Carries out a command, from the command line or from `prep.run`: runs its jobs, or shows its config."""
 
 import argparse
 import contextlib
 import io
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.hydra import Hydra
-from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from prep.cli.adapter import hydra_errors
-from prep.cli.compose import Composer, composing, resolve, with_hydra_plugins
+from prep.cli.adapter import hydra_errors, hydra_help, log_info, with_hydra_plugins
+from prep.cli.compose import Composer, composing, resolve
 from prep.cli.hydra_keys import (
-    Position,
+    JobPosition,
     apply_hydra_keys,
-    as_yaml,
     asks_for_sweep,
     is_multirun,
     job_context,
@@ -32,11 +29,17 @@ from prep.cli.request import Common
 from prep.cli.run import Result, run_job
 from prep.core import console
 from prep.core.errors import PrepError, SettingsError, nearest
+from prep.core.replay import as_yaml
 from prep.core.secrets import redact_all
 from prep.engine.manifest import Manifest
 from prep.tasks import find_task
 
-PathLike = str | os.PathLike[str]
+PathLike = str | os.PathLike[str] | None
+
+_INFO_PARTS = {
+    "all": ["plugins", "searchpath", "defaults-tree", "defaults"],
+    "config": ["searchpath", "defaults-tree", "defaults"],
+}
 
 
 def run_words(typed: Sequence[str], presets: Presets, multirun: bool) -> list[Result]:
@@ -47,20 +50,14 @@ def run_words(typed: Sequence[str], presets: Presets, multirun: bool) -> list[Re
 
 
 def run_keys(
-    keys: Mapping[str, Any],
-    config_dir: PathLike | None,
-    config_path: PathLike | None,
-    config_name: PathLike | None,
+    keys: Mapping[str, Any], config_dir: PathLike, config_path: PathLike, name: PathLike
 ) -> list[Manifest]:
-    """Run the keyword arguments of `prep.run`."""
+    """Run the keyword arguments of `prep.run`. Their commas are never a sweep."""
     folders = (Path(each).absolute() if each else None for each in (config_dir, config_path))
-    presets = Presets(next(folders), next(folders), os.fspath(config_name) if config_name else None)
+    presets = Presets(next(folders), next(folders), os.fspath(name) if name else None)
     presets = with_hydra_plugins(presets.with_search_path(typed := list(from_python(keys))))
-    return [
-        manifest
-        for result in run_command(rewrite(typed, presets), presets)
-        for manifest in result.manifests()
-    ]
+    results = run_command(rewrite(typed, presets), presets)
+    return [manifest for result in results for manifest in result.manifests()]
 
 
 def _commas_are_sweeps(typed: Sequence[str], presets: Presets) -> bool:
@@ -85,56 +82,57 @@ def run_command(overrides: Sequence[str], presets: Presets, sweep: bool = False)
         first.save_config(finished=True)
         return [result]
 
-    from prep.cli.launch import launcher_of
+    from prep.cli.launch import launcher_of  # a single job starts without these
     from prep.cli.sweep import Sweep
 
     with launcher_of(first.hydra, overrides) as launcher:
         Sweep(jobs, launcher).run()
     results = [result for job in jobs for result in job.results]
     if failed := [result for result in results if result.failed]:
-        cause = next((result.error for result in failed if result.error), "").partition("\n")[0]
+        cause = next((result.cause for result in failed if result.error), "")
         raise PrepError(f"{len(failed)} of {len(results)} jobs failed or were skipped. The first: {cause}")
     return results
 
 
-_INFO_PARTS = {
-    "all": ["plugins", "searchpath", "defaults-tree", "defaults"],
-    "config": ["searchpath", "defaults-tree", "defaults"],
-}
-
-
-def show_config(
-    overrides: Sequence[str], presets: Presets, part: str, package: str | None, resolved: bool, multirun: bool
+def show(
+    typed: Sequence[str], presets: Presets, flags: argparse.Namespace, parser: argparse.ArgumentParser
 ) -> str:
-    """Return the YAML for `--cfg`: the job's keys, Hydra's, or all, or one package of them."""
-    with composing(presets) as composer:
-        config = composer.compose([*composer.implied_choices(overrides), *overrides])
-        if resolved:
-            apply_hydra_keys(config, overrides, Position(multirun=multirun or is_multirun(config)), composer)
-        shown = {} if part == "job" else {"hydra": _hydra_keys(config, resolved)}
-        # A pipeline's steps refer to each other's folders, which are known only once each is composed.
-        unresolved = resolve(config, presets, interpolate=False)
-        values = (
-            resolve(config, presets, skip=["steps"] * (config.get("task") == "pipeline")) if resolved else {}
+    """Answer `--cfg`, `--info` or `--hydra-help`, which run nothing."""
+    presets = with_hydra_plugins(presets)
+    overrides = rewrite(typed, presets)
+    if flags.multirun and overrides != rewrite(typed, presets, sweep=True):
+        raise SettingsError(
+            "--cfg and --info show one job. To see the jobs of a sweep, add dry_run=true instead."
         )
-        shown |= {} if part == "hydra" else _in_help_order(unresolved | values)
-    if package in (None, "_global_"):
-        return as_yaml(shown)
-    selected: Any = redact_all(shown)
-    for name in str(package).split("."):
-        if not isinstance(selected, dict) or name not in selected:
-            hint = nearest(name, selected) if isinstance(selected, dict) else ""
-            raise SettingsError(f"--cfg {part} has no package {package}.{hint}")
-        selected = selected[name]
-    if isinstance(selected, dict | list):
-        return f"# @package {package}\n{as_yaml(selected)}"
-    return as_yaml(selected).removesuffix("...\n")
+    with composing(presets) as composer:
+        if flags.hydra_help:
+            return hydra_help(composer.loader, composer.preview(overrides), parser)
+        config = composer.job(overrides)
+        if flags.info:
+            return _info(config, composer, flags.info)
+        if flags.resolve:
+            position = JobPosition(multirun=flags.multirun or is_multirun(config))
+            apply_hydra_keys(config, overrides, position, composer)
+        shown = {} if flags.cfg == "job" else {"hydra": _hydra_keys(config, flags.resolve)}
+        values = resolve(config, presets, interpolate=False)
+        if flags.resolve:
+            # A pipeline's steps refer to each other's folders, which are known only once each is composed.
+            values |= resolve(config, presets, skip=["steps"] * (config.get("task") == "pipeline"))
+    return _package(
+        shown | ({} if flags.cfg == "hydra" else _in_help_order(values)), flags.cfg, flags.package
+    )
 
 
-def _in_help_order(values: dict[str, Any]) -> dict[str, Any]:
-    kinds = [find_task(values["task"]).settings, Common] if values.get("task") else [Common]
-    order = ["task", *(each.name for kind in kinds for each in fields(kind))]
-    return {name: values[name] for name in order if name in values} | values
+def _info(config: DictConfig, composer: Composer, topic: str) -> str:
+    """Return Hydra's own report. The config in it is printed by prep, without secrets."""
+    with contextlib.redirect_stdout(text := io.StringIO()):
+        for part in _INFO_PARTS.get(topic, [topic]):
+            with restored_logging():
+                logging.root.handlers = []
+                log_info(composer.loader, config, part)
+    if topic in _INFO_PARTS:
+        text.write(f"\nConfig\n******\n{as_yaml(resolve(config, composer.presets, interpolate=False))}")
+    return text.getvalue()
 
 
 def _hydra_keys(config: DictConfig, resolved: bool) -> Any:
@@ -146,33 +144,22 @@ def _hydra_keys(config: DictConfig, resolved: bool) -> Any:
     return {name: value for name, value in keys.items() if name not in ("help", "hydra_help")}
 
 
-def show_info(overrides: Sequence[str], presets: Presets, topic: str) -> str:
-    """Return Hydra's own report for `--info`. The config in it is printed by prep, without secrets."""
-    with composing(presets) as composer, _hydra_of(composer) as hydra, hydra_errors():
-        config = composer.compose([*composer.implied_choices(overrides), *overrides])
-        # These are the overrides that composed: a group's + may have been dropped.
-        by_kind: Any = OmegaConf.to_container(config.hydra.overrides)
-        name = composer.primary_name(used := [*by_kind["hydra"], *by_kind["task"]])
-        with contextlib.redirect_stdout(text := io.StringIO()):
-            for part in _INFO_PARTS.get(topic, [topic]):
-                with restored_logging():
-                    logging.root.handlers = []
-                    hydra.show_info(part, name, used)
-        if topic in _INFO_PARTS:
-            text.write(f"\nConfig\n******\n{as_yaml(resolve(config, presets, interpolate=False))}")
-    return text.getvalue()
+def _in_help_order(values: dict[str, Any]) -> dict[str, Any]:
+    kinds = [find_task(values["task"]).settings, Common] if values.get("task") else [Common]
+    order = ["task", *(each.name for kind in kinds for each in fields(kind))]
+    return {name: values[name] for name in order if name in values} | values
 
 
-def hydra_help(overrides: Sequence[str], presets: Presets, parser: argparse.ArgumentParser) -> str:
-    """Return the text for `--hydra-help`: Hydra's template, filled with prep's flags."""
-    with composing(presets) as composer, _hydra_of(composer) as hydra, hydra_errors():
-        return hydra.get_help(composer.compose(overrides).hydra.hydra_help, OmegaConf.create(), parser, False)
-
-
-@contextlib.contextmanager
-def _hydra_of(composer: Composer) -> Iterator[Hydra]:
-    before = HydraConfig.instance().cfg
-    try:
-        yield Hydra("prep", composer.loader)
-    finally:
-        HydraConfig.instance().cfg = before
+def _package(shown: dict[str, Any], part: str, package: str | None) -> str:
+    """Return the YAML of a config, or of the part of it that `--package` names."""
+    if package is None or package == "_global_":
+        return as_yaml(shown)
+    selected: Any = redact_all(shown)
+    for name in package.split("."):
+        if not isinstance(selected, dict) or name not in selected:
+            hint = nearest(name, selected) if isinstance(selected, dict) else ""
+            raise SettingsError(f"--cfg {part} has no package {package}.{hint}")
+        selected = selected[name]
+    if isinstance(selected, dict | list):
+        return f"# @package {package}\n{as_yaml(selected)}"
+    return as_yaml(selected).removesuffix("...\n")

@@ -1,4 +1,4 @@
-"""Writes `--help` and the key reference from the settings dataclasses."""
+"""Writes `--help`, the key reference and tab completions from the settings dataclasses, without importing Hydra."""
 
 import contextlib
 import glob
@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from prep.cli.presets import COMMON_GROUPS, CONF, Presets, typed_values
+from prep.cli import INFO_TOPICS
+from prep.cli.presets import BUILT_IN, COMMON_GROUPS, CONF, HELP_IS_FIXED, Presets, typed_values
 from prep.cli.request import Common
 from prep.core.console import aligned, safe
 from prep.core.errors import SettingsError
@@ -45,9 +46,6 @@ _FLAGS = {
     "--hydra-help": "List every flag, and Hydra's config groups.",
     "--version": "Print prep's version.",
 }
-HELP_IS_FIXED = (
-    "hydra.help is not supported: prep writes its help from each task's keys. See prep task=NAME --help."
-)
 _REFERENCE = """\
 # Keys
 
@@ -102,8 +100,8 @@ def task_help(typed: str, presets: Presets) -> str:
     task, groups = find_task(typed), [*presets.task_groups(typed), *COMMON_GROUPS]
     choices = [(group, ", ".join(_choices(group, presets))) for group in groups]
     tables = {
-        "Keys": list(_described(task.settings)),
-        "Keys of every task": list(_described(Common)),
+        "Keys": _described(task.settings),
+        "Keys of every task": _described(Common),
         "Groups, whose presets set several keys": choices,
     }
     width = max(len(name) for rows in tables.values() for name, _ in rows) + 4
@@ -122,7 +120,7 @@ def key_reference() -> str:
     """Return the page docs/keys.md."""
     parts = [_REFERENCE, "## Every task", *_tables(Common, COMMON_GROUPS)]
     for task in map(find_task, NAMES):
-        parts += [f"## {task.name}", task.about, *_tables(task.settings, Presets().task_groups(task.name))]
+        parts += [f"## {task.name}", task.about, *_tables(task.settings, BUILT_IN.task_groups(task.name))]
     return "\n\n".join(parts)
 
 
@@ -134,14 +132,15 @@ def _tables(settings_type: Any, groups: Sequence[str]) -> Iterator[str]:
         rows.append(f"| `{name}` | {default} | {meaning} |")
     yield "\n".join(rows)
     if groups:
-        rows = [f"| `{group}` | `{'`, `'.join(_choices(group, Presets()))}` |" for group in groups]
+        rows = [f"| `{group}` | `{'`, `'.join(_choices(group, BUILT_IN))}` |" for group in groups]
         yield "\n".join(["| group | presets |", "| --- | --- |", *rows])
 
 
-def _described(settings_type: Any) -> Iterator[tuple[str, str]]:
-    """Yield each key as `name=default`, with its help."""
-    for name, key in keys_of(settings_type):
-        yield name if key.typed is None else f"{name}={_default(key)}", key.help
+def _described(settings_type: Any) -> list[tuple[str, str]]:
+    """Return each key as `name=default`, with its help."""
+    return [
+        (n if key.typed is None else f"{n}={_default(key)}", key.help) for n, key in keys_of(settings_type)
+    ]
 
 
 def _default(key: Key) -> str:
@@ -167,36 +166,20 @@ _prep() {
 complete -o nospace -F _prep prep
 """
 _COMPLETED_FLAGS = (
-    "--help",
-    "--multirun",
-    "--config-dir",
-    "--config-path",
-    "--config-name",
-    "--cfg",
-    "--resolve",
-    "--package",
-    "--info",
-    "--hydra-help",
-    "--version",
+    *("--help", "--multirun", "--config-dir", "--config-path", "--config-name", "--cfg", "--resolve"),
+    *("--package", "--info", "--hydra-help", "--version"),
 )
-_FLAG_VALUES = {
-    "--cfg": ("job", "hydra", "all"),
-    "--info": ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath"),
-}
-_LAUNCHERS = ("basic", "joblib", "submitit_local", "submitit_slurm")
+_FLAG_VALUES = {"--cfg": ("job", "hydra", "all"), "--info": INFO_TOPICS}
+_LAUNCHERS = {"hydra/launcher": ["basic", "joblib", "submitit_local", "submitit_slurm"]}
 
 
 def script(words: Sequence[str]) -> str:
     """Return the shell code for `install=SHELL` or `uninstall=SHELL`, as Hydra's -sc flag takes them."""
-    if (
-        len(words) != 1
-        or (action := words[0].partition("="))[2] not in ("bash", "zsh")
-        or action[0] not in ("install", "uninstall")
-    ):
+    if not (asked := re.fullmatch("(un)?install=(bash|zsh)", " ".join(words))):
         raise SettingsError(
             'Tab completion is for bash and zsh: eval "$(prep -sc install=bash)", or uninstall=bash.'
         )
-    return _SCRIPT if action[0] == "install" else "complete -r prep; unset -f _prep"
+    return "complete -r prep; unset -f _prep" if asked[1] else _SCRIPT
 
 
 def complete(line: str) -> list[str]:
@@ -219,13 +202,7 @@ def complete(line: str) -> list[str]:
     elif not sign:
         options = [f"{each}=" for each in dict.fromkeys([*groups, *keys])]
     elif name in groups:
-        names = (
-            task_names()
-            if name == "task"
-            else _LAUNCHERS
-            if name == "hydra/launcher"
-            else presets.options(name)
-        )
+        names = task_names() if name == "task" else _LAUNCHERS.get(name) or presets.options(name)
         options = [f"{name}={each} " for each in names]
     elif name in keys and keys[name].parse is flag:
         options = [f"{name}=true ", f"{name}=false "]

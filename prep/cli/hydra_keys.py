@@ -10,23 +10,24 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
 from hydra.conf import HydraConf, JobConf, RunDir, SweepDir
 from hydra.core.utils import configure_log, env_override
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from prep.cli.adapter import ONLY_BASIC_SWEEPER, hydra_errors, join_lists_in_text
-from prep.cli.compose import Composer, plain
-from prep.cli.help import HELP_IS_FIXED
+from prep.cli.compose import Composer, plain, unresolved
 from prep.cli.overrides import as_typed, key_of
+from prep.cli.presets import HELP_IS_FIXED
 from prep.cli.request import Request
 from prep.core import console
 from prep.core.errors import OutputError, SettingsError, nearest, one_line
-from prep.core.replay import escaped
-from prep.core.secrets import is_secret, redact_all, remember_secrets
+from prep.core.replay import as_yaml, escaped
+from prep.core.secrets import is_secret, remember_secrets
 from prep.core.settings import location
 from prep.stores.store import write_atomic
+
+log = logging.getLogger(__name__)
 
 AUTO = "<auto>"
 """The value in `conf/hydra/` of the keys that the user has not set."""
@@ -71,13 +72,7 @@ def _has_launcher(config: DictConfig) -> bool:
     return not str(target).endswith("BasicLauncher")
 
 
-def sweep_params(config: DictConfig) -> list[str]:
-    """Return `hydra.sweeper.params` as command-line words."""
-    raw: Any = OmegaConf.to_container(config.hydra)
-    return [f"{name}={value}" for name, value in ((raw.get("sweeper") or {}).get("params") or {}).items()]
-
-
-class Position(NamedTuple):
+class JobPosition(NamedTuple):
     """A job's place in its command."""
 
     number: int = 0
@@ -86,11 +81,11 @@ class Position(NamedTuple):
 
 
 def apply_hydra_keys(
-    config: DictConfig, overrides: Sequence[str], position: Position, composer: Composer
+    config: DictConfig, overrides: Sequence[str], position: JobPosition, composer: Composer
 ) -> HydraKeys:
     """Check `config.hydra`, fill in its runtime values, and let its folder stand for an unset `out`."""
     hydra = config.hydra
-    raw: Any = OmegaConf.to_container(hydra)
+    raw = unresolved(hydra)
     _refuse_unsupported(raw, overrides)
     launched = position.multirun and _has_launcher(config)
     submitit = launched and "submitit_folder" in raw["launcher"]
@@ -107,7 +102,7 @@ def apply_hydra_keys(
         return HydraKeys(
             sweep_dir=_folder(hydra.sweep.dir) if folders.in_sweep and folders.sweep_dir else None,
             config_dir=os.path.join(output_dir, subdir) if subdir else None,
-            saved=_as_saved(config) if subdir else {},
+            saved={k: v for k, v in unresolved(hydra).items() if subdir and k not in ("help", "hydra_help")},
             env=env,
             job_logging=_logging(config, "job_logging"),
             hydra_logging=_logging(config, "hydra_logging") if launched else None,
@@ -130,17 +125,17 @@ class _Folders(NamedTuple):
     takes_outputs: bool
 
     @classmethod
-    def of(cls, hydra: dict[str, Any], position: Position, submitit: bool) -> "_Folders":
+    def of(cls, hydra: dict[str, Any], position: JobPosition, submitit: bool) -> "_Folders":
         run_dir, sweep_dir, subdir = (
             each != AUTO for each in (hydra["run"]["dir"], hydra["sweep"]["dir"], hydra["sweep"]["subdir"])
         )
         in_sweep = position.multirun and (sweep_dir or subdir or position.total > 1)
-        # Under submitit, hydra.sweep.dir alone has always moved the logs and left the outputs where they were.
+        # Under submitit, hydra.sweep.dir alone moves only the logs.
         takes_outputs = (subdir or (sweep_dir and not submitit)) if in_sweep else run_dir
         return cls(run_dir, sweep_dir, subdir, in_sweep, takes_outputs)
 
 
-def _set_folders(config: DictConfig, folders: _Folders, position: Position, now: datetime.datetime) -> str:
+def _set_folders(config: DictConfig, folders: _Folders, position: JobPosition, now: datetime.datetime) -> str:
     """Give the unset folders Hydra's defaults, and return the job's own."""
     hydra = config.hydra
     if not folders.run_dir:
@@ -149,7 +144,7 @@ def _set_folders(config: DictConfig, folders: _Folders, position: Position, now:
         hydra.sweep.dir = f"multirun/{now:%Y-%m-%d/%H-%M-%S}"
     if not folders.subdir:
         hydra.sweep.subdir = str(position.number)
-    join_lists_in_text(config)
+    join_lists_in_text(config, unresolved(config))
     folder = _folder(os.path.join(hydra.sweep.dir, hydra.sweep.subdir) if folders.in_sweep else hydra.run.dir)
     hydra.runtime.output_dir = escaped(folder)
     # hydra.run.dir=. is the usual way to tell Hydra to make no folder.
@@ -178,13 +173,8 @@ def _logging(config: DictConfig, name: str) -> dict[str, Any] | None:
     return settings if settings.get("root") else None
 
 
-def _as_saved(config: DictConfig) -> dict[str, Any]:
-    saved: Any = OmegaConf.to_container(config.hydra, enum_to_str=True)
-    return {name: value for name, value in saved.items() if name not in ("help", "hydra_help")}
-
-
 def _describe_job(
-    config: DictConfig, overrides: Sequence[str], position: Position, name: str, has_id: bool
+    config: DictConfig, overrides: Sequence[str], position: JobPosition, name: str, has_id: bool
 ) -> None:
     """Set the values that Hydra derives from the overrides, with the overrides as they were typed."""
     hydra, style = config.hydra, config.hydra.job.config.override_dirname
@@ -203,7 +193,7 @@ def _describe_job(
 
 
 def _unused_keys(
-    hydra: dict[str, Any], overrides: Sequence[str], position: Position, folders: _Folders
+    hydra: dict[str, Any], overrides: Sequence[str], position: JobPosition, folders: _Folders
 ) -> tuple[str, ...]:
     """Refuse typed keys that this kind of run does not use. For those from a file, return warnings."""
     unused, sweep_dir = {}, folders.sweep_dir or folders.subdir
@@ -261,32 +251,22 @@ def _refuse_unsupported(hydra: dict[str, Any], overrides: Sequence[str]) -> None
         raise SettingsError("The basic launcher has no keys. Choose another, as in hydra/launcher=joblib.")
 
 
-log = logging.getLogger(__name__)
-
-
 @contextlib.contextmanager
 def job_context(keys: HydraKeys, request: Request) -> Iterator[None]:
-    """Set up the environment and the logging of one job. A dry run writes no log file."""
-    job_logging = None if request.common.dry_run else keys.job_logging
-    with env_override(keys.env), configured_logging(job_logging, keys.verbose):
-        if keys.verbose:
-            log.debug("Config:\n%s", as_yaml(request.resolved()))
-        yield
-
-
-@contextlib.contextmanager
-def configured_logging(settings: Mapping[str, Any] | None, verbose: tuple[str, ...]) -> Iterator[None]:
-    """Configure Python's logging as Hydra does, and restore it afterwards."""
-    with contextlib.ExitStack() as stack:
-        if settings or verbose:
+    """Set up one job's environment and its logging, as Hydra does. A dry run writes no log file."""
+    settings = None if request.common.dry_run else keys.job_logging
+    with env_override(keys.env), contextlib.ExitStack() as stack:
+        if settings or keys.verbose:
             stack.enter_context(restored_logging())
         if settings:
             _configure(settings)
             stack.enter_context(console.through_root_logger())
-        elif verbose:
+        elif keys.verbose:
             logging.root.handlers = [console.JobLog()]
-        for name in verbose:
+        for name in keys.verbose:
             logging.getLogger(name).setLevel(logging.DEBUG)
+        if keys.verbose:
+            log.debug("Config:\n%s", as_yaml(request.resolved()))
         yield
 
 
@@ -304,12 +284,9 @@ def _configure(settings: Mapping[str, Any]) -> None:
 @contextlib.contextmanager
 def restored_logging() -> Iterator[None]:
     """Put every logger back as it was."""
-
-    def loggers() -> list[logging.Logger]:
-        known = list(logging.root.manager.loggerDict.values())
-        return [logging.root, *(each for each in known if isinstance(each, logging.Logger))]
-
-    before = {each: (each.level, each.disabled, each.propagate, each.handlers[:]) for each in loggers()}
+    known = [logging.root, *logging.root.manager.loggerDict.values()]
+    loggers = [each for each in known if isinstance(each, logging.Logger)]
+    before = {each: (each.level, each.disabled, each.propagate, each.handlers[:]) for each in loggers}
     try:
         yield
     finally:
@@ -320,24 +297,9 @@ def restored_logging() -> Iterator[None]:
             logger.setLevel(level)
 
 
-def save_config(keys: HydraKeys, config: Mapping[str, Any], finished: bool) -> None:
-    """Write Hydra's three files. Until the job has finished, those of an earlier run stay."""
-    assert keys.config_dir
-    folder = Path(keys.config_dir)
-    if finished or not (folder / "config.yaml").exists():
-        save_yaml(folder / "hydra.yaml", {"hydra": keys.saved})
-        save_yaml(folder / "overrides.yaml", keys.saved["overrides"]["task"])
-        save_yaml(folder / "config.yaml", config)
-
-
 def save_yaml(path: Path, content: Any) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomic(path, [as_yaml(content).encode()])
     except OSError as error:
         raise OutputError(f"Cannot write {os.path.relpath(path)}: {error.strerror}.") from None
-
-
-def as_yaml(content: Any) -> str:
-    """Return YAML text without secrets."""
-    return yaml.safe_dump(redact_all(content), sort_keys=False, allow_unicode=True)

@@ -12,18 +12,14 @@ import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
+from prep.cli import INFO_TOPICS
 from prep.core import console
 from prep.core.errors import PrepError, SettingsError
 from prep.core.loading import loading
 from prep.core.secrets import redact
 from prep.core.signals import Terminated
-
-if TYPE_CHECKING:
-    from prep.cli.presets import Presets
-
-_INFO_TOPICS = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-class _Parser(argparse.ArgumentParser):
+class _FlagParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise SettingsError(f"{message}.\nKeys are written key=value, without dashes. See prep --help.")
 
@@ -58,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     def folder(path: str) -> Path:
         return Path(path).expanduser().absolute()
 
-    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser = _FlagParser(add_help=False, allow_abbrev=False)
     add = parser.add_argument
     add("overrides", nargs="*", help="key=value, group=preset, or ~key to delete a key.")
     add("--help", "-h", action="store_true", help="List the tasks, or the keys of task=NAME.")
@@ -69,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--cfg", "-c", choices=["job", "hydra", "all"], help="Print the config: job, hydra or all.")
     add("--resolve", action="store_true", help="With --cfg, resolve the interpolations.")
     add("--package", "-p", help="With --cfg, print only this part of the config.")
-    add("--info", "-i", nargs="?", const="all", help=f"Print Hydra's report: {', '.join(_INFO_TOPICS)}.")
+    add("--info", "-i", nargs="?", const="all", help=f"Print Hydra's report: {', '.join(INFO_TOPICS)}.")
     add("--config-dir", "-cd", type=folder, help="Add a folder of presets.")
     add("--config-path", "-cp", type=folder, help="The folder of the config file, from the current folder.")
     add("--config-name", "-cn", help="The config file to run; by default config.yaml.")
@@ -81,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    from prep.tasks import NAMES
+    from prep.tasks import NAMES  # imports wait for `main`, which turns the garbage collector off for them
 
     arguments, unknown = _parser().parse_known_intermixed_args(argv)
     if unknown:
@@ -92,7 +88,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         arguments.overrides[0] = f"task={arguments.overrides[0]}"
     if arguments.info and "=" in arguments.info:  # `--info task=mix`
         arguments.info, arguments.overrides = "all", [arguments.info, *arguments.overrides]
-    _refuse_stray_words(arguments.overrides)
+    _refuse_stray_words(arguments.overrides, NAMES)
     _refuse_conflicting_flags(arguments)
     return arguments
 
@@ -109,12 +105,10 @@ def _refuse_flag(flag: str, argv: Sequence[str]) -> NoReturn:
     )
 
 
-def _refuse_stray_words(words: Sequence[str]) -> None:
+def _refuse_stray_words(words: Sequence[str], tasks: Sequence[str]) -> None:
     """Explain the two usual causes of a word that is not key=value: a subcommand, or a space in a value."""
-    from prep.tasks import NAMES
-
     is_bare = words and words[0].isidentifier() and not any(word.startswith("=") for word in words)
-    if is_bare and (close := difflib.get_close_matches(words[0], NAMES, n=1, cutoff=0.8)):
+    if is_bare and (close := difflib.get_close_matches(words[0], tasks, n=1, cutoff=0.8)):
         raise SettingsError(f"Expected key=value. The task is a key too: prep task={close[0]} ...")
     for before, word in itertools.pairwise(words):
         if "=" in before.rstrip("=") and "=" not in word and not word.startswith("~") and "=" not in words:
@@ -132,8 +126,8 @@ def _refuse_conflicting_flags(arguments: argparse.Namespace) -> None:
         )
     if (arguments.resolve or arguments.package) and not (arguments.cfg or arguments.help):
         raise SettingsError("--resolve and --package go with --cfg, as in --cfg job --resolve.")
-    if arguments.info and (arguments.cfg or arguments.info not in _INFO_TOPICS):
-        raise SettingsError(f"--info takes one of {', '.join(_INFO_TOPICS)}, and does not go with --cfg.")
+    if arguments.info and (arguments.cfg or arguments.info not in INFO_TOPICS):
+        raise SettingsError(f"--info takes one of {', '.join(INFO_TOPICS)}, and does not go with --cfg.")
     if arguments.run and (
         arguments.multirun or any("hydra/launcher=" in word for word in arguments.overrides)
     ):
@@ -156,18 +150,17 @@ def _dispatch(arguments: argparse.Namespace) -> Callable[[], object]:
         return partial(
             print, script(asked) if arguments.complete is None else "\n".join(complete(arguments.complete))
         )
-    presets = Presets(arguments.config_dir, arguments.config_path, arguments.config_name).with_search_path(
-        typed
-    )
+    presets = Presets(arguments.config_dir, arguments.config_path, arguments.config_name)
+    presets = presets.with_search_path(typed)
     shows = arguments.cfg or arguments.info or arguments.hydra_help
     if arguments.help or not (arguments.overrides or shows or presets.config_file):
         from prep.cli.help import help_for
 
         return partial(_print, help_for(typed, presets))
-    if shows:
-        return partial(_print, _shown(arguments, typed, presets).rstrip("\n"))
-    from prep.cli.command import run_words
+    from prep.cli.command import run_words, show
 
+    if shows:
+        return partial(_print, show(typed, presets, arguments, _parser()).rstrip("\n"))
     return partial(run_words, typed, presets, arguments.multirun)
 
 
@@ -177,23 +170,3 @@ def _print(page: str) -> None:
         print(page, flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit
-
-
-def _shown(arguments: argparse.Namespace, typed: Sequence[str], presets: "Presets") -> str:
-    from prep.cli.command import hydra_help, show_config, show_info
-    from prep.cli.compose import with_hydra_plugins
-    from prep.cli.overrides import rewrite
-
-    presets = with_hydra_plugins(presets)
-    overrides = rewrite(typed, presets)
-    if arguments.multirun and overrides != rewrite(typed, presets, sweep=True):
-        raise SettingsError(
-            "--cfg and --info show one job. To see the jobs of a sweep, add dry_run=true instead."
-        )
-    if arguments.hydra_help:
-        return hydra_help(overrides, presets, _parser())
-    if arguments.info:
-        return show_info(overrides, presets, arguments.info)
-    return show_config(
-        overrides, presets, arguments.cfg, arguments.package, arguments.resolve, arguments.multirun
-    )

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from prep.cli.presets import COMMON_GROUPS, NO_PRESET, SEARCH_PATH, Presets
+from prep.cli.presets import BUILT_IN, COMMON_GROUPS, NO_PRESET, SEARCH_PATH, Presets
 from prep.cli.request import Common
 from prep.core.errors import SettingsError, nearest
 from prep.core.lists import list_items, split_commas, unquoted
@@ -23,51 +23,6 @@ JOB_LIMIT = 10_000
 _CALL = re.compile(r"(?:range|choice|glob|sort|shuffle|interval|tag|int|float|str|bool)\((.*)\)", re.DOTALL)
 _RANGE = re.compile(r"\brange\(([^()]*)\)")
 _UNIT = re.compile(r"(?<=[0-9. ])[A-Za-z]+\Z")
-
-
-def is_call(value: str) -> bool:
-    """Tell whether a value is one call of a function of Hydra's grammar."""
-    found = _CALL.fullmatch(value)
-    return found is not None and list_items(f"[{found[1]}]") is not None
-
-
-def expand_ranges(call: str) -> str:
-    """Replace each range with units by its values: `range(1k,3k,1k)` becomes `choice(1k,2k)`."""
-    return _RANGE.sub(_expand, call)
-
-
-def _expand(found: re.Match[str]) -> str:
-    arguments = split_commas(found[1])
-    if not (units := [unit[0] for each in arguments if (unit := _UNIT.search(each))]):
-        return found[0]
-    named = {"start": "0", "step": "1"}
-    for place, each in zip(
-        ["stop"] if len(arguments) == 1 else ["start", "stop", "step"], arguments, strict=False
-    ):
-        name, _, value = each.rpartition("=")
-        named[name.strip() or place] = value.strip()
-    if len(arguments) > 3 or named.keys() != {"start", "stop", "step"}:
-        raise SettingsError(f"{found[0]} must be range(start,stop,step), as in range(10k,30k,10k).")
-    is_size = any(len(unit) > 1 for unit in units)
-    parse: Callable[[str], int] = parse_size if is_size else parse_count
-    try:
-        start, stop, step = (
-            0 if value == "0" else -parse(value[1:]) if value.startswith("-") else parse(value)
-            for value in (named["start"], named["stop"], named["step"])
-        )
-    except SettingsError as error:
-        raise SettingsError(f"{found[0]}: {error}.") from None
-    if not (step and (values := range(start, stop, step)[: JOB_LIMIT + 1]) and len(values) <= JOB_LIMIT):
-        raise SettingsError(
-            f"{found[0]} must have from 1 to {JOB_LIMIT:,} values. Check its step, as in range(10k,30k,10k)."
-        )
-    sizes = sorted(((parse(f"1{unit}"), unit) for unit in [*units, "B" * is_size]), reverse=True)
-    shown = (
-        next(f"{n // size}{unit}" for size, unit in sizes if n % size == 0) if n else "0" for n in values
-    )
-    return f"choice({','.join(shown)})"
-
-
 _OVERRIDE = re.compile(r"(\+{0,2})([A-Za-z_][\w./@-]*)=(.*)", re.DOTALL | re.ASCII)
 _PLAIN = re.compile(r"null|true|false|0|[1-9][0-9]{0,17}")
 _MAPPING = re.compile(r"\{\s*([A-Za-z_]\w*\s*:.*)\}", re.DOTALL)
@@ -94,7 +49,7 @@ def rewrite(
     typed: Sequence[str], presets: Presets, sweep: bool = False, task: str | None = None
 ) -> list[str]:
     """Turn command-line words into Hydra overrides. Commas separate jobs if `sweep` is set."""
-    groups, task = presets.groups(), task or presets.task_of(typed)
+    task = task or presets.task_of(typed)
     rewritten: dict[str, str] = {}
     for word in typed:
         if word.startswith("~"):
@@ -109,7 +64,7 @@ def rewrite(
         elif "@" in name or "/" in name:
             override = f"+{name}={value}"  # a nested group, or a preset for another package
         else:
-            override = _job_override(name, value, presets, groups, sweep, task)
+            override = _job_override(name, value, presets, sweep, task)
         if name != SEARCH_PATH:  # `Presets` has its folders
             rewritten[name if name.startswith("hydra") else key_of(override)] = override
     for override in rewritten.values():
@@ -130,10 +85,8 @@ def _hydra_override(plus: str, name: str, value: str) -> str:
     return f"{plus}{name}={value}"
 
 
-def _job_override(
-    name: str, value: str, presets: Presets, groups: set[str], sweep: bool, task: str | None
-) -> str:
-    call = is_call(value) and not os.path.lexists(value)
+def _job_override(name: str, value: str, presets: Presets, sweep: bool, task: str | None) -> str:
+    groups, call = presets.groups, is_call(value) and not os.path.lexists(value)
     values = (split_commas(value) or [""]) if sweep else [unquoted(value)]
     text = _call(value) if call else ",".join(_value_in(value, each) for each in values)
     if name.startswith("steps.") and name.count(".") > 2:
@@ -147,7 +100,7 @@ def _job_override(
         return f"task={text}"
     if (name not in groups and name not in SHORTHAND) or _MAPPING.fullmatch(value):
         return f"++{name}={text}"
-    own_group = name not in Presets().groups()
+    own_group = name not in BUILT_IN.groups
     known = [*presets.options(name), "null"]
     # Hydra can choose several options of a group at once, as a list.
     unknown = [v for v in values if not set((own_group and list_items(v)) or [v]).issubset(known)]
@@ -263,3 +216,45 @@ def quoted(value: str) -> str:
     """Quote any text for Hydra's override grammar."""
     # Backslashes are special only before a quote, the closing one included.
     return "'" + re.sub(r"(?<!\\)(\\*+)('|\Z)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), value) + "'"
+
+
+def is_call(value: str) -> bool:
+    """Tell whether a value is one call of a function of Hydra's grammar."""
+    found = _CALL.fullmatch(value)
+    return found is not None and list_items(f"[{found[1]}]") is not None
+
+
+def expand_ranges(call: str) -> str:
+    """Replace each range with units by its values: `range(1k,3k,1k)` becomes `choice(1k,2k)`."""
+    return _RANGE.sub(_range_values, call)
+
+
+def _range_values(found: re.Match[str]) -> str:
+    arguments = split_commas(found[1])
+    if not (units := [unit[0] for each in arguments if (unit := _UNIT.search(each))]):
+        return found[0]
+    named = {"start": "0", "step": "1"}
+    places = ["stop"] if len(arguments) == 1 else ["start", "stop", "step"]
+    for place, each in zip(places, arguments, strict=False):
+        name, _, value = each.rpartition("=")
+        named[name.strip() or place] = value.strip()
+    if len(arguments) > 3 or named.keys() != {"start", "stop", "step"}:
+        raise SettingsError(f"{found[0]} must be range(start,stop,step), as in range(10k,30k,10k).")
+    is_size = any(len(unit) > 1 for unit in units)
+    parse: Callable[[str], int] = parse_size if is_size else parse_count
+    try:
+        start, stop, step = (
+            0 if value == "0" else -parse(value[1:]) if value.startswith("-") else parse(value)
+            for value in (named["start"], named["stop"], named["step"])
+        )
+    except SettingsError as error:
+        raise SettingsError(f"{found[0]}: {error}.") from None
+    if not (step and (values := range(start, stop, step)[: JOB_LIMIT + 1]) and len(values) <= JOB_LIMIT):
+        raise SettingsError(
+            f"{found[0]} must have from 1 to {JOB_LIMIT:,} values. Check its step, as in range(10k,30k,10k)."
+        )
+    sizes = sorted(((parse(f"1{unit}"), unit) for unit in [*units, "B" * is_size]), reverse=True)
+    shown = (
+        next(f"{n // size}{unit}" for size, unit in sizes if n % size == 0) if n else "0" for n in values
+    )
+    return f"choice({','.join(shown)})"

@@ -19,6 +19,9 @@ COMMON_GROUPS = ("layout", "tracking", "experiment")
 NO_PRESET = "no_preset"
 """An option of every group that sets no key."""
 SEARCH_PATH = "hydra.searchpath"
+HELP_IS_FIXED = (
+    "hydra.help is not supported: prep writes its help from each task's keys. See prep task=NAME --help."
+)
 _PLUGIN_GROUPS = {
     "dataset.path": "dataset",
     "tokenizer.name": "tokenizer",
@@ -56,6 +59,7 @@ class Presets:
         """All config folders, in the order in which they are searched."""
         return [each for each in (self.config_path, CONF, self.config_dir, *self.search_path) if each]
 
+    @cached_property
     def groups(self) -> set[str]:
         found = {path.name for root in self.folders for path in root.iterdir() if any(path.glob("*.yaml"))}
         return found | set(_SHARED_PRESETS)
@@ -89,11 +93,22 @@ class Presets:
         """The content of `config_file`."""
         if not self.config_file:
             return {}
-        from prep.core.yaml_files import read_yaml
-
-        if not isinstance(body := read_yaml(self.config_file, lambda keys, text: "hydra" in keys[:1]), dict):
+        if not isinstance(body := read_config(self.config_file), dict):
             raise SettingsError(f"{self.config_file} must hold a table of keys, such as `task: tokenize`.")
         return body
+
+    @cached_property
+    def recorded_jobs(self) -> list[tuple[str, dict[str, Any]]]:
+        """The name and the config of each job, if `config_file` is the record of a sweep."""
+        if self.config.keys() != {"task", "jobs"}:
+            return []
+        jobs = self.config["jobs"] if isinstance(self.config["jobs"], list) else []
+        if not (jobs and all(isinstance(job, dict) and isinstance(job.get("config"), dict) for job in jobs)):
+            raise SettingsError(
+                f"{self.config_file} names a sweep's jobs but lacks their configs. "
+                "Replay the config.yaml of each job's own run."
+            )
+        return [(str(job.get("name", number)), job["config"]) for number, job in enumerate(jobs)]
 
     def with_search_path(self, typed: Sequence[str]) -> "Presets":
         """Add the folders of `hydra.searchpath`, and the config file's own folder."""
@@ -129,6 +144,20 @@ class Presets:
         return [] if task in NAMES else plugin_groups(task)
 
 
+BUILT_IN = Presets()
+
+
+def read_config(path: Path, preset: str = "") -> Any:
+    """Read a config file, or the preset `group/option`. Outside Hydra's own keys, `1.10` and `007` stay text."""
+    import yaml
+
+    from prep.core.yaml_files import read_yaml
+
+    # The C parser is quicker, but refuses the escapes with which a record holds a path that is not UTF-8.
+    loader = yaml.CSafeLoader if preset and yaml.__with_libyaml__ else yaml.SafeLoader
+    return read_yaml(path, lambda keys, text: "hydra" in (preset.partition("/")[0], *keys[:1]), loader)
+
+
 def plugin_groups(task: str) -> list[str]:
     names = (name for name, _ in keys_of(find_task(task).settings))
     return list(dict.fromkeys(_PLUGIN_GROUPS[name] for name in names if name in _PLUGIN_GROUPS))
@@ -147,9 +176,8 @@ def folder_of(source: str) -> Path | None:
     else:
         package, *inside = re.split(r"[./]", source.removeprefix("pkg://"))
         spec = importlib.util.find_spec(package) if package else None
-        folder = Path(
-            next(iter((spec and spec.submodule_search_locations) or []), package), *inside
-        ).absolute()
+        root = next(iter((spec and spec.submodule_search_locations) or []), package)
+        folder = Path(root, *inside).absolute()
     return folder if folder.is_dir() else None
 
 

@@ -81,7 +81,7 @@ class Request:
     settings: Any
     common: Common
     job: Job
-    values: Mapping[str, Any] = field(repr=False)
+    values: dict[str, Any] = field(repr=False)
     """The config that it was parsed from."""
 
     @property
@@ -92,6 +92,11 @@ class Request:
     def out(self) -> str:
         """The output folder as a value for `out`. A URL keeps its login."""
         return str(self.common.out if self.job.url else self.job.out)
+
+    @property
+    def writes(self) -> bool:
+        """False for a query and for a dry run."""
+        return isinstance(self.task, Task) and not self.common.dry_run
 
     def resolved(self) -> dict[str, Any]:
         """Return every key as the job sees it, without secrets."""
@@ -131,7 +136,7 @@ def check_keys(values: Mapping[str, Any], groups: list[str]) -> Command[Any]:
     return task
 
 
-def parse_request(values: Mapping[str, Any]) -> Request:
+def parse_request(values: dict[str, Any]) -> Request:
     remember_secrets(values)
     task = check_keys(values, [])
     shared = {each.name for each in fields(Common)}

@@ -29,12 +29,25 @@ from prep.tasks import revisions_of
 from prep.tasks.task import Query, Task
 from prep.tracking.settings import sqlite_path
 
+if TYPE_CHECKING:
+    from prep.tracking.record import Status, TrackedRun
+
+log = logging.getLogger(__name__)
+
+_ADVICE = {
+    errno.ENOSPC: "Make room and run the same command again: the work so far is kept.",
+    errno.EDQUOT: "Make room and run the same command again: the work so far is kept.",
+    errno.EACCES: "Check the permissions, or choose another out.",
+    errno.EROFS: "Choose another out.",
+}
 State = Literal["built", "reused", "answered", "dry run", "waiting", "skipped", "failed", "stopped"]
 """A job is `waiting` for other ranks, or `skipped` because a step before it failed."""
 
 
 @dataclass(frozen=True)
 class Result:
+    """How a job ended, as plain data that another process can summarise or record."""
+
     state: State
     manifest_paths: list[str] = field(default_factory=list)
     figures: Figures = field(default_factory=dict)
@@ -52,134 +65,16 @@ class Result:
     def done(self) -> bool:
         return self.state in ("built", "reused", "answered")
 
+    @property
+    def cause(self) -> str:
+        return (self.error or "").partition("\n")[0]
+
+    @property
+    def status(self) -> "Status":
+        return "KILLED" if self.state == "stopped" else "FAILED" if self.failed else "FINISHED"
+
     def manifests(self) -> list[Manifest]:
         return [Manifest.read(Path(path)) for path in self.manifest_paths]
-
-
-def shown_out(job: Job) -> str:
-    return job.url or console.short_path(job.out)
-
-
-def summary(task: Task[Any], job: Job, produced: Produced, seconds: float) -> str:
-    name, out = task.name, shown_out(job)
-    if not produced.complete:
-        missing = some(map(str, produced.missing_ranks), 20)
-        rest = (
-            f"Still missing: rank {missing}. The last one completes"
-            if missing
-            else "Another rank is completing"
-        )
-        return f"{name}: rank {job.layout.rank} is done after {show_seconds(seconds)}. {rest} {out}."
-    files = [entry for manifest in produced.manifests for entry in manifest.files]
-    files = sorted(files, key=lambda entry: -entry.bytes) if len(files) > 5 else files
-    rows = {"files": some(f"{entry.path} ({show_size(entry.bytes)})" for entry in files)} if files else {}
-    rows |= task.figures_of(produced.manifests)
-    if produced.built and produced.reused:
-        rows["up to date"] = some(manifest.name for manifest in produced.reused)
-    done = (
-        f"wrote {out} in {show_seconds(seconds)}" if produced.built else f"{out} is up to date, nothing to do"
-    )
-    tables = [console.tabulated(task.table(each)) for each in produced.manifests] if task.table else []
-    return "\n".join([*tables, f"{name}: {done}", console.aligned(rows)]).rstrip()
-
-
-def throughput(built: Sequence[Manifest], seconds: float) -> dict[str, float]:
-    metrics = {"seconds": seconds}
-    # The last rank's own time is not the job's: the others' shares came before or beside it.
-    shares = [rank["seconds"] for manifest in built for rank in manifest.ranks]
-    seconds = max([seconds, *shares])
-    if built:
-        metrics["bytes_per_second"] = sum(manifest.bytes for manifest in built) / seconds
-    if tokens := sum(_tokens(manifest) for manifest in built):
-        metrics["tokens_per_second"] = tokens / seconds
-    return metrics
-
-
-def _tokens(manifest: Manifest) -> int:
-    return int(manifest.stats.get("tokens") or sum(e.info.get("tokens", 0) for e in manifest.files if e.info))
-
-
-if TYPE_CHECKING:
-    from prep.tracking.record import Status, TrackedRun
-
-
-def status_of(result: Result) -> "Status":
-    return "KILLED" if result.state == "stopped" else "FAILED" if result.failed else "FINISHED"
-
-
-def _was_built(manifest: Manifest, result: Result) -> bool:
-    """Tell whether this job wrote a manifest. One that it reused stays linked to the run that built it."""
-    if result.state != "built":
-        return False
-    created = datetime.fromisoformat(manifest.created).timestamp()
-    return result.started - 0.001 <= created <= result.ended  # `created` is rounded down to a millisecond
-
-
-class Recorder:
-    def __init__(self, request: Request, parent: "TrackedRun | None" = None, name: str | None = None) -> None:
-        self._request, self._parent, self._name = request, parent, name or request.label
-        self._run: TrackedRun | None = None
-
-    def begin(self, started: float | None = None) -> None:
-        """Start the run in the background, unless it has started or the job is not tracked."""
-        request = self._request
-        recorded = request.common.tracking.enabled and not request.common.dry_run
-        if self._run is None and recorded and isinstance(request.task, Task):
-            from prep.tracking.record import start_run  # an untracked job starts without it
-
-            self._run = start_run(
-                request.common.tracking,
-                name=self._name,
-                task=request.task.name,
-                settings=request.resolved(),
-                config=request.config(),
-                parent=self._parent,
-                started=started,
-            )
-
-    def finish(self, result: Result) -> str | None:
-        """End the run, link the new manifests to it, and return how to open it. None if there is no run."""
-        task = self._request.task
-        if self._should_record(result):
-            self.begin(result.started)
-        if self._run is None or not isinstance(task, Task):
-            return None
-        manifests: list[Manifest] = []
-        with contextlib.suppress(PrepError, OSError):  # a later job of a sweep may have replaced them
-            manifests = result.manifests()
-        where = self._run.finish(
-            status_of(result),
-            manifests=manifests,
-            metrics=result.metrics,
-            report=task.report(self._request.label, manifests) if manifests else None,
-            log=result.log,
-            reused=result.state == "reused",
-            error=result.error,
-            ended=result.ended,
-        )
-        from prep.tracking.record import link_manifest
-
-        for manifest in manifests:
-            if self._run.link and _was_built(manifest, result):
-                link_manifest(manifest, self._run.link, self._request.job.output)
-        return where
-
-    def _should_record(self, result: Result) -> bool:
-        """Tell whether this rank records the job. Ranks on several machines must not write one SQLite file."""
-        if result.state in ("waiting", "skipped"):
-            return False
-        on_server = sqlite_path(self._request.common.tracking.resolved_uri()) is None
-        return self._request.job.layout.rank == 0 or (result.failed and on_server)
-
-
-log = logging.getLogger(__name__)
-
-_ADVICE = {
-    errno.ENOSPC: "Make room and run the same command again: the work so far is kept.",
-    errno.EDQUOT: "Make room and run the same command again: the work so far is kept.",
-    errno.EACCES: "Check the permissions, or choose another out.",
-    errno.EROFS: "Choose another out.",
-}
 
 
 def run_job(request: Request) -> Result:
@@ -192,7 +87,7 @@ def run_job(request: Request) -> Result:
     return result
 
 
-def attempt(request: Request, recorder: Recorder | None) -> tuple[Result, BaseException | None, str | None]:
+def attempt(request: Request, recorder: "Recorder | None") -> tuple[Result, BaseException | None, str | None]:
     """Run a job without raising. Return its result, its error, and how to open its record."""
     task, started, error = request.task, time.time(), None
     with console.job_log() as job_log, terminable():
@@ -259,7 +154,7 @@ def _dry_run(task: Task[Any], request: Request) -> Result:
     return Result("dry run")
 
 
-def _make(task: Task[Any], request: Request, recorder: Recorder | None) -> Result:
+def _make(task: Task[Any], request: Request, recorder: "Recorder | None") -> Result:
     started = time.monotonic()
     begin: Callable[[], None] = recorder.begin if recorder else lambda: None
     # Of a job's ranks only the one that finishes is recorded, so its run begins with that step.
@@ -308,3 +203,105 @@ def _produce(task: Task[Any], request: Request, on_finishing: Callable[[], None]
     for manifest in () if produced.refusal else produced.reused:
         task.accept(settings, manifest)
     return produced
+
+
+def shown_out(job: Job) -> str:
+    return job.url or console.short_path(job.out)
+
+
+def summary(task: Task[Any], job: Job, produced: Produced, seconds: float) -> str:
+    name, out = task.name, shown_out(job)
+    if not produced.complete:
+        missing = some(map(str, produced.missing_ranks), 20)
+        rest = (
+            f"Still missing: rank {missing}. The last one completes"
+            if missing
+            else "Another rank is completing"
+        )
+        return f"{name}: rank {job.layout.rank} is done after {show_seconds(seconds)}. {rest} {out}."
+    files = [entry for manifest in produced.manifests for entry in manifest.files]
+    files = sorted(files, key=lambda entry: -entry.bytes) if len(files) > 5 else files
+    rows = {"files": some(f"{entry.path} ({show_size(entry.bytes)})" for entry in files)} if files else {}
+    rows |= task.figures_of(produced.manifests)
+    if produced.built and produced.reused:
+        rows["up to date"] = some(manifest.name for manifest in produced.reused)
+    done = (
+        f"wrote {out} in {show_seconds(seconds)}" if produced.built else f"{out} is up to date, nothing to do"
+    )
+    tables = [console.tabulated(task.table(each)) for each in produced.manifests] if task.table else []
+    return "\n".join([*tables, f"{name}: {done}", console.aligned(rows)]).rstrip()
+
+
+def throughput(built: Sequence[Manifest], seconds: float) -> dict[str, float]:
+    metrics = {"seconds": seconds}
+    # The last rank's own time is not the job's: the others' shares came before or beside it.
+    shares = [rank["seconds"] for manifest in built for rank in manifest.ranks]
+    seconds = max([seconds, *shares])
+    if built:
+        metrics["bytes_per_second"] = sum(manifest.bytes for manifest in built) / seconds
+    if tokens := sum(_tokens(manifest) for manifest in built):
+        metrics["tokens_per_second"] = tokens / seconds
+    return metrics
+
+
+def _tokens(manifest: Manifest) -> int:
+    return int(manifest.stats.get("tokens") or sum(e.info.get("tokens", 0) for e in manifest.files if e.info))
+
+
+class Recorder:
+    """Decides whether a job becomes an MLflow run, and records it."""
+
+    def __init__(self, request: Request, parent: "TrackedRun | None" = None, name: str | None = None) -> None:
+        self._request, self._parent, self._name = request, parent, name or request.label
+        self._run: TrackedRun | None = None
+
+    def begin(self, started: float | None = None) -> None:
+        """Start the run in the background, unless it has started or the job is not tracked."""
+        request, tracking = self._request, self._request.common.tracking
+        if self._run is None and tracking.enabled and request.writes:
+            from prep.tracking.record import TrackedRun  # an untracked job starts without it
+
+            task, settings, config = request.task.name, request.resolved(), request.config()
+            self._run = TrackedRun(tracking, self._name, task, settings, config, self._parent, started)
+
+    def finish(self, result: Result) -> str | None:
+        """End the run, link the new manifests to it, and return how to open it. None if there is no run."""
+        task = self._request.task
+        if self._should_record(result):
+            self.begin(result.started)
+        if self._run is None or not isinstance(task, Task):
+            return None
+        manifests: list[Manifest] = []
+        with contextlib.suppress(PrepError, OSError):  # a later job of a sweep may have replaced them
+            manifests = result.manifests()
+        where = self._run.finish(
+            result.status,
+            manifests=manifests,
+            metrics=result.metrics,
+            report=task.report(self._request.label, manifests) if manifests else None,
+            log=result.log,
+            reused=result.state == "reused",
+            error=result.error,
+            ended=result.ended,
+        )
+        from prep.tracking.record import link_manifest
+
+        for manifest in manifests:
+            if self._run.link and _was_built(manifest, result):
+                link_manifest(manifest, self._run.link, self._request.job.output)
+        return where
+
+    def _should_record(self, result: Result) -> bool:
+        """Tell whether this rank records the job. Ranks on several machines must not write one SQLite file."""
+        if result.state in ("waiting", "skipped"):
+            return False
+        on_server = sqlite_path(self._request.common.tracking.resolved_uri()) is None
+        return self._request.job.layout.rank == 0 or (result.failed and on_server)
+
+
+def _was_built(manifest: Manifest, result: Result) -> bool:
+    """Tell whether this job wrote a manifest. One that it reused stays linked to the run that built it."""
+    if result.state != "built":
+        return False
+    created = datetime.fromisoformat(manifest.created).timestamp()
+    return result.started - 0.001 <= created <= result.ended  # `created` is rounded down to a millisecond

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ from prep.core.errors import SettingsError
 from prep.core.quantities import parse_size
 from prep.core.secrets import redact_all
 from prep.core.settings import Key, as_plain, keys_of
+
+_INTERPOLATION = re.compile(r"(?<!\\)(\\*+)\$\{")
 
 
 def as_config(settings: Any, typed: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,15 +60,37 @@ def reads_back(key: Key, written: Any, value: Any) -> bool:
         return False
 
 
+def as_yaml(content: Any) -> str:
+    """Return YAML text without secrets."""
+    import yaml  # help starts without it
+
+    return yaml.safe_dump(redact_all(content), sort_keys=False, allow_unicode=True)
+
+
 def escaped(value: Any) -> Any:
     """Escape each `${` in nested values, which would otherwise start an interpolation."""
+    return map_texts(value, lambda text: _INTERPOLATION.sub(r"\1\1\\${", text))
+
+
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Copy nested values, with each text changed."""
     if isinstance(value, Mapping):
-        return {name: escaped(item) for name, item in value.items()}
+        return {name: map_texts(item, change) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [escaped(item) for item in value]
-    if isinstance(value, str):
-        return re.sub(r"(?<!\\)(\\*+)\$\{", lambda found: found[1] * 2 + "\\${", value)
-    return value
+        return [map_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def texts_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each text in nested values, after its dotted key."""
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from texts_in(item, f"{key}.{name}" if key else name)
+    elif isinstance(value, list):
+        for item in value:
+            yield from texts_in(item, key)
+    elif isinstance(value, str):
+        yield key, value
 
 
 def _with_unit(key: Key, value: Any) -> Any:

@@ -3,7 +3,7 @@
 import datetime
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from prep.core.errors import InputError, SettingsError, not_found
@@ -15,7 +15,7 @@ from prep.engine.manifest import Manifest, intact
 from prep.engine.plan import Job
 from prep.tasks import task_named
 from prep.tasks.task import Answer, Query, Task
-from prep.tracking.record import find_run, link_manifest, start_run
+from prep.tracking.record import TrackedRun, find_run, link_manifest
 from prep.tracking.settings import Tracking
 
 log = logging.getLogger(__name__)
@@ -66,10 +66,8 @@ def _sync(manifest: Manifest, tracking: Tracking) -> tuple[str, str | None]:
     settings = {"task": manifest.task, **manifest.settings, "out": str(manifest.folder)}
     name = manifest.folder.name
     config = escaped(stored_as_config(task.settings, settings, manifest.typed) if task else settings)
-    tags = {"prep.synced": "true"}
-    run = start_run(
-        tracking, name=name, task=manifest.task, settings=settings, config=config, tags=tags, started=created
-    )
+    tracking = replace(tracking, tags=(tracking.tags or {}) | {"prep.synced": "true"})
+    run = TrackedRun(tracking, name, manifest.task, settings, config, started=created)
     report = task.report(name, [manifest]) if isinstance(task, Task) else None
     if run.finish("FINISHED", manifests=[manifest], report=report, ended=created) is None or run.link is None:
         return "failed", None

@@ -28,25 +28,16 @@ _NOT_METRICS = ("tokenizer", "commonest")
 T = TypeVar("T")
 
 
-class Dataset(TypedDict):
-    role: str
-    name: str
-    digest: str
-    source_type: str
-    source: str
-    profile: str
-
-
 class RunStart(TypedDict):
     """What is recorded when a job starts."""
 
-    uri: str
+    key: str
+    """Identifies the run before MLflow has given it an id."""
     experiment: str | None
     experiment_id: str | None
     name: str
     time_ms: int
     parent_key: str | None
-    """Identifies a parent run of the same process, so that the job need not wait for the parent's id."""
     params: dict[str, str]
     tags: dict[str, str]
     files: dict[str, str]
@@ -59,7 +50,8 @@ class RunEnd(TypedDict):
     time_ms: int
     metrics: dict[str, float]
     tags: dict[str, str]
-    datasets: list[Dataset]
+    datasets: list[tuple[str, dict[str, str]]]
+    """The role of each, and the arguments of MLflow's `Dataset`."""
     made_from: dict[str, str]
     """The keys and names of the artifacts that it read."""
     files: dict[str, str]
@@ -151,18 +143,18 @@ def inputs_of(manifests: Sequence[Manifest]) -> list[Input]:
     return list(dict.fromkeys(entry for manifest in manifests for entry in manifest.inputs))
 
 
-def datasets_of(manifests: Sequence[Manifest]) -> list[Dataset]:
+def datasets_of(manifests: Sequence[Manifest]) -> list[tuple[str, dict[str, str]]]:
     by_role = defaultdict(list)
     for entry in inputs_of(manifests):
         by_role[entry.role].append(entry)
     datasets = []
     for role, inputs in by_role.items():
         groups = [inputs] if len(inputs) > DATASET_LIMIT else [[entry] for entry in inputs]
-        datasets += [_dataset(role, group) for group in groups]
+        datasets += [(role, _dataset(role, group)) for group in groups]
     return datasets
 
 
-def _dataset(role: str, inputs: Sequence[Input]) -> Dataset:
+def _dataset(role: str, inputs: Sequence[Input]) -> dict[str, str]:
     path = clean(inputs[0].path)
     name = posixpath.basename(path) if posixpath.isabs(path) else path
     if name.endswith(SUFFIX):
@@ -176,14 +168,13 @@ def _dataset(role: str, inputs: Sequence[Input]) -> Dataset:
     elif inputs[0].version:
         profile["version"] = clean(inputs[0].version)
     is_web = path.startswith(("http://", "https://"))
-    return Dataset(
-        role=role,
-        name=cut(name or role, 500),
-        digest=_digest(repr([(redact(i.path), i.bytes, i.mtime_ns, i.version) for i in inputs])),
-        source_type="http" if is_web else "local",
-        source=json.dumps({"url" if is_web else "uri": cut(path, 4000)}),
-        profile=json.dumps(profile),
-    )
+    return {
+        "name": cut(name or role, 500),
+        "digest": _digest(repr([(redact(i.path), i.bytes, i.mtime_ns, i.version) for i in inputs])),
+        "source_type": "http" if is_web else "local",
+        "source": json.dumps({"url" if is_web else "uri": cut(path, 4000)}),
+        "profile": json.dumps(profile),
+    }
 
 
 def manifest_files(manifests: Sequence[Manifest]) -> dict[str, str]:

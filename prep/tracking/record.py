@@ -5,12 +5,12 @@ import sys
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, Literal
 
 from prep.core.errors import PrepError, one_line
 from prep.core.names import printable
+from prep.core.replay import as_yaml
 from prep.core.secrets import redact
 from prep.engine.lineage import makers
 from prep.engine.locks import folder_lock
@@ -18,10 +18,9 @@ from prep.engine.manifest import Manifest
 from prep.engine.output import OutputFolder
 from prep.stores.store import write_atomic
 from prep.tracking import entries
-from prep.tracking.channel import Channel, Reply, TrackingError, shared_channel
-from prep.tracking.entries import RunEnd, RunStart
 from prep.tracking.report import Report, render
 from prep.tracking.settings import Tracking, how_to_open, public_uri
+from prep.tracking.sidecar import Reply, TrackingError, shared_channel
 
 Status = Literal["FINISHED", "FAILED", "KILLED"]
 LOG_LIMIT = 5_000_000
@@ -31,33 +30,44 @@ _logger = logging.getLogger(__name__)
 
 
 class TrackedRun:
-    """An MLflow run, created by `start_run`."""
+    """An MLflow run. It starts in the background, and `finish` reports any failure."""
 
-    def __init__(self, given_name: str | None) -> None:
-        self._given_name = given_name
-        self._key = uuid.uuid4().hex
-        self._run_start: RunStart | None = None
-        self._started: tuple[Channel, Future[Reply]] | None = None
+    def __init__(
+        self,
+        tracking: Tracking,
+        name: str,
+        task: str,
+        settings: Mapping[str, Any],
+        config: Mapping[str, Any],
+        parent: "TrackedRun | None" = None,
+        started: float | None = None,
+    ) -> None:
+        self._given_name: str | None = tracking.run_name
+        self._key, self._uri = uuid.uuid4().hex, tracking.resolved_uri()
+        self._start: entries.RunStart | None = None
         self._failure: Exception | None = None
-        self._finished = False
-        self._line: str | None = None
         self.link: dict[str, str] | None = None
         """The value for `Manifest.tracking`. Set once the store has accepted the end of the run."""
-
-    def _start(self, start: RunStart) -> None:
-        self._run_start = start
-        channel = shared_channel()
-        self._started = channel, channel.send({"key": self._key, "start": start})
-
-    def run_id(self) -> str | None:
-        """Wait until the store has created the run and return its id, or None if that failed."""
-        if self._started is None:
-            return None
-        channel, answer = self._started
+        # A name that a whole sweep or pipeline shares is the parent's. The children keep names that tell them apart.
+        if tracking.run_name and not (parent and parent._given_name == tracking.run_name):
+            name = tracking.run_name
+        own_tags = {"prep.task": task, "mlflow.source.name": "prep", "prep.python": sys.version.split()[0]}
+        experiment, experiment_id = tracking.resolved_experiment()
         try:
-            return channel.wait(answer)["run_id"]
-        except TrackingError:
-            return None
+            self._start = entries.RunStart(
+                key=self._key,
+                experiment=experiment,
+                experiment_id=experiment_id,
+                name=entries.cut(entries.clean(name), entries.KEY_LIMIT),
+                time_ms=_ms(started),
+                parent_key=parent._key if parent else None,
+                params=entries.texts(entries.leaves(entries.plain(settings))),
+                tags=entries.texts((entries.plain(tracking.tags or {}) | own_tags).items()),
+                files={"config.yaml": as_yaml(entries.plain(config))},
+            )
+            shared_channel().send({"uri": self._uri, "start": self._start})
+        except Exception as failure:
+            self._failure = failure
 
     def finish(
         self,
@@ -71,11 +81,8 @@ class TrackedRun:
         error: str | None = None,
         ended: float | None = None,
     ) -> str | None:
-        """End the run and return how to open it, or warn and return None. Later calls have no effect."""
-        if self._finished:
-            return self._line
-        self._finished = True
-        end = RunEnd(
+        """End the run and return how to open it, or warn and return None."""
+        end = entries.RunEnd(
             status=status, time_ms=_ms(ended), metrics={}, tags={}, datasets=[], files={}, made_from={}
         )
         try:
@@ -84,108 +91,48 @@ class TrackedRun:
             end["tags"] = entries.texts(tags.items())
             end["metrics"] = entries.metrics_of(manifests, metrics)
             end["datasets"] = entries.datasets_of(manifests)
-            end["made_from"] = {
-                parent.key: entries.clean(parent.folder.name)
-                for parent in makers(entries.inputs_of(manifests))
-            }
+            for parent in makers(entries.inputs_of(manifests)):
+                end["made_from"][parent.key] = entries.clean(parent.folder.name)
             if log:
                 end["files"]["prep.log"] = entries.clean(log)[-LOG_LIMIT:]
             end["files"] |= entries.manifest_files(manifests)
             if report is not None:
                 end["files"]["report.html"] = render(report)
-        except Exception as failure:  # The status and what was collected so far are still recorded.
+        except Exception as failure:  # the status and what was collected so far are still recorded
             self._failure = failure
         try:
-            line = self._deliver(end)
-            self._line = None if self._failure else line
+            if self._start:
+                self._deliver(end)
         except Exception as failure:
             self._failure = self._failure or failure
-        if self._failure:
-            self._warn(self._failure)
-        return self._line
+        if self.link and not self._failure:
+            return how_to_open(self._uri, self.link["experiment_id"], self.link["run_id"])
+        cause = str(self._failure) if isinstance(self._failure, TrackingError) else repr(self._failure)
+        _logger.warning(
+            "The MLflow record at %s is missing or incomplete: %s. The job's files are not affected. "
+            "Check tracking.uri and the experiment; task=sync records them later.",
+            printable(redact(self._uri)),
+            printable(" ".join(redact(cause).split())).rstrip("."),
+        )
+        return None
 
-    def _deliver(self, end: RunEnd) -> str | None:
-        if self._run_start is None:
-            return None
-        channel = shared_channel()
+    def _deliver(self, end: entries.RunEnd) -> None:
+        # The start is repeated, so that a new sidecar can replace one that died.
+        channel, question = shared_channel(), {"uri": self._uri, "start": self._start, "end": end}
         try:
-            reply = self._send_end(channel, end)
+            reply = channel.wait(channel.send(question))
         except TrackingError:
             if not channel.dead:
                 raise
-            reply = self._send_end(shared_channel(), end)
-        self.link = _link(self._run_start["uri"], reply)
-        for warning in reply.get("warnings", "").splitlines():
+            reply = (channel := shared_channel()).wait(channel.send(question))
+        self.link = _link(self._uri, reply)
+        for warning in reply["warnings"].splitlines():
             _logger.warning("MLflow: %s", printable(redact(warning)))
-        return how_to_open(self._run_start["uri"], reply["experiment_id"], reply["run_id"])
-
-    def _send_end(self, channel: Channel, end: RunEnd) -> Reply:
-        # The request repeats the start, so that a new sidecar can replace one that died.
-        known = self.run_id() if self._started and self._started[0].dead else None
-        request = {"key": self._key, "start": self._run_start, "end": end, "run_id": known}
-        return channel.wait(channel.send(request))
-
-    def _warn(self, failure: Exception) -> None:
-        where = f" at {self._run_start['uri']}" if self._run_start else ""
-        cause = str(failure) if isinstance(failure, TrackingError) else repr(failure)
-        if "out-of-date database schema" in cause:  # MLflow says so of a newer database too
-            cause = (
-                "another version of MLflow made this database. If that one was newer, run "
-                "`pip install -U mlflow`; if older, back the database up and run `mlflow db upgrade` on it"
-            )
-        _logger.warning(
-            "The MLflow record%s is missing or incomplete: %s. The job's files are not affected. "
-            "Check tracking.uri and the experiment; task=sync records them later.",
-            printable(redact(where)),
-            printable(" ".join(redact(cause).split())).rstrip("."),
-        )
 
 
-def start_run(
-    store: Tracking,
-    *,
-    name: str,
-    task: str,
-    settings: dict[str, Any],
-    parent: TrackedRun | str | None = None,
-    started: float | None = None,
-    tags: Mapping[str, str] = {},
-    config: Mapping[str, Any] | None = None,
-) -> TrackedRun:
-    """Start a run in the background and return immediately. `TrackedRun.finish` reports any failure."""
-    run = TrackedRun(store.run_name)
-    # A name that a whole sweep or pipeline shares is the parent's. The children keep names that tell them apart.
-    if store.run_name and not (isinstance(parent, TrackedRun) and parent._given_name == store.run_name):
-        name = store.run_name
-    try:
-        import yaml
-
-        params, config = entries.plain(settings), entries.plain(config or settings)
-        own_tags = {"prep.task": task, "mlflow.source.name": "prep", "prep.python": sys.version.split()[0]}
-        if isinstance(parent, str):
-            own_tags["mlflow.parentRunId"] = parent
-        experiment, experiment_id = store.resolved_experiment()
-        run._start(
-            RunStart(
-                uri=store.resolved_uri(),
-                experiment=experiment,
-                experiment_id=experiment_id,
-                name=entries.cut(entries.clean(name), entries.KEY_LIMIT),
-                time_ms=_ms(started),
-                parent_key=parent._key if isinstance(parent, TrackedRun) else None,
-                params=entries.texts(entries.leaves(params)),
-                tags=entries.texts((entries.plain({**(store.tags or {}), **tags}) | own_tags).items()),
-                files={"config.yaml": yaml.safe_dump(config, sort_keys=False, allow_unicode=True)},
-            )
-        )
-    except Exception as failure:
-        run._failure = failure
-    return run
-
-
-def find_run(store: Tracking, manifest: Manifest) -> dict[str, str] | None:
+def find_run(tracking: Tracking, manifest: Manifest) -> dict[str, str] | None:
     """Return the link to the run that built or first reused an artifact. Raise PrepError if MLflow fails."""
-    uri, channel = store.resolved_uri(), shared_channel()
+    uri, channel = tracking.resolved_uri(), shared_channel()
     try:
         reply = channel.wait(channel.send({"uri": uri, "find": manifest.key}))
     except TrackingError as error:
@@ -195,20 +142,19 @@ def find_run(store: Tracking, manifest: Manifest) -> dict[str, str] | None:
 
 
 def _link(uri: str, reply: Reply) -> dict[str, str]:
-    return {name: reply[name] for name in ("run_id", "experiment", "experiment_id")} | {
-        "uri": public_uri(uri)
-    }
+    ids = {name: reply[name] for name in ("run_id", "experiment", "experiment_id")}
+    return ids | {"uri": public_uri(uri)}
 
 
 def _ms(moment: float | None) -> int:
     return int(1000 * (moment or time.time()))
 
 
-log = logging.getLogger(__name__)
-
-
 def link_manifest(manifest: Manifest, link: dict[str, str], output: OutputFolder | None = None) -> None:
-    """Set a manifest's `tracking` on disk, unless another job has replaced it. A failure is only a warning."""
+    """Set a manifest's `tracking` on disk, unless another job has replaced it. A failure is only a warning.
+
+    MLflow assigns the id, so it is added after the commit, which therefore never waits for MLflow.
+    """
     output = output or OutputFolder(manifest.folder)
     if manifest.tracking == link:
         return
@@ -222,6 +168,6 @@ def link_manifest(manifest: Manifest, link: dict[str, str], output: OutputFolder
                 write_atomic(manifest.path, files[manifest.path.name])
                 output.upload_record(manifest.path)
     except (OSError, PrepError) as error:
-        log.warning(
+        _logger.warning(
             "Cannot write the MLflow run id into %s: %s. task=sync adds it later.", manifest.path, error
         )

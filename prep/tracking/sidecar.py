@@ -1,170 +1,223 @@
-"""The process that runs MLflow for a job. When the job exits, it marks any open runs KILLED and exits too."""
+"""The sidecar, a child process that loads and runs MLflow while the job works, and the job's connection to it.
+
+It outlives the job for long enough to mark the runs that are still open as KILLED.
+"""
 
 import contextlib
+import functools
 import gc
-import json
 import logging
 import os
 import queue
-import signal
-import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections import deque
+from concurrent.futures import Future
+from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
-import psutil
-
 from prep.core.loading import loading
-from prep.tracking.channel import LONGEST_SECONDS
-from prep.tracking.entries import RunEnd, RunStart
+from prep.core.processes import Child
 from prep.tracking.settings import sqlite_path
-
-HOST, PID, STARTED = "prep.host", "prep.pid", "prep.pid_started"
-
-
-def process_tags(pid: int) -> dict[str, str]:
-    return {HOST: _host(), PID: str(pid), STARTED: str(_start_time(pid) or 0)}
-
-
-def process_is_dead(tags: Mapping[str, str]) -> bool:
-    """Tell whether the tagged process ran on this host and no longer exists."""
-    if tags.get(HOST) != _host():
-        return False
-    started = _start_time(int(tags[PID]))
-    # A different start time means that the pid was reused. Clock adjustments shift it slightly.
-    return started is None or abs(started - float(tags[STARTED])) > 5
-
-
-def _host() -> str:
-    # Containers may share a host name and not see each other's processes.
-    with contextlib.suppress(OSError):
-        return f"{socket.gethostname()}/{os.stat('/proc/self/ns/pid').st_ino}"
-    return socket.gethostname()
-
-
-def _start_time(pid: int) -> float | None:
-    try:
-        process = psutil.Process(pid)
-        return None if process.status() == psutil.STATUS_ZOMBIE else float(process.create_time())
-    except psutil.NoSuchProcess:
-        return None
-
 
 if TYPE_CHECKING:
     from prep.tracking.mlflow_writer import MlflowWriter
 
-Request = dict[str, Any]
+Question = dict[str, Any]
+"""A store's `uri`, with a run's `start` and perhaps its `end`, or with the key of an artifact to `find`."""
+Reply = dict[str, str]
 
+SILENCE_SECONDS = 8
+"""The sidecar sends heartbeats while it makes progress. After this long without one, the store counts as hung."""
+_BOOT_SECONDS = 60
+"""The same limit, before the first heartbeat."""
+_LONGEST_SECONDS = 300
+_POLL_SECONDS = 0.25
+_POLLS_BEFORE_NOTICE = 12
 _HEARTBEAT_SECONDS = 0.5
 _SLOW_FAILURE_SECONDS = 4
 _SKIP_SECONDS = 30
 """A store that was slow to fail is skipped for this long, so that a sweep does not wait for it in each job."""
+_DEFAULT_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    # MLflow's own retries block for four minutes on a server that is down.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "5",
+    "OPENBLAS_NUM_THREADS": "1",
+}
 
 
-class _Warnings(logging.Handler):
-    """Collects MLflow's warnings for the job to print, since this process has no terminal."""
+class TrackingError(Exception):
+    """The sidecar could not do what was asked."""
+
+
+class Channel:
+    """Starts a sidecar, which answers questions in their order."""
 
     def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self._lines: dict[str, None] = {}
+        main, environment = functools.partial(_serve, os.getpid()), _DEFAULT_ENVIRONMENT | dict(os.environ)
+        self._child = Child("tracking", main, environment, quiet=True, grace=_LONGEST_SECONDS)
+        self._outbox: queue.SimpleQueue[tuple[Question, Future[Reply]] | None] = queue.SimpleQueue()
+        self._pending: deque[Future[Reply]] = deque()
+        self._messages = 0
+        self._given_up_at: int | None = None
+        self.dead = False
+        for loop in self._write, self._read:
+            threading.Thread(target=loop, name="prep-tracking", daemon=True).start()
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self._lines[" ".join(record.getMessage().split())] = None
+    def send(self, question: Question) -> Future[Reply]:
+        """Queue a question and return its future reply. This never blocks, however full the pipe is."""
+        self._outbox.put((question, answer := Future[Reply]()))
+        return answer
 
-    def take(self) -> str:
-        lines, self._lines = self._lines, {}
-        return "\n".join(lines)
+    def wait(self, answer: Future[Reply]) -> Reply:
+        """Wait for a reply. Raise TrackingError if the sidecar reports an error, dies or stops making progress."""
+        # Polls are counted, not the clock, so that time spent suspended does not count as silence.
+        messages, silence = self._messages, 0.0
+        for poll in range(int(_LONGEST_SECONDS / _POLL_SECONDS)):
+            if poll == _POLLS_BEFORE_NOTICE and os.isatty(2):
+                print("Waiting for MLflow to record the job. tracking=none skips this.", file=sys.stderr)
+            with contextlib.suppress(TimeoutError):
+                return answer.result(_POLL_SECONDS)
+            if self.dead and not answer.done():
+                raise TrackingError("the process that runs MLflow died")
+            messages, silence = self._messages, silence + _POLL_SECONDS if messages == self._messages else 0.0
+            if messages == self._given_up_at or silence >= (SILENCE_SECONDS if messages else _BOOT_SECONDS):
+                break
+        # The sidecar keeps running, and still records the run if the store recovers.
+        self._given_up_at = messages
+        raise TrackingError("the store does not answer")
+
+    def _write(self) -> None:
+        for question, answer in iter(self._outbox.get, None):
+            self._pending.append(answer)
+            self._child.send(question)
+
+    def _read(self) -> None:
+        try:
+            while True:
+                try:
+                    if (reply := self._child.receive()) is not None:  # None is a heartbeat
+                        self._pending.popleft().set_result(reply)
+                except TrackingError as error:
+                    self._pending.popleft().set_exception(error)
+                self._messages += 1
+        except Exception:  # the sidecar has died, or could not start
+            self.dead = True
+            self._outbox.put(None)
 
 
-class Sidecar:
+_channels: dict[int, Channel] = {}
+_locks: dict[int, threading.Lock] = {}
+"""Both are by process id, since a forked process cannot use its parent's."""
+
+
+def shared_channel() -> Channel:
+    """Return this process's channel. Start a sidecar on first use, and again if it has died."""
+    with _locks.setdefault(pid := os.getpid(), threading.Lock()):
+        if pid not in _channels or _channels[pid].dead:
+            _channels[pid] = Channel()
+        return _channels[pid]
+
+
+def _serve(job_pid: int, connection: Connection) -> None:
+    """Answer the job's questions until it exits, and then end the runs that it left open."""
+    sidecar, sending, questions = _Sidecar(job_pid), threading.Lock(), queue.SimpleQueue[Question | None]()
+
+    def send(message: object) -> None:
+        with sending, contextlib.suppress(OSError):
+            connection.send(message)
+
+    def listen() -> None:
+        """Take each question at once, so that the job can exit while the store is blocked."""
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                questions.put(connection.recv())
+        questions.put(None)
+
+    def send_heartbeats() -> None:
+        """A slow process still uses some CPU time, and a hung one none."""
+        before = 0.0
+        while True:
+            used = time.process_time() - time.thread_time()
+            if sidecar.starting or used - before > 0.002:
+                send(None)
+            before = used
+            time.sleep(_HEARTBEAT_SECONDS)
+
+    for loop in listen, send_heartbeats:
+        threading.Thread(target=loop, daemon=True).start()
+    while question := questions.get():
+        try:
+            send(sidecar.answer(question))
+        except Exception as error:
+            send(TrackingError(_explain(error)))
+    for writer in sidecar.writers.values():
+        writer.end_open_runs()
+
+
+class _Sidecar(logging.Handler):
+    """Holds a writer for each store. It also collects MLflow's warnings for the job, since it has no terminal."""
+
     def __init__(self, job_pid: int) -> None:
+        super().__init__(logging.WARNING)
         self.starting = False
         """True while importing MLflow or opening a local store, which can be slow without being hung."""
-        self._process_tags = process_tags(job_pid)
-        self._warnings = _Warnings()
-        self._writers: dict[str, MlflowWriter] = {}
+        self.writers: dict[str, MlflowWriter] = {}
+        self._job_pid = job_pid
+        self._warnings: dict[str, None] = {}
         self._skipped_stores: dict[str, tuple[float, Exception]] = {}
-        self._open: dict[str, tuple[RunStart, dict[str, str]]] = {}
-        self._pending_ends: dict[str, RunEnd] = {}
-        """The results of runs that have ended, until the store accepts them."""
 
-    def handle(self, request: Request) -> dict[str, str]:
-        if "find" in request:
-            return self._writer(request["uri"]).find_by_artifact(request["find"])
-        began = time.monotonic()
-        try:
-            return self._attempt(request)
-        except Exception:
-            # Ending a run is idempotent, so retry it once in case the server failed briefly.
-            if request["key"] not in self._pending_ends or time.monotonic() - began > _SLOW_FAILURE_SECONDS:
-                raise
-        time.sleep(_HEARTBEAT_SECONDS)
-        return self._attempt(request)
+    def emit(self, record: logging.LogRecord) -> None:
+        self._warnings[" ".join(record.getMessage().split())] = None
 
-    def _attempt(self, request: Request) -> dict[str, str]:
-        uri = request["start"]["uri"]
+    def answer(self, question: Question, may_retry: bool = True) -> Reply:
+        uri, began = question["uri"], time.monotonic()
+        if "find" in question:
+            return self._writer(uri).find_by_artifact(question["find"])
         until, failure = self._skipped_stores.get(uri, (0.0, None))
-        if failure and time.monotonic() < until and request["key"] not in self._open:
+        if failure and began < until and not self._is_open(question):
             raise failure
-        began = time.monotonic()
         try:
-            return self._record(self._writer(uri), request)
+            if "end" not in question:
+                return self._writer(uri).start(question["start"])
+            ids = self._writer(uri).finish(question["start"], question["end"])
         except Exception as error:
-            if _timed_out(error) and time.monotonic() - began > _SLOW_FAILURE_SECONDS:
+            is_slow = time.monotonic() - began > _SLOW_FAILURE_SECONDS
+            if is_slow and _timed_out(error):
                 self._skipped_stores[uri] = time.monotonic() + _SKIP_SECONDS, error
-            raise
+            if is_slow or not (may_retry and self._is_open(question)):
+                raise
+            # Ending a run is idempotent, so retry it once in case the server failed briefly.
+            time.sleep(_HEARTBEAT_SECONDS)
+            return self.answer(question, may_retry=False)
+        warnings, self._warnings = self._warnings, {}
+        return ids | {"warnings": "\n".join(warnings)}
 
-    def _record(self, writer: "MlflowWriter", request: Request) -> dict[str, str]:
-        key, start = request["key"], request["start"]
-        if key not in self._open:
-            known = request.get("run_id")
-            parent = self._open.get(start["parent_key"])
-            tags = self._process_tags | ({"mlflow.parentRunId": parent[1]["run_id"]} if parent else {})
-            ids = writer.find(known) if known else writer.create(start, tags, repeated="end" in request)
-            self._open[key] = start, ids
-        ids = self._open[key][1]
-        if "end" in request:
-            self._pending_ends[key] = request["end"]
-            writer.finish(ids["run_id"], start, request["end"])
-            del self._open[key], self._pending_ends[key]
-            return ids | {"warnings": self._warnings.take()}
-        return ids
-
-    def after_reply(self, request: Request) -> None:
-        """Do the work for a started run that the job need not wait for."""
-        if "end" not in request and request.get("key") in self._open:
-            start, ids = self._open[request["key"]]
-            writer = self._writers[start["uri"]]
-            writer.log_settings(ids["run_id"], start)
-            writer.kill_orphaned_runs(ids["experiment_id"], process_is_dead)
-
-    def end_open_runs(self) -> None:
-        for key, (start, ids) in self._open.items():
-            writer = self._writers[start["uri"]]
-            with contextlib.suppress(Exception):
-                if key in self._pending_ends:
-                    writer.finish(ids["run_id"], start, self._pending_ends[key])
-                else:
-                    writer.kill(ids["run_id"])
+    def _is_open(self, question: Question) -> bool:
+        return (
+            question["uri"] in self.writers
+            and question["start"]["key"] in self.writers[question["uri"]].open_runs
+        )
 
     def _writer(self, uri: str) -> "MlflowWriter":
         path = sqlite_path(uri)
-        if uri not in self._writers or (path and not path.exists()):
+        if uri not in self.writers or (path and not path.exists()):
             self.starting = True
             try:
                 with loading():
                     from prep.tracking.mlflow_writer import MlflowWriter
 
-                    # After the import, which replaces this logger's handlers.
-                    logging.getLogger("mlflow").addHandler(self._warnings)
+                    logging.getLogger("mlflow").addHandler(
+                        self
+                    )  # after the import, which replaces its handlers
                     self.starting = path is not None
-                    self._writers[uri] = MlflowWriter(uri)
+                    self.writers[uri] = MlflowWriter(uri, self._job_pid)
                     gc.freeze()
             finally:
                 self.starting = False
-        return self._writers[uri]
+        return self.writers[uri]
 
 
 def _timed_out(error: Exception) -> bool:
@@ -172,57 +225,15 @@ def _timed_out(error: Exception) -> bool:
 
 
 def _explain(error: Exception) -> str:
-    if "API request to" in str(error) and "exception" in str(error):
+    said = str(error)
+    if "out-of-date database schema" in said:  # MLflow says so of a newer database too
+        return (
+            "another version of MLflow made this database. If that one was newer, run "
+            "`pip install -U mlflow`; if older, back the database up and run `mlflow db upgrade` on it"
+        )
+    if "API request to" in said and "exception" in said:
         if _timed_out(error):
             return "the server does not answer"
-        if "NewConnectionError" in str(error) or "NameResolutionError" in str(error):
+        if "NewConnectionError" in said or "NameResolutionError" in said:
             return "the server cannot be reached"
-    return str(error) or repr(error)
-
-
-def _listen(requests: "queue.SimpleQueue[Request | None]") -> None:
-    with contextlib.suppress(ValueError):  # The job died in the middle of a line.
-        for line in sys.stdin.buffer:
-            requests.put(json.loads(line))
-    requests.put(None)
-    time.sleep(LONGEST_SECONDS)
-    os._exit(1)
-
-
-def _send_heartbeats(sidecar: Sidecar, send: Callable[[object], None]) -> None:
-    """Send heartbeats while this process uses CPU time: a slow process still uses some, and a hung one none."""
-    before = 0.0
-    while True:
-        used = time.process_time() - time.thread_time()
-        if sidecar.starting or used - before > 0.002:
-            send({})
-        before = used
-        time.sleep(_HEARTBEAT_SECONDS)
-
-
-def main(job_pid: int) -> None:
-    # Slurm signals every process of a job. This one must survive to record that; it exits with the job.
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, signal.SIG_IGN)
-    replies = os.dup(1)
-    os.dup2(2, 1)  # MLflow prints.
-    sending = threading.Lock()
-
-    def send(message: object) -> None:
-        with sending, contextlib.suppress(OSError):
-            os.write(replies, json.dumps(message).encode() + b"\n")
-
-    sidecar = Sidecar(job_pid)
-    requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=[requests], daemon=True).start()
-    threading.Thread(target=_send_heartbeats, args=[sidecar, send], daemon=True).start()
-    while request := requests.get():
-        try:
-            reply = sidecar.handle(request)
-        except Exception as error:
-            reply = {"error": _explain(error)}
-        send({"number": request["number"], **reply})
-        with contextlib.suppress(Exception):  # The finish tries again, and reports.
-            sidecar.after_reply(request)
-    sidecar.end_open_runs()
-    os._exit(0)
+    return said or repr(error)

@@ -151,9 +151,16 @@ def test_the_users_own_groups_nest_and_combine(config, write):
     write("my/experiment/e.yaml", "# @package _global_\ndefaults:\n  - /site: a\n  - override /task: mix")
     assert config(f"-cd my {JOB} site=[a,b] site/disk=fast")["vars"] == {"a": 1, "b": 2, "disk": "fast"}
     assert config("-cd my experiment=e site=b")["vars"] == {"b": 2}
+    write("my/site/c.yaml", "# @package _global_\ndefaults:\n  - /node: x")
+    for name in "xy":
+        write(f"my/node/{name}.yaml", f"# @package _global_\nvars: {{node: {name}}}")
+    for line in f"{JOB} node=y site=c", "experiment=e site=c node=y":
+        assert config(f"-cd my {line}")["vars"] == {"node": "y"}
 
 
-@pytest.mark.parametrize("value", ["1.10", "007", "no", "1234e567", "12:30", "2024-01-01", "0x10"])
+@pytest.mark.parametrize(
+    "value", ["1.10", "007", "no", "1234e567", "12:30", "3e9", "1_000", "2024-01-01", "0x10"]
+)
 def test_yaml_values_keep_their_text(value, write):
     recipe = f"sources: {{a: a}}\ngroups:\n  all:\n    path: b\n    metadata:\n      v: {value}\n"
     write("my/recipe/mine.yaml", recipe)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from omegaconf import OmegaConf
 
 from tests.corpora import expected, written
 
@@ -146,6 +147,18 @@ def test_an_experiment_chooses_hydras_presets(run, write):
     text = EXPERIMENT.replace("dataset:", "  - override /hydra/job_logging: stdout\ndataset:")
     write("my/experiment/e.yaml", text)
     assert "val is short" in run("--config-dir my experiment=e") and not run.err
+
+
+def test_a_mistake_in_a_preset_names_the_preset_and_the_key(run, write):
+    write("my/experiment/e.yaml", f"{EXPERIMENT}hydra: {{job: {{nmae: a}}}}")
+    said = run.refuses("--config-dir my experiment=e")
+    assert "experiment/e" in said and "hydra.job.nmae" in said and "object_type" not in said
+
+
+def test_a_caller_keeps_omegaconfs_own_resolver_for_variables(run):
+    run(f"{JOB} dry_run=true")
+    with pytest.raises(Exception, match="Environment variable 'NOT_SET_ANYWHERE' not found"):
+        _ = OmegaConf.create({"a": "${oc.env:NOT_SET_ANYWHERE}"}).a
 
 
 def test_a_mandatory_value_must_be_given(run, write):

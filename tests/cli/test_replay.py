@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from prep.cli.hydra_keys import as_yaml
 from prep.cli.jobs import jobs_of
 from prep.cli.overrides import rewrite
 from prep.cli.presets import Presets
+from prep.core.replay import as_yaml
 from prep.tasks import NAMES, find_task
 from tests.corpora import texts, write_jsonl
 

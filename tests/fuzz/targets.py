@@ -124,7 +124,7 @@ def manifest(data: bytes, folder: Path) -> None:
 class _Presets(Presets):
     """Lists the folders once."""
 
-    groups = functools.cache(Presets.groups)
+    groups = Presets().groups
     options = functools.cache(Presets.options)
 
 

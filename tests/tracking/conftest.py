@@ -14,8 +14,8 @@ import pytest
 
 from prep.engine.manifest import FileEntry, Manifest
 from prep.stores.files import Input
-from prep.tracking.record import start_run
 from prep.tracking.settings import Tracking
+from tests.tracking.runs import start
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
@@ -31,10 +31,6 @@ def manifest(name="tokens", **fields):
         "versions": {"prep": "0.1.0"},
     }
     return Manifest(Path(f"/out/{name}.prep.json"), **usual | fields)
-
-
-def start(store, settings=None, **more):
-    return start_run(store, name="job", task="tokenize", settings=settings or {}, **more)
 
 
 def eventually(condition, seconds=90):

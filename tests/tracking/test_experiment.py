@@ -9,7 +9,7 @@ import pytest
 from prep.cli.request import parse_request
 from prep.tracking.settings import Tracking
 from tests.servers import FileServer
-from tests.tracking.conftest import start
+from tests.tracking.runs import start
 
 
 @pytest.fixture

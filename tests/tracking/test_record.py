@@ -14,7 +14,8 @@ import yaml
 from prep.stores.files import Input
 from prep.tracking.report import Report
 from prep.tracking.settings import Tracking
-from tests.tracking.conftest import manifest, start
+from tests.tracking.conftest import manifest
+from tests.tracking.runs import start
 
 
 def files_of(record):
@@ -55,7 +56,7 @@ def test_a_failed_or_killed_run_is_recorded_with_its_cause(store, client, status
 
 def test_a_reused_child_names_its_parent_and_each_artifact(store, client):
     parent = start(store)
-    child = start(store, parent=parent.run_id())
+    child = start(store, parent=parent)
     child.finish("FINISHED", manifests=[manifest("bf16"), manifest("int8")], reused=True)
     parent.finish("FINISHED")
     data = client.get_run(child.run_id()).data

@@ -5,7 +5,8 @@ import time
 from urllib.request import urlopen
 
 from prep.tracking.settings import Tracking
-from tests.tracking.conftest import free_port, manifest, start
+from tests.tracking.conftest import free_port, manifest
+from tests.tracking.runs import start
 
 
 def test_the_printed_command_serves_the_artifacts(server, first_run):

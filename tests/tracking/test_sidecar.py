@@ -13,15 +13,16 @@ import psutil
 import pytest
 from filelock import FileLock
 
-from prep.tracking import channel
+from prep.tracking import sidecar
 from prep.tracking.settings import Tracking
-from tests.tracking.conftest import eventually, start
+from tests.tracking.conftest import eventually
+from tests.tracking.runs import start
 
 PRELUDE = """
 import os, sys, time
-from prep.tracking.record import start_run
+from tests.tracking.runs import start
 from prep.tracking.settings import Tracking
-run = start_run(Tracking(True, *sys.argv[1:]), name="job", task="tokenize", settings={})
+run = start(Tracking(True, *sys.argv[1:]))
 """
 
 
@@ -60,10 +61,10 @@ def has_ended(process):
 def test_kill_9_is_recorded_though_a_forked_worker_lives_on(store, client, launch):
     job = launch(store, "run_id = run.run_id()\nif os.fork(): print(run_id)\nsys.stdin.read()")
     run_id = job.stdout.readline().strip()
-    sidecar = sidecar_of(job)
-    assert sidecar.environ()["MLFLOW_DISABLE_TELEMETRY"] == "true"
+    process = sidecar_of(job)
+    assert process.environ()["MLFLOW_DISABLE_TELEMETRY"] == "true"
     job.kill()
-    eventually(lambda: has_ended(sidecar))
+    eventually(lambda: has_ended(process))
     assert client.get_run(run_id).info.status == "KILLED"
 
 
@@ -113,7 +114,7 @@ def test_jobs_that_create_one_store_at_once_are_all_recorded(launch, tmp_path):
 
 @pytest.mark.slow
 def test_waiting_for_the_lock_is_not_taken_for_a_hang(first_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(channel, "SILENCE_SECONDS", 2)
+    monkeypatch.setattr(sidecar, "SILENCE_SECONDS", 2)
     lock = FileLock(tmp_path / "runs.db.lock", thread_local=False)
     lock.acquire()
     threading.Timer(2.5, lock.release).start()
@@ -123,13 +124,13 @@ def test_waiting_for_the_lock_is_not_taken_for_a_hang(first_run, tmp_path, monke
 def test_a_frozen_sidecar_is_left_behind_and_a_dead_one_replaced(store, client, monkeypatch, caplog):
     frozen, later = start(store), start(store)
     assert later.run_id()
-    ours = channel.shared_channel()
-    ours._process.send_signal(signal.SIGSTOP)
+    ours = sidecar.shared_channel()
+    ours._child._process.send_signal(signal.SIGSTOP)
     with monkeypatch.context() as patch:
-        patch.setattr(channel, "SILENCE_SECONDS", 0.5)
+        patch.setattr(sidecar, "SILENCE_SECONDS", 0.5)
         began = time.monotonic()
         line = frozen.finish("FINISHED", log="more than a pipe holds" * 50_000)
-    ours._process.kill()
+    ours._child._process.kill()
     assert line is None and time.monotonic() - began < 5
     assert "does not answer" in caplog.text
     eventually(lambda: ours.dead)
@@ -137,14 +138,13 @@ def test_a_frozen_sidecar_is_left_behind_and_a_dead_one_replaced(store, client, 
     assert client.get_run(later.run_id()).info.status == "FINISHED"
 
 
-def test_a_run_whose_id_was_lost_with_its_sidecar_is_not_created_again(store, client, monkeypatch):
+def test_a_run_whose_id_was_lost_with_its_sidecar_is_not_created_again(store, client):
     other = start(store)
     other.run_id()
     run = start(store)
-    run_id, dying = run.run_id(), channel.shared_channel()
-    dying._process.kill()
+    run_id, dying = run.run_id(), sidecar.shared_channel()
+    dying._child._process.kill()
     eventually(lambda: dying.dead)
-    monkeypatch.setattr(run, "run_id", lambda: None)  # as if it had died before its reply
     run.finish("FINISHED")
     assert run.link["run_id"] == run_id
     other.finish("FAILED")
@@ -154,7 +154,7 @@ def test_a_run_whose_id_was_lost_with_its_sidecar_is_not_created_again(store, cl
 
 def test_the_end_is_sent_again_if_the_sidecar_dies_before_it_answers(store, client):
     run = start(store)
-    run_id, dying = run.run_id(), channel.shared_channel()._process
+    run_id, dying = run.run_id(), sidecar.shared_channel()._child._process
     dying.send_signal(signal.SIGSTOP)
     threading.Timer(0.5, dying.kill).start()
     assert run.finish("FINISHED")
