@@ -4,9 +4,10 @@ import bisect
 import io
 import itertools
 import json
+import math
 import pickle
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ import pyarrow as pa
 
 from prep.core.arrays import Array
 from prep.core.errors import InputError
+from prep.stores.paths import AnyPath
 
 _LIST = {"feature": {"dtype": "int64", "_type": "Value"}, "_type": "Sequence"}
 _FEATURES = {"input_ids": _LIST, "loss_mask": _LIST, "seq_len": {"dtype": "int64", "_type": "Value"}}
@@ -85,12 +87,13 @@ class Row(NamedTuple):
 class SampleDataset:
     """Random access to the rows of Arrow files. It keeps each batch's offset, and one batch in memory."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self._batches: list[tuple[Path, pa.Schema, int]] = []
+    def __init__(self, paths: Sequence[AnyPath], rows: float = math.inf) -> None:
+        """Index the files, or only as far as needed for the first `rows`."""
+        self._batches: list[tuple[AnyPath, pa.Schema, int]] = []
         self._starts, lengths = [0], [np.empty(0, np.int32)]
-        for path in paths:
+        for path in (path for path in paths if len(self) < rows):
             with _reporting_damage(path):
-                for schema, offset, sizes in _scan(path):
+                for schema, offset, sizes in itertools.takewhile(lambda _: len(self) < rows, _scan(path)):
                     self._batches.append((path, schema, offset))
                     lengths.append(sizes)
                     self._starts.append(self._starts[-1] + len(sizes))
@@ -113,31 +116,36 @@ class SampleDataset:
 
     def batch(self, index: int) -> pa.RecordBatch:
         path, schema, offset = self._batches[index]
-        with _reporting_damage(path), pa.OSFile(str(path)) as file:
+        with _reporting_damage(path), _opened(path, pa.OSFile) as file:
             file.seek(offset)
             batch = pa.ipc.read_record_batch(pa.ipc.read_message(file), schema)
             batch.column("input_ids").validate(full=True)
         return batch
 
 
-def _scan(path: Path) -> Iterator[tuple[pa.Schema, int, Array]]:
+def _opened(path: AnyPath, open_local: Callable[[str], Any]) -> Any:
+    return open_local(str(path)) if isinstance(path, Path) else pa.PythonFile(path.open("rb"), "r")
+
+
+def _scan(path: AnyPath) -> Iterator[tuple[pa.Schema, int, Array]]:
     """Yield the schema, the offset and the rows' lengths of each record batch, without reading the ids."""
-    with pa.memory_map(str(path)) as source:
+    with _opened(path, pa.memory_map) as source:
         schema, offset = pa.ipc.open_stream(source).schema, source.tell()
     _check_schema(schema, path)
     while True:
-        with pa.memory_map(str(path)) as source:  # anew, since the pages of a mapping count as memory in use
+        with _opened(path, pa.memory_map) as source:  # anew, since a mapping's pages count as memory in use
             until = source.seek(offset) + _MAPPED_BYTES
             while offset < until:
                 if source.read_at(len(END_OF_STREAM), offset) == END_OF_STREAM:
                     return
+                source.seek(offset)
                 batch = pa.ipc.read_record_batch(pa.ipc.read_message(source), schema)
                 sizes = batch.column("input_ids").value_lengths().fill_null(0)
                 yield schema, offset, sizes.to_numpy().astype(np.int32)
                 offset = source.tell()
 
 
-def _check_schema(schema: pa.Schema, path: Path) -> None:
+def _check_schema(schema: pa.Schema, path: AnyPath) -> None:
     column_type = schema.field("input_ids").type if "input_ids" in schema.names else pa.null()
     if not (
         (pa.types.is_list(column_type) or pa.types.is_large_list(column_type))
@@ -147,7 +155,7 @@ def _check_schema(schema: pa.Schema, path: Path) -> None:
 
 
 @contextmanager
-def _reporting_damage(path: Path) -> Iterator[None]:
+def _reporting_damage(path: AnyPath) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, EOFError) as error:

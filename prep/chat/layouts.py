@@ -18,6 +18,7 @@ from prep.chat.trainers import olmo_dtype
 from prep.core.arrays import Array
 from prep.core.ragged import bounds_of
 from prep.engine.manifest import FileEntry, digest
+from prep.stores.paths import AnyPath
 from prep.text.arrow import as_arrow
 
 _BLOCK_TOKENS = 1 << 19
@@ -83,7 +84,7 @@ def trl_content(shard: ChatShard) -> Iterator[bytes]:
     return _stream(map(columns, shard.blocks()), _parquet_writer)
 
 
-def read_trl(path: Path, vocab_size: int) -> Iterator[RowBatch]:
+def read_trl(path: AnyPath, vocab_size: int) -> Iterator[RowBatch]:
     return map(_labelled_block, _parquet_batches(path))
 
 
@@ -110,8 +111,8 @@ def saved_dataset_files(shards: Sequence[FileEntry]) -> list[bytes]:
     return [b"{}\n", json.dumps(state, indent=2).encode()]
 
 
-def read_axolotl(path: Path, vocab_size: int) -> Iterator[RowBatch]:
-    with pa.OSFile(str(path)) as file:
+def read_axolotl(path: AnyPath, vocab_size: int) -> Iterator[RowBatch]:
+    with path.open("rb") as file:
         for batch in pa.ipc.open_stream(file):
             if not (_per_token(batch, "attention_mask") == 1).all():
                 raise ValueError("attention_mask hides a token")
@@ -132,7 +133,7 @@ def megatron_content(shard: ChatShard) -> Iterator[bytes]:
     return _stream(map(columns, shard.blocks()), _parquet_writer)
 
 
-def read_megatron(path: Path, vocab_size: int) -> Iterator[RowBatch]:
+def read_megatron(path: AnyPath, vocab_size: int) -> Iterator[RowBatch]:
     for batch in _parquet_batches(path):
         (row_lengths, ids), mask = _column(batch, "input_ids"), _per_token(batch, "loss_mask")
         row_samples, starts = _column(batch, "seq_start_id")
@@ -157,10 +158,11 @@ def olmo_boundaries(shard: ChatShard) -> Iterator[bytes]:
     yield zlib.compress("".join(f"{start},{end}\n" for start, end in spans).encode(), 1, wbits=31)
 
 
-def read_olmo(path: Path, vocab_size: int) -> Iterator[RowBatch]:
-    ids = np.fromfile(path, olmo_dtype(vocab_size))
-    mask = np.fromfile(path.with_name(path.name.replace("token_ids", "labels_mask")), np.uint8)
-    with gzip.open(path.with_suffix(".csv.gz"), "rt") as file:
+def read_olmo(path: AnyPath, vocab_size: int) -> Iterator[RowBatch]:
+    data, dtype = path.read_bytes(), np.dtype(olmo_dtype(vocab_size))
+    ids = np.frombuffer(data, dtype, len(data) // dtype.itemsize)
+    mask = np.frombuffer(path.with_name(path.name.replace("token_ids", "labels_mask")).read_bytes(), np.uint8)
+    with path.with_suffix(".csv.gz").open("rb") as compressed, gzip.open(compressed, "rt") as file:
         starts, ends = np.loadtxt(file, np.int64, delimiter=",", ndmin=2).T
     if len(mask) != len(ids) or (mask > 1).any():
         raise ValueError("its mask is not one 0 or 1 for each token")
@@ -205,9 +207,9 @@ def _per_token(batch: pa.RecordBatch, name: str) -> Array:
     return values
 
 
-def _parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
-    with pq.ParquetFile(path) as file:
-        yield from file.iter_batches(_READ_ROWS, use_threads=False)
+def _parquet_batches(path: AnyPath) -> Iterator[pa.RecordBatch]:
+    with path.open("rb") as file:
+        yield from pq.ParquetFile(file).iter_batches(_READ_ROWS, use_threads=False)
 
 
 def _parquet_writer(sink: io.BytesIO, schema: pa.Schema) -> pq.ParquetWriter:
@@ -231,7 +233,7 @@ def _stream(blocks: Iterable[Mapping[str, pa.Array]], open_writer: Callable[...,
 class FileLayout:
     contents: Sequence[Callable[[ChatShard], Iterator[bytes]]]
     """The content of each of `Trainer.shard_files`."""
-    read: Callable[[Path, int], Iterator[RowBatch]]
+    read: Callable[[AnyPath, int], Iterator[RowBatch]]
     """Reads a shard back, from the path of its first file and the size of the vocabulary."""
     folder_contents: Callable[[Sequence[FileEntry]], list[bytes]] = lambda shards: []
     """The content of each of `Trainer.folder_files`."""

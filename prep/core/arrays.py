@@ -2,9 +2,8 @@
 
 import io
 import math
-from pathlib import Path
 from tokenize import TokenError
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,13 +32,12 @@ class ArrayHeader(NamedTuple):
         return self.offset + self.size * self.dtype.itemsize
 
 
-def read_npy_header(path: Path) -> ArrayHeader:
+def read_npy_header(file: BinaryIO) -> ArrayHeader:
     """Parse the header of a `.npy` file. Raise ValueError if it has none, or a damaged one."""
     npy = np.lib.format
-    with path.open("rb") as file:
-        read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        try:
-            shape, _, dtype = read(file)
-        except (TypeError, SyntaxError, TokenError) as error:
-            raise ValueError(str(error)) from None
-        return ArrayHeader(dtype, shape, file.tell())
+    read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    try:
+        shape, _, dtype = read(file)
+    except (TypeError, SyntaxError, TokenError) as error:
+        raise ValueError(str(error)) from None
+    return ArrayHeader(dtype, shape, file.tell())

@@ -16,6 +16,7 @@ from prep.engine.journal import read_journals
 from prep.engine.manifest import WORK, digest, same
 from prep.engine.output import REQUEST
 from prep.migrations.manifests import SCHEMA
+from prep.stores.paths import AnyPath
 from prep.stores.store import write_atomic
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def request_id(job: Job, target: Target) -> str:
     return digest([target.fingerprint(job.task), target.selection, job.revisions.current])
 
 
-def stored_request(folder: Path) -> dict[str, Any] | None:
+def stored_request(folder: AnyPath) -> dict[str, Any] | None:
     try:
         request: dict[str, Any] = json.loads((folder / REQUEST).read_bytes())
         types = {"task": str, "identity": dict, "inputs": str, "pins": dict, "cwd": str}

@@ -37,12 +37,6 @@ def folders_below(root: Place, unreadable: Callable[[OSError], None]) -> Iterato
             yield from folders_below(store.at(name), unreadable)
 
 
-def walk(root: Path, unreadable: Callable[[OSError], None]) -> Iterator[tuple[Path, list[str]]]:
-    """Yield each local folder with its files, less hidden ones."""
-    for store, names in folders_below(root, unreadable):
-        yield Path(store.location), [name for name in names if name[0] != "."]
-
-
 def manifest_paths(root: str | Path) -> Iterator[str]:
     """Yield the paths or URLs of the manifests at any depth below a folder, or the one that `root` names."""
     if str(root).endswith(SUFFIX) and not os.path.isdir(root):

@@ -3,14 +3,13 @@
 import itertools
 import math
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from prep.core.errors import InputError
 from prep.core.names import printable
 from prep.core.signatures import Signature, identify_file
-from prep.stores.files import Input
+from prep.stores.files import File
 
 
 class TensorType(NamedTuple):
@@ -54,17 +53,6 @@ _KEPT_ITEMS = 16
 _NESTING = 8
 
 
-class RangeReader(Protocol):
-    """A local file or a remote one."""
-
-    @property
-    def size(self) -> int: ...
-    @property
-    def input(self) -> Input: ...
-    def read(self, start: int, length: int) -> bytes: ...
-    def blocks(self, start: int, end: int) -> Iterator[bytes]: ...
-
-
 class Skipped(NamedTuple):
     """A placeholder for a long array or string that was not read."""
 
@@ -77,7 +65,7 @@ class GgufTensor:
     dimensions: tuple[int, ...]
     """As GGUF lists them: the row length first."""
     type_id: int
-    file: RangeReader
+    file: File
     start: int
     big_endian: bool
     gap: int
@@ -113,13 +101,13 @@ class GgufTensor:
 
 @dataclass(frozen=True)
 class GgufHeader:
-    file: RangeReader
+    file: File
     version: int
     metadata: dict[str, Any]
     tensors: list[GgufTensor]
 
 
-def read_header(file: RangeReader) -> GgufHeader:
+def read_header(file: File) -> GgufHeader:
     cursor = _Cursor(file)
     if not Signature.GGUF.matches(head := cursor.peek(64)):
         raise cursor.error(f"is {identify_file(head) or 'not a GGUF file'}")
@@ -180,7 +168,7 @@ def _check_offsets(cursor: "_Cursor", tensors: list[GgufTensor]) -> None:
 
 
 class _Cursor:
-    def __init__(self, file: RangeReader) -> None:
+    def __init__(self, file: File) -> None:
         self.file, self.order, self.position = file, "<", 0
         self._buffer, self._buffer_at, self._items = b"", 0, 0
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from prep.core.errors import InputError, InputUnavailable, SettingsError, nearest, not_found
 from prep.core.names import natural_key, printable, some
 from prep.core.patterns import matches
-from prep.ggml.header import FLOATS, LAST_SHARED_ID, GgufHeader, GgufTensor, RangeReader, read_header
-from prep.stores.files import Input, LocalFile
+from prep.ggml.header import FLOATS, LAST_SHARED_ID, GgufHeader, GgufTensor, read_header
+from prep.stores.files import File, Input, LocalFile
 from prep.stores.hub import resolve_hub_url
 
 _PART = re.compile(r"(?P<stem>.*?)-[0-9]{5}-of-(?P<count>[0-9]{5})(?P<rest>\.gguf(?:[?#].*)?)", re.I)
@@ -48,8 +48,9 @@ def open_model(location: str, pins: Mapping[str, str] | None = None) -> GgufMode
     if location.startswith("hf://"):
         inputs.append(repository := resolve_hub_url(location, pins))
         pins[repository.path] = str(repository.version)  # so that all parts come from one commit
-    location = _only_model_in(Path(location)) if os.path.isdir(location) else location
     given = read_header(_find(location, pins))
+    if ".gguf" not in os.path.basename(location).lower() or os.path.isdir(location):
+        location = given.file.input.path
     headers = _all_parts(location, given, pins)
     tensors = [tensor for header in headers for tensor in header.tensors]
     if repeated := [name for name, count in Counter(tensor.name for tensor in tensors).items() if count > 1]:
@@ -89,28 +90,27 @@ def _all_parts(location: str, given: GgufHeader, pins: Mapping[str, str]) -> lis
     return headers
 
 
-def _find(location: str, pins: Mapping[str, str]) -> RangeReader:
+def _find(location: str, pins: Mapping[str, str]) -> File:
+    """Return the file at a path or URL or, for a folder with one model, its first part."""
     if "://" in location:
         from prep.engine.lineage import find
 
-        if len(files := find(location, pins)) != 1:
-            files = [file for file in files if file.url.lower().endswith(".gguf")]
-        if len(files) != 1:
-            names = some((file.url.rpartition("/")[2] for file in files), 20) or "none"
-            raise InputError(f"{location} must name one GGUF file. It has {names}.")
-        return files[0]
-    if not os.path.isfile(location):
+        if len(files := find(location, pins)) == 1:
+            return files[0]
+        by_name: dict[str, File] = {file.url: file for file in files if file.url.lower().endswith(".gguf")}
+        problem = "must name one GGUF file. It has"
+    elif os.path.isdir(location):
+        paths = (path for path in Path(location).glob("*.gguf") if not path.name.startswith("."))
+        by_name = {str(path): LocalFile(Input.of_file(path)) for path in paths}
+        problem = "is a folder. Name one GGUF file; it has"
+    elif os.path.isfile(location):
+        return LocalFile(Input.of_file(location))
+    else:
         raise not_found(location, suggest=not _PART.fullmatch(location))
-    return LocalFile(Input.of_file(location))
-
-
-def _only_model_in(folder: Path) -> str:
-    names = sorted(
-        (path.name for path in folder.glob("*.gguf") if not path.name.startswith(".")), key=natural_key
-    )
+    names = sorted(by_name, key=natural_key)
     if len({part["stem"] if (part := _PART.fullmatch(name)) else name for name in names}) != 1:
-        raise InputError(f"{folder} is a folder. Name one GGUF file; it has {some(names, 20) or 'none'}.")
-    return str(folder / names[0])
+        raise InputError(f"{location} {problem} {some(map(os.path.basename, names), 20) or 'none'}.")
+    return by_name[names[0]]
 
 
 _LISTED = 20

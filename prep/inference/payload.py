@@ -15,6 +15,7 @@ from prep.checkpoints.numbers import from_float32, to_float32, whole
 from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.engine.workfile import WorkFile
+from prep.stores.paths import AnyPath, file_at
 
 IDS, STATES, SCALES = "token_ids", "hidden_states", "hidden_states_scales"
 FP8 = "F8_E4M3"
@@ -66,9 +67,9 @@ class Payload:
     metadata: Metadata = field(default_factory=dict)
 
     @classmethod
-    def open(cls, path: Path) -> "Payload":
+    def open(cls, path: AnyPath) -> "Payload":
         try:
-            blob = Blob.of(path)
+            blob = Blob.of(path if isinstance(path, Path) else file_at(path))
             metadata, listed = read_header(blob)
         except InputError as error:
             raise BadPayload(str(error).replace(str(path), "it").split(". ")[0].rstrip(".")) from None

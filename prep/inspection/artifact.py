@@ -4,11 +4,12 @@ import contextlib
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from prep.core.errors import InputError, not_found
+from prep.core.errors import InputError, InputUnavailable, not_found
 from prep.core.lists import list_items
 from prep.core.names import printable, some
 from prep.core.secrets import MASK
@@ -16,57 +17,97 @@ from prep.core.settings import is_hub_id
 from prep.engine import locks
 from prep.engine.claim import published_by, stored_request
 from prep.engine.job import content_hash
-from prep.engine.lineage import Revisions, inherited_faults, makers, owner_of
+from prep.engine.lineage import Revisions, folders_below, inherited_faults, makers, owner_of
 from prep.engine.manifest import WORK, FileEntry, Manifest
 from prep.inspection.format import Description, InspectionOf, Keys
-from prep.stores.files import Input
+from prep.stores.files import Input, is_http
+from prep.stores.paths import AnyPath, UrlPath, file_at, listed, location_of, path_at
+from prep.stores.store import open_store
 from prep.tracking.settings import how_to_open
 
 _PERMISSIONS = {"allow_short": False, "allow_32bit": False, "on_error": "stop", "trust_remote_code": False}
 """Keys that do not affect the bytes, but without which the job would be refused."""
+_LOOKED_UP = 16
 _BARE = re.compile(r"[\w./:@+*-]+")
 
 
-def existing_path(location: str | None) -> Path:
-    """Return the path of a local file or folder. Raise InputError for anything else."""
+def existing_path(location: str | None) -> AnyPath:
+    """Return the path or URL of a file or folder. Raise InputError for anything else."""
     if not location:
         raise InputError("Say what to look at, as in input=outputs.")
-    if "://" in location:
-        raise InputError(f"{location} is a URL. Give a file or a folder on this machine.")
-    if not (path := Path(location)).exists():
-        raise not_found(path)
-    if not (path.is_dir() or path.is_file()):
-        raise InputError(f"{printable(location)} is neither a file nor a folder.")
-    return path
+    if (path := path_at(location)).is_file():
+        return path
+    if path.is_dir():
+        return listed(path)
+    if isinstance(path, UrlPath):
+        hint = " HTTP has no listings, so name an artifact by its .prep.json." * is_http(location)
+        raise InputUnavailable(f"There is no file or folder at {printable(str(path))}.{hint}")
+    raise (
+        InputError(f"{printable(location)} is neither a file nor a folder.")
+        if path.exists()
+        else not_found(path)
+    )
 
 
-def file_state(folder: Path, entry: FileEntry) -> str:
-    """Compare a file's size and time with its manifest entry. `touched` is not damage: a copy has new times."""
+def walk(root: AnyPath, unreadable: Callable[[OSError], None]) -> Iterator[tuple[AnyPath, list[str]]]:
+    """Yield each folder with its files, less hidden ones."""
+    for store, names in folders_below(location_of(root), unreadable):
+        folder = replace(root, url=store.location) if isinstance(root, UrlPath) else Path(store.location)
+        yield folder, [name for name in names if name[0] != "."]
+
+
+def folder_of(manifest: Manifest) -> AnyPath:
+    return path_at(manifest.store.location)
+
+
+def path_of(manifest: Manifest) -> AnyPath:
+    return folder_of(manifest) / manifest.path.name
+
+
+def file_state(folder: AnyPath, entry: FileEntry) -> str:
+    """Compare a file's size, and its time or version, with its entry. `touched` is not damage: a copy is that."""
     try:
-        status = os.stat(folder / entry.path)
+        found = file_at(folder / entry.path).input
     except OSError:
         return "missing"
-    if status.st_size != entry.bytes:
+    if found.bytes != entry.bytes:
         return "wrong size"
-    return "intact" if status.st_mtime_ns == entry.mtime_ns else "touched"
+    same = found.version == entry.version if found.version else found.mtime_ns == entry.mtime_ns
+    return "intact" if same else "touched"
 
 
-def is_complete(manifest: Manifest) -> bool:
-    return all(file_state(manifest.folder, entry) in ("intact", "touched") for entry in manifest.files)
+def file_states(manifest: Manifest) -> list[str]:
+    # A listing saves a request for each file, but the folder of a small artifact may hold much else.
+    folder = listed(folder_of(manifest)) if len(manifest.files) > _LOOKED_UP else folder_of(manifest)
+    return [file_state(folder, entry) for entry in manifest.files]
 
 
-def summary(manifest: Manifest) -> Description:
+def state_of(states: Iterable[str]) -> str:
+    """Return an artifact's state from those of its files."""
+    return "finished" if all(state in ("intact", "touched") for state in states) else "damaged"
+
+
+def summary(manifest: Manifest, states: Iterable[str]) -> Description:
     """Return the artifact's row in the listing of a folder."""
-    state = "finished" if is_complete(manifest) else "damaged"
-    return listing_row(manifest.folder, manifest.name, manifest.task, state, manifest.bytes)
+    return listing_row(folder_of(manifest), manifest.name, manifest.task, state_of(states), manifest.bytes)
 
 
-def listing_row(folder: Path, name: str, task: str | None, state: str, size: int | None) -> Description:
+def listing_row(folder: AnyPath, name: str, task: str | None, state: str, size: int | None) -> Description:
     return {"folder": str(folder), "name": name, "task": task, "state": state, "bytes": size}
 
 
-def unfinished_work(folder: Path) -> Iterator[Description]:
+def unfinished_work(folder: AnyPath) -> Iterator[Description]:
     """Yield a row for each running or interrupted job in an output folder, without changing its work."""
+    if isinstance(folder, UrlPath):
+        # A store has no locks, and only waiting could tell a running job's lease from a dead one's.
+        for work in sorted(each for each in (folder / WORK).iterdir() if each.name[0] != "."):
+            if stored := open_store(work.url).files():
+                task, size = (
+                    (stored_request(work) or {}).get("task"),
+                    sum(file.size for file in stored.values()),
+                )
+                yield listing_row(folder, work.name, task, "unfinished", size)
+        return
     for stage in sorted((folder / WORK).glob("*/")):
         running = any(map(_is_locked, stage.glob(f"*{locks.SUFFIX}")))
         files = list(stage.glob("*"))
@@ -93,14 +134,15 @@ def _is_locked(lock: Path) -> bool:
 
 
 def describe(manifest: Manifest, inspection_of: InspectionOf) -> Description:
+    states = file_states(manifest)
     files = [
-        {"path": e.path, "bytes": e.bytes, "state": file_state(manifest.folder, e), "sha256": e.sha256}
-        for e in manifest.files
+        {"path": entry.path, "bytes": entry.bytes, "state": state, "sha256": entry.sha256}
+        for entry, state in zip(manifest.files, states, strict=True)
     ]
     command, notes = rebuild_command(manifest, inspection_of), []
     inputs = _lineage(manifest, inspection_of, set())
     lineage_command = _lineage_command(manifest, inspection_of)
-    if any(file["state"] == "touched" for file in files):
+    if "touched" in states:
         notes.append("Some files have new times, as after a copy. task=verify tells whether they changed.")
     if MASK in (lineage_command or command):
         notes.append(f"Secrets are not recorded: put yours in place of {MASK} in the command.")
@@ -111,7 +153,7 @@ def describe(manifest: Manifest, inspection_of: InspectionOf) -> Description:
     link, first = manifest.tracking, manifest.stats.get("first_documents", {})
     return {
         "kind": "artifact",
-        **summary(manifest),
+        **summary(manifest, states),
         "created": manifest.created,
         "fingerprint": manifest.fingerprint,
         "revision": manifest.revision,
@@ -145,7 +187,7 @@ def _lineage(manifest: Manifest, inspection_of: InspectionOf, seen: set[Path]) -
     seen.add(manifest.path)
     parents = makers(manifest.inputs)
     owners = {str(m.folder / entry.path): (m, entry) for m in parents for entry in m.files}
-    by_manifest, nodes = {str(each.path): each for each in parents}, []
+    by_manifest, nodes = {str(path_of(each)): each for each in parents}, []
     hashes = manifest.input_hashes or [None] * len(manifest.inputs)
     for entry, recorded_hash in zip(manifest.inputs, hashes, strict=False):
         parent, listed = owners.get(entry.path) or (by_manifest.get(entry.path), None)
@@ -154,7 +196,7 @@ def _lineage(manifest: Manifest, inspection_of: InspectionOf, seen: set[Path]) -
         if parent:
             node["made_by"] = {
                 "task": parent.task,
-                "manifest": str(parent.path),
+                "manifest": str(path_of(parent)),
                 "run_id": parent.run_id,
                 "rebuild": rebuild_command(parent, inspection_of),
             }
@@ -166,12 +208,14 @@ def _lineage(manifest: Manifest, inspection_of: InspectionOf, seen: set[Path]) -
 def _input_state(
     entry: Input, recorded_hash: str | None, parent: Manifest | None, listed: FileEntry | None
 ) -> str:
+    if parent and entry.role == "artifact":
+        return "unchanged" if state_of(file_states(parent)) == "finished" else "damaged"
     if not os.path.isabs(entry.path):
         return "not checked"
     if not os.path.exists(entry.path):
         return "gone"
     if entry.role == "artifact":
-        return "changed" if not parent else "unchanged" if is_complete(parent) else "damaged"
+        return "changed"
     if parent and listed and entry.version:
         same = entry.version == listed.sha256
         state = file_state(parent.folder, listed) if same else "changed"
@@ -197,7 +241,7 @@ def known_faults(manifest: Manifest, revisions_of: Callable[[str], Revisions]) -
 
 def rebuild_command(manifest: Manifest, inspection_of: InspectionOf) -> str:
     """Return the command that rebuilds one artifact from its inputs."""
-    return _line(_job(manifest, inspection_of) | {"out": str(manifest.folder)})
+    return _line(_job(manifest, inspection_of))
 
 
 def _lineage_command(manifest: Manifest, inspection_of: InspectionOf) -> str | None:
@@ -210,7 +254,7 @@ def _lineage_command(manifest: Manifest, inspection_of: InspectionOf) -> str | N
     jobs: list[Keys] = []
     for each in ancestry:
         redundant = each.path in by_products and (each.task, each.folder) in written
-        if not redundant and (job := _job(each, inspection_of) | {"out": str(each.folder)}) not in jobs:
+        if not redundant and (job := _job(each, inspection_of)) not in jobs:
             jobs.append(job)
     keys: Keys = {"task": "pipeline"}
     for number, job in enumerate(jobs, 1):
@@ -244,12 +288,12 @@ def _pinned_command(manifest: Manifest, inspection_of: InspectionOf) -> str | No
     commits = [each.version for each in manifest.inputs if each.role == "hub" and "datasets/" in each.path]
     if len(commits) != 1 or not any(map(is_hub_id, keys.get("dataset.path", ()))):
         return None
-    return _line(keys | {"dataset.revision": commits[0]})
+    return _line(keys | {"out": None, "dataset.revision": commits[0]})
 
 
 def _job(manifest: Manifest, inspection_of: InspectionOf) -> Keys:
     keys = inspection_of(manifest.task).rebuild_keys(manifest, recorded_keys(manifest))
-    return {"task": manifest.task} | keys
+    return {"task": manifest.task} | keys | {"out": str(folder_of(manifest))}
 
 
 def recorded_keys(manifest: Manifest) -> Keys:

@@ -7,7 +7,6 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from prep.core.errors import InputError
@@ -15,26 +14,29 @@ from prep.core.names import printable
 from prep.core.quantities import show_size
 from prep.core.sections import Table
 from prep.core.signatures import identify_file
-from prep.engine.lineage import owner_of, walk
+from prep.engine.lineage import owner_of
 from prep.engine.manifest import SUFFIX, Manifest
 from prep.inspection import artifact
 from prep.inspection.format import Description, FoundFile, InspectionOf, ReadKeys, reading_manifest
 from prep.inspection.formats import FORMATS, format_of
 from prep.inspection.tokens import shard_of
-from prep.stores.files import read_head
+from prep.stores.paths import AnyPath, head_of, location_of
 
 log = logging.getLogger(__name__)
 
 
-def describe(location: str | None, keys: ReadKeys, inspection_of: InspectionOf) -> Description:
-    """Describe a file or a folder as data that is valid JSON. Nothing is written."""
+def describe(
+    location: str | None, keys: ReadKeys, inspection_of: InspectionOf
+) -> tuple[Description, Manifest | None]:
+    """Describe a file or a folder as valid JSON. Also return the artifact that it is, or is a file of."""
     path = artifact.existing_path(location)
     named = FoundFile(path, named=True, keys=keys)
     try:
         description = (_describe_folder if path.is_dir() else _describe_file)(named, inspection_of)
     except OSError as error:
         raise InputError(printable(f"Cannot read {error.filename or path}: {error.strerror}.")) from None
-    return {"path": str(path)} | {name: _strict_json(value) for name, value in description.items()}
+    manifest = description.get("artifact", description).pop("manifest", None)
+    return {"path": str(path)} | _strict_json(description), manifest
 
 
 def _strict_json(value: Any) -> Any:
@@ -48,7 +50,7 @@ def _strict_json(value: Any) -> Any:
 
 def _describe_artifact(manifest: Manifest, named: FoundFile, inspection_of: InspectionOf) -> Description:
     with reading_manifest(manifest):
-        description = artifact.describe(manifest, inspection_of)
+        description = artifact.describe(manifest, inspection_of) | {"manifest": manifest}
         for format in (*inspection_of(manifest.task).formats, *FORMATS.values()):
             if format.describe_artifact:
                 description |= format.describe_artifact(replace(named, manifest=manifest))
@@ -57,15 +59,15 @@ def _describe_artifact(manifest: Manifest, named: FoundFile, inspection_of: Insp
 
 def _describe_file(file: FoundFile, inspection_of: InspectionOf) -> Description:
     if file.path.name.endswith(SUFFIX):
-        return _describe_artifact(Manifest.read(file.path), file, inspection_of)
-    manifest, entry = owner_of(path := shard_of(file.path)) or (None, None)
+        return _describe_artifact(Manifest.read(location_of(file.path)), file, inspection_of)
+    manifest, entry = owner_of(location_of(path := shard_of(file.path))) or (None, None)
     format = format_of(file := replace(file, path=path, manifest=manifest, entry=entry), inspection_of)
     if format and format.describe and (description := format.describe(file)) is not None:
         owner = {"artifact": _describe_artifact(manifest, file, inspection_of)} if manifest else {}
         return {"kind": format.name} | description | owner
     if manifest:
         return _describe_artifact(manifest, file, inspection_of)
-    what = identify_file(read_head(path)) or "not a kind of file that prep knows"
+    what = identify_file(head_of(path)) or "not a kind of file that prep knows"
     raise InputError(
         f"{printable(str(path))} is {what}.\n"
         "inspect reads artifacts, checkpoints, GGUF, f32bin, npy, token files, samples and hidden states."
@@ -81,7 +83,7 @@ def _describe_folder(folder: FoundFile, inspection_of: InspectionOf) -> Descript
         }
     names = [] if own else [path.name for path in root.iterdir()]
     # An artifact's train/ or val/ stands for the artifact, if that is where its format describes the content.
-    owner = owner_of(root / min(names)) if names else None
+    owner = owner_of(location_of(root / min(names))) if names else None
     if owner and any(format.describe_artifact for format in inspection_of(owner[0].task).formats):
         return _describe_artifact(owner[0], folder, inspection_of)
     kinds = {file["path"]: file["kind"] for file in other_files}
@@ -93,20 +95,23 @@ def _describe_folder(folder: FoundFile, inspection_of: InspectionOf) -> Descript
 
 
 def _scan_tree(
-    root: Path, inspection_of: InspectionOf
+    root: AnyPath, inspection_of: InspectionOf
 ) -> tuple[list[Description], list[Description], list[Manifest]]:
     """Return a row per artifact or unfinished job, the known files outside any artifact, and the root's manifests."""
-    rows, other_files, own, listed = [], [], [], set()
-    for folder, names in walk(root, lambda error: log.warning("Cannot read %s.", error.filename)):
+    rows, other_files, own, owned = [], [], [], set()
+    for folder, names in artifact.walk(root, lambda error: log.warning("Cannot read %s.", error.filename)):
         for name in (name for name in names if name.endswith(SUFFIX)):
             try:
-                rows.append(artifact.summary(manifest := Manifest.read(folder / name)))
+                manifest = Manifest.read(location_of(folder / name))
+                rows.append(
+                    artifact.summary(manifest, (artifact.file_state(folder, e) for e in manifest.files))
+                )
                 own += [manifest] * (folder == root)
-                listed |= {os.path.join(str(folder), entry.path) for entry in manifest.files}
+                owned |= {os.path.join(str(folder), entry.path) for entry in manifest.files}
             except (InputError, OSError):
                 rows.append(artifact.listing_row(folder, name.removesuffix(SUFFIX), None, "damaged", None))
         rows += artifact.unfinished_work(folder)
-        for path in (folder / name for name in names if os.path.join(str(folder), name) not in listed):
+        for path in (folder / name for name in names if os.path.join(str(folder), name) not in owned):
             with contextlib.suppress(OSError):
                 if format := format_of(FoundFile(path), inspection_of):
                     other_files.append({"path": str(path), "kind": format.name, "bytes": path.stat().st_size})

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -15,10 +15,11 @@ from prep.core.names import printable, some
 from prep.core.secrets import redact
 from prep.engine.lineage import owner_of
 from prep.engine.manifest import SUFFIX, Manifest
-from prep.inspection.artifact import existing_path, file_state
+from prep.inspection.artifact import existing_path, file_states, folder_of
 from prep.inspection.describe import display_path
 from prep.inspection.format import reading_manifest
 from prep.stores.files import Input
+from prep.stores.paths import AnyPath, location_of, path_at
 from prep.text.batch import DocumentId
 from prep.text.corpus import Corpus
 from prep.text.dataset import RecordedDataset, State, possible_paths, recorded_dataset
@@ -115,13 +116,17 @@ def document_at(location: str | None, offset: int, tokenizer: str | None, worker
 
     `tokenizer` replaces the recorded name, for a tokenizer that has been moved.
     """
-    manifest = _find_manifest(location)
+    path = existing_path(location)
+    is_data_file = path.is_file() and not path.name.endswith(SUFFIX)
+    manifest = _find_manifest(path, is_data_file)
     with reading_manifest(manifest):
-        train = _open_train(manifest, location or "")
+        train = TrainDocuments(_with_sizes_checked(manifest, "train"))
+        if is_data_file:
+            _check_holds_all(path, train)
         if offset > (last := train.files.tokens - 1):
             raise SettingsError(f"at={offset:,} is past the end of train, whose last offset is {last:,}.")
         shard, shard_offset = train.files.locate(offset)
-        report = DocumentReport(str(manifest.folder), offset, str(shard), shard_offset)
+        report = DocumentReport(str(folder_of(manifest)), offset, str(shard), shard_offset)
         _Trace(train, report, tokenizer, workers).run()
     return report
 
@@ -174,7 +179,7 @@ class _Trace:
             inner = train.at(offset := origin.start)
             made = train.artifact.manifest
             self.report.via.append(
-                Waypoint(made.task, str(made.folder), document=inner.number, start=inner.start)
+                Waypoint(made.task, str(folder_of(made)), document=inner.number, start=inner.start)
             )
         found = self._find_row(train, offset, inner)
         return document or found
@@ -238,7 +243,7 @@ class _Trace:
             report.notes.append(
                 f"The row is counted through {len(file.streamed.urls):,} files, from this one on."
             )
-        owner = None if file.is_remote else owner_of(Path(file.path))
+        owner = None if file.is_remote else owner_of(file.path)
         if owner is None or owner[1] not in dataset_entries(manifest := owner[0]):
             return
         if not file.path.endswith(".parquet"):  # only parquet files record where their rows came from
@@ -268,7 +273,7 @@ class _Trace:
 
     def _visit(self, manifest: Manifest) -> None:
         if manifest.path in self.visited:
-            raise InputError(f"{manifest.folder} is among its own inputs")
+            raise InputError(f"{folder_of(manifest)} is among its own inputs")
         self.visited.add(manifest.path)
 
     def _encodes_to(self, row: SourceRow, train: TrainDocuments, document: Location) -> bool | None:
@@ -322,17 +327,13 @@ class _Trace:
         return None
 
 
-def _is_data_file(path: Path) -> bool:
-    return path.is_file() and not path.name.endswith(SUFFIX)
-
-
-def _find_manifest(location: str | None) -> Manifest:
+def _find_manifest(path: AnyPath, is_data_file: bool) -> Manifest:
     """Read the manifest of a token artifact, given its folder, its manifest or one of its files."""
-    if _is_data_file(path := existing_path(location)):
-        manifest = owner[0] if (owner := owner_of(path)) else None
+    if is_data_file:
+        manifest = owner[0] if (owner := owner_of(location_of(path))) else None
     else:
         found = path / f"{NAME}{SUFFIX}" if path.is_dir() else path
-        manifest = Manifest.read(found) if found.exists() else None
+        manifest = Manifest.read(location_of(found)) if found.exists() else None
     if manifest is None or "tokenizer" not in manifest.stats:
         raise InputError(
             f"{printable(str(path))} is not a finished artifact of task=tokenize or task=mix, which at= needs."
@@ -340,21 +341,12 @@ def _find_manifest(location: str | None) -> Manifest:
     return manifest
 
 
-def _open_train(manifest: Manifest, location: str) -> TrainDocuments:
-    """Open an artifact's train. If `location` is a data file, it must hold all of train."""
-    path = Path(location)
-    train = TrainDocuments(_with_sizes_checked(manifest, "train"))
-    # Whether the offset was meant to count in this file or in all of train would be a guess.
-    if (
-        _is_data_file(path)
-        and not train.files.locate(0)[0] == train.files.locate(train.files.tokens - 1)[0] == path
-    ):
-        first = train.files.start_of(path)
+def _check_holds_all(path: AnyPath, train: TrainDocuments) -> None:
+    """Refuse one shard of several: whether the offset counts in it or in all of train would be a guess."""
+    if not train.files.locate(0)[0] == train.files.locate(train.files.tokens - 1)[0] == path:
+        first, folder = train.files.start_of(path), folder_of(train.artifact.manifest)
         hint = "" if first is None else f" This shard starts at offset {first:,}."
-        raise SettingsError(
-            f"at= counts through all of train, so give input={printable(str(manifest.folder))}.{hint}"
-        )
-    return train
+        raise SettingsError(f"at= counts through all of train, so give input={printable(str(folder))}.{hint}")
 
 
 def _open_input(entry: Input, mix: Manifest) -> TokenArtifact:
@@ -362,18 +354,21 @@ def _open_input(entry: Input, mix: Manifest) -> TokenArtifact:
     replaced = False
     for path in possible_paths(entry.path, mix):
         with contextlib.suppress(OSError):
-            if (manifest := Manifest.read(Path(path))).as_input().version == entry.version:
+            if (manifest := Manifest.read(path)).as_input().version == entry.version:
                 needs_val = mix.settings["dedup"] or left_out_val(mix_stats(mix))
                 return _with_sizes_checked(manifest, "train", *["val"] * needs_val)
             replaced = True
-    raise InputError(f"the mix's input {Path(entry.path).parent} {'has changed' if replaced else 'is gone'}")
+    raise InputError(
+        f"the mix's input {path_at(entry.path).parent} {'has changed' if replaced else 'is gone'}"
+    )
 
 
 def _with_sizes_checked(manifest: Manifest, *splits: str) -> TokenArtifact:
     """Check the sizes of some splits' files. Checking their hashes would read everything."""
     shards = [e for e in manifest.files if e.info and "tokens" in e.info and e.info["split"] in splits]
-    if bad := [
-        each.path for each in shards if file_state(manifest.folder, each) not in ("intact", "touched")
-    ]:
-        raise InputError(f"Files in {printable(str(manifest.folder))} are damaged or missing: {some(bad)}.")
+    states = zip(shards, file_states(replace(manifest, files=shards)), strict=True)
+    if bad := [each.path for each, state in states if state not in ("intact", "touched")]:
+        raise InputError(
+            f"Files in {printable(str(folder_of(manifest)))} are damaged or missing: {some(bad)}."
+        )
     return TokenArtifact(manifest)

@@ -9,10 +9,10 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from prep.engine.manifest import DamagedManifest, FileEntry, Manifest
+from prep.stores.paths import AnyPath
 
 Description = dict[str, Any]
 """JSON data. `inspect` prints a value as a line, and a dict or a list of dicts as a table."""
@@ -66,7 +66,7 @@ class ReadKeys:
 class FoundFile:
     """A file or folder to look at, with the manifest that lists it, if any."""
 
-    path: Path
+    path: AnyPath
     manifest: Manifest | None = None
     entry: FileEntry | None = None
     named: bool = False

@@ -6,7 +6,6 @@ A token format needs no entry here: those come from the table in `prep.tokens.fo
 import struct
 from collections.abc import Iterable
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from prep.core.signatures import Signature, identify_file
 from prep.inference.folder import row_of
 from prep.inspection import samples, tokens, weights
 from prep.inspection.format import Description, Format, FoundFile, InspectionOf, Span, finite_spans
-from prep.stores.files import read_head, read_range
+from prep.stores.paths import AnyPath, file_at, head_of
 from prep.tokens.formats import FORMATS as TOKEN_FORMATS
 
 
@@ -39,18 +38,19 @@ def format_of(file: FoundFile, inspection_of: InspectionOf, verifying: bool = Fa
     return None if verifying and found and found.name in TOKEN_FORMATS else found
 
 
-def _open_array(path: Path) -> ArrayHeader:
+def _open_array(path: AnyPath) -> ArrayHeader:
     """Read the header of a `.f32bin` or `.npy` file, and check it against the file's size."""
     size = path.stat().st_size
     if path.suffix.lower() == ".f32bin":
         if size < 16:
             raise InputError(f"{path} is cut off before the end of its header.")
-        header = ArrayHeader(np.dtype("<f4"), struct.unpack("<2q", read_head(path, 16)), 16)
+        header = ArrayHeader(np.dtype("<f4"), struct.unpack("<2q", head_of(path, 16)), 16)
     else:
         try:
-            header = read_npy_header(path)
+            with path.open("rb") as file:
+                header = read_npy_header(file)
         except ValueError:
-            what = identify_file(read_head(path)) or "not an npy file, or has a damaged header"
+            what = identify_file(head_of(path)) or "not an npy file, or has a damaged header"
             raise InputError(f"{path} is {what}.") from None
     # An array of objects is a pickle, whose size the header does not determine.
     if not header.dtype.hasobject and (min(header.shape, default=0) < 0 or header.end != size):
@@ -64,7 +64,7 @@ def _open_array(path: Path) -> ArrayHeader:
 def _describe_array(file: FoundFile) -> Description:
     (dtype, shape, offset), first = _open_array(file.path), []
     if dtype.kind in "fiub":
-        first = np.frombuffer(read_range(file.path, offset, 8 * dtype.itemsize), dtype).tolist()
+        first = np.frombuffer(file_at(file.path).read(offset, 8 * dtype.itemsize), dtype).tolist()
     return {
         "kind": file.path.suffix[1:].lower(),
         "dtype": dtype.name,
@@ -118,7 +118,7 @@ FORMATS = {
         Format(
             "gguf",
             lambda file: (
-                file.has_suffix(".gguf") or (file.named and Signature.GGUF.matches(read_head(file.path)))
+                file.has_suffix(".gguf") or (file.named and Signature.GGUF.matches(head_of(file.path)))
             ),
             weights.check_gguf,
             weights.describe_gguf,

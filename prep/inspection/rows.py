@@ -91,7 +91,8 @@ def _check_filtered(file: FoundFile) -> list[str]:
     with reading_manifest(manifest):
         recorded, read = entry.info["rows"], manifest.stats["rows"]["read"]
         try:
-            with pq.ParquetFile(file.path, page_checksum_verification=True, pre_buffer=False) as parquet:
+            with file.path.open("rb") as handle:
+                parquet = pq.ParquetFile(handle, page_checksum_verification=True, pre_buffer=False)
                 for batch in parquet.iter_batches(1024, use_threads=False):
                     batch.validate(full=True)
                     rows += len(batch)

@@ -8,14 +8,14 @@ import functools
 import itertools
 import json
 import logging
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from prep.chat.trainers import INFO, STATE
+from prep.chat.trainers import FREQUENCIES, INFO, STATE
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import read_header
 from prep.core.arrays import Array
@@ -23,10 +23,13 @@ from prep.core.errors import InputError, PrepError
 from prep.engine.manifest import WORK, Manifest
 from prep.inference.folder import REQUESTED_ROWS, payload_name, row_of
 from prep.inference.payload import STATES, BadPayload, Payload
-from prep.inspection.artifact import is_complete
+from prep.inspection.artifact import file_states, folder_of, state_of
 from prep.inspection.format import Description, Findings, FoundFile, ReadKeys, finite_spans, reading_manifest
 from prep.inspection.tokens import tokenizer_of, vocabulary_size
-from prep.text.files import saved_files
+from prep.stores.files import RemoteFile
+from prep.stores.paths import AnyPath, file_at, path_at
+from prep.text.files import saved_names
+from prep.text.source import SourceFile
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -38,7 +41,7 @@ log = logging.getLogger(__name__)
 _SHOWN_ROWS, _SHOWN_TOKENS = 3, 200
 
 
-def _holds_samples(folder: Path) -> bool:
+def _holds_samples(folder: AnyPath) -> bool:
     """Tell whether a folder is a saved dataset with an `input_ids` column."""
     try:
         return (
@@ -54,19 +57,20 @@ def is_data_file(file: FoundFile) -> bool:
     return path.suffix == ".arrow" and not path.name.startswith("cache-") and _holds_samples(path.parent)
 
 
-def _data_files(folder: Path) -> list[Path]:
-    if not (folder / STATE).is_file() or (paths := saved_files(str(folder))) is None:
-        raise InputError(f"{folder} is not a saved dataset.")
-    return list(map(Path, paths))
+def _data_files(folder: AnyPath) -> list[AnyPath]:
+    """List the Arrow files of a folder that holds samples."""
+    state = file_at(folder / STATE)
+    source = SourceFile(state.input, state if isinstance(state, RemoteFile) else None)
+    return [folder / name for name in saved_names(source, has_info=True) or ()]
 
 
-def _open(paths: Sequence[Path]) -> "SampleDataset":
+def _open(paths: Sequence[AnyPath], rows: float = math.inf) -> "SampleDataset":
     from prep.chat.draft import SampleDataset
 
-    return SampleDataset(paths)
+    return SampleDataset(paths, rows)
 
 
-def missing_data_files(folder: Path) -> list[tuple[Path, str]]:
+def missing_data_files(folder: AnyPath) -> list[tuple[AnyPath, str]]:
     """List the faults of a saved dataset without a manifest that no check of a present file would find."""
     try:
         paths = _data_files(folder) if _holds_samples(folder) else []
@@ -75,26 +79,23 @@ def missing_data_files(folder: Path) -> list[tuple[Path, str]]:
         return [(folder / STATE, str(error))]
 
 
-def describe_folder(folder: FoundFile, files: Mapping[str, str | None]) -> Description | None:
-    return _describe(folder.path, folder.keys) if STATE in files and _holds_samples(folder.path) else None
-
-
 def describe_artifact(folder: FoundFile) -> Description:
     """Decode the first samples of an artifact whose folder was named, with the model that it records."""
-    made = folder.manifest
-    if not (made and folder.path == made.folder and _holds_samples(made.folder) and is_complete(made)):
+    made, path = folder.manifest, folder.path
+    if not (made and path == folder_of(made) and any(entry.path == FREQUENCIES for entry in made.files)):
+        return {}
+    if state_of(file_states(made)) != "finished":
         return {}
     try:
         keys = replace(folder.keys, tokenizer=folder.keys.tokenizer or made.settings.get("model"))
-        return {"samples": _describe(made.folder, keys)["samples"]}
+        return {"samples": _first_samples(_data_files(path), keys)}
     except PrepError as error:
         log.warning("The samples are not decoded: %s", error)
         return {}
 
 
-def _describe(folder: Path, keys: ReadKeys) -> Description:
-    paths = _data_files(folder)
-    saved, samples = _open(paths), []
+def _first_samples(paths: Sequence[AnyPath], keys: ReadKeys) -> list[Description]:
+    saved, samples = _open(paths, _SHOWN_ROWS), []
     # Samples use a chat model's tokenizer, so decoding them with the default one would give nonsense.
     tokenizer = tokenizer_of(keys).load() if keys.tokenizer else None
     for row in saved.rows(range(min(_SHOWN_ROWS, len(saved)))):
@@ -102,6 +103,13 @@ def _describe(folder: Path, keys: ReadKeys) -> Description:
         known = tokenizer and all(0 <= each < tokenizer.size for each in ids)
         shown = {"text": tokenizer.decode(ids)} if tokenizer and known else {"ids": ids}
         samples.append({"row": row.number, "tokens": len(row.ids)} | shown)
+    return samples
+
+
+def describe_folder(folder: FoundFile, files: Mapping[str, str | None]) -> Description | None:
+    if STATE not in files or not _holds_samples(folder.path):
+        return None
+    saved, keys = _open(paths := _data_files(folder.path)), folder.keys
     return {
         "kind": "samples",
         "rows": len(saved),
@@ -109,8 +117,8 @@ def _describe(folder: Path, keys: ReadKeys) -> Description:
         "longest": int(saved.lengths.max(initial=0)),
         "bytes": sum(path.stat().st_size for path in paths),
         "tokenizer": keys.tokenizer,
-        "samples": samples,
-        "notes": [] if tokenizer else ["To decode the samples, name their model: tokenizer=org/name."],
+        "samples": _first_samples(paths, keys),
+        "notes": [] if keys.tokenizer else ["To decode the samples, name their model: tokenizer=org/name."],
     }
 
 
@@ -182,15 +190,15 @@ def describe_states(folder: FoundFile, files: Mapping[str, str | None]) -> Descr
 
 
 def describe_unfinished_states(folder: FoundFile) -> Description:
-    unfinished = _requested_rows(folder.path) is not None
+    unfinished = folder.path.is_dir() and _requested_rows(folder.path) is not None
     return {"missing_rows": _missing_rows(folder.path, _rows_in(folder.path))} if unfinished else {}
 
 
-def _rows_in(folder: Path) -> list[int]:
+def _rows_in(folder: AnyPath) -> list[int]:
     return sorted(row for path in folder.iterdir() if (row := row_of(path.name)) is not None)
 
 
-def _requested_rows(folder: Path) -> int | None:
+def _requested_rows(folder: AnyPath) -> int | None:
     """Return how many rows the unfinished job in a folder was asked for, if there is such a job."""
     try:
         return int((folder / WORK / "hidden_states" / REQUESTED_ROWS).read_bytes())
@@ -198,7 +206,7 @@ def _requested_rows(folder: Path) -> int | None:
         return None
 
 
-def _missing_rows(folder: Path, rows: Sequence[int]) -> int:
+def _missing_rows(folder: AnyPath, rows: Sequence[int]) -> int:
     """Count the rows without a file, out of those requested, else all samples, else up to the last file."""
     wanted = _requested_rows(folder)
     if wanted is None and (samples := _samples_of(folder, None)):
@@ -207,22 +215,22 @@ def _missing_rows(folder: Path, rows: Sequence[int]) -> int:
     return max(wanted or 0, rows[-1] + 1 if rows else 0) - len(rows)
 
 
-def _open_payload(path: Path) -> Payload:
+def _open_payload(path: AnyPath) -> Payload:
     try:
         return Payload.open(path)
     except BadPayload as error:
         raise InputError(f"{path}: {error}") from None
 
 
-def _samples_of(folder: Path, manifest: Manifest | None) -> Path | None:
+def _samples_of(folder: AnyPath, manifest: Manifest | None) -> AnyPath | None:
     """Find the samples of some hidden states: at the path in the manifest, or else in the parent folder."""
-    named = [Path(manifest.settings["input"])] if manifest else []
+    named = [path_at(manifest.settings["input"])] if manifest else []
     inside = manifest is None or manifest.folder.name == "hidden_states"
     places = [*named, folder.parent] if inside else named
     return next((place for place in places if _holds_samples(place)), None)
 
 
-def _most_common_shape(paths: Sequence[Path]) -> tuple[int, ...] | None:
+def _most_common_shape(paths: Sequence[AnyPath]) -> tuple[int, ...] | None:
     """Return the most common number of slots and hidden size among some files."""
     shapes = []
     for path in paths:
@@ -258,7 +266,7 @@ def check_states(files: Sequence[FoundFile]) -> Iterator[Callable[[], Findings]]
         yield from (functools.partial(_check_payload, file.path, shape) for file in files[done:])
 
 
-def _check_payload(path: Path, shape: tuple[int, ...] | None, ids: Array | None = None) -> Findings:
+def _check_payload(path: AnyPath, shape: tuple[int, ...] | None, ids: Array | None = None) -> Findings:
     payload = _open_payload(path)
     tokens, slots, _ = payload.shape
     if ids is not None and len(ids) != len(payload.ids):
@@ -279,7 +287,7 @@ def _check_payload(path: Path, shape: tuple[int, ...] | None, ids: Array | None 
             used[:] |= np.frombuffer(data, np.uint8).reshape(-1, slots, step // slots).max((0, 2)) > 0
         return count(data)
 
-    for tensor in read_header(Blob.of(path))[1]:
+    for tensor in read_header(Blob.of(file_at(path)))[1]:
         for span in finite_spans(tensor.name, tensor.dtype, tensor.start, tensor.bytes):
             if tensor.name == STATES:
                 span.step = tensor.bytes // tokens

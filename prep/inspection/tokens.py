@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from prep.core.errors import InputError, PrepError
 from prep.core.signatures import HTML_PAGE, LFS_POINTER, identify_file
 from prep.engine.manifest import FileEntry
 from prep.inspection.format import Description, FoundFile, ReadKeys, Span, reading_manifest
-from prep.stores.files import read_head
+from prep.stores.paths import AnyPath, head_of
 from prep.tokenizers.lookup import find_tokenizer
 from prep.tokenizers.tokenizer import GPT2_REPO, FoundTokenizer
 from prep.tokens.artifact import SplitFiles, first_documents
@@ -27,7 +26,7 @@ def tokenizer_of(keys: ReadKeys) -> FoundTokenizer:
     return find_tokenizer(keys.tokenizer or "gpt2", keys.eos, "false")
 
 
-def shard_of(path: Path) -> Path:
+def shard_of(path: AnyPath) -> AnyPath:
     """Return the shard that an index or a metadata file belongs to, or else the path itself."""
     shards = (
         path.with_name(path.name.removesuffix(each.suffix) + spec.suffix)
@@ -68,7 +67,7 @@ def _open(format: str, file: FoundFile) -> _TokenFile:
             stats = token_stats(file.manifest)
             known = stats["tokenizer"]
             keys, vocabulary = ReadKeys(known["name"], stats["dtype"], str(known["eot"])), known["size"]
-    if (what := identify_file(read_head(path))) in (LFS_POINTER, HTML_PAGE):
+    if (what := identify_file(head_of(path))) in (LFS_POINTER, HTML_PAGE):
         raise InputError(f"{path} is {what}.")
     # A manifest says all that the companions could, and must not depend on their being intact.
     info = spec.read_info(path) if spec.header or not vocabulary else None

@@ -1,11 +1,11 @@
 """`verify`: collects the files under a path, and reads each once for its hash and its format's checks."""
 
+import contextlib
 import itertools
 import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -18,13 +18,14 @@ from prep.core.errors import InputError, PrepError
 from prep.core.names import natural_key, printable
 from prep.core.progress import Progress
 from prep.core.threads import ordered_map, prefetched
-from prep.engine.lineage import owner_of, walk
-from prep.engine.manifest import SUFFIX, FileEntry, Manifest, hash_like
-from prep.inspection.artifact import existing_path, unfinished_work
+from prep.engine.lineage import owner_of
+from prep.engine.manifest import SUFFIX, FileEntry, Manifest, hash_like, manifests_in
+from prep.inspection.artifact import existing_path, path_of, unfinished_work, walk
 from prep.inspection.format import Findings, Format, FoundFile, InspectionOf, ReadKeys, Span
 from prep.inspection.formats import format_of
 from prep.inspection.samples import missing_data_files
 from prep.inspection.tokens import tokenizer_of
+from prep.stores.paths import AnyPath, find_file, location_of
 
 BATCH_BYTES = 1 << 21
 _AHEAD = 64
@@ -48,12 +49,14 @@ def verify(
         raise InputError(f"Nothing to verify: {printable(str(root))} has no artifact or known file.{work}")
     owners = [*found.artifacts, *(each.file.manifest for each in found.files)]
     for manifest in {each.path: each for each in owners if each}.values():
-        found.faults += [(manifest.path, fault) for fault in known_faults(manifest)]
+        found.faults += [(path_of(manifest), fault) for fault in known_faults(manifest)]
     sizes, stopping = [each.size for each in found.files], threading.Event()
     with Progress("Verifying", sum(sizes)) as progress:
         overlap = workers > 1 and max(sizes, default=0) * workers > sum(sizes)
         scanner = Scanner(progress.advance, stopping, overlap)
-        with closing(ordered_map(scanner.faults, found.checks(), workers, _AHEAD, stopping)) as results:
+        with contextlib.closing(
+            ordered_map(scanner.faults, found.checks(), workers, _AHEAD, stopping)
+        ) as results:
             found.faults += itertools.chain.from_iterable(results)
     found.faults.sort(key=lambda fault: natural_key(str(fault[0])))
     return {
@@ -72,7 +75,7 @@ def verify(
     }
 
 
-def _without_folder(path: Path, fault: str) -> str:
+def _without_folder(path: AnyPath, fault: str) -> str:
     """Remove the file's own path from a fault, which is already listed under that path."""
     fault = fault.removeprefix(f"{path}: ").replace(f"{path} ", "it ", fault.startswith(f"{path} "))
     return fault.replace(f"{path.parent}{os.sep}", "").rstrip(".")
@@ -96,28 +99,25 @@ class _Inventory:
     files: list[_Listed] = field(default_factory=list)
     artifacts: list[Manifest] = field(default_factory=list)
     unfinished: list[dict[str, Any]] = field(default_factory=list)
-    faults: list[tuple[Path, str]] = field(default_factory=list)
+    faults: list[tuple[AnyPath, str]] = field(default_factory=list)
     notes: dict[str, None] = field(default_factory=dict)
-    _owned: set[Path] = field(default_factory=set)
+    _owned: set[AnyPath] = field(default_factory=set)
 
-    def gather(self, root: Path) -> None:
+    def gather(self, root: AnyPath) -> None:
         """Add a folder tree, a manifest or a single file."""
         if root.is_dir():
             self._gather_tree(root)
         elif root.name.endswith(SUFFIX):
             self._add_artifact(root)
         else:
-            self._add(root, *(owner_of(root) or ()), named=True)
+            self._add(root, *(owner_of(location_of(root)) or ()), named=True)
 
-    def _gather_tree(self, root: Path) -> None:
+    def _gather_tree(self, root: AnyPath) -> None:
         # A folder of an artifact, such as its train/, is listed by the manifest above it.
-        for path in sorted(root.parent.glob(f"*{SUFFIX}")):
-            try:
-                above = Manifest.read(path)
-            except (InputError, OSError):
-                continue
-            for entry in (each for each in above.files if each.path.startswith(f"{root.name}/")):
-                self._add(above.folder / entry.path, above, entry)
+        with contextlib.suppress(InputError, OSError):
+            for above in manifests_in(location_of(root.parent)):
+                for entry in (each for each in above.files if each.path.startswith(f"{root.name}/")):
+                    self._add(root.parent / entry.path, above, entry)
         for folder, names in walk(root, lambda error: self._unreadable(Path(error.filename), error)):
             self.unfinished += unfinished_work(folder)
             for name in (name for name in names if name.endswith(SUFFIX)):
@@ -128,13 +128,13 @@ class _Inventory:
             if STATE in names and folder / STATE not in self._owned:
                 self.faults += missing_data_files(folder)
 
-    def _unreadable(self, path: Path, error: OSError) -> None:
+    def _unreadable(self, path: AnyPath, error: OSError) -> None:
         missing = isinstance(error, FileNotFoundError | NotADirectoryError)
         self.faults.append((path, "it is missing" if missing else f"it cannot be read: {error.strerror}"))
 
-    def _add_artifact(self, path: Path) -> None:
+    def _add_artifact(self, path: AnyPath) -> None:
         try:
-            manifest = Manifest.read(path)
+            manifest = Manifest.read(location_of(path))
         except InputError as error:
             self.faults.append((path, str(error)))
         except OSError as error:
@@ -142,11 +142,11 @@ class _Inventory:
         else:
             self.artifacts.append(manifest)
             for entry in manifest.files:
-                self._add(manifest.folder / entry.path, manifest, entry)
+                self._add(path.parent / entry.path, manifest, entry)
 
     def _add(
         self,
-        path: Path,
+        path: AnyPath,
         manifest: Manifest | None = None,
         entry: FileEntry | None = None,
         *,
@@ -157,11 +157,10 @@ class _Inventory:
         file = FoundFile(path, manifest, entry, named, self.keys, self.notes.setdefault)
         try:
             if (format := format_of(file, self.inspection_of, verifying=True)) or entry:
-                size = path.stat().st_size
-                if path.is_file():
-                    self.files.append(_Listed(file, size, format))
+                if found := find_file(path):
+                    self.files.append(_Listed(file, found.size, format))
                 else:
-                    self.faults.append((path, "it is not a file"))
+                    self.faults.append((path, "it is not a file" if path.exists() else "it is missing"))
         except OSError as error:
             self._unreadable(path, error)
 
@@ -187,7 +186,7 @@ class Scanner:
     overlap: bool
     """Read and check on a second thread, since one thread hashes a file."""
 
-    def faults(self, job: _Check) -> list[tuple[Path, str]]:
+    def faults(self, job: _Check) -> list[tuple[AnyPath, str]]:
         """Compare a file with its manifest entry, and run its check."""
         (file, size, _), check = job
         entry, faults, findings = file.entry, [], list[Any]()
@@ -213,12 +212,15 @@ class Scanner:
             faults.append(f"it cannot be read: {error.strerror}")
         return [(file.path, fault) for fault in faults]
 
-    def scan(self, path: Path, size: int, spans: Sequence[Span], recorded: str | None) -> str:
+    def scan(self, path: AnyPath, size: int, spans: Sequence[Span], recorded: str | None) -> str:
         """Read a file, run the checks of its spans, and return its hash of the `recorded` kind, if any."""
         hashed = recorded is not None
         digest, batches = hash_like(recorded or ""), _checked_batches(path, size, spans)
         ahead = self.overlap and hashed and size > 4 * BATCH_BYTES
-        with closing(batches), closing(prefetched(batches) if ahead else batches) as source:
+        with (
+            contextlib.closing(batches),
+            contextlib.closing(prefetched(batches) if ahead else batches) as source,
+        ):
             for batch in source:
                 if self.stopping.is_set():
                     break
@@ -228,7 +230,7 @@ class Scanner:
         return digest.hexdigest()
 
 
-def _checked_batches(path: Path, size: int, spans: Sequence[Span]) -> Generator[memoryview, None, None]:
+def _checked_batches(path: AnyPath, size: int, spans: Sequence[Span]) -> Generator[memoryview, None, None]:
     buffer_size = min(size, max([BATCH_BYTES, *(span.step for span in spans)]))
     buffers = itertools.cycle([np.empty(buffer_size, np.uint8).data for _ in range(2)])
     with path.open("rb") as file:

@@ -47,7 +47,7 @@ from prep.ggml.header import read_header as read_gguf_header
 from prep.ggml.model import find_refusals
 from prep.ggml.model import open_model as open_gguf
 from prep.inspection.format import Description, Findings, FoundFile, Span, finite_spans, non_finite
-from prep.stores.files import Input, LocalFile, read_head
+from prep.stores.paths import AnyPath, file_at, head_of, location_of, path_at
 
 _REWRITE = "task=merge writes a copy that it reads correctly"
 
@@ -84,7 +84,7 @@ def describe(file: FoundFile) -> Description:
     """Describe a checkpoint, given its folder or any of its files."""
     path, selection = file.path, StateChoice(file.keys.state, file.keys.strip)
     try:
-        model = open_model(str(path), selection=selection)
+        model = open_model(location_of(path), selection=selection)
     except NoSingleState as error:
         if path.is_dir() and not error.counts:
             raise
@@ -128,7 +128,7 @@ def describe(file: FoundFile) -> Description:
 
 
 def check_safetensors(file: FoundFile) -> Findings:
-    tensors = read_header(Blob.of(file.path))[1]
+    tensors = read_header(Blob.of(file_at(file.path)))[1]
     yield from _missing_from_set(file.path)
     if misread := misread_by_mmgp(tensors):
         yield f"{misread}. {_REWRITE}"
@@ -136,12 +136,12 @@ def check_safetensors(file: FoundFile) -> Findings:
         yield from finite_spans(tensor.name, tensor.dtype, tensor.start, tensor.bytes)
 
 
-def _missing_from_set(path: Path) -> list[str]:
+def _missing_from_set(path: AnyPath) -> list[str]:
     """List the missing shards of a numbered set without an index. Only the first shard present reports them."""
     numbered = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.safetensors", path.name)
     if not numbered or path.with_name(index_name(numbered[1])).exists():
         return []
-    shards = list(map(path.with_name, shard_names(numbered[1], int(numbered[2]))))
+    shards = [path.with_name(name) for name in shard_names(numbered[1], int(numbered[2]))]
     if next((each for each in shards if each.exists()), None) != path:
         return []
     return [f"{each.name} of its set is missing" for each in shards if not each.exists()]
@@ -151,14 +151,14 @@ def check_index(file: FoundFile) -> list[str]:
     """Check an index against its shards, and list every disagreement."""
     path, faults = file.path, []
     listed: dict[str, set[str]] = {}
-    for tensor, name in read_index(Blob.of(path))[0].items():
+    for tensor, name in read_index(Blob.of(file_at(path)))[0].items():
         listed.setdefault(name, set()).add(tensor)
     for name, expected in listed.items():
         if not (path.parent / name).is_file():
             faults.append(f"its shard {name} is missing")
             continue
         try:
-            present = {tensor.name for tensor in read_header(Blob.of(path.parent / name))[1]}
+            present = {tensor.name for tensor in read_header(Blob.of(file_at(path.parent / name)))[1]}
         except InputError:
             faults.append(f"its shard {name} cannot be read")
             continue
@@ -169,13 +169,13 @@ def check_index(file: FoundFile) -> list[str]:
             f"{name} holds {tensor}, which it does not list there" for tensor in sorted(present - expected)
         ]
     if not faults:
-        open_checkpoint(str(path))  # which also notices a shard that the index leaves out
+        open_checkpoint(location_of(path))  # which also notices a shard that the index leaves out
     return faults
 
 
 def is_torch(file: FoundFile) -> bool:
     return is_torch_index(file.path.name) or (
-        file.has_suffix(*TORCH_SUFFIXES) and is_archive(read_head(file.path))
+        file.has_suffix(*TORCH_SUFFIXES) and is_archive(head_of(file.path))
     )
 
 
@@ -183,9 +183,9 @@ def check_torch(file: FoundFile) -> Findings:
     """Check a file of torch.save, or an index against its shards. What prep cannot read is a note, not a fault."""
     try:
         if is_torch_index(file.path.name):
-            open_checkpoint(str(file.path))
+            open_checkpoint(location_of(file.path))
             return ()
-        archive = open_archive(Blob.of(file.path))
+        archive = open_archive(Blob.of(file_at(file.path)))
     except UnsupportedCheckpoint as error:
         file.note(f"Not checked: {error}")
         return ()
@@ -199,10 +199,10 @@ def check_torch(file: FoundFile) -> Findings:
 
 def check_dcp(file: FoundFile) -> Findings:
     """Check the weights' chunks in one file. A fault of the whole folder is reported by its first file."""
-    name, folder = file.path.name, StoreFolder(file.path.parent)
+    name, folder = file.path.name, StoreFolder(location_of(file.path.parent))
     try:
         version = tuple(blob.input for blob in map(folder.blob, folder.names) if blob)
-        chunks = _chunks_by_file(file.path.parent, version)
+        chunks = _chunks_by_file(location_of(file.path.parent), version)
     except UnsupportedCheckpoint as error:
         file.note(f"Not checked: {error}")
         return ()
@@ -215,7 +215,7 @@ def check_dcp(file: FoundFile) -> Findings:
 
 
 @functools.lru_cache(maxsize=2)
-def _chunks_by_file(folder: Path, version: object) -> dict[str, list[Chunk]]:
+def _chunks_by_file(folder: str, version: object) -> dict[str, list[Chunk]]:
     """Read the metadata once for all the files of a folder. `version` only keys the cache."""
     dcp, found = Dcp(StoreFolder(folder)), dict[str, list[Chunk]]()
     for tensor in _weights(dcp.entries, dcp.shown):
@@ -287,7 +287,7 @@ _SCALES: dict[str, tuple[int, ...]] = {
 
 
 def describe_gguf(file: FoundFile) -> Description:
-    model = open_gguf(str(file.path))
+    model = open_gguf(location_of(file.path))
     unknown = {t.name for t in model.tensors if t.name in model.refused and not (t.big_endian and t.fits)}
     tensors = [
         {
@@ -304,7 +304,7 @@ def describe_gguf(file: FoundFile) -> Description:
         "bytes": sum(each.bytes or 0 for each in model.inputs),
         "values": sum(tensor.size for tensor in model.tensors),
         "types": _totals_by_type(tensors),
-        "files": [{"path": Path(each.path).name, "bytes": each.bytes} for each in model.inputs],
+        "files": [{"path": path_at(each.path).name, "bytes": each.bytes} for each in model.inputs],
         "metadata": {name: _plain(value) for name, value in model.metadata.items()},
         "tensors": tensors,
         "refused": [{"name": name, "reason": why} for name, why in model.refused.items()],
@@ -321,11 +321,11 @@ def _plain(value: Any) -> Any:
 
 def check_gguf(file: FoundFile) -> Findings:
     """Check one file's header, that its set is whole, and that its tensors are finite."""
-    header = read_gguf_header(LocalFile(Input.of_file(file.path)))
+    header = read_gguf_header(file_at(file.path))
     refused = find_refusals(header.tensors)
     try:
         if header.metadata.get("split.count", 1) not in (0, 1):
-            refused = open_gguf(str(file.path)).refused
+            refused = open_gguf(location_of(file.path)).refused
     except InputError as error:
         yield str(error)
     for tensor in header.tensors:

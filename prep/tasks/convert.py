@@ -158,7 +158,7 @@ def _rebuild_keys(manifest: Manifest, keys: Keys) -> Keys:
 
     if manifest.name != "companions":
         return keys
-    variants = (m for m in manifests_in(manifest.folder) if m.task == "convert" and m.name != manifest.name)
+    variants = (m for m in manifests_in(manifest.store) if m.task == "convert" and m.name != manifest.name)
     variant = next((m for m in variants if m.settings["input"] == manifest.settings["input"]), None)
     return recorded_keys(variant) if variant else keys | {"variants": ["bf16"]}
 

@@ -1,6 +1,5 @@
 """`task=diff`: says whether two checkpoints hold the same values, and where they differ."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,12 +18,13 @@ from prep.checkpoints.model import Model
 from prep.checkpoints.skeletons import with_heads_alike
 from prep.core.errors import InputError, SettingsError
 from prep.core.names import printable, some
+from prep.core.secrets import redact
 from prep.core.sections import Cell, Table
 from prep.core.settings import flag, key, list_of, location_or_hub, number, text
 from prep.core.signatures import Signature
 from prep.engine.plan import Job
 from prep.ggml import model as gguf
-from prep.stores.files import read_head
+from prep.stores.paths import head_of, path_at
 from prep.tasks.task import Answer, Query
 from prep.tracking.settings import Tracking
 
@@ -75,7 +75,7 @@ def answer(settings: DiffSettings, job: Job, tracking: Tracking) -> Answer:
     ]
     differing = sum(each["status"] not in AGREEING for each in tensors)
     data = {
-        "inputs": list(settings.input),
+        "inputs": list(map(redact, settings.input)),
         "tolerance": settings.tolerance,
         "agree": not differing,
         "counts": dict(Counter(each["status"] for each in tensors)),
@@ -106,10 +106,10 @@ def _reading_notes(source: Checkpoint) -> Iterator[str]:
 
 
 def _is_gguf(location: str) -> bool:
-    if os.path.isdir(location):
-        names = os.listdir(location)
-        return any(n.endswith(".gguf") for n in names) and not any(n.endswith(".safetensors") for n in names)
-    return location.partition("?")[0].lower().endswith(".gguf") or Signature.GGUF.matches(read_head(location))
+    if (path := path_at(location)).is_dir():
+        suffixes = {each.suffix for each in path.iterdir()}
+        return ".gguf" in suffixes and ".safetensors" not in suffixes
+    return path.suffix.lower() == ".gguf" or Signature.GGUF.matches(head_of(path))
 
 
 def _shown(data: dict[str, Any]) -> Iterator[str | Table]:

@@ -12,7 +12,7 @@ from prep.core.quantities import show_size
 from prep.core.settings import Role, flag, key, list_of, location, one_of
 from prep.engine.claim import pinned_commits
 from prep.engine.manifest import Manifest
-from prep.engine.phases import Unit, Units
+from prep.engine.phases import Map, Unit
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
 from prep.ggml import report
@@ -86,9 +86,14 @@ def plan(settings: ExtractSettings, job: Job) -> Plan:
             what = f"{printable(tensor.name)} {list(model.shape(tensor))} {tensor.type_name}"
             yield f"tensor {what}, {show_size(tensor.bytes)}, as {names[tensor.name]}"
 
-    units = Units(lambda: (Unit(each.name, each, [names[each.name]]) for each in chosen), run_many=run_many)
+    units = Map(lambda: (Unit(each.name, each, [names[each.name]]) for each in chosen), run_many=run_many)
     return Plan(
-        [target], finish, describe=describe, libraries=("gguf", "numpy"), refusal=refusal, units=units
+        [target],
+        finish,
+        describe=describe,
+        libraries=("gguf", "numpy"),
+        refusal=refusal,
+        phases=[lambda stages: units],
     )
 
 

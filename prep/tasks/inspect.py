@@ -5,14 +5,13 @@ import functools
 import logging
 import os
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 
 from prep.checkpoints.checkpoint import DCP, SAFETENSORS, TORCH
 from prep.checkpoints.inputs import STATE_HELP, STRIP_HELP
 from prep.core.quantities import parse_count, show_size
 from prep.core.sections import Figures
 from prep.core.settings import flag, group, key, location, one_of, text
-from prep.engine.manifest import SUFFIX, Manifest
+from prep.engine.manifest import Manifest
 from prep.engine.plan import Job
 from prep.inspection.format import Inspection, ReadKeys
 from prep.tasks import revisions_of, task_named
@@ -27,7 +26,7 @@ log = logging.getLogger(__name__)
 class VerifySettings:
     """The keys that `inspect` and `verify` share."""
 
-    input: str | None = key(None, location, "A file or a folder.")
+    input: str | None = key(None, location, "A file or a folder, as a path or a URL.")
     json: bool = key(False, flag, "Print JSON alone on stdout.")
     tokenizer: TokenizerSettings = group(TokenizerSettings)
     dtype: str | None = key(
@@ -77,11 +76,11 @@ def _describe(settings: InspectSettings) -> Answer:
     from prep.inspection.describe import describe, format_description
 
     keys = replace(settings.read_keys(), state=settings.state, strip=settings.strip)
-    found = describe(settings.input, keys, functools.cache(inspection_of))
+    found, manifest = describe(settings.input, keys, functools.cache(inspection_of))
     if (settings.state or settings.strip) and found["kind"] not in (SAFETENSORS, TORCH, DCP):
         log.warning("state and strip have no effect, since this is not one checkpoint.")
-    if artifact := found if found["kind"] == "artifact" else found.get("artifact"):
-        manifest = Manifest.read(Path(artifact["folder"], artifact["name"] + SUFFIX))
+    if manifest:
+        artifact = found.get("artifact", found)
         artifact["figures"] = _figures(manifest)
         if faults := known_faults(manifest, revisions_of):
             artifact["state"] = "outdated" if artifact["state"] == "finished" else artifact["state"]

@@ -6,17 +6,16 @@ numpy is imported inside functions, because planning a job opens artifacts.
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from prep.core.errors import InputError, not_found
-from prep.core.names import printable
-from prep.core.secrets import redact
 from prep.engine.manifest import SUFFIX, FileEntry, Manifest, intact
 from prep.stores.files import Input
+from prep.stores.paths import AnyPath, UrlPath, file_at, location_of, path_at
 from prep.tokens.formats import FORMATS
 from prep.tokens.stats import (
     CommonTokens,
@@ -41,13 +40,8 @@ class TokenArtifact:
     @classmethod
     def open(cls, location: str) -> TokenArtifact:
         """Open an artifact from its folder, its manifest or one of its files, and check its files."""
-        if "://" in location:
-            raise InputError(
-                f"mix reads local files. Copy {printable(redact(location))} to a folder, with its manifest."
-            )
-        path = Path(location)
-        if not path.exists():
-            raise not_found(path)
+        if not (path := path_at(location)).exists():
+            raise not_found(str(path))
         found = (
             path
             if path.name.endswith(SUFFIX)
@@ -60,7 +54,7 @@ class TokenArtifact:
             raise InputError(
                 f"{found.parent} {state}. mix reads what task=tokenize or task=mix has finished."
             )
-        artifact = cls(Manifest.read(found))
+        artifact = cls(Manifest.read(location_of(found)))
         if "tokenizer" not in artifact.manifest.stats:
             raise InputError(f"{found} is from task={artifact.manifest.task}, and holds no tokens.")
         artifact.check()
@@ -69,7 +63,7 @@ class TokenArtifact:
     def check(self) -> None:
         if intact(self.manifest) is None:
             raise InputError(
-                f"Files in {self.manifest.folder} are damaged or missing. Run its job again to rebuild them."
+                f"Files in {self.manifest.store} are damaged or missing. Run its job again to rebuild them."
             )
 
     @property
@@ -88,7 +82,8 @@ class TokenArtifact:
         return split_stats(self.stats, split)["tokens"]
 
     def files(self, split: str) -> SplitFiles:
-        return SplitFiles(self.manifest.files, split, self.stats["dtype"], self.manifest.folder.joinpath)
+        folder = path_at(self.manifest.store.location)
+        return SplitFiles(self.manifest.files, split, self.stats["dtype"], lambda name: folder / name)
 
     def read(self, files: SplitFiles, start: int, stop: int) -> Array:
         """Read a range of a split's ids as if the EOT came after each document, whatever the format."""
@@ -114,13 +109,14 @@ class SplitFiles:
         files: Sequence[FileEntry],
         split: str,
         dtype: Any,
-        path_of: Callable[[str], Path],
+        path_of: Callable[[str], AnyPath],
         read_range: Callable[[str, int, int], bytes] | None = None,
     ) -> None:
-        """`read_range` gives a file's bytes by name, start and length, where they need not be on a local disk."""
+        """`read_range` gives a file's bytes by name, start and length, where they are not yet under that name."""
         import numpy as np
 
         self.dtype, self._path_of, self._read_range = np.dtype(dtype), path_of, read_range
+        self._remote = functools.cache(file_at)
         held = [
             (entry.path, entry.info)
             for entry in files
@@ -130,12 +126,12 @@ class SplitFiles:
         self._starts = list(itertools.accumulate((info["tokens"] for _, info in held), initial=0))
         self.tokens: int = self._starts[-1]
 
-    def locate(self, offset: int) -> tuple[Path, int]:
+    def locate(self, offset: int) -> tuple[AnyPath, int]:
         """Return the shard that holds a token offset, and the offset within that shard."""
         shard = bisect.bisect_right(self._starts, offset) - 1
         return self._path_of(self._shards[shard][0]), offset - self._starts[shard]
 
-    def start_of(self, shard: Path) -> int | None:
+    def start_of(self, shard: AnyPath) -> int | None:
         """Return the token offset at which a shard starts, or None if it is not one of this split's."""
         shards = zip(self._shards, self._starts, strict=False)
         return next((start for (name, _), start in shards if self._path_of(name) == shard), None)
@@ -149,12 +145,13 @@ class SplitFiles:
             name, offset = self._shards[shard]
             count = min(stop, self._starts[shard + 1]) - start
             offset += (start - self._starts[shard]) * self.dtype.itemsize
+            size = count * self.dtype.itemsize
             if self._read_range:
-                parts.append(
-                    np.frombuffer(self._read_range(name, offset, count * self.dtype.itemsize), self.dtype)
-                )
+                parts.append(np.frombuffer(self._read_range(name, offset, size), self.dtype))
+            elif isinstance(path := self._path_of(name), UrlPath):
+                parts.append(np.frombuffer(bytearray(self._remote(path).read(offset, size)), self.dtype))
             else:
-                parts.append(np.fromfile(self._path_of(name), self.dtype, count, offset=offset))
+                parts.append(np.fromfile(path, self.dtype, count, offset=offset))
             start += count
         return parts[1] if len(parts) == 2 else np.concatenate(parts)
 

@@ -15,14 +15,14 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from prep.core.errors import InputError, OutputError, SettingsError, one_line
 from prep.core.quantities import show_count
 from prep.core.signatures import Signature
 from prep.engine.manifest import Manifest
-from prep.stores.files import read_head, read_range
+from prep.stores.paths import AnyPath, file_at, head_of
 from prep.tokens.stats import TokenizerRecord, token_stats
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 class TokenFormat:
     shard: str
     """The name of a file of ids, with the fields `split`, `name` and `number`."""
-    recognise: Callable[[Path, bool], bool] = lambda path, named: False
+    recognise: Callable[[AnyPath, bool], bool] = lambda path, named: False
     """Tells whether a file with a shard's suffix and no manifest is one. `named` is false within a folder."""
     shard_tokens: int | None = None
     """The default size of a shard, or None if the trainer reads one file per split."""
@@ -49,9 +49,9 @@ class TokenFormat:
     """The id type for larger vocabularies."""
     wide_needs: str | None = None
     """What the user must do to read those, if the usual reader takes only 16 bits."""
-    read_info: Callable[[Path], ShardInfo | None] = lambda shard: None
+    read_info: Callable[[AnyPath], ShardInfo | None] = lambda shard: None
     """Reads a shard's header or companions. Raises InputError if they are damaged."""
-    count_documents: Callable[[Path, int], int | None] = lambda shard, tokens: None
+    count_documents: Callable[[AnyPath, int], int | None] = lambda shard, tokens: None
     """Counts the documents in a shard's index, if it has one. Raises InputError if the two disagree."""
     check_settings: Callable[[str, int | None], None] = lambda name, shard_tokens: None
     """Raises SettingsError for a `name` or `shard_tokens` that the trainer cannot handle."""
@@ -112,40 +112,39 @@ class TokenShard:
             before = int(ends[-1])
 
 
-def _may_be_bare_ids(path: Path, named: bool) -> bool:
+def _may_be_bare_ids(path: AnyPath, named: bool) -> bool:
     """Ids without a header have no signature, so in a folder only a name such as `train` marks them."""
     return named or bool(
         re.search(r"(?<![a-z])(train|val|valid|validation|test)(?![a-z])", path.name.lower())
     )
 
 
-def _check_size(shard: Path, needed: int, tokens: int) -> None:
+def _check_size(shard: AnyPath, needed: int, tokens: int) -> None:
     if (size := shard.stat().st_size) != needed or tokens < 0:
         raise InputError(f"{shard} has {size:,} bytes, which are not the {tokens:,} tokens of its header.")
 
 
-def _index_of(shard: Path, suffix: str) -> Path:
+def _index_of(shard: AnyPath, suffix: str) -> AnyPath:
     if not (path := shard.with_suffix(suffix)).is_file():
         raise InputError(f"{shard} lacks its index, {path.name}.")
     return path
 
 
-def _check_coverage(index: Path, covered: int, shard: Path, tokens: int) -> None:
+def _check_coverage(index: AnyPath, covered: int, shard: AnyPath, tokens: int) -> None:
     if covered != tokens:
         raise InputError(f"{index} covers {covered:,} tokens, but {shard.name} holds {tokens:,}.")
 
 
-def _read_integers(path: Path, width: int, offset: int, count: int) -> Iterator[Array]:
+def _read_integers(path: AnyPath, width: int, offset: int, count: int) -> Iterator[Array]:
     """Read `count` signed integers from a byte offset of a file, as arrays of bounded size."""
     import numpy as np
 
+    file = file_at(path)
     for at in range(0, count, step := 1 << 18):
-        yield np.frombuffer(
-            read_range(path, offset + at * width, min(step, count - at) * width), f"<i{width}"
-        )
+        yield np.frombuffer(file.read(offset + at * width, min(step, count - at) * width), f"<i{width}")
 
 
-def _last_of_ascending(path: Path, offset: int, count: int) -> int:
+def _last_of_ascending(path: AnyPath, offset: int, count: int) -> int:
     """Check that `count` int64 in an index never decrease, and return the last."""
     last = 0
     for ends in _read_integers(path, 8, offset, count):
@@ -176,8 +175,8 @@ def _llmc_header(dtype: Any, tokens: int) -> bytes:
     return _LLMC_FIELDS.pack(*_LLMC_MAGIC_AND_VERSION[dtype.itemsize], tokens).ljust(_LLMC_HEADER, b"\0")
 
 
-def _llmc_info(shard: Path) -> ShardInfo:
-    magic, _, count = _LLMC_FIELDS.unpack(read_head(shard, _LLMC_FIELDS.size).ljust(_LLMC_FIELDS.size))
+def _llmc_info(shard: AnyPath) -> ShardInfo:
+    magic, _, count = _LLMC_FIELDS.unpack(head_of(shard, _LLMC_FIELDS.size).ljust(_LLMC_FIELDS.size))
     if (width := _LLMC_WIDTHS.get(magic)) is None:
         raise InputError(f"{shard} has no llm.c header.")
     _check_size(shard, _LLMC_HEADER + count * width, count)
@@ -203,21 +202,25 @@ def _npy_header(dtype: Any, tokens: int) -> bytes:
     return npy_header(dtype.str, (tokens,))
 
 
-def _is_npy(path: Path, named: bool) -> bool:
+def _is_npy(path: AnyPath, named: bool) -> bool:
     from prep.core.arrays import read_npy_header
 
+    if not _may_be_bare_ids(path, named):
+        return False
     try:
-        header = read_npy_header(path) if _may_be_bare_ids(path, named) else None
+        with path.open("rb") as file:
+            header = read_npy_header(file)
     except ValueError:
         return False
-    return header is not None and len(header.shape) == 1 and header.dtype.kind in "iu"
+    return len(header.shape) == 1 and header.dtype.kind in "iu"
 
 
-def _npy_info(shard: Path) -> ShardInfo:
+def _npy_info(shard: AnyPath) -> ShardInfo:
     from prep.core.arrays import read_npy_header
 
     try:
-        header = read_npy_header(shard)
+        with shard.open("rb") as file:
+            header = read_npy_header(file)
         if header.end > shard.stat().st_size:
             raise ValueError(f"its header asks for {header.end:,} bytes")
     except ValueError as error:
@@ -258,14 +261,14 @@ def _megatron_index(shard: TokenShard) -> Iterator[Any]:
         yield np.arange(first, min(first + (1 << 20), count + 1), dtype="<i8")
 
 
-def _is_megatron(path: Path, named: bool) -> bool:
+def _is_megatron(path: AnyPath, named: bool) -> bool:
     by_name = path.name.lower().endswith("_text_document.bin")
-    return by_name or Signature.MEGATRON_INDEX.matches(read_head(path.with_suffix(".idx")))
+    return by_name or Signature.MEGATRON_INDEX.matches(head_of(path.with_suffix(".idx")))
 
 
-def _megatron_header(index: Path) -> tuple[str, int, int]:
+def _megatron_header(index: AnyPath) -> tuple[str, int, int]:
     """Return an index's id type, its number of sequences and its number of document bounds."""
-    head = read_head(index, _IDX_HEADER.size).ljust(_IDX_HEADER.size)
+    head = head_of(index, _IDX_HEADER.size).ljust(_IDX_HEADER.size)
     magic, version, code, count, bounds = _IDX_HEADER.unpack(head)
     if (magic, version) != _IDX_MAGIC_AND_VERSION or code not in _IDX_DTYPES:
         raise InputError(f"{index} has no valid Megatron header.")
@@ -275,7 +278,7 @@ def _megatron_header(index: Path) -> tuple[str, int, int]:
     return _IDX_DTYPES[code], count, bounds
 
 
-def _megatron_documents(shard: Path, tokens: int) -> int:
+def _megatron_documents(shard: AnyPath, tokens: int) -> int:
     import numpy as np
 
     dtype, count, bounds = _megatron_header(index := _index_of(shard, ".idx"))
@@ -301,18 +304,18 @@ def _datatrove_metadata(shard: TokenShard) -> Iterator[bytes]:
     yield f"{tokenizer}\n{shard.tokens}\n{show_count(shard.tokens)} tokens".encode()
 
 
-def _read_datatrove_metadata(shard: Path) -> tuple[ShardInfo | None, int | None]:
+def _read_datatrove_metadata(shard: AnyPath) -> tuple[ShardInfo | None, int | None]:
     if not (path := shard.with_suffix(".ds.metadata")).exists():
         return None, None
     try:
-        first, count = read_head(path, 1 << 16).decode().split("\n")[:2]
+        first, count = head_of(path, 1 << 16).decode().split("\n")[:2]
         name, width = first.rsplit("|", 1) if "|" in first else (first, "2")
         return ShardInfo({"2": "uint16", "4": "uint32"}[width], tokenizer=name), int(count)
     except (ValueError, KeyError):
         raise InputError(f"{path} does not give a tokenizer, a width and a count.") from None
 
 
-def _datatrove_documents(shard: Path, tokens: int) -> int:
+def _datatrove_documents(shard: AnyPath, tokens: int) -> int:
     count, rest = divmod((index := _index_of(shard, ".ds.index")).stat().st_size, 8)
     if rest:
         raise InputError(f"{index} is cut off within an entry.")
@@ -360,12 +363,12 @@ def _olmo_index(shard: TokenShard) -> Iterator[bytes]:
     yield compressor.flush()
 
 
-def _is_olmo(path: Path, named: bool) -> bool:
+def _is_olmo(path: AnyPath, named: bool) -> bool:
     marked = path.name.lower().startswith("part-") or path.with_suffix(".csv.gz").exists()
-    return marked and not Signature.NPY.matches(read_head(path))
+    return marked and not Signature.NPY.matches(head_of(path))
 
 
-def _olmo_documents(shard: Path, tokens: int) -> int:
+def _olmo_documents(shard: AnyPath, tokens: int) -> int:
     index, count, last = _index_of(shard, ".csv.gz"), 0, 0
     try:
         with index.open("rb") as compressed, gzip.open(compressed) as file:
@@ -392,7 +395,7 @@ FORMATS = {
     ),
     "llmc": TokenFormat(
         "{name}_{split}_{number:06d}.bin",
-        lambda path, named: int.from_bytes(read_head(path, 4), "little") in _LLMC_WIDTHS,
+        lambda path, named: int.from_bytes(head_of(path, 4), "little") in _LLMC_WIDTHS,
         shard_tokens=100_000_000,
         header=_llmc_header,
         wide_needs="llm.c's train_llama3.py reads them, but its C loader and modded-nanogpt do not",
