@@ -4,7 +4,7 @@ Sums are float64, in the order of the inputs, with no fused multiply-add, so the
 """
 
 import builtins
-import itertools
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prep.checkpoints.averaging import Mean
-from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import BITS, WIDE_FLOATS, Tensor
 from prep.checkpoints.numbers import numpy_type
 from prep.checkpoints.writing import Sink, TensorFile
@@ -24,11 +23,18 @@ from prep.core.compiled import inline, kernel
 from prep.core.errors import InputError
 from prep.core.names import printable
 from prep.core.progress import Progress
-from prep.core.threads import ordered_map
-from prep.engine.layout import Layout
-from prep.engine.manifest import FileEntry
+from prep.engine.phases import Feed, Fold, OrderedUnit, Position
+from prep.engine.plan import Outcome
+from prep.engine.schedule import run_in_order
 from prep.engine.stage import Stage
 from prep.stores.files import files_kept_open
+
+_SPAN_VALUES = 1 << 18
+_BATCH_BYTES = 2 << 20
+_UNIT_BYTES = 32 << 20
+_FEWEST_UNITS = 64
+_MOST_WORKERS = 16
+"""More would only wait for the one writer, and hold memory meanwhile."""
 
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
 _F16_BIAS = (127 - 15) << 23
@@ -101,7 +107,6 @@ def divide_to_f16(total: Array, divisor: float, out: Array) -> bool:
     return bool(most < _INFINITY)
 
 
-BLOCK_VALUES = 1 << 18
 _LOOPS: dict[str, tuple[str, Callable[..., None], Callable[..., bool]]] = {
     "BF16": ("u2", add_bf16, divide_to_bf16),
     "F16": ("u2", add_f16, divide_to_f16),
@@ -111,7 +116,9 @@ _LOOPS: dict[str, tuple[str, Callable[..., None], Callable[..., bool]]] = {
 """For each type: that of its arrays, and its loops."""
 
 
-class Block(NamedTuple):
+class _Span(NamedTuple):
+    """Some values of one tensor, which fit the cache."""
+
     mean: Mean
     start: int
     stop: int
@@ -125,34 +132,34 @@ class Block(NamedTuple):
         return term.read(self.start * bits // 8, (self.stop - self.start) * bits // 8)
 
 
-class Averager:
+class _Averager:
     """Safe to share among threads."""
 
     def __init__(self, weights: Sequence[float]) -> None:
         self._weights, self._divisor, self._buffers = weights, math.fsum(weights), threading.local()
 
-    def compute(self, block: Block) -> bytes | Array:
-        if block.mean.dtype not in WIDE_FLOATS:
-            return _agreed(block)
-        if not hasattr(self._buffers, "total"):  # a new one for each block would cost its page faults again
-            self._buffers.total = np.empty(BLOCK_VALUES)
-        total = self._buffers.total[: block.stop - block.start]
+    def compute(self, span: _Span) -> bytes | Array:
+        if span.mean.dtype not in WIDE_FLOATS:
+            return _agreed(span)
+        if not hasattr(self._buffers, "total"):  # a new one for each span would cost its page faults again
+            self._buffers.total = np.empty(_SPAN_VALUES)
+        total = self._buffers.total[: span.stop - span.start]
         with np.errstate(all="ignore"):
-            for number, (term, weight) in enumerate(zip(block.mean.terms, self._weights, strict=True)):
+            for number, (term, weight) in enumerate(zip(span.mean.terms, self._weights, strict=True)):
                 stored, add, _ = _LOOPS[term.dtype]
-                add(np.frombuffer(block.read(term), stored), weight, total, number == 0)
-            stored, _, divide = _LOOPS[block.mean.dtype]
+                add(np.frombuffer(span.read(term), stored), weight, total, number == 0)
+            stored, _, divide = _LOOPS[span.mean.dtype]
             out = np.empty(len(total), stored)
             if not divide(total, self._divisor, out):
-                _keep_shared_infinities(block, ~np.isfinite(total), out.view(numpy_type(block.mean.dtype)))
+                _keep_shared_infinities(span, ~np.isfinite(total), out.view(numpy_type(span.mean.dtype)))
         return out
 
 
-def _agreed(block: Block) -> bytes:
-    first, *others = block.mean.terms
-    data = block.read(first)
+def _agreed(span: _Span) -> bytes:
+    first, *others = span.mean.terms
+    data = span.read(first)
     for other in others:
-        if block.read(other) != data:
+        if span.read(other) != data:
             raise InputError(
                 f"{printable(first.name)} is {first.dtype}, which cannot be averaged, and it differs between "
                 f"{first.source.shown} and {other.source.shown}.\n"
@@ -161,19 +168,19 @@ def _agreed(block: Block) -> bytes:
     return data
 
 
-def _keep_shared_infinities(block: Block, places: Array, out: Array) -> None:
+def _keep_shared_infinities(span: _Span, places: Array, out: Array) -> None:
     """Copy the infinities that all inputs share, as masks have them. Raise at any other, and at NaN."""
-    name, shared = printable(block.mean.name), None
+    name, shared = printable(span.mean.name), None
 
     def values_of(term: Tensor) -> Array:
-        return np.frombuffer(block.read(term), numpy_type(term.dtype))[places].astype(np.float64)
+        return np.frombuffer(span.read(term), numpy_type(term.dtype))[places].astype(np.float64)
 
-    for term in block.mean.terms:
+    for term in span.mean.terms:
         if np.isnan(values := values_of(term)).any():
             raise InputError(f"{name} holds NaN in {term.source.shown}.\nLeave that checkpoint out.")
         shared = values if shared is None else np.where(values == shared, values, np.nan)
     assert shared is not None
-    for term in block.mean.terms if np.isnan(shared).any() else ():
+    for term in span.mean.terms if np.isnan(shared).any() else ():
         if np.isinf(values_of(term)[np.isnan(shared)]).any():
             raise InputError(
                 f"{name} holds an infinity in {term.source.shown} that another input does not have.\n"
@@ -182,101 +189,84 @@ def _keep_shared_infinities(block: Block, places: Array, out: Array) -> None:
     out[places] = shared
 
 
-_MOST_PART_BYTES = 1 << 28
-_FEWEST_PARTS = 64
-_BATCH_BYTES = 2 << 20
-_MOST_WORKERS = 16
-"""More would only wait for the one writer, and hold memory meanwhile."""
-
-Part = tuple[str, list[Block]]
-
-
-def write_parts(
-    stage: Stage, files: Sequence[TensorFile[Mean]], weights: Sequence[float], layout: Layout
-) -> None:
-    """Average this rank's parts, each into a work file of bare values."""
-    parts = itertools.chain.from_iterable(_parts(file, number) for number, file in enumerate(files))
+def averaging(stage: Stage, files: Sequence[TensorFile[Mean]], weights: Sequence[float]) -> Fold[Any, Any]:
+    """Return the phase that writes the files. Each is a group of units, and a batch's result is its bytes."""
+    averager, total = _Averager(weights), sum(file.tensor_bytes for file in files)
     keep_freed_blocks()
-    averager = Averager(weights)
-    with Progress(f"Rank {layout.rank}", sum(f.tensor_bytes for f in files) // layout.world_size) as progress:
-        for name, blocks in itertools.islice(parts, layout.rank, None, layout.world_size):
-            if not stage.finished(name):
-                file = stage.create(name)
-                _average(stage, averager, blocks, file.write, progress)
-                stage.keep(file)
 
+    def source(start: Position) -> Iterator[OrderedUnit[Any]]:
+        for group in range(start.group, len(files)):
+            for place, (offset, spans) in enumerate(_units(files[group])):
+                if (group, place) >= start[:2]:
+                    unit = _ordered(Position(group, place, 0), offset, spans)
+                    yield unit.after(start[2] if (group, place) == start[:2] else 0)
 
-def write_files(stage: Stage, files: Sequence[TensorFile[Mean]], weights: Sequence[float]) -> list[FileEntry]:
-    keep_freed_blocks()
-    averager = Averager(weights)
-    with Progress("Averaging", sum(file.tensor_bytes for file in files)) as progress:
-        return [
-            stage.finished(file.name) or _write_file(stage, file, _parts(file, number), averager, progress)
-            for number, file in enumerate(files)
-        ]
-
-
-def _write_file(
-    stage: Stage, file: TensorFile[Mean], parts: Iterable[Part], averager: Averager, progress: Progress
-) -> FileEntry:
-    sink, end = Sink(stage, file), 0
-    progress.advance(sink.position)
-
-    def write(data: Any) -> None:
-        sink.write(data)
-        sink.checkpoint_if_due()
-
-    for name, blocks in parts:
-        # A checkpoint follows a whole block, whether that was computed or copied.
-        starts = list(itertools.accumulate((block.bytes for block in blocks), initial=end))
-        left = [(block, at) for block, at in zip(blocks, starts, strict=False) if at >= sink.position]
-        if left and stage.finished(name):
-            blob = Blob.of(stage.path_of(name))
-            for block, at in left:
-                write(blob.read(at - end, block.bytes))
-                progress.advance(block.bytes)
-        else:
-            _average(stage, averager, [block for block, _ in left], write, progress)
-        end = starts[-1]
-    return sink.close()
-
-
-def _average(
-    stage: Stage,
-    averager: Averager,
-    blocks: Sequence[Block],
-    write: Callable[[Any], None],
-    progress: Progress,
-) -> None:
     @files_kept_open()
-    def compute(batch: list[Block]) -> list[Any]:
-        return [averager.compute(block) for block in batch]
+    def run(batch: tuple[int, list[_Span]]) -> tuple[int, list[Any]]:
+        return batch[0], [averager.compute(span) for span in batch[1]]
 
-    batches = list(_runs(blocks, _BATCH_BYTES))
-    workers = max(1, min(stage.job.workers, _MOST_WORKERS, len(batches)))
-    with closing(ordered_map(compute, batches, workers)) as results:
-        for data in itertools.chain.from_iterable(results):
-            write(data)
-            progress.advance(memoryview(data).nbytes)
+    def consume(feed: Feed) -> list[Outcome]:
+        sinks = {n: Sink(stage, file) for n, file in enumerate(files) if not stage.finished(file.name)}
+        first = min(sinks, default=len(files))
+        offsets = (offset for file in files[first : first + 1] for offset, _ in _units(file))
+        start = Position(first, max(0, sum(offset <= sinks[first].position for offset in offsets) - 1), 0)
+        with Progress("Averaging", total) as progress, closing(feed.results(start)) as results:
+            progress.advance(total - sum(files[n].tensor_bytes - sink.position for n, sink in sinks.items()))
+            for position, (offset, batch) in results:
+                # A checkpoint follows a whole batch.
+                if (sink := sinks.get(position.group)) and offset == sink.position:
+                    for data in batch:
+                        sink.write(data)
+                    progress.advance(sink.position - offset)
+                    if sink.position == files[position.group].tensor_bytes:
+                        sinks.pop(position.group).close()
+                    elif sink.checkpoint_if_due():
+                        feed.passed(Position(*position[:2]))
+                if not sinks:
+                    break
+        for sink in sinks.values():  # which needed no more bytes
+            sink.close()
+        return [Outcome([entry for file in files if (entry := stage.finished(file.name))], {})]
 
-
-def _parts(file: TensorFile[Mean], file_number: int) -> Iterator[Part]:
-    """Cut a file's values into named runs of blocks, in a way that depends on its tensors alone."""
-    blocks = (
-        Block(mean, start, min(start + BLOCK_VALUES, mean.size))
-        for mean in file.specs
-        for start in range(0, mean.size, BLOCK_VALUES)
+    return Fold(
+        "average",
+        source,
+        run,
+        consume,
+        store=lambda result: (result[0], {"values": iter(result[1])}),
+        load=lambda batch: (batch.data, [batch.array("values").read()]),
+        source_bytes=total,
+        measure=lambda result: (0, sum(memoryview(data).nbytes for data in result[1])),
+        schedule=lambda units, work, workers, demand: run_in_order(
+            units, work, min(workers, _MOST_WORKERS), demand
+        ),
     )
-    for number, run in enumerate(_runs(blocks, min(_MOST_PART_BYTES, file.tensor_bytes // _FEWEST_PARTS))):
-        yield f"part-{file_number}-{number}", run
 
 
-def _runs(blocks: Iterable[Block], limit: int) -> Iterator[list[Block]]:
-    run, size = [], 0
-    for block in blocks:
-        run.append(block)
-        if (size := size + block.bytes) >= limit:
-            yield run
-            run, size = [], 0
-    if run:
-        yield run
+def _units(file: TensorFile[Mean]) -> Iterator[tuple[int, list[_Span]]]:
+    """Divide a file's values in a way that depends on its tensors alone."""
+    spans = (
+        _Span(mean, start, min(start + _SPAN_VALUES, mean.size))
+        for mean in file.specs
+        for start in range(0, mean.size, _SPAN_VALUES)
+    )
+    return _grouped(spans, min(_UNIT_BYTES, file.tensor_bytes // _FEWEST_UNITS), 0)
+
+
+def _ordered(position: Position, offset: int, spans: list[_Span]) -> OrderedUnit[Any]:
+    def batches() -> Iterator[Callable[[], Any]]:
+        return (functools.partial(tuple, batch) for batch in _grouped(spans, _BATCH_BYTES, offset))
+
+    return OrderedUnit(position, sum(span.bytes for span in spans), batches)
+
+
+def _grouped(spans: Iterable[_Span], limit: int, offset: int) -> Iterator[tuple[int, list[_Span]]]:
+    """Yield groups of about `limit` bytes, each after its offset among the file's values."""
+    group, size = [], 0
+    for span in spans:
+        group.append(span)
+        if (size := size + span.bytes) >= limit:
+            yield offset, group
+            group, size, offset = [], 0, offset + size
+    if group:
+        yield offset, group

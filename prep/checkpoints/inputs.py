@@ -12,7 +12,7 @@ from prep.checkpoints.folders import Blob
 from prep.checkpoints.model import Companions, Model, open_model, unused_selection
 from prep.checkpoints.names import is_standard, stem_of, wrapper_problem
 from prep.checkpoints.tokenizer_files import tokenizer_in
-from prep.checkpoints.writing import Copy, TensorFile, copy_units, write_small
+from prep.checkpoints.writing import Copy, TensorFile, copying, write_small
 from prep.core.errors import InputError, SettingsError
 from prep.core.names import some, stays_inside
 from prep.core.quantities import show_size
@@ -169,23 +169,25 @@ def described(files: Sequence[TensorFile[Any]]) -> Iterator[str]:
     return (f"file   {file.name}: {len(file.specs):,} tensors, {show_size(file.bytes)}" for file in files)
 
 
-def copy_plan(
+def files_plan(
     name: str,
     settings: Any,
     inputs: Sequence[Input],
-    files: Sequence[TensorFile[Copy]],
+    files: Sequence[TensorFile[Any]],
     companions: Companions,
-    index: Mapping[str, bytes],
+    stats: Mapping[str, Any],
+    indexes: Mapping[str, bytes] = {},
     patterns: Sequence[str] = (),
-    stats: Mapping[str, Any] = {},
 ) -> Plan:
+    """Plan one artifact of tensor files and their companions. Its phase copies the tensors."""
+
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
         [stage] = stages
         entries = [write_small(stage, *each) for each in companions.files.items()] + stage.unit_files
-        entries += [write_small(stage, *each) for each in index.items()]
+        entries += [write_small(stage, *each) for each in indexes.items()]
         return [Outcome(entries, totals(files) | left_out(companions) | dict(stats))]
 
     read = list(dict.fromkeys([*inputs, *(blob.input for blob in companions.files.values())]))
-    names = [*companions.files, *(file.name for file in files), *index]
+    names = [*companions.files, *(file.name for file in files), *indexes]
     target = Target(name, settings, read, names, patterns, size=sum(file.bytes for file in files))
-    return Plan([target], finish, describe=lambda: described(files), units=copy_units(files))
+    return Plan([target], finish, describe=lambda: described(files), phases=[lambda _: copying(files)])

@@ -1,9 +1,9 @@
 """Splits related checkpoints into what they share and what each has alone, by a recipe or by comparing them."""
 
+import itertools
 import json
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,13 @@ from prep.checkpoints.header import (
     same_bytes,
 )
 from prep.checkpoints.names import weight_groups
-from prep.checkpoints.writing import Copy, SharedTensorsDiffer, TensorFile, copied_file
+from prep.checkpoints.writing import Copy, SharedTensorsDiffer, TensorFile, copied_file, write_copies
 from prep.core.errors import ConflictError, InputError, SettingsError, nearest
 from prep.core.names import printable, some, stays_inside
 from prep.core.progress import Progress
 from prep.core.settings import as_plain, flag, list_of, location, text
 from prep.core.threads import ordered_map
+from prep.engine.phases import Map, Unit
 from prep.engine.stage import Stage
 
 
@@ -163,6 +164,7 @@ def _path(value: Any) -> str:
 log = logging.getLogger(__name__)
 
 Files = list[TensorFile[Copy]]
+_COMPARING_UNITS = 256
 REST = "_rest"
 """The ending of the stem of a source's own part."""
 
@@ -228,35 +230,37 @@ def _check_alike(
             raise InputError(f"{between}: {printable(name)} is {a} in one and {b} in the other.")
 
 
-def identical_files(sources: Sequence[Checkpoint], names: Sequence[str], workers: int) -> Files:
-    """Plan a file of the weights that are equal in all sources, and a file of the rest for each source."""
-    held = [weight_groups(source.tensors) for source in sources]
+def comparing(sources: Sequence[Checkpoint]) -> Map[list[str]]:
+    """Return the phase that finds the weights that are equal in all sources. Each unit returns those among its own."""
+    first, *others = (weight_groups(source.tensors) for source in sources)
 
     def is_shared(weight: str) -> bool:
-        ours = held[0][weight]
-        alike = all(
+        ours = first[weight]
+        return all(
             [t.name for t in ours] == [t.name for t in other.get(weight, ())]
             and all(map(same_bytes, ours, other[weight]))
-            for other in held[1:]
+            for other in others
         )
-        progress.advance(sum(tensor.bytes for tensor in ours))
-        return alike
 
-    total = sum(tensor.bytes for tensor in sources[0].tensors)
-    with (
-        Progress("Comparing", total) as progress,
-        closing(ordered_map(is_shared, held[0], workers)) as verdicts,
-    ):
-        shared = {weight for weight, alike in zip(held[0], verdicts, strict=True) if alike}
-    if not shared:
+    names, count = list(first), min(len(first), _COMPARING_UNITS)
+    bounds = itertools.pairwise(len(names) * number // max(1, count) for number in range(count + 1))
+    units = [Unit(f"compare {start}-{end}", names[start:end]) for start, end in bounds]
+
+    def run(_: Stage, weights: list[str]) -> list[str]:
+        return [tensor.name for weight in filter(is_shared, weights) for tensor in first[weight]]
+
+    return Map(lambda: units, run, total=count, label="Comparing")
+
+
+def identical_files(sources: Sequence[Checkpoint], names: Sequence[str], stage: Stage) -> Files:
+    """Plan a file of the tensors that `comparing` found equal, and a file of the rest for each source."""
+    if not (shared := {name for found in stage.unit_results.values() for name in found or ()}):
         raise InputError(
             f"No tensor is the same, under one name, in all of {some(source.shown for source in sources)}."
         )
 
-    names_shared = {tensor.name for weight in shared for tensor in held[0][weight]}
-
     def copies(source: Checkpoint, in_common: bool) -> list[Copy]:
-        return [Copy.of(tensor) for tensor in source.tensors if (tensor.name in names_shared) == in_common]
+        return [Copy.of(tensor) for tensor in source.tensors if (tensor.name in shared) == in_common]
 
     first = copied_file(names[0], copies(sources[0], True), sources[0].metadata)
     agreed = {
@@ -268,8 +272,13 @@ def identical_files(sources: Sequence[Checkpoint], names: Sequence[str], workers
     return [TensorFile(first.name, first.specs, agreed), *remainders]
 
 
-def adopt_existing(stage: Stage, files: Files) -> int:
-    """Adopt the files in `out` that another tool wrote correctly, and return their number."""
+def adopt_or_write(stage: Stage, files: Iterable[TensorFile[Copy]]) -> None:
+    _adopt_existing(stage, files := list(files))
+    write_copies(stage, [file for file in files if not stage.finished(file.name)])
+
+
+def _adopt_existing(stage: Stage, files: Files) -> None:
+    """Adopt the files in `out` that another tool wrote correctly."""
     known = set(stage.recorded()) | stage.files_to_remove
     found = [file for file in files if file.name not in known and (stage.job.out / file.name).is_file()]
 
@@ -288,7 +297,6 @@ def adopt_existing(stage: Stage, files: Files) -> int:
         adopted = sum(ordered_map(adopt, found, stage.job.workers))
     if adopted:
         log.info("Adopted %s existing files, whose content is right.", adopted)
-    return adopted
 
 
 def difference(blob: Blob, file: TensorFile[Copy]) -> str | None:

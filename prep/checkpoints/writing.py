@@ -9,7 +9,7 @@ import logging
 import operator
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Generic
@@ -35,7 +35,7 @@ from prep.core.progress import Progress
 from prep.core.quantities import show_size
 from prep.core.threads import ordered_map
 from prep.engine.manifest import FileEntry
-from prep.engine.phases import Unit, Units
+from prep.engine.phases import Map, Unit
 from prep.engine.stage import Stage
 from prep.engine.stream import Stream
 from prep.stores.files import files_kept_open
@@ -96,10 +96,11 @@ class Sink:
             name = self._spool if self._tensor_waits else name
         self.position += self._append(name, data)
 
-    def checkpoint_if_due(self) -> None:
-        if self._stream.due():
+    def checkpoint_if_due(self) -> bool:
+        if due := self._stream.due():
             self._flush()
             self._stream.checkpoint({"file": self._mark, "position": self.position})
+        return due
 
     def close(self) -> FileEntry:
         self._flush()
@@ -244,10 +245,12 @@ def write_copies(stage: Stage, files: Iterable[TensorFile[Copy]]) -> None:
             pass
 
 
-def copy_units(files: Sequence[TensorFile[Copy]]) -> Units[TensorFile[Copy]]:
+def copying(
+    files: Sequence[TensorFile[Copy]], write: Callable[..., None] = write_copies
+) -> Map[TensorFile[Copy]]:
     """Make each file a unit."""
     units = [Unit(file.name, file, [file.name]) for file in files]
-    return Units(lambda: units, run_many=write_copies)
+    return Map(lambda: units, run_many=write)
 
 
 def write_small(stage: Stage, name: str, content: Blob | bytes) -> FileEntry:

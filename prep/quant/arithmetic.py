@@ -13,21 +13,12 @@ import numpy as np
 from prep.checkpoints.numbers import from_float32, to_float32
 from prep.core.arrays import Array
 from prep.core.compiled import inline, kernel
-from prep.quant.variants import E2M1, E4M3, CodeType, Scheme
+from prep.quant.variants import E2M1, E4M3, CodeType, Quantised, Scheme
 from prep.quant.weights import RANK_STEP, TILE
 
 
 class NotFinite(ValueError):
     """The values hold NaN or infinity."""
-
-
-class Quantised(NamedTuple):
-    codes: Array
-    """One byte for each value."""
-    scales: Array
-    overall: float
-    squared_error: float
-    squared_norm: float
 
 
 def quantise(scheme: Scheme, values: Array, weight_peak: float, precision: str = "F32") -> Quantised:

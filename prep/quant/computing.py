@@ -1,11 +1,10 @@
-"""Computes what each variant makes of each weight, in one pass over the source, on threads and in order."""
+"""Computes what each variant makes of each weight, from one read of the source, in batches that any thread can do."""
 
 import math
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,223 +12,233 @@ from prep.checkpoints.numbers import cast_float32
 from prep.core.allocator import keep_freed_blocks
 from prep.core.arrays import Array
 from prep.core.names import printable
-from prep.core.threads import ordered_map
-from prep.quant.arithmetic import NotFinite, Quantised, find_peaks, narrow, quantise, widen
 from prep.quant.decoding import Rows
 from prep.quant.variant_plan import Unquantisable, VariantPlan
+from prep.quant.variants import Quantised
 from prep.quant.weights import Weight
 from prep.stores.files import files_kept_open
 
-_CHUNK_VALUES = 1 << 18
+if TYPE_CHECKING:
+    from prep.engine.parts import StoredBatch
+
+_SPAN_VALUES = 1 << 18
 _BATCH_VALUES = 1 << 20
-"""Chunks go to a thread in batches, so that small weights do not each pay for the hand-over."""
-_OVERHEAD_VALUES = 1 << 13
-"""What the Python code around a chunk costs, in values that could be computed meanwhile."""
+"""Spans go to a thread in batches, so that small weights do not each pay for the hand-over."""
+OVERHEAD_VALUES = 1 << 13
+"""What the Python code around a span costs, in values that could be computed meanwhile."""
+
+Request = tuple[int, Sequence[int]]
+"""The number of a weight, and those of the variants that are wanted of it."""
+_this_thread = threading.local()
 
 
-class Piece(NamedTuple):
-    """The next bytes of one variant, which all belong to one weight."""
+class _Span(NamedTuple):
+    """Some rows of a weight, which fit the cache."""
 
-    weight: Weight
-    plan: VariantPlan
-    data: Sequence[Any]
-    """Bytes or arrays. They continue the tensors of `plan.specs(weight)`, and none spans two tensors."""
+    number: int
+    rows: Rows
+    start: int
+    stop: int
+    variants: Sequence[int]
+    peaks: dict[int, "_Peak"]
+
+
+class Converted(NamedTuple):
+    """What the variants make of a range of a weight's bytes."""
+
+    number: int
+    start: int
+    stop: int
     last: bool
-    """Whether the weight is complete with these."""
+    made: dict[int, Any]
+    """By variant: plain bytes, `Quantised`, or None for a copy that is still to be read."""
+
+
+class NextBytes(NamedTuple):
+    """Bytes or arrays that continue the tensors of `plan.specs(weight)`. None of them spans two tensors."""
+
+    number: int
+    variant: int
+    data: Sequence[Any]
+    last: bool
     error: float | None = None
-    """With the last piece of a quantised weight: its relative error."""
-
-
-Request = tuple[Weight, Sequence[VariantPlan]]
+    """With the last bytes of a quantised weight: its relative error."""
 
 
 class Computer:
-    def __init__(self, weights: Sequence[Weight], workers: int) -> None:
-        # With tiny weights the time goes to Python, and threads would only contend for its lock.
-        tiny = sum(weight.size for weight in weights) < 2 * _OVERHEAD_VALUES * len(weights)
-        self._workers = 1 if tiny else workers
-        self._buffers = threading.local()
+    def __init__(self, weights: Sequence[Weight], plans: Sequence[VariantPlan]) -> None:
+        self._weights, self._plans = weights, plans
+        self._quantised = defaultdict[int, list[Quantised]](list)
         keep_freed_blocks()
 
-    def pieces(
-        self, requests: Iterable[Request], advance: Callable[[int], None]
-    ) -> Generator[Piece, None, None]:
-        """Yield the bytes of each requested variant of each weight. `advance` is told of the values read."""
-        ahead = max(1, 8 // self._workers)  # so that a few threads do not wait for the writer
-        layers: dict[VariantPlan, _Layer] = {}
-        with closing(ordered_map(self._run, _batches(_steps(requests)), self._workers, ahead)) as batches:
-            for chunk, results in (each for batch in batches for each in batch):
-                weight, last = chunk.rows.weight, chunk.stop == chunk.rows.count
-                for plan, result in zip(chunk.plans, results, strict=True):
-                    if isinstance(result, Quantised):
-                        layer = layers[plan] = layers[plan] if chunk.start else _Layer()
-                        yield layer.add(chunk, plan, result, last)
-                    else:
-                        yield Piece(weight, plan, [result], last)
-                advance((chunk.stop - chunk.start) * chunk.rows.width)
+    def batches(self, requests: Iterable[Request]) -> Iterator[list[_Span]]:
+        batch, size = [], 0
+        for span in self._spans(requests):
+            batch.append(span)
+            if (size := size + (span.stop - span.start) * span.rows.width + OVERHEAD_VALUES) >= _BATCH_VALUES:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
+
+    def _spans(self, requests: Iterable[Request]) -> Iterator[_Span]:
+        shared: dict[str, _Peak] = {}  # the peaks of fused weights, by the first of each group
+        for number, variants in requests:
+            weight = self._weights[number]
+            schemes = {n: layout.scheme for n in variants if (layout := self._plans[n].layout_of(weight))}
+            rows, peaks, own = Rows(weight, flat=not (schemes or weight.encoding)), {}, dict[str, _Peak]()
+            for variant in (n for n, scheme in schemes.items() if scheme.needs_peak):
+                group = self._plans[variant].fused.get(weight.layer)
+                known, first = (shared, group[0].key) if group else (own, weight.key)
+                if first not in known:
+                    known[first] = _Peak(map(Rows, group) if group else [rows])
+                peaks[variant] = known[first]
+            height = max((scheme.block[0] for scheme in schemes.values()), default=1)
+            yield from (_Span(number, rows, *span, variants, peaks) for span in _row_spans(rows, height))
 
     @files_kept_open()
-    def _run(self, batch: Sequence["_Chunk | _PeakChunk"]) -> list[tuple["_Chunk", list[Any]]]:
+    def run(self, batch: Sequence[_Span], copies: bool = True) -> list[Converted]:
+        """Compute a batch. Without `copies`, bytes that stay as they are are left for the writer to read."""
+        with np.errstate(all="ignore"):  # NaN is refused where it would be quantised, and passes elsewhere
+            return [self._convert(span, copies) for span in batch]
+
+    def _convert(self, span: _Span, copies: bool) -> Converted:
+        rows, weight = span.rows, span.rows.weight
+        start, stop = (row * rows.row_bits // 8 for row in (span.start, span.stop))
+        changing = [n for n in span.variants if start < stop and not self._plans[n].copies(weight)]
+        raw = weight.tensor.read(start, stop - start) if copies or changing else b""
+        made: dict[int, Any] = dict.fromkeys(span.variants, raw if copies else None)
+        for variant in changing:
+            # The peak comes first, since finding it uses this thread's buffer too.
+            peak = span.peaks[variant].value() if variant in span.peaks else 0.0
+            made[variant] = _encoded(weight, self._plans[variant], _values(rows, raw, span.start), peak)
+        return Converted(span.number, start, stop, span.stop == rows.count, made)
+
+    def next_bytes(self, converted: Converted) -> Iterator[NextBytes]:
+        """Yield each variant's bytes, with the scales after a weight's last codes. Call it on one thread, in order."""
+        number, weight = converted.number, self._weights[converted.number]
+        for variant, made in converted.made.items():
+            if not isinstance(made, Quantised):
+                data = (
+                    weight.tensor.read(converted.start, converted.stop - converted.start)
+                    if made is None
+                    else made
+                )
+                yield NextBytes(number, variant, [data], converted.last)
+                continue
+            self._quantised[variant].append(made._replace(codes=made.codes[:0].copy()))
+            if not (converted.last and (layout := self._plans[variant].variant.layout)):
+                yield NextBytes(number, variant, [made.codes], False)
+                continue
+            _, scales, _, errors, norms = zip(*self._quantised.pop(variant), strict=True)
+            rest = layout.companions(weight, np.concatenate(scales), made.overall)
+            error = math.sqrt(sum(errors) / sum(norms)) if any(norms) else 0.0
+            yield NextBytes(number, variant, [made.codes, *rest], True, error)
+
+
+def _encoded(weight: Weight, plan: VariantPlan, values: Array, peak: float) -> Quantised | memoryview:
+    from prep.quant.arithmetic import NotFinite, narrow, quantise  # a job that only copies needs no numba
+
+    if layout := plan.layout_of(weight):
         try:
-            with np.errstate(
-                all="ignore"
-            ):  # NaN is refused where it would be quantised, and passes elsewhere
-                done = [
-                    (step, self._peak(step) if isinstance(step, _PeakChunk) else self._chunk(step))
-                    for step in batch
-                ]
-        except BaseException:
-            for step in (step for step in batch if isinstance(step, _PeakChunk)):
-                step.peak.abandon()  # or the chunks that need it would wait for ever
-            raise
-        return [(step, results) for step, results in done if isinstance(step, _Chunk)]
-
-    def _peak(self, chunk: "_PeakChunk") -> list[Any]:
-        rows, raw = chunk.rows, chunk.rows.raw(chunk.start, chunk.stop)
-        if rows.is_plain_bf16:  # its bits are in the order of its magnitudes, on each side of zero
-            bits = np.frombuffer(raw, np.uint16)
-            largest = max(int(bits.max()) - 0x8000, int(bits.view(np.int16).max()), 0)
-            chunk.peak.add(float(np.uint32(largest << 16).view(np.float32)))
-        else:
-            peaks = np.empty((1, 1), np.float32)
-            find_peaks(self._values(rows, raw, chunk.start).reshape(1, -1), peaks)
-            chunk.peak.add(float(peaks[0, 0]))
-        return []
-
-    def _chunk(self, chunk: "_Chunk") -> list[Any]:
-        rows, weight = chunk.rows, chunk.rows.weight
-        raw, results = rows.raw(chunk.start, chunk.stop), list[Any]()
-        for plan in chunk.plans:
-            if layout := plan.layout_of(weight):
-                values = self._values(rows, raw, chunk.start)
-                try:
-                    made = quantise(layout.scheme, values, chunk.peak_for(plan), plan.variant.dtype)
-                except NotFinite:
-                    name = printable(weight.name)
-                    partner = ", or a weight fused with it," * (
-                        plan in chunk.peaks and weight.layer in plan.fused
-                    )
-                    raise Unquantisable(
-                        f"{name}{partner} holds NaN or infinity, so it cannot be quantised.\n"
-                        f"Fix it, or leave it with exclude={name}."
-                    ) from None
-                results.append(
-                    made._replace(codes=layout.pack(made.codes)) if layout.scheme.codes.bits < 8 else made
-                )
-            elif not raw or plan.copies(weight):
-                results.append(raw)
-            elif plan.plain_dtype(weight) == "BF16":
-                values = self._values(rows, raw, chunk.start)
-                narrow(values, bits := np.empty(values.shape, np.uint16))
-                results.append(bits.reshape(-1).view(np.uint8).data)
-            else:
-                results.append(
-                    cast_float32(self._values(rows, raw, chunk.start), weight.name, plan.plain_dtype(weight))
-                )
-        return results
-
-    def _values(self, rows: Rows, raw: bytes, start: int) -> Array:
-        """Decode rows into this thread's own buffer: a new one for each chunk would cost its page faults again."""
-        count = len(raw) * 8 // rows.row_bits * rows.width
-        if len(getattr(self._buffers, "values", ())) < count:
-            self._buffers.values = np.empty(count, np.float32)
-        values: Array = self._buffers.values[:count].reshape(-1, rows.width)
-        if rows.is_plain_bf16:
-            widen(np.frombuffer(raw, np.uint16).reshape(values.shape), values)
-        else:
-            rows.decode(raw, start, values)
-        return values
+            made = quantise(layout.scheme, values, peak, plan.variant.dtype)
+        except NotFinite:
+            name = printable(weight.name)
+            partner = ", or a weight fused with it," * (
+                layout.scheme.needs_peak and weight.layer in plan.fused
+            )
+            raise Unquantisable(
+                f"{name}{partner} holds NaN or infinity, so it cannot be quantised.\n"
+                f"Fix it, or leave it with exclude={name}."
+            ) from None
+        return made._replace(codes=layout.pack(made.codes)) if layout.scheme.codes.bits < 8 else made
+    if plan.plain_dtype(weight) != "BF16":
+        return cast_float32(values, weight.name, plan.plain_dtype(weight))
+    narrow(values, bits := np.empty(values.shape, np.uint16))
+    return bits.reshape(-1).view(np.uint8).data
 
 
-class _Peak:
-    """The largest magnitude of some weights. Its chunks are handed to the threads before those that wait for it."""
+def _values(rows: Rows, raw: bytes, start: int) -> Array:
+    """Decode rows into this thread's own buffer: a new one for each span would cost its page faults again."""
+    from prep.quant.arithmetic import widen
 
-    def __init__(self, chunks: int) -> None:
-        self._chunks, self._found, self._ready = chunks, list[float](), threading.Event()
-
-    def add(self, value: float) -> None:
-        self._found.append(value)
-        if len(self._found) == self._chunks:
-            self._ready.set()
-
-    def abandon(self) -> None:
-        self._ready.set()
-
-    def value(self) -> float:
-        self._ready.wait()
-        return float(np.max([0, *self._found]))  # unlike `max`, it keeps NaN
+    count = len(raw) * 8 // rows.row_bits * rows.width
+    if len(getattr(_this_thread, "values", ())) < count:
+        _this_thread.values = np.empty(count, np.float32)
+    values: Array = _this_thread.values[:count].reshape(-1, rows.width)
+    if rows.is_plain_bf16:
+        widen(np.frombuffer(raw, np.uint16).reshape(values.shape), values)
+    else:
+        rows.decode(raw, start, values)
+    return values
 
 
-class _PeakChunk(NamedTuple):
-    rows: Rows
-    start: int
-    stop: int
-    peak: _Peak
-
-
-class _Chunk(NamedTuple):
-    rows: Rows
-    start: int
-    stop: int
-    plans: Sequence[VariantPlan]
-    peaks: dict[VariantPlan, _Peak]
-
-    def peak_for(self, plan: VariantPlan) -> float:
-        return self.peaks[plan].value() if plan in self.peaks else 0.0
-
-
-def _steps(requests: Iterable[Request]) -> Iterator[_Chunk | _PeakChunk]:
-    shared: dict[str, _Peak] = {}  # the peaks of fused weights, by the first of each group
-    for weight, plans in requests:
-        layouts = {plan: layout for plan in plans if (layout := plan.layout_of(weight))}
-        rows, peaks, own = Rows(weight, flat=not (layouts or weight.encoding)), {}, dict[str, _Peak]()
-        for plan in (plan for plan, layout in layouts.items() if layout.scheme.needs_peak):
-            group = plan.fused.get(weight.layer)
-            known, first = (shared, group[0].key) if group else (own, weight.key)
-            if first not in known:
-                parts = [
-                    (each, span) for each in (map(Rows, group) if group else [rows]) for span in _spans(each)
-                ]
-                known[first] = _Peak(len(parts))
-                yield from (_PeakChunk(each, *span, known[first]) for each, span in parts)
-            peaks[plan] = known[first]
-        height = max((layout.scheme.block[0] for layout in layouts.values()), default=1)
-        yield from (_Chunk(rows, *span, plans, peaks) for span in _spans(rows, height))
-
-
-def _spans(rows: Rows, multiple: int = 1) -> list[tuple[int, int]]:
-    step = max(1, _CHUNK_VALUES // rows.width // multiple) * multiple
+def _row_spans(rows: Rows, multiple: int = 1) -> list[tuple[int, int]]:
+    step = max(1, _SPAN_VALUES // rows.width // multiple) * multiple
     return [(start, min(start + step, rows.count)) for start in range(0, max(1, rows.count), step)]
 
 
-def _batches(steps: Iterable[_Chunk | _PeakChunk]) -> Iterator[list[_Chunk | _PeakChunk]]:
-    batch, size = [], 0
-    for step in steps:
-        batch.append(step)
-        size += (step.stop - step.start) * step.rows.width + _OVERHEAD_VALUES
-        if size >= _BATCH_VALUES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+class _Peak:
+    """The largest magnitude of some weights. The threads that need it find it together."""
+
+    def __init__(self, weights: Iterable[Rows]) -> None:
+        self._spans = [(threading.Lock(), rows, *span) for rows in weights for span in _row_spans(rows)]
+        self._found: dict[int, float] = {}
+        self._value: float | None = None
+
+    def value(self) -> float:
+        if self._value is None:
+            for wait in False, True:  # first the spans that no other thread has in hand
+                for number, (lock, rows, start, stop) in enumerate(self._spans):
+                    if number not in self._found and lock.acquire(wait):
+                        try:
+                            if number not in self._found:
+                                self._found[number] = _peak_of(rows, start, stop)
+                        finally:
+                            lock.release()
+            self._value = float(np.max(list(self._found.values())))  # unlike `max`, it keeps NaN
+            self._spans = []  # whose rows hold an adapter's factors
+        return self._value
 
 
-@dataclass
-class _Layer:
-    """A quantised weight's scales and error, gathered chunk by chunk."""
+def _peak_of(rows: Rows, start: int, stop: int) -> float:
+    from prep.quant.arithmetic import find_peaks
 
-    scales: list[Array] = field(default_factory=list)
-    squared_error: float = 0
-    squared_norm: float = 0
+    raw = rows.raw(start, stop)
+    if rows.is_plain_bf16:  # its bits are in the order of its magnitudes, on each side of zero
+        bits = np.frombuffer(raw, np.uint16)
+        largest = max(int(bits.max()) - 0x8000, int(bits.view(np.int16).max()), 0)
+        return float(np.uint32(largest << 16).view(np.float32))
+    find_peaks(_values(rows, raw, start).reshape(1, -1), peaks := np.empty((1, 1), np.float32))
+    return float(peaks[0, 0])
 
-    def add(self, chunk: _Chunk, plan: VariantPlan, part: Quantised, last: bool) -> Piece:
-        self.scales.append(part.scales)
-        self.squared_error += part.squared_error
-        self.squared_norm += part.squared_norm
-        weight, layout = chunk.rows.weight, plan.variant.layout
-        if not (last and layout):
-            return Piece(weight, plan, [part.codes], False)
-        scales = np.concatenate(self.scales) if len(self.scales) > 1 else self.scales[0]
-        rest = layout.companions(weight, scales, part.overall)
-        error = math.sqrt(self.squared_error / self.squared_norm) if self.squared_norm else 0.0
-        return Piece(weight, plan, [part.codes, *rest], True, error)
+
+def to_part(batch: Sequence[Converted]) -> tuple[Any, dict[str, Any]]:
+    """Turn a computed batch into the JSON and the arrays of a part."""
+    arrays: dict[str, Any] = {}
+
+    def described(name: str, made: Any) -> Any:
+        if isinstance(made, Quantised):
+            arrays.update({name: made.codes, f"{name} scales": made.scales})
+            return [made.scales.dtype.str, made.scales.shape, *made[2:]]
+        arrays.update({} if made is None else {name: made})
+        return None
+
+    return [
+        [*each[:4], [(variant, described(f"{n}.{variant}", made)) for variant, made in each.made.items()]]
+        for n, each in enumerate(batch)
+    ], arrays
+
+
+def from_part(batch: "StoredBatch") -> list[Converted]:
+    def made(name: str, quantised: Any) -> Any:
+        data = batch.array(name).read() if name in batch.places else None
+        if data is None or quantised is None:
+            return data
+        dtype, shape, *figures = quantised
+        return Quantised(data, batch.array(f"{name} scales", dtype).read().reshape(shape), *figures)
+
+    return [
+        Converted(number, start, stop, last, {v: made(f"{n}.{v}", each) for v, each in variants})
+        for n, (number, start, stop, last, variants) in enumerate(batch.data)
+    ]

@@ -10,7 +10,7 @@ import json
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from prep.checkpoints.header import MARKER, Spec
 from prep.quant.weights import SCALE_TILE, Weight
@@ -68,6 +68,16 @@ class Scheme:
         return "no group size divides its width" if self.rotates and not self.rotation(shape[1]) else None
 
 
+class Quantised(NamedTuple):
+    codes: Array
+    """One byte for each value."""
+    scales: Array
+    overall: float
+    """NVFP4's second scale."""
+    squared_error: float
+    squared_norm: float
+
+
 class WeightLayout(Protocol):
     @property
     def scheme(self) -> Scheme: ...
@@ -86,7 +96,7 @@ class WeightLayout(Protocol):
         """Turn 4-bit codes, one in each byte, into the bytes of the file."""
 
     def companions(self, weight: Weight, scales: Array, overall: float) -> list[Any]:
-        """Return the bytes of the tensors after the codes. `overall` is the second scale of NVFP4."""
+        """Return the bytes of the tensors after the codes."""
 
 
 def pack_nibbles(codes: Array, first_is_high: bool = False) -> Array:

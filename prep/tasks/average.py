@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from prep.checkpoints.averaging import (
@@ -26,27 +26,26 @@ from prep.checkpoints.inputs import (
     companions_of,
     described,
     file_stem,
+    files_plan,
     label_of,
-    left_out,
     open_input,
     reading_stats,
     refuse_name_for_pipeline,
     refuse_new_config_in_place,
-    totals,
     unread_by_vllm,
 )
 from prep.checkpoints.model import Model
 from prep.checkpoints.names import SUFFIX
 from prep.checkpoints.skeletons import with_ties_alike
 from prep.checkpoints.tokenizer_files import with_files_of
-from prep.checkpoints.writing import TensorFile, write_small
+from prep.checkpoints.writing import TensorFile
 from prep.core.errors import InputError, SettingsError
 from prep.core.names import printable, some
 from prep.core.sections import Figures, Section, Table
 from prep.core.settings import key, list_of, location_or_hub, number, text
-from prep.engine.layout import Layout
 from prep.engine.manifest import Manifest
-from prep.engine.plan import Job, Outcome, Plan, Target
+from prep.engine.phases import Phase
+from prep.engine.plan import Job, Plan
 from prep.engine.stage import Stage
 from prep.migrations.checkpoints import AVERAGE_CORRECTIONS
 from prep.quant import report
@@ -98,38 +97,23 @@ def plan(settings: AverageSettings, job: Job) -> Plan:
     else:
         name = settings.name or (main.only.stem if main.companions.files else "merged")
         files = [_file(name, [model.only for model in models])]
-    companions, shares = companions_of(main, job), [weight / math.fsum(weights) for weight in weights]
-    stats = (
-        totals(files)
-        | left_out(companions)
-        | reading_stats(sources)
-        | unread_by_vllm(main)
-        | {"shares": shares}
-    )
+    shares = [weight / math.fsum(weights) for weight in weights]
+    stats = reading_stats(sources) | unread_by_vllm(main) | {"shares": shares}
     if widened := [m.name for file in files for m in file.specs if any(t.dtype != m.dtype for t in m.terms)]:
         stats["widened"] = len(widened)
 
-    def share(stages: Sequence[Stage], layout: Layout) -> None:
-        from prep.checkpoints.averaging_loops import write_parts
+    def phase(stages: Sequence[Stage]) -> Phase:
+        from prep.checkpoints.averaging_loops import averaging  # it needs numba
 
-        write_parts(stages[0], files, weights, layout)
-
-    def finish(stages: Sequence[Stage]) -> list[Outcome]:
-        from prep.checkpoints.averaging_loops import write_files
-
-        [stage] = stages
-        small = [write_small(stage, *each) for each in companions.files.items()]
-        return [Outcome([*small, *write_files(stage, files, weights)], stats)]
+        return averaging(stages[0], files, weights)
 
     def describe() -> Iterator[str]:
         yield from (f"share  {x:.4g}: {printable(m.shown)}" for x, m in zip(shares, models, strict=True))
         yield from described(files)
 
-    read = [entry for model in models for entry in model.inputs()]
-    read += [blob.input for blob in companions.files.values()]
-    names, size = [*companions.files, *(file.name for file in files)], sum(file.bytes for file in files)
-    target = Target(name, settings, list(dict.fromkeys(read)), names, size=size)
-    return Plan([target], finish, share, describe)
+    inputs = [entry for model in models for entry in model.inputs()]
+    planned = files_plan(name, settings, inputs, files, companions_of(main, job), stats)
+    return replace(planned, describe=describe, phases=[phase])
 
 
 def _weights(settings: AverageSettings) -> list[float]:

@@ -1,8 +1,10 @@
 """`task=convert`: a checkpoint in bf16 and in quantised variants, one artifact each."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from prep.checkpoints.inputs import (
     check_selection,
@@ -16,7 +18,6 @@ from prep.checkpoints.writing import write_small
 from prep.core.errors import ConflictError, InputError, SettingsError
 from prep.core.names import printable
 from prep.engine.decide import Survey
-from prep.engine.layout import Layout
 from prep.engine.manifest import Manifest, manifests_in
 from prep.engine.plan import Job, Outcome, Plan
 from prep.engine.stage import Stage
@@ -24,7 +25,8 @@ from prep.inspection.format import Inspection, Keys
 from prep.migrations.checkpoints import CONVERT_CORRECTIONS
 from prep.quant import report
 from prep.quant.accounting import weights_of
-from prep.quant.conversion import (
+from prep.quant.layers import check_patterns
+from prep.quant.planning import (
     ConvertSettings,
     artifact_name,
     as_trained,
@@ -35,10 +37,12 @@ from prep.quant.conversion import (
     shared_companions,
     with_adapters,
 )
-from prep.quant.layers import check_patterns
-from prep.quant.variant_plan import Unquantisable, VariantPlan
+from prep.quant.variant_plan import VariantPlan
 from prep.quant.variants import GROUP_SIZE, GROUP_SIZES, VARIANTS
 from prep.tasks.task import Task
+
+if TYPE_CHECKING:
+    from prep.quant.converter import Converter
 
 log = logging.getLogger(__name__)
 
@@ -89,39 +93,28 @@ def _plan(settings: ConvertSettings, source: Model, job: Job, thorough: bool) ->
     artifacts = [naming_adapters(each, merged) for each in artifacts]
     named = {each.target.name: each for each in artifacts}
 
-    def by_variant(stages: Sequence[Stage]) -> dict[VariantPlan, Stage]:
-        return {variant: stage for stage in stages if (variant := named[stage.target.name].variant)}
+    @functools.cache
+    def converter(*stages: Stage) -> "Converter":
+        from prep.quant.converter import Converter  # it needs numpy
 
-    def share(stages: Sequence[Stage], layout: Layout) -> None:
-        from prep.quant.parts import write_parts
-
-        if work := by_variant(stages):
-            write_parts(weights, work, layout)
+        variants = [variant for stage in stages if (variant := named[stage.target.name].variant)]
+        return Converter(weights, stages, variants, settings.max_error)
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
-        from prep.quant.convert import convert
-
-        work = by_variant(stages)
-        try:
-            converted = convert(weights, work, settings.max_error) if work else []
-        except Unquantisable:
-            for variant, stage in work.items():
-                if not variant.variant.is_plain:  # whose work outlives another choice of layers
-                    stage.discard_all()
-            raise
-        outcomes = []
+        converted, outcomes = converter(*stages).finish(), []
         for stage, made in zip(stages, [*converted, Outcome([], {})], strict=False):  # companions come last
             artifact = named[stage.target.name]
             small = [write_small(stage, *each) for each in artifact.companions.items()]
             outcomes.append(Outcome([*small, *made.files], made.stats | artifact.stats))
         return outcomes
 
+    measuring = [] if settings.max_error is None else [lambda stages: converter(*stages).measuring()]
     return Plan(
         [each.target for each in artifacts],
         finish,
-        share,
         describe=lambda: _describe([each.variant for each in artifacts if each.variant], settings.max_error),
         libraries=("numpy", "ml_dtypes"),
+        phases=[*measuring, lambda stages: converter(*stages).writing()],
     )
 
 

@@ -14,8 +14,8 @@ from prep.checkpoints.inputs import (
     check_layouts,
     check_selection,
     companions_of,
-    copy_plan,
     file_stem,
+    files_plan,
     label_of,
     open_input,
     reading_stats,
@@ -116,15 +116,8 @@ def plan(settings: MergeSettings, job: Job) -> Plan:
     companions = companions_of(main, job)
     check_layouts(files, companions.files, job)
     stats = reading_stats(sources, ([copy.name for copy in file.specs] for file in files))
-    return copy_plan(
-        name,
-        settings,
-        [entry for model in models for entry in model.inputs()],
-        files,
-        companions,
-        {},
-        stats=stats,
-    )
+    inputs = [entry for model in models for entry in model.inputs()]
+    return files_plan(name, settings, inputs, files, companions, stats)
 
 
 def _checked(main: Model, file: TensorFile[Copy], name: str, job: Job) -> Model:

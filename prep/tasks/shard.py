@@ -12,8 +12,8 @@ from prep.checkpoints.inputs import (
     check_layouts,
     check_selection,
     companions_of,
-    copy_plan,
     file_stem,
+    files_plan,
     label_of,
     open_input,
     reading_stats,
@@ -70,16 +70,8 @@ def plan(settings: ShardSettings, job: Job) -> Plan:
             log.warning(_BESIDE, beside)
     companions, name = companions_of(model, job), "pipeline" if model.is_pipeline else stem
     check_layouts(files, companions.files, job)
-    return copy_plan(
-        f"{name}.shards",
-        settings,
-        model.inputs(),
-        files,
-        companions,
-        indexes,
-        patterns,
-        reading_stats(model.checkpoints),
-    )
+    stats = reading_stats(model.checkpoints)
+    return files_plan(f"{name}.shards", settings, model.inputs(), files, companions, stats, indexes, patterns)
 
 
 TASK = Task(

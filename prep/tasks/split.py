@@ -1,7 +1,7 @@
 """`task=split`: related checkpoints as the parts that they share and the parts that they do not."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from prep.checkpoints.checkpoint import TORCH, Checkpoint
@@ -16,7 +16,6 @@ from prep.checkpoints.inputs import (
     left_out,
     open_input,
     reading_stats,
-    totals,
 )
 from prep.checkpoints.model import Companions, Model
 from prep.checkpoints.names import SUFFIX, index_name
@@ -24,17 +23,17 @@ from prep.checkpoints.splitting import (
     REST,
     Files,
     SplitRecipe,
-    adopt_existing,
+    adopt_or_write,
+    comparing,
     files_by_recipe,
     identical_files,
     parse_recipe,
     typed_recipe,
 )
-from prep.checkpoints.writing import SharedTensorsDiffer, copy_units, write_small
+from prep.checkpoints.writing import Copy, SharedTensorsDiffer, TensorFile, copying, write_small
 from prep.core.errors import InputUnavailable, SettingsError
 from prep.core.names import slug
 from prep.core.settings import Role, key, list_of, location_or_hub, set_of, text
-from prep.engine.executor import run_remaining
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
 from prep.inspection.format import Inspection
@@ -43,6 +42,8 @@ from prep.quant import report
 from prep.quant.variants import DEFAULT_VARIANTS
 from prep.stores.store import Store, open_store
 from prep.tasks.task import Task
+
+_ADOPTS = "check  files that are there already, and adopt those that are right"
 
 
 @dataclass(frozen=True)
@@ -66,51 +67,49 @@ class SplitSettings:
 
 
 @dataclass(frozen=True)
-class _Part:
-    """One artifact."""
-
+class _Artifact:
     target: Target
     sources: Sequence[Checkpoint]
-    files: Callable[[], Files]
-    companions: Companions
+    files: Files
 
 
 def plan(settings: SplitSettings, job: Job) -> Plan:
-    parts = _by_recipe(settings, job) if settings.recipe.groups else [_auto(settings, job)]
+    if not settings.recipe.groups:
+        return _auto(settings, job)
+    artifacts = {each.target.name: each for each in _by_recipe(settings, job)}
+    begun = set[Stage]()
 
-    def finish(stages: Sequence[Stage]) -> list[Outcome]:
-        named = {part.target.name: part for part in parts}
+    def write(stage: Stage, files: Iterable[TensorFile[Copy]]) -> None:
+        begun.add(stage)
         try:
-            return [_write(stage, named[stage.target.name]) for stage in stages]
-        except SharedTensorsDiffer:
-            for stage in stages:
-                stage.discard_all()
+            adopt_or_write(stage, files)
+        except SharedTensorsDiffer:  # the recipe is wrong, for the other variants too
+            for each in begun:
+                each.discard_all()
             raise
 
-    def describe() -> Iterator[str]:
-        for part in parts if settings.recipe.groups else []:
-            yield from described(part.files())
-        yield "check  files that are there already, and adopt those that are right"
-
-    return Plan([part.target for part in parts], finish, describe=describe)
-
-
-def _write(stage: Stage, part: _Part) -> Outcome:
-    files = part.files()
-    adopted = adopt_existing(stage, files)
-    run_remaining(stage, copy_units(files))  # only now, since `auto` must first compare its inputs
-    entries = [write_small(stage, *each) for each in part.companions.files.items()] + stage.unit_files
-    stats, read = totals(files), sum(tensor.bytes for source in part.sources for tensor in source.tensors)
-    return Outcome(
-        entries,
-        stats
-        | {"source_bytes": read, "bytes_saved": read - stats["tensor_bytes"], "adopted": adopted}
-        | reading_stats(part.sources)
-        | left_out(part.companions),
+    return Plan(
+        [each.target for each in artifacts.values()],
+        lambda stages: [
+            _outcome(stage, artifacts[stage.target.name].sources, Companions()) for stage in stages
+        ],
+        describe=lambda: [*described([file for each in artifacts.values() for file in each.files]), _ADOPTS],
+        units={name: copying(each.files, write) for name, each in artifacts.items()},
     )
 
 
-def _by_recipe(settings: SplitSettings, job: Job) -> list[_Part]:
+def _outcome(stage: Stage, sources: Sequence[Checkpoint], companions: Companions) -> Outcome:
+    entries = [write_small(stage, *each) for each in companions.files.items()] + stage.unit_files
+    infos = [entry.info or {} for entry in stage.unit_files]
+    stats = {name: sum(info[name] for info in infos) for name in ("tensors", "tensor_bytes")}
+    read = sum(tensor.bytes for source in sources for tensor in source.tensors)
+    earlier = {entry.path for entry in stage.previous.files} if stage.previous else ()
+    adopted = len(set(stage.published()).difference(earlier)) if stage.target.adopts else 0
+    stats |= {"source_bytes": read, "bytes_saved": read - stats["tensor_bytes"], "adopted": adopted}
+    return Outcome(entries, stats | reading_stats(sources) | left_out(companions))
+
+
+def _by_recipe(settings: SplitSettings, job: Job) -> list[_Artifact]:
     if len(settings.input) != 1:
         raise SettingsError(
             "This recipe takes one input, its root folder. For a list of checkpoints, pass recipe=auto."
@@ -122,26 +121,26 @@ def _by_recipe(settings: SplitSettings, job: Job) -> list[_Part]:
             f"{root} is not a folder. A recipe's input is the one that its sources lie under."
         )
     located = [
-        (part, {name: _located(root, path, part.variants[0]) for name, path in recipe.sources.items()})
-        for part in settings.parts()
+        (own, {name: _located(root, path, own.variants[0]) for name, path in recipe.sources.items()})
+        for own in settings.parts()
     ]
     if missing := [path for _, paths in located for path in paths.values() if not _exists(root, path)]:
         listed = "".join(f"\n  {root}/{path}" for path in missing)
         raise InputUnavailable(
             f"Sources of the recipe are missing:{listed}\nMake them with task=convert, or narrow variants."
         )
-    parts = []
-    for part, paths in located:
+    artifacts = []
+    for own, paths in located:
         sources = {name: _open(root.locate(path), settings, job).only for name, path in paths.items()}
         check_selection(list(sources.values()), settings.state, settings.strip)
-        files = files_by_recipe(recipe, sources, part.variants[0])
+        files = files_by_recipe(recipe, sources, own.variants[0])
         check_layouts(files, {}, job)
-        name = f"split_{part.variants[0]}" if recipe.by_variant else "split"
+        name = f"split_{own.variants[0]}" if recipe.by_variant else "split"
         inputs = [entry for source in sources.values() for entry in source.inputs()]
         size = sum(file.bytes for file in files if not job.output.stat(file.name) or job.force)
-        target = Target(name, part, inputs, [file.name for file in files], size=size, adopts=True)
-        parts.append(_Part(target, list(sources.values()), files.copy, Companions()))
-    return parts
+        target = Target(name, own, inputs, [file.name for file in files], size=size, adopts=True)
+        artifacts.append(_Artifact(target, list(sources.values()), files))
+    return artifacts
 
 
 def _open(location: str, settings: SplitSettings, job: Job) -> Model:
@@ -159,7 +158,7 @@ def _exists(root: Store, path: str) -> bool:
     return bool(root.stat(path) or any(root.at(path).listdir()))
 
 
-def _auto(settings: SplitSettings, job: Job) -> _Part:
+def _auto(settings: SplitSettings, job: Job) -> Plan:
     if len(settings.input) < 2:
         raise SettingsError(
             "recipe=auto takes two or more checkpoints, as in input=a.safetensors,b.safetensors."
@@ -176,7 +175,15 @@ def _auto(settings: SplitSettings, job: Job) -> _Part:
         companions.left_out += [f"{label}/{name}" for name in model.companions.left_out]
     inputs = [entry for model in models for entry in model.only.inputs(*model.companions.files.values())]
     target = Target("split", settings, inputs, [*companions.files, *names], adopts=True)
-    return _Part(target, sources, lambda: identical_files(sources, names, job.workers), companions)
+    return Plan(
+        [target],
+        lambda stages: [_outcome(stages[0], sources, companions)],
+        describe=lambda: [_ADOPTS],
+        phases=[
+            lambda _: comparing(sources),
+            lambda stages: copying(identical_files(sources, names, stages[0]), adopt_or_write),
+        ],
+    )
 
 
 def _labels(locations: Sequence[str], sources: Sequence[Checkpoint]) -> list[str]:

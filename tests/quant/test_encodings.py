@@ -17,7 +17,7 @@ SHAPES = {"self_attn.o_proj": (1100, 384), "mlp.down_proj": (132, 256)}
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     """So that chunks begin inside a tile or a block of scales."""
-    monkeypatch.setattr("prep.quant.computing._CHUNK_VALUES", 20_000)
+    monkeypatch.setattr("prep.quant.computing._SPAN_VALUES", 20_000)
 
 
 def normal(*shape):

@@ -164,6 +164,7 @@ def test_workers_ranks_and_a_resume_give_the_same_bytes(monkeypatch):
     later = interrupt(monkeypatch, 25)
     with pytest.raises(KeyboardInterrupt):
         run("average", **keys, out="resumed", workers=1)
+    later.clear()
     run("average", **keys, out="resumed")
     assert 0 < sum(later) < 2 * Path("0.safetensors").stat().st_size
     assert contents("plain") == contents("ranks") == contents("threads") == contents("resumed")

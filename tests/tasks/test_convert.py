@@ -13,7 +13,7 @@ from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import BITS, Spec, encode_header
 from prep.engine import stream
 from prep.quant import report
-from prep.quant.convert import _Output
+from prep.quant.converter import _Writer
 
 ALL = ["bf16", "int8_convrot", "int8", "fp8"]
 LINEAR = [f"layers.{n}.mlp" for n in range(4)]
@@ -135,17 +135,18 @@ def test_shards_keep_a_weight_with_its_scale_and_marker(source):
 def test_an_interrupted_run_goes_on_and_ends_the_same(source, monkeypatch, read, keys, stop):
     keys = keys | {"variants": ALL, "workers": 1}
     expected, whole = convert(**keys, out="whole"), sum(read)
-    take, taken = _Output.take, []
+    take, taken = _Writer.take, []
 
     def interrupted(*arguments):
-        take(*arguments)
+        saved = take(*arguments)
         taken.append(1)
         if len(taken) == stop * len(ALL) + 2:  # between two variants of one weight
             raise KeyboardInterrupt
+        return saved
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(stream, "CHECKPOINT_SECONDS", 0)
-        patch.setattr(_Output, "take", interrupted)
+        patch.setattr(_Writer, "take", interrupted)
         convert(**keys)
     assert not contents()
     read.clear()

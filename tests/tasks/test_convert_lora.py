@@ -166,7 +166,7 @@ def test_adapters_are_summed_in_float32_and_rounded_once():
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_dora_rescales_each_output_of_what_earlier_adapters_left(transposed, monkeypatch):
-    monkeypatch.setattr(computing, "_CHUNK_VALUES", 700)
+    monkeypatch.setattr(computing, "_SPAN_VALUES", 700)
     monkeypatch.setattr("prep.quant.adapters.applying._BATCH_VALUES", 900)
     base = base_of({UP: (300, 7) if transposed else (7, 300)})[f"{UP}.weight"]
     first, second, magnitude = factors(UP, 7, 300), factors(UP, 7, 300), torch.rand(7) * 20
@@ -284,7 +284,7 @@ def test_the_bytes_are_the_same_with_any_batches_ranks_or_interruption(monkeypat
     keys = {"variants": ["bf16", "fp8"]}
     convert(**keys, workers=1)
     with monkeypatch.context() as patch:
-        patch.setattr(computing, "_CHUNK_VALUES", 5000)
+        patch.setattr(computing, "_SPAN_VALUES", 5000)
         convert(**keys, workers=3, out="small")
     for rank in 1, 0:
         convert(**keys, layout={"rank": rank, "world_size": 2}, out="ranks")
@@ -453,7 +453,7 @@ def test_factors_for_a_stack_of_experts_must_fit_the_input(shapes, version, word
 
 @pytest.mark.parametrize("turned", [False, True])
 def test_a_stack_of_experts_is_updated_one_expert_at_a_time(turned, monkeypatch):
-    monkeypatch.setattr(computing, "_CHUNK_VALUES", 25)
+    monkeypatch.setattr(computing, "_SPAN_VALUES", 25)
     base = save(
         "base/model.safetensors", {"mlp.experts.down_proj": torch.randn((3, 7, 5) if turned else (3, 5, 7))}
     )
@@ -474,7 +474,7 @@ def test_square_experts_are_refused_where_nothing_shows_which_way_they_lie():
 
 
 def test_trained_rows_replace_those_of_a_tied_embedding_and_may_extend_it(monkeypatch):
-    monkeypatch.setattr(computing, "_CHUNK_VALUES", 25)
+    monkeypatch.setattr(computing, "_SPAN_VALUES", 25)
     base = base_of({EMBED: (11, 6)}, CAUSAL | {"tie_word_embeddings": True})[f"{EMBED}.weight"]
     rows = {f"{EMBED}.token_adapter.trainable_tokens_delta": (trained := torch.randn(3, 6))}
     peft(rows, trainable_token_indices=[12, 2, 11])
