@@ -1,4 +1,4 @@
-"""int8_convrot beside convert-to-quant, and the memory that one huge tensor takes."""
+"""int8_convrot beside convert-to-quant, the memory that one huge tensor takes, and two ranks beside one."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,9 @@ import ml_dtypes
 import numpy as np
 
 from benchmarks.measure import Bench, Row
+from benchmarks.ranks import two_ranks
 from prep.checkpoints.header import Spec, encode_header
+from prep.checkpoints.names import shard_names
 
 WIDTH = 4096
 LAYER_BYTES = 2 * WIDTH * WIDTH
@@ -72,6 +74,9 @@ def rows(bench: Bench) -> Iterator[Row]:
     )
     case = f"bf16 and int8_convrot of one {4 * bench.scale:g} GB tensor, memory"
     yield Row(case, f"{huge.megabytes:.0f} MB", "", huge.megabytes, "MB", at_most=300)
+    shards = _source(bench, "shards", [WIDTH] * 4 * layers, files=8).parent
+    size = f"shard_size={layers * LAYER_BYTES // 16}B"
+    yield from two_ranks(bench, "convert", f"input={shards}", "variants=[int8_convrot,nvfp4]", size)
 
 
 @functools.cache
@@ -80,16 +85,18 @@ def _layer() -> bytes:
     return values.astype(ml_dtypes.bfloat16).tobytes()
 
 
-def _source(bench: Bench, name: str, heights: Sequence[int]) -> Path:
+def _source(bench: Bench, name: str, heights: Sequence[int], files: int = 1) -> Path:
     """Every layer repeats the same random rows, from which neither tool can gain."""
     specs = [Spec(f"blocks.{n}.mlp.weight", "BF16", (height, WIDTH)) for n, height in enumerate(heights)]
 
     def build(folder: Path) -> None:
-        with open(folder / "model.safetensors", "wb") as file:
-            file.write(encode_header(specs, {}))
-            for spec in specs:
-                for at in range(0, spec.bytes, LAYER_BYTES):
-                    file.write(_layer()[: spec.bytes - at])
+        for number, name in enumerate(shard_names("model", files) if files > 1 else ["model.safetensors"]):
+            own = specs[len(specs) * number // files : len(specs) * (number + 1) // files]
+            with open(folder / name, "wb") as file:
+                file.write(encode_header(own, {}))
+                for spec in own:
+                    for at in range(0, spec.bytes, LAYER_BYTES):
+                        file.write(_layer()[: spec.bytes - at])
 
     return bench.built(f"convert-{name}-{sum(heights)}", build) / "model.safetensors"
 
