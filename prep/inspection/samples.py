@@ -1,6 +1,6 @@
 """Describes and checks what a draft model is trained on: saved samples, and their hidden states.
 
-pyarrow is imported inside functions, because every folder is tested for these files.
+What loads pyarrow is imported inside functions, because every folder is tested for these files.
 """
 
 import contextlib
@@ -22,19 +22,17 @@ from prep.core.arrays import Array
 from prep.core.errors import InputError, PrepError
 from prep.engine.manifest import WORK, Manifest
 from prep.inference.folder import REQUESTED_ROWS, payload_name, row_of
-from prep.inference.payload import STATES, BadPayload, Payload
 from prep.inspection.artifact import file_states, folder_of, state_of
 from prep.inspection.format import Description, Findings, FoundFile, ReadKeys, finite_spans, reading_manifest
 from prep.inspection.tokens import tokenizer_of, vocabulary_size
 from prep.stores.files import RemoteFile
 from prep.stores.paths import AnyPath, file_at, path_at
-from prep.text.files import saved_names
-from prep.text.source import SourceFile
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
     from prep.chat.draft import SampleDataset
+    from prep.inference.payload import Payload
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +57,9 @@ def is_data_file(file: FoundFile) -> bool:
 
 def _data_files(folder: AnyPath) -> list[AnyPath]:
     """List the Arrow files of a folder that holds samples."""
+    from prep.text.files import saved_names
+    from prep.text.source import SourceFile
+
     state = file_at(folder / STATE)
     source = SourceFile(state.input, state if isinstance(state, RemoteFile) else None)
     return [folder / name for name in saved_names(source, has_info=True) or ()]
@@ -215,7 +216,9 @@ def _missing_rows(folder: AnyPath, rows: Sequence[int]) -> int:
     return max(wanted or 0, rows[-1] + 1 if rows else 0) - len(rows)
 
 
-def _open_payload(path: AnyPath) -> Payload:
+def _open_payload(path: AnyPath) -> "Payload":
+    from prep.inference.payload import BadPayload, Payload
+
     try:
         return Payload.open(path)
     except BadPayload as error:
@@ -234,8 +237,8 @@ def _most_common_shape(paths: Sequence[AnyPath]) -> tuple[int, ...] | None:
     """Return the most common number of slots and hidden size among some files."""
     shapes = []
     for path in paths:
-        with contextlib.suppress(BadPayload, OSError):
-            shapes.append(Payload.open(path).shape[1:])
+        with contextlib.suppress(InputError, OSError):
+            shapes.append(_open_payload(path).shape[1:])
     return max(shapes, key=shapes.count, default=None)
 
 
@@ -267,6 +270,8 @@ def check_states(files: Sequence[FoundFile]) -> Iterator[Callable[[], Findings]]
 
 
 def _check_payload(path: AnyPath, shape: tuple[int, ...] | None, ids: Array | None = None) -> Findings:
+    from prep.inference.payload import STATES
+
     payload = _open_payload(path)
     tokens, slots, _ = payload.shape
     if ids is not None and len(ids) != len(payload.ids):

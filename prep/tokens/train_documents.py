@@ -11,7 +11,7 @@ from prep.core.arrays import Array
 from prep.tokens.artifact import TokenArtifact
 from prep.tokens.offset_index import read_index
 
-BLOCK = 1 << 20
+BATCH_TOKENS = 1 << 20
 _PROBES = 8
 
 
@@ -30,7 +30,7 @@ class TrainDocuments:
         self.artifact, self.files = artifact, artifact.files("train")
         self.tokens, self.count = artifact.tokens("train"), artifact.stats["train"]["documents"]
         self._boundaries = [(entry.tokens, entry.documents) for entry in read_index(artifact.stats)]
-        self._block = functools.lru_cache(maxsize=1)(lambda start: self.read(start, start + BLOCK))
+        self._batch = functools.lru_cache(maxsize=1)(lambda start: self.read(start, start + BATCH_TOKENS))
         self._ends_from = functools.lru_cache(maxsize=8)(self._scan)
 
     def read(self, start: int, stop: int) -> Array:
@@ -48,7 +48,7 @@ class TrainDocuments:
         return Location(number + index, int(ends[index - 1]) if index else start, int(ends[index]))
 
     def bounds(self) -> Iterator[tuple[Array, Array]]:
-        """Yield the starts and ends of all documents, block by block."""
+        """Yield the starts and ends of all documents, batch by batch."""
         start = 0
         while start < self.tokens:
             ends = self._ends_from(start)
@@ -61,18 +61,18 @@ class TrainDocuments:
             if (first := int(starts[0])) >= stop:
                 return
             candidates = starts[(ends - starts == len(ids)) & (starts < stop)]
-            if len(candidates) > 1:  # then all lie in one block, where most can be ruled out at once
+            if len(candidates) > 1:  # then all lie in one batch, where most can be ruled out at once
                 for place in np.linspace(0, len(ids) - 1, _PROBES, dtype=np.int64):
-                    candidates = candidates[self._block(first)[candidates - first + place] == ids[place]]
+                    candidates = candidates[self._batch(first)[candidates - first + place] == ids[place]]
             yield from (s for s in candidates.tolist() if np.array_equal(self.read(s, s + len(ids)), ids))
 
     def _scan(self, start: int) -> Array:
-        """Return the ends of the documents from a boundary on: those within one block, and at least one."""
+        """Return the ends of the documents from a boundary on: those within one batch, and at least one."""
         tokenizer = self.artifact.vocabulary
         # If the BOS has the EOT's id, only every second one ends a document.
         step, seen = 1 + (tokenizer.bos == tokenizer.eot), 0
-        for at in range(start, self.tokens if self.count > 1 else 0, BLOCK):
-            eots = np.flatnonzero(self._block(at) == tokenizer.eot)
+        for at in range(start, self.tokens if self.count > 1 else 0, BATCH_TOKENS):
+            eots = np.flatnonzero(self._batch(at) == tokenizer.eot)
             if len(ends := eots[step - 1 - seen :: step] + at + 1):
                 return ends if at == start else ends[:1]
             seen += len(eots)

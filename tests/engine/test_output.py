@@ -351,9 +351,12 @@ def test_text_that_a_store_holds_beside_or_below_the_source_is_not_left_out_sile
         put(f"{url}/web/cleaned/late.jsonl", b'{"text": "Added later."}')
 
 
-def test_mix_says_that_it_reads_no_url(url):
-    with pytest.raises(PrepError, match=f"mix reads local files. Copy {url} "):
-        run_job(request(f"task=mix inputs={url}"))
+def test_mix_reads_an_artifact_at_a_url(url):
+    make_inputs("tokenize", "in", 0)
+    for place, out in (url, "from_store"), ("tokens", "from_folder"):
+        run("tokenize", place)
+        run_job(request(f"task=mix inputs={place} shuffle=true out={out}"))
+    assert Path("from_store/train.bin").read_bytes() == Path("from_folder/train.bin").read_bytes() != b""
 
 
 @pytest.mark.parametrize("in_store", [False, True])

@@ -33,7 +33,7 @@ ROWS = texts(600, words=30)
 def indexed(monkeypatch):
     """Scale everything down, so that a small artifact has many pieces, blocks and index entries."""
     monkeypatch.setattr(offset_index, "STEP", 500)
-    monkeypatch.setattr(train_documents, "BLOCK", 30)
+    monkeypatch.setattr(train_documents, "BATCH_TOKENS", 30)
     monkeypatch.setattr(framing, "BATCH_BYTES", 3000)
     monkeypatch.setattr(corpus, "SMALL_FILE", 3000)
     monkeypatch.setattr(corpus, "_PACK_BYTES", 4000)

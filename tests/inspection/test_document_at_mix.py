@@ -44,7 +44,7 @@ def corpora(tmp_path_factory):
 def small_blocks(monkeypatch):
     monkeypatch.setattr(offset_index, "STEP", 100)
     monkeypatch.setattr(reading, "BLOCK", 500)
-    monkeypatch.setattr(train_documents, "BLOCK", 64)
+    monkeypatch.setattr(train_documents, "BATCH_TOKENS", 64)
     monkeypatch.setattr(origin, "SORTED_AT_ONCE", 100)
 
 

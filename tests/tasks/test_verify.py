@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -140,3 +142,11 @@ def test_nothing_to_verify_is_an_error_and_unfinished_work_is_not():
 def test_a_name_cannot_forge_a_line():
     write("a\nb.safetensors", {"x\nno faults": ("F32", [1], NAN)})
     assert not any("\n" in line for line in ask(verify, ".").shown)
+
+
+@pytest.mark.parametrize("task", ["inspect", "verify"])
+def test_pyarrow_is_not_loaded_for_token_files(task):
+    token_artifact()
+    command = [sys.executable, "-X", "importtime", "-m", "prep", f"task={task}", "input=out"]
+    loaded = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert " numpy\n" in loaded and " pyarrow\n" not in loaded
