@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from prep.text.arrow import column_at, with_texts
-from prep.text.columns import normalise_name
+from prep.text.prose import normalise_name
 from prep.text.records import without_nulls
 from prep.text.source import AS_TEXT_KEY, CHAT_COLUMN_KEY, TEXT_COLUMN_KEY
 

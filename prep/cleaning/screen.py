@@ -23,8 +23,8 @@ from prep.core.quantities import show_size
 from prep.core.ragged import text_bytes
 from prep.text.arrow import as_arrow, joinable, string_array, with_texts
 from prep.text.batch import Batch, Fault, LongText
-from prep.text.columns import normalise_name
 from prep.text.corpus import Corpus, Rows
+from prep.text.prose import normalise_name
 
 PASSED, WHERE, BAD_ROW, FIRST_RULE = range(4)
 """A row's code. Those of the Steps' rules follow in their order."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from prep.core.errors import nearest
 from prep.core.names import printable, some
 from prep.text.batch import ColumnChoice, ReadOptions, UnreadableData
-from prep.text.prose import normalise_name as normalise_name
+from prep.text.prose import normalise_name
 from prep.text.records import (
     CHAT_COLUMNS,
     CONTEXT_COLUMNS,

@@ -13,8 +13,8 @@ from prep.engine.phases import OrderedUnit, Position
 from prep.engine.schedule import in_order
 from prep.stores.retry import Scope
 from prep.text.batch import Batch, ColumnChoice, FileUnit, LongText, ReadOptions, RowNumbering, UnreadableData
-from prep.text.columns import normalise_name
 from prep.text.prefetch import SMALL_FILE, HeadPrefetch, PrefetchWindow
+from prep.text.prose import normalise_name
 from prep.text.readers.detect import SourceChoice, UnclearColumn, choose_for_source, units_of
 from prep.text.records import CHAT_COLUMNS
 from prep.text.source import SourceFile

@@ -11,8 +11,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
-import bracex
-
 from prep.core.errors import InputError, SettingsError
 from prep.core.names import printable, some
 from prep.core.secrets import redact
@@ -26,6 +24,10 @@ _MOST_BRACES, _MOST_EXPANSIONS = 64, 100_000
 
 def expand_braces(pattern: str) -> list[str]:
     """List the distinct expansions of `{a,b}` and `{00..12}`, in a shell's order."""
+    if "{" not in pattern:
+        return [pattern]
+    import bracex
+
     with suppress(bracex.ExpansionLimitException):
         if pattern.count("{") <= _MOST_BRACES:
             # A backslash is part of a name, and no escape.

@@ -4,11 +4,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
+from prep.engine.phases import OrderedUnit
 from prep.stores.files import Fetch, RemoteFile
 from prep.stores.retry import Call, Scope
 from prep.text.source import SourceFile
+
+T = TypeVar("T")
 
 HEAD = 1 << 16
 SMALL_FILE = 256 << 10
@@ -91,27 +94,17 @@ def _fetch_head(remote: RemoteFile, parquet: bool) -> tuple[Fetch, ...]:
     return head, tail
 
 
-class Fetchable(Protocol):
-    @property
-    def source_bytes(self) -> int: ...
-    @property
-    def prefetch(self) -> Callable[[], None] | None: ...
-
-
-U = TypeVar("U", bound=Fetchable)
-
-
-class PrefetchWindow(Generic[U]):
+class PrefetchWindow(Generic[T]):
     """Opens units on a background thread and starts their fetches, up to a limit on unconsumed bytes."""
 
-    def __init__(self, units: Iterator[U], workers: int, scope: Scope) -> None:
+    def __init__(self, units: Iterator[OrderedUnit[T]], workers: int, scope: Scope) -> None:
         self._units, self._workers, self._scope = units, workers, scope
         self._change = threading.Condition()
-        self._ready: deque[U | BaseException | None] = deque()
+        self._ready: deque[OrderedUnit[T] | BaseException | None] = deque()
         self._sizes: deque[int] = deque()
         self._thread = threading.Thread(target=self._feed)
 
-    def __iter__(self) -> Iterator[U]:
+    def __iter__(self) -> Iterator[OrderedUnit[T]]:
         self._thread.start()
         while True:
             with self._change:
@@ -165,7 +158,7 @@ class PrefetchWindow(Generic[U]):
         except BaseException as error:
             self._put(error)
 
-    def _put(self, item: U | BaseException | None) -> None:
+    def _put(self, item: OrderedUnit[T] | BaseException | None) -> None:
         with self._change:
             self._ready.append(item)
             self._change.notify_all()

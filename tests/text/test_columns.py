@@ -12,11 +12,11 @@ import pyarrow.feather as feather
 import pyarrow.parquet as pq
 import pytest
 
-from prep.text.batch import ReadOptions
+from prep.text.batch import Batch, ReadOptions
 from prep.text.columns import RECORDS, STRING, Column, choose
 from prep.text.corpus import Corpus
 from prep.text.files import find_files
-from prep.text.formats import FORMATS
+from prep.text.formats import FORMATS, TextFormat
 from prep.text.readers import framing
 from prep.text.where import parse_where
 from tests.corpora import write_jsonl
@@ -38,6 +38,20 @@ TYPED = pa.table(
 def batches(*paths, **options):
     files = find_files(list(map(str, paths)))
     return list(Corpus(files, ReadOptions(**{"all_columns": True, **options})).read(2))
+
+
+def test_one_entry_in_the_table_adds_a_format(monkeypatch):
+    entry = TextFormat("shouting", f"{__name__}:shouted_units", magic=rb"SHOUT\n", has_columns=False)
+    monkeypatch.setitem(FORMATS, "shouting", entry)
+    Path("a.txt.gz").write_bytes(gzip.compress(b"SHOUT\nhello"))
+    assert batches("a.txt.gz")[0].texts.to_pylist() == ["HELLO"]
+
+
+def shouted_units(content, options):
+    def decode(frame, source_bytes):
+        return Batch(pa.array(frame.decode().upper().split()[1:], pa.large_string()), source_bytes)
+
+    return framing.line_units(content, decode)
 
 
 def test_every_reader_in_the_table_exists():

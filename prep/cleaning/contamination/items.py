@@ -13,7 +13,7 @@ from prep.core.errors import InputError, nearest
 from prep.core.names import printable, some
 from prep.core.secrets import redact
 from prep.text.batch import Batch, ReadOptions
-from prep.text.columns import normalise_name
+from prep.text.prose import normalise_name
 from prep.text.readers.detect import units_of
 from prep.text.records import CHAT_COLUMNS, ROLES
 from prep.text.source import SourceFile

@@ -21,8 +21,9 @@ from prep.core.names import some
 from prep.core.ragged import arrow_bytes
 from prep.text import arrow
 from prep.text.batch import Batch, FileUnit, LazyBatch, ReadOptions, UnreadableData, catching_unit
-from prep.text.columns import NUMERALS, STRING, Column, choose, normalise_name
+from prep.text.columns import NUMERALS, STRING, Column, choose
 from prep.text.prefetch import HEAD
+from prep.text.prose import normalise_name
 from prep.text.readers import filters, framing
 from prep.text.readers.framing import BadRow, ByteCounter, Content, unix_lines
 from prep.text.records import as_record

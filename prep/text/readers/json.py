@@ -24,8 +24,9 @@ import pyarrow.json as pj
 from prep.core.names import printable, some
 from prep.text import arrow
 from prep.text.batch import Batch, FileUnit, ReadOptions, UnreadableData
-from prep.text.columns import NESTING, NULL, RECORDS, STRING, Column, choose, normalise_name
+from prep.text.columns import NESTING, NULL, RECORDS, STRING, Column, choose
 from prep.text.prefetch import HEAD
+from prep.text.prose import normalise_name
 from prep.text.readers import filters, framing
 from prep.text.readers.framing import BadRow, ByteCounter, Content
 from prep.text.records import READ_COLUMNS, SURROGATE, as_record, holds_turns, is_chat_name

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from prep.core.errors import InputError
-from prep.text.readers import plain
+from prep.text.readers import framing, plain
 from tests.text.reading import cause, read, texts_of
 
 PACKERS = {
@@ -120,3 +120,61 @@ def test_a_long_text_streams_whole_characters(tmp_path, monkeypatch):
     (text,) = texts_of(tmp_path / "a.txt", b"a\n" * 1000 + b"\xff")
     with pytest.raises(InputError, match="line 1,001"):
         list(text.blocks())
+
+
+WET = b"WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: 5\r\n\r\nHello\r\n\r\n" * 2
+
+
+@pytest.mark.parametrize("document", ["file", "line"])
+@pytest.mark.parametrize("name", ["a.warc", "a.warc.wet.gz", "a.txt", "a.jsonl", "a.csv.gz", "crawl"])
+def test_an_archive_of_pages_is_refused_whatever_its_name(tmp_path, name, document):
+    content = gzip.compress(WET) if name.endswith(".gz") else WET
+    assert "archive of web pages" in cause(tmp_path / name, content, document=document)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.xml", '<mediawiki xml:lang="en">\n<siteinfo/><page>a</page></mediawiki>', "XML dump"),
+        ("a.xml", '<?xml version="1.0"?>\n<posts>\n <row Id="1" />\n <row Id="2" />\n</posts>', "XML dump"),
+        ("wiki_00", '<doc id="1">\nA\n</doc>\n<doc id="2">\nB\n</doc>\n', "XML dump"),
+        ("a.xml.gz", gzip.compress(b'<?xml version="1.0"?><dblp><x/></dblp>'), "XML dump"),
+        ("a.txt", "From a@b.org Mon Jan  1 10:00:00 2024\nSubject: Hi\n\nHello\n", "mailbox"),
+        ("a.sql", "-- MySQL dump 10.13\n--\nINSERT INTO page VALUES (1,'a');\n", "database dump"),
+        ("a.txt", '{"text": "a"}\n{"text": "b"}\n', ".jsonl"),
+        ("a.txt", '[\n {\n  "text": "a"\n }\n]\n', ".jsonl"),
+        ("a.txt", "id\tbody\n1\tA text.\n2\tAnother.\n", ".tsv"),
+        ("a.dat", 'id,body\n1,"A, b\nc"\n2,d\n3,e\n', ".csv"),
+        ("a.txt", b"a.txt".ljust(512, b"\0") + b"Hello", "binary"),
+    ],
+)
+def test_a_collection_is_not_one_document(tmp_path, name, content, words):
+    assert words in cause(tmp_path / name, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "WARC/1.0 is a format.\nIt has records.\n"),
+        ("a.txt", "From here to there is far.\nNote: it rains.\n"),
+        ("a.txt", "Well, yes\nOh, no\nAh, well\n"),
+        ("a.txt", "A text that quotes <|endoftext|> in a line.\n"),
+        ("a.md", "```\n<|endoftext|>\n```\n"),
+        ("pom.xml", '<?xml version="1.0"?>\n<project><name>a</name></project>'),
+        ("a.html", "<!DOCTYPE html><html><body><article>a</article><article>b</article></body></html>"),
+        ("a.py", 'text, size = "a", 1\n'),
+        ("a.js", '["a", "b"].forEach(print)\n'),
+    ],
+)
+def test_a_document_that_only_resembles_one_is_read(tmp_path, name, content):
+    assert texts_of(tmp_path / name, content) == [content]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_lines_of_endoftext_divide_a_text_file(tmp_path, monkeypatch, end):
+    monkeypatch.setattr(framing, "BATCH_BYTES", 300_000)
+    stories = [f"Story {n}.\n\nThe end{'.' * (n % 50)}" for n in range(40_000)]
+    content = "\n<|endoftext|>\n".join(["", *stories]).replace("\n", end).encode()
+    result = read(tmp_path / "a.txt", content + f"{end}<|endoftext|>{end}".encode() + b"\xff")
+    assert result.texts == [*stories, None] and result.batches > 1
+    assert result.faults[0][:2] == (len(stories), content.count(b"\n") + 3)

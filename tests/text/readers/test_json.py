@@ -1,3 +1,5 @@
+"""Very long strings in JSON, which are decoded apart from their rows."""
+
 import gzip
 import json
 import random

@@ -1,22 +1,23 @@
 """Every file of a source is read once, is known not to matter, or stops the job. Held-out splits stay out."""
 
-import gzip
 import json
 import os
+import random
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 
 import prep
 from prep import PrepError
+from prep.core.errors import SettingsError
 from prep.core.settings import parse_settings
 from prep.engine.plan import Job
 from prep.text.dataset import Dataset
-from prep.text.readers import framing
+from prep.text.exclusion import expand_braces, expand_path
 from tests.corpora import expected, texts, tokenize, write_jsonl, written
 from tests.servers import FileServer
-from tests.text.reading import cause, read, texts_of
 
 
 def make(names):
@@ -214,59 +215,45 @@ def test_a_benchmark_may_be_any_splits():
     assert (manifest.stats["benchmarks"][0]["items"], manifest.stats["documents"]) == (3, 1)
 
 
-WET = b"WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: 5\r\n\r\nHello\r\n\r\n" * 2
+def pattern(rng, depth=0):
+    def part():
+        kind = rng.randrange(6 if depth < 2 else 4)
+        if kind < 2:
+            return rng.choice(["a", "b/", ".json", "-1", "_{x}"])
+        if kind == 2:
+            ends = rng.choices(["0", "2", "03", "008", "10"], k=2)
+            return "{" + "..".join(ends) + rng.choice(["", "..3"]) + "}"
+        if kind == 3:
+            return rng.choice(["{a..c}", "{F..D}"])
+        return (
+            "{" + ",".join(rng.choice(["", pattern(rng, depth + 1)]) for _ in range(rng.randint(2, 3))) + "}"
+        )
+
+    return "".join(part() for _ in range(rng.randint(1, 2)))
 
 
-@pytest.mark.parametrize("document", ["file", "line"])
-@pytest.mark.parametrize("name", ["a.warc", "a.warc.wet.gz", "a.txt", "a.jsonl", "a.csv.gz", "crawl"])
-def test_an_archive_of_pages_is_refused_whatever_its_name(tmp_path, name, document):
-    content = gzip.compress(WET) if name.endswith(".gz") else WET
-    assert "archive of web pages" in cause(tmp_path / name, content, document=document)
+def test_expansions_are_those_of_bash():
+    rng = random.Random(0)
+    patterns = [f"p{pattern(rng)}" for _ in range(300)]
+    script = "\n".join(f"echo {each}" for each in patterns)
+    lines = subprocess.run(["bash"], input=script, capture_output=True, text=True, check=True).stdout
+    for each, line in zip(patterns, lines.splitlines(), strict=True):
+        assert expand_braces(each) == list(dict.fromkeys(line.split())), each
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "words"),
-    [
-        ("a.xml", '<mediawiki xml:lang="en">\n<siteinfo/><page>a</page></mediawiki>', "XML dump"),
-        ("a.xml", '<?xml version="1.0"?>\n<posts>\n <row Id="1" />\n <row Id="2" />\n</posts>', "XML dump"),
-        ("wiki_00", '<doc id="1">\nA\n</doc>\n<doc id="2">\nB\n</doc>\n', "XML dump"),
-        ("a.xml.gz", gzip.compress(b'<?xml version="1.0"?><dblp><x/></dblp>'), "XML dump"),
-        ("a.txt", "From a@b.org Mon Jan  1 10:00:00 2024\nSubject: Hi\n\nHello\n", "mailbox"),
-        ("a.sql", "-- MySQL dump 10.13\n--\nINSERT INTO page VALUES (1,'a');\n", "database dump"),
-        ("a.txt", '{"text": "a"}\n{"text": "b"}\n', ".jsonl"),
-        ("a.txt", '[\n {\n  "text": "a"\n }\n]\n', ".jsonl"),
-        ("a.txt", "id\tbody\n1\tA text.\n2\tAnother.\n", ".tsv"),
-        ("a.dat", 'id,body\n1,"A, b\nc"\n2,d\n3,e\n', ".csv"),
-        ("a.txt", b"a.txt".ljust(512, b"\0") + b"Hello", "binary"),
-    ],
-)
-def test_a_collection_is_not_one_document(tmp_path, name, content, words):
-    assert words in cause(tmp_path / name, content)
+@pytest.mark.parametrize("huge", ["{0..999999999999}", "{a,b}" * 40, "{" * 5000 + "a,b" + "}" * 5000])
+def test_a_pattern_with_too_many_expansions_is_refused(huge):
+    with pytest.raises(SettingsError, match="Use a glob"):
+        expand_braces(huge)
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.txt", "WARC/1.0 is a format.\nIt has records.\n"),
-        ("a.txt", "From here to there is far.\nNote: it rains.\n"),
-        ("a.txt", "Well, yes\nOh, no\nAh, well\n"),
-        ("a.txt", "A text that quotes <|endoftext|> in a line.\n"),
-        ("a.md", "```\n<|endoftext|>\n```\n"),
-        ("pom.xml", '<?xml version="1.0"?>\n<project><name>a</name></project>'),
-        ("a.html", "<!DOCTYPE html><html><body><article>a</article><article>b</article></body></html>"),
-        ("a.py", 'text, size = "a", 1\n'),
-        ("a.js", '["a", "b"].forEach(print)\n'),
-    ],
-)
-def test_a_document_that_only_resembles_one_is_read(tmp_path, name, content):
-    assert texts_of(tmp_path / name, content) == [content]
+def test_a_query_and_an_existing_folder_are_not_patterns(tmp_path):
+    assert expand_path("https://host/{a,b}.csv?k={1,2}")[1] == [
+        f"https://host/{n}.csv?k={{1,2}}" for n in "ab"
+    ]
+    (folder := tmp_path / "run{1,2}").mkdir()
+    assert expand_path(f"{folder}/{{a,b}}.txt")[1] == [f"{folder}/a.txt", f"{folder}/b.txt"]
 
 
-@pytest.mark.parametrize("end", ["\n", "\r\n"])
-def test_lines_of_endoftext_divide_a_text_file(tmp_path, monkeypatch, end):
-    monkeypatch.setattr(framing, "BATCH_BYTES", 300_000)
-    stories = [f"Story {n}.\n\nThe end{'.' * (n % 50)}" for n in range(40_000)]
-    content = "\n<|endoftext|>\n".join(["", *stories]).replace("\n", end).encode()
-    result = read(tmp_path / "a.txt", content + f"{end}<|endoftext|>{end}".encode() + b"\xff")
-    assert result.texts == [*stories, None] and result.batches > 1
-    assert result.faults[0][:2] == (len(stories), content.count(b"\n") + 3)
+def test_a_backslash_is_part_of_a_name():
+    assert expand_braces(r"a\b{1,2}\{c,}") == [r"a\b1\c", "a\\b1\\", r"a\b2\c", "a\\b2\\"]
