@@ -7,9 +7,9 @@ import numpy as np
 
 import prep
 from benchmarks.measure import Bench, Row, Timing
-from prep.chat import draft
-from prep.chat.draft import SampleDataset, SampleIds
+from prep.chat.layouts import RowBatch, draft_content, draft_files
 from prep.chat.trainers import DATA, STATE
+from prep.inference.inputs import SampleDataset
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 9000
@@ -57,14 +57,9 @@ def _large_model(folder: Path) -> None:
 def _random_samples(folder: Path, count: int) -> None:
     rng = np.random.default_rng(0)
     drawn = (rng.integers(0, 128_000, rng.integers(*GPU_ROW_TOKENS)) for _ in range(count))
-    samples = [SampleIds(ids, np.ones(len(ids), bool)) for ids in drawn]
-    parts = [
-        draft.SCHEMA.serialize(),
-        draft.record_batch(samples),
-        draft.END_OF_STREAM,
-    ]
-    (folder / DATA).write_bytes(b"".join(parts))
-    (folder / STATE).write_bytes(draft.state(DATA, "0" * 64))
+    batch = RowBatch.of([ids.astype("<u4") for ids in drawn])
+    (folder / DATA).write_bytes(b"".join(draft_content([batch])))
+    (folder / STATE).write_bytes(draft_files("0" * 64, {})[STATE])
 
 
 def _beside_bare(case: str, ours: Timing, bare: Timing) -> Row:

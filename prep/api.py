@@ -2,6 +2,7 @@
 
 from prep import run
 from prep.core.errors import InputError, PrepError, SettingsError
+from prep.core.processes import Pool
 from prep.core.quantities import parse_count, parse_size
 from prep.core.sections import Bars, Table
 from prep.core.settings import Role, flag, group, key, list_of, location, number, one_of, positive, text
@@ -34,6 +35,7 @@ __all__ = [
     "Outcome",
     "PartWriter",
     "Plan",
+    "Pool",
     "Position",
     "PrepError",
     "Role",

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModel
 
-from prep.chat.draft import SampleDataset
 from prep.chat.trainers import DATA
+from prep.inference.inputs import SampleDataset
 from prep.inference.transformers_backend import WINDOW, prefix_groups, take_batch, windows
 
 folder, name, device, dtype, budget = sys.argv[1:]

@@ -4,6 +4,8 @@ import gzip
 import io
 import itertools
 import json
+import pickle
+import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,15 +16,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from prep.chat.trainers import olmo_dtype
+from prep.chat.trainers import DATA, FREQUENCIES, INFO, STATE, olmo_dtype
 from prep.core.arrays import Array
 from prep.core.ragged import bounds_of
 from prep.engine.manifest import FileEntry, digest
 from prep.stores.paths import AnyPath
 from prep.text.arrow import as_arrow
 
-_BLOCK_TOKENS = 1 << 19
-"""Each block becomes a parquet row group or an Arrow batch, so this number shapes the bytes."""
+_BATCH_TOKENS = 1 << 19
+"""Each batch becomes a parquet row group or an Arrow batch, so this number shapes the bytes."""
+_LIST = {"feature": {"dtype": "int64", "_type": "Value"}, "_type": "Sequence"}
+_FEATURES = {"input_ids": _LIST, "loss_mask": _LIST, "seq_len": {"dtype": "int64", "_type": "Value"}}
+IGNORED = -100
+_READ_ROWS = 64
+
+Columns = dict[str, pa.Array]
 
 
 class RowBatch(NamedTuple):
@@ -35,6 +43,12 @@ class RowBatch(NamedTuple):
     """The tokens of each sample."""
     row_samples: Array
     """The samples of each row."""
+
+    @classmethod
+    def of(cls, samples: Sequence[Array], row_samples: Sequence[int] | None = None) -> "RowBatch":
+        """Join the stored tokens of samples. By default each is a row."""
+        lengths = np.array(list(map(len, samples)), np.int64)
+        return cls(*unpack(np.concatenate(samples)), lengths, np.array(row_samples or [1] * len(samples)))
 
     def sample_offsets(self) -> Array:
         return bounds_of(self.lengths)
@@ -58,57 +72,40 @@ class ChatShard:
     packed: bool
     vocab_size: int
 
-    def blocks(self) -> Iterator[RowBatch]:
+    def batches(self) -> Iterator[RowBatch]:
         offsets, first, size = bounds_of(self.lengths).tolist(), 0, 0
         for end, row in enumerate(self.rows, 1):
             size += sum(offsets[each + 1] - offsets[each] for each in row)
-            if size >= _BLOCK_TOKENS or end == len(self.rows):
+            if size >= _BATCH_TOKENS or end == len(self.rows):
                 rows = self.rows[first:end]
-                order = [each for row in rows for each in row]
-                tokens = np.concatenate([self.tokens[offsets[each] : offsets[each + 1]] for each in order])
-                yield RowBatch(*unpack(tokens), self.lengths[order], np.array(list(map(len, rows))))
+                samples = [self.tokens[offsets[each] : offsets[each + 1]] for row in rows for each in row]
+                yield RowBatch.of(samples, list(map(len, rows)))
                 first, size = end, 0
 
 
-IGNORED = -100
-_READ_ROWS = 64
-
-Columns = dict[str, pa.Array]
-
-
 def trl_content(shard: ChatShard) -> Iterator[bytes]:
-    def columns(block: RowBatch) -> Columns:
-        lengths = _lists(bounds_of(block.row_samples), block.lengths.astype(np.int32))
-        return _ids_and_labels(block) | ({"seq_lengths": lengths} if shard.packed else {})
+    def columns(data: RowBatch) -> Columns:
+        lengths = _lists(bounds_of(data.row_samples), data.lengths.astype(np.int32))
+        return _ids_and_labels(data) | ({"seq_lengths": lengths} if shard.packed else {})
 
-    return _stream(map(columns, shard.blocks()), _parquet_writer)
+    return _stream(map(columns, shard.batches()), _parquet_writer)
 
 
 def read_trl(path: AnyPath, vocab_size: int) -> Iterator[RowBatch]:
-    return map(_labelled_block, _parquet_batches(path))
+    return map(_labelled_rows, _parquet_batches(path))
 
 
 def axolotl_content(shard: ChatShard) -> Iterator[bytes]:
-    def columns(block: RowBatch) -> Columns:
-        ones = _lists(block.row_offsets(), np.ones(len(block.ids), np.int8))
-        return _ids_and_labels(block) | {"attention_mask": ones}
+    def columns(data: RowBatch) -> Columns:
+        ones = _lists(data.row_offsets(), np.ones(len(data.ids), np.int8))
+        return _ids_and_labels(data) | {"attention_mask": ones}
 
-    return _stream(map(columns, shard.blocks()), pa.ipc.new_stream)
+    return _stream(map(columns, shard.batches()), pa.ipc.new_stream)
 
 
-def saved_dataset_files(shards: Sequence[FileEntry]) -> list[bytes]:
-    """Return the files that make a folder of Arrow shards a dataset for `load_from_disk`."""
-    state: dict[str, Any] = {
-        "_data_files": [{"filename": Path(entry.path).name} for entry in shards],
-        "_fingerprint": digest([entry.sha256 for entry in shards])[:16],
-        "_format_columns": None,
-        "_format_kwargs": {},
-        "_format_type": None,
-        "_output_all_columns": False,
-        "_split": None,
-    }
-    # datasets takes the features from the Arrow schema.
-    return [b"{}\n", json.dumps(state, indent=2).encode()]
+def axolotl_files(shards: Sequence[FileEntry]) -> list[bytes]:
+    names, fingerprint = [Path(each.path).name for each in shards], digest([each.sha256 for each in shards])
+    return [b"{}\n", _state(names, fingerprint, None)]  # datasets takes the features from the Arrow schema
 
 
 def read_axolotl(path: AnyPath, vocab_size: int) -> Iterator[RowBatch]:
@@ -116,21 +113,21 @@ def read_axolotl(path: AnyPath, vocab_size: int) -> Iterator[RowBatch]:
         for batch in pa.ipc.open_stream(file):
             if not (_per_token(batch, "attention_mask") == 1).all():
                 raise ValueError("attention_mask hides a token")
-            yield _labelled_block(batch)
+            yield _labelled_rows(batch)
 
 
 def megatron_content(shard: ChatShard) -> Iterator[bytes]:
-    def columns(block: RowBatch) -> Columns:
-        rows = block.row_offsets()
-        starts = block.sample_offsets()[:-1] - np.repeat(rows[:-1], block.row_samples)
+    def columns(data: RowBatch) -> Columns:
+        rows = data.row_offsets()
+        starts = data.sample_offsets()[:-1] - np.repeat(rows[:-1], data.row_samples)
         # No sample's first token is trained on, so the shift carries nothing into the sample before it.
         return {
-            "input_ids": _lists(rows, block.ids),
-            "loss_mask": _lists(rows, np.roll(block.mask, -1).view(np.int8)),
-            "seq_start_id": _lists(bounds_of(block.row_samples), starts.astype(np.int32)),
+            "input_ids": _lists(rows, data.ids),
+            "loss_mask": _lists(rows, np.roll(data.mask, -1).view(np.int8)),
+            "seq_start_id": _lists(bounds_of(data.row_samples), starts.astype(np.int32)),
         }
 
-    return _stream(map(columns, shard.blocks()), _parquet_writer)
+    return _stream(map(columns, shard.batches()), _parquet_writer)
 
 
 def read_megatron(path: AnyPath, vocab_size: int) -> Iterator[RowBatch]:
@@ -146,11 +143,11 @@ def read_megatron(path: AnyPath, vocab_size: int) -> Iterator[RowBatch]:
 
 
 def olmo_ids(shard: ChatShard) -> Iterator[bytes]:
-    return (block.ids.astype(olmo_dtype(shard.vocab_size)).tobytes() for block in shard.blocks())
+    return (data.ids.astype(olmo_dtype(shard.vocab_size)).tobytes() for data in shard.batches())
 
 
 def olmo_mask(shard: ChatShard) -> Iterator[bytes]:
-    return (block.mask.tobytes() for block in shard.blocks())
+    return (data.mask.tobytes() for data in shard.batches())
 
 
 def olmo_boundaries(shard: ChatShard) -> Iterator[bytes]:
@@ -171,26 +168,78 @@ def read_olmo(path: AnyPath, vocab_size: int) -> Iterator[RowBatch]:
     yield RowBatch(ids, mask == 1, ends - starts, np.ones(len(ends), np.int64))
 
 
+def draft_content(batches: Iterable[RowBatch]) -> Iterator[bytes]:
+    """Yield the Arrow file of a draft model's samples."""
+
+    def columns(data: RowBatch) -> Columns:
+        rows = data.row_offsets()
+        return {
+            "input_ids": _lists(rows, data.ids.astype(np.int64)),
+            "loss_mask": _lists(rows, data.mask.astype(np.int64)),
+            "seq_len": as_arrow(data.lengths.astype(np.int64)),
+        }
+
+    metadata = {"huggingface": json.dumps({"info": {"features": _FEATURES}})}
+    return _stream(map(columns, batches), pa.ipc.new_stream, metadata)
+
+
+def draft_files(sha256: str, trained_ids: Mapping[int, int]) -> dict[str, bytes]:
+    """Return the files that stand beside the Arrow file with this hash. The trainer expects the torch format."""
+    info = {"citation": "", "description": "", "features": _FEATURES, "homepage": "", "license": ""}
+    return {
+        FREQUENCIES: _torch_file(trained_ids),
+        INFO: json.dumps(info, indent=2).encode(),
+        STATE: _state([DATA], sha256, "torch"),
+    }
+
+
+def _torch_file(counts: Mapping[int, int]) -> bytes:
+    """Serialise a dict of numbers for `torch.load(weights_only=True)`, without torch's random id or a time."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, data in {
+            "data.pkl": pickle.dumps(dict(counts), 2),
+            "byteorder": b"little",
+            "version": b"3\n",
+        }.items():
+            archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
+    return content.getvalue()
+
+
+def _state(names: Sequence[str], fingerprint: str, format_type: str | None) -> bytes:
+    """Return the state.json that makes a folder of Arrow files a dataset for `load_from_disk`."""
+    state: dict[str, Any] = {
+        "_data_files": [{"filename": name} for name in names],
+        "_fingerprint": fingerprint[:16],
+        "_format_columns": None,
+        "_format_kwargs": {},
+        "_format_type": format_type,
+        "_output_all_columns": False,
+        "_split": None,
+    }
+    return json.dumps(state, indent=2).encode()
+
+
 def _lists(offsets: Array, values: Array) -> pa.Array:
     return pa.ListArray.from_arrays(as_arrow(offsets.astype(np.int32)), as_arrow(values))
 
 
-def _ids_and_labels(block: RowBatch) -> Columns:
-    rows, labels = block.row_offsets(), np.where(block.mask, block.ids, np.int32(IGNORED))
-    return {"input_ids": _lists(rows, block.ids), "labels": _lists(rows, labels)}
+def _ids_and_labels(data: RowBatch) -> Columns:
+    rows, labels = data.row_offsets(), np.where(data.mask, data.ids, np.int32(IGNORED))
+    return {"input_ids": _lists(rows, data.ids), "labels": _lists(rows, labels)}
 
 
-def _labelled_block(batch: pa.RecordBatch) -> RowBatch:
+def _labelled_rows(batch: pa.RecordBatch) -> RowBatch:
     (row_lengths, ids), labels = _column(batch, "input_ids"), _per_token(batch, "labels")
     if ((labels != IGNORED) & (labels != ids)).any():
         raise ValueError(f"a label is neither its token's id nor {IGNORED}")
     if "seq_lengths" not in batch.schema.names:
         return RowBatch(ids, labels != IGNORED, row_lengths, np.ones(len(batch), np.int64))
     row_samples, lengths = _column(batch, "seq_lengths")
-    block = RowBatch(ids, labels != IGNORED, lengths, row_samples)
-    if not np.array_equal(np.diff(block.row_offsets()), row_lengths):
+    data = RowBatch(ids, labels != IGNORED, lengths, row_samples)
+    if not np.array_equal(np.diff(data.row_offsets()), row_lengths):
         raise ValueError("seq_lengths does not add up to its row's length")
-    return block
+    return data
 
 
 def _column(batch: pa.RecordBatch, name: str) -> tuple[Array, Array]:
@@ -216,9 +265,15 @@ def _parquet_writer(sink: io.BytesIO, schema: pa.Schema) -> pq.ParquetWriter:
     return pq.ParquetWriter(sink, schema, compression="snappy", use_dictionary=False, write_statistics=False)
 
 
-def _stream(blocks: Iterable[Mapping[str, pa.Array]], open_writer: Callable[..., Any]) -> Iterator[bytes]:
+def _stream(
+    columns: Iterable[Mapping[str, pa.Array]],
+    open_writer: Callable[..., Any],
+    metadata: dict[str, str] | None = None,
+) -> Iterator[bytes]:
     """Yield the bytes of a file as its writer produces them."""
-    batches = (pa.RecordBatch.from_arrays(list(each.values()), list(each)) for each in blocks)
+    batches = (
+        pa.RecordBatch.from_arrays(list(each.values()), list(each), metadata=metadata) for each in columns
+    )
     first, sink = next(batches), io.BytesIO()
     with open_writer(sink, first.schema) as writer:
         for batch in itertools.chain([first], batches):
@@ -241,7 +296,7 @@ class FileLayout:
 
 FORMATS = {
     "trl": FileLayout([trl_content], read_trl),
-    "axolotl": FileLayout([axolotl_content], read_axolotl, saved_dataset_files),
+    "axolotl": FileLayout([axolotl_content], read_axolotl, axolotl_files),
     "olmo": FileLayout([olmo_ids, olmo_mask, olmo_boundaries], read_olmo),
     "megatron": FileLayout([megatron_content], read_megatron),
 }

@@ -1,12 +1,16 @@
-"""Turns a batch of rows into samples that fit max_length. This is the work that worker processes share."""
+"""The first phase of `sft` and `samples`: reads a dataset, renders its rows into samples, and stores them in order.
+
+Any thread, process or rank encodes a batch of rows. One consumer counts the batches and joins them into parts.
+"""
 
 import functools
 import itertools
-import json
+import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, field, replace
+from enum import IntEnum
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -15,22 +19,35 @@ import pyarrow as pa
 import xxhash
 
 from prep.chat.encoder import ChatEncoder, Sample
+from prep.chat.model import ChatModel
 from prep.chat.turns import BadChat, Chat
 from prep.core.arrays import Array
-from prep.core.processes import Pool
-from prep.engine.manifest import FileEntry
-from prep.engine.phases import Position, Unit
+from prep.core.errors import Damaged, InputError
+from prep.core.progress import Progress
+from prep.core.ragged import text_bytes
+from prep.engine.manifest import FileEntry, digest
+from prep.engine.parts import PartWriter, StoredBatch, read_part
+from prep.engine.phases import Feed, Fold, Map, OrderedUnit, Outcome, Phase, Position
 from prep.engine.stage import Stage
 from prep.text.batch import Batch, Fault, LongText
-from prep.text.corpus import Corpus, Rows
-from prep.text.report import FILTERED, RowCounts, RowSpan
+from prep.text.corpus import Corpus, Rows, read_units
+from prep.text.report import FILTERED, RowCounts, RowSpan, describe_bad_row
+
+DRAFT_ROWS = 32
+"""Without a shuffle, the samples of so many rows become one Arrow batch, so this number shapes the bytes."""
+BYTES_PER_PROCESS = 8 << 20
+"""A process is started for each so many bytes of input. On less, its start would cost more than it saves."""
+PART_BYTES, PART_SECONDS = 4 << 20, 2.0
+_BATCH_BYTES, _UNIT_BYTES = 512 << 10, 8 << 20
+_UNITS_PER_PIECE = 1 << 32
+"""Leaves room in a position for the numbers of the units that a reader's unit is divided into."""
 
 TRAINED = np.uint32(1 << 31)
 """The bit of a stored token that puts it in the loss. The other bits are its id."""
 SAMPLE = np.dtype(
-    [("length", "<u4"), ("trained", "<u4"), ("turn", "<u4"), ("prefixes", "<u4"), ("chat", "<u8")]
+    [(name, "<u4") for name in ("row", "fate", "length", "trained", "turn", "prefixes")] + [("chat", "<u8")]
 )
-"""What is known of a sample without its tokens. `turn` counts from 0 among the samples of its chat."""
+"""What is known of a sample without its tokens. `turn` counts the kept samples of its chat, and `chat` is a hash."""
 PREFIX = np.dtype([("hash", "<u8"), ("length", "<u4"), ("trained", "<u4"), ("kind", "u1")])
 """The start of a sample up to a stop token, or of a chat up to a reply. A chat's has the length 0.
 
@@ -38,10 +55,16 @@ Tokens give the places in a sample. Turns also match where a template writes an 
 """
 CONTEXT, REPLY, LAST = range(3)
 """The kinds of prefix: it ends with something that is not trained on, with a reply, or with its chat."""
-LOST = "lost "
-"""With a number n, it names the count of the trained tokens in dropped samples that 2**n tokens would just hold."""
-
+_ARRAYS = {"samples": SAMPLE, "prefixes": PREFIX, "tokens": np.dtype("<u4")}
 _Prefix = tuple[int, int, int, int]
+_FileRows = tuple[int, Batch]
+_Batches = Iterator[Callable[[], _FileRows]]
+
+
+class Fate(IntEnum):
+    """What becomes of a sample. The first two are kept, and the last stands for a row that gives none."""
+
+    whole, cut, dropped, cut_to_nothing, untrained, without_turn = range(6)
 
 
 @dataclass(frozen=True)
@@ -50,59 +73,76 @@ class Rules:
     cut: bool
     """Whether a longer sample is cut. Otherwise it is dropped."""
     seed: int | None
-    """Seeds the hashes of chats. None leaves them 0 and lists no prefixes, for a job without val."""
-    train_on: str
+    """Seeds the hashes of chats, which choose val or the order. None leaves them 0 and lists no prefixes."""
+    train_on: str = "assistant"
+    draft: bool = False
+    """A draft model's samples: one for each reply, and hashed by the text of their row."""
+    max_samples: int | None = None
+
+    @property
+    def budget(self) -> int | None:
+        """The number of samples after which the source is read no further."""
+        return self.max_samples if self.seed is None else None
+
+    def place(self, text: str) -> int:
+        """Return a row's place in the shuffled order. Copies of a row stay together."""
+        return xxhash.xxh3_64_intdigest(text.encode(), (self.seed or 0) % 2**64)
 
 
 class Encoded(NamedTuple):
     samples: Array
+    """All of them, but only those that are kept have prefixes and tokens."""
     prefixes: Array
     tokens: Array
-    counts: dict[str, int]
     refused: dict[int, str]
-    """Why each bad row is bad, by its index in the batch."""
-    choices: dict[str, str]
+    """Why each bad row is bad."""
+    chosen: int
 
 
-def encode_rows(encoder: ChatEncoder, rules: Rules, rows: Sequence[str], are_records: bool) -> Encoded:
-    """Encode rows, and keep the samples that fit and have a token to train on."""
-    counts, refused = Counter[str](), {}
-    table, prefixes, ids, masks = [], list[_Prefix](), [np.empty(0, "<u4")], [np.empty(0, bool)]
-    for number, row in enumerate(encoder.encode(rows, are_records)):
+def encode_rows(encoder: ChatEncoder, rules: Rules, rows: dict[int, str], are_records: bool) -> Encoded:
+    """Encode rows, given by their numbers, and keep the samples that fit and have a token to train on."""
+    table, prefixes, tokens = list[tuple[int, ...]](), list[_Prefix](), list[Sample]()
+    # Nothing predicts a sample's first token. In a packed row, the sample before it would be trained to.
+    first, refused, chosen = int(not rules.draft), {}, 0
+    for number, row in zip(rows, encoder.encode(list(rows.values()), are_records), strict=True):
         if isinstance(row, BadChat):
             refused[number] = str(row)
             continue
-        counts["per_turn"] += len(row.samples) > 1
-        counts["without_turn"] += not row.samples
-        counts["chosen"] += bool(row.chat and row.chat.has_rejected)
-        kept = []
-        for sample in row.samples:
-            too_long = len(sample.ids) > rules.max_length
-            trained = np.count_nonzero(sample.mask[1 : rules.max_length])
-            if too_long and not rules.cut:
-                counts["dropped"] += 1
-                counts[f"{LOST}{(len(sample.ids) - 1).bit_length()}"] += int(
-                    np.count_nonzero(sample.mask[1:])
-                )
-            elif not trained:
-                counts["cut_to_nothing" if too_long else "untrained"] += 1
-            else:
-                counts["cut"] += too_long
-                ids.append(sample.ids[: rules.max_length].astype("<u4", copy=False))
-                masks.append(sample.mask[: rules.max_length])
-                kept.append((Sample(ids[-1], masks[-1]), trained))
+        chosen += bool(row.chat and row.chat.has_rejected)
+        judged = [_judge(sample, rules, first) for sample in row.samples] or [(Fate.without_turn, 0, 0)]
+        kept = [
+            Sample(ids[: rules.max_length].astype("<u4", copy=False), mask[: rules.max_length])
+            for (ids, mask), (fate, _, _) in zip(row.samples, judged, strict=False)
+            if fate <= Fate.cut
+        ]
         chat, found = 0, [list[_Prefix]()] * len(kept)
-        if rules.seed is not None and kept:
-            chat = _hash(f"{rules.seed} {[_hash(each.ids.tobytes()) for each, _ in kept]}".encode())
-            found = _prefixes([each for each, _ in kept], row.chat, encoder.stop_ids, rules.train_on)
-        for turn, ((sample, trained), own) in enumerate(zip(kept, found, strict=True)):
-            table.append((len(sample.ids), trained, turn, len(own), chat))
+        if rules.seed is not None and rules.draft:
+            chat = rules.place(rows[number])
+        elif rules.seed is not None and kept:
+            chat = _hash(f"{rules.seed} {[_hash(each.ids.tobytes()) for each in kept]}".encode())
+            found = _prefixes(kept, row.chat, encoder.stop_ids, rules.train_on)
+        turns = enumerate(found)
+        for verdict in judged:
+            turn, own = next(turns) if verdict[0] <= Fate.cut else (0, [])
+            table.append((number, *verdict, turn, len(own), chat))
             prefixes += own
-    samples, mask = np.array(table, SAMPLE), np.concatenate(masks)
-    # Nothing predicts a sample's first token. In a packed row, the sample before it would be trained to.
-    mask[np.cumsum(samples["length"]) - samples["length"]] = False
-    tokens = np.concatenate(ids) | (mask * TRAINED)
-    return Encoded(samples, np.array(prefixes, PREFIX), tokens, dict(counts), refused, encoder.choices())
+        tokens += kept
+    for sample in tokens:
+        sample.mask[:first] = False
+    ids, mask = map(np.concatenate, zip((np.empty(0, "<u4"), np.empty(0, bool)), *tokens, strict=True))
+    return Encoded(
+        np.array(table, SAMPLE), np.array(prefixes, PREFIX), ids | (mask * TRAINED), refused, chosen
+    )
+
+
+def _judge(sample: Sample, rules: Rules, first: int) -> tuple[Fate, int, int]:
+    """Return a sample's fate, its tokens, and how many of those from `first` on are trained on."""
+    too_long = len(sample.ids) > rules.max_length
+    if too_long and not rules.cut:
+        return Fate.dropped, len(sample.ids), int(np.count_nonzero(sample.mask[first:]))
+    if not (trained := int(np.count_nonzero(sample.mask[first : rules.max_length]))):
+        return Fate.cut_to_nothing if too_long else Fate.untrained, 0, 0
+    return (Fate.cut, rules.max_length, trained) if too_long else (Fate.whole, len(sample.ids), trained)
 
 
 def _prefixes(
@@ -154,164 +194,294 @@ def _hash(data: bytes) -> int:
     return int.from_bytes(blake2b(data, digest_size=8).digest(), "little")
 
 
-def write_part(stage: Stage, name: str, batches: Sequence[Encoded], notes: dict[str, Any]) -> None:
-    """Store the tokens, then the tables of samples and of prefixes, then the notes as JSON."""
-    file = stage.create(name)
-    for batch in batches:
-        file.write(batch.tokens)
-    samples_at = file.size
-    file.write(b"".join(batch.samples.tobytes() for batch in batches))
-    prefixes_at = file.size
-    file.write(b"".join(batch.prefixes.tobytes() for batch in batches))
-    notes_at = file.size
-    file.write(json.dumps(notes).encode())
-    stage.keep(file, {"sections": [0, samples_at, prefixes_at, notes_at, file.size]})
+class Rendered(NamedTuple):
+    """A batch of rows with its samples."""
+
+    span: RowSpan
+    sizes: Array
+    """For each row, as `RowCounts.add` takes them."""
+    encoded: Encoded
+
+    def stored(self) -> tuple[Any, dict[str, Any]]:
+        arrays = {name: getattr(self.encoded, name) for name in _ARRAYS}
+        return [asdict(self.span), self.encoded.chosen], arrays | {"sizes": self.sizes}
+
+    @classmethod
+    def load(cls, batch: StoredBatch) -> "Rendered | None":
+        """Read a batch that a rank has stored, or return None if it is damaged."""
+        span, chosen = batch.data
+        faults = tuple(Fault(**fault) for fault in span["faults"])
+        with suppress(Damaged):
+            encoded = Encoded(**{name: stored(batch, name) for name in _ARRAYS}, refused={}, chosen=chosen)
+            return cls(RowSpan(**span | {"faults": faults}), batch.array("sizes", np.int8).read(), encoded)
+        return None
+
+    def measure(self) -> tuple[int, int]:
+        return int(np.count_nonzero(self.encoded.samples["fate"] <= Fate.cut)), self.span.source_bytes
 
 
-@dataclass(frozen=True)
-class Part:
-    stage: Stage
-    entry: FileEntry
-
-    def tokens(self) -> Array:
-        return np.frombuffer(self._section(0), "<u4")
-
-    def samples(self) -> Array:
-        return np.frombuffer(self._section(1), SAMPLE)
-
-    def prefixes(self) -> Array:
-        return np.frombuffer(self._section(2), PREFIX)
-
-    def notes(self) -> dict[str, Any]:
-        return dict(json.loads(self._section(3)))
-
-    def _section(self, number: int) -> bytes:
-        assert self.entry.info
-        bounds = self.entry.info["sections"]
-        return self.stage.read(self.entry.path, bounds[number], bounds[number + 1] - bounds[number])
-
-
-_BATCH_ROWS = 256
-BYTES_PER_PROCESS = 8 << 20
-"""A process is started for each so many bytes of input. On less, its start would cost more than it saves."""
-
-Chunk = tuple[Position, Callable[[], Rows]]
+def stored(part: StoredBatch, name: str) -> Array:
+    """Read a part's `samples`, `prefixes` or `tokens`."""
+    return part.array(name, _ARRAYS[name]).read()
 
 
 @dataclass
-class Totals:
-    """What became of the source's rows."""
+class Tally:
+    """What has become of the source's rows so far."""
 
-    reading: RowCounts = field(default_factory=RowCounts)
+    rows: RowCounts = field(default_factory=RowCounts)
     counts: Counter[str] = field(default_factory=Counter)
-    choices: dict[str, str] = field(default_factory=dict)
+    """Of each fate, and `read`, `samples`, `trained`, `per_turn` and `chosen`."""
+    lost: Counter[str] = field(default_factory=Counter)
+    """The trained tokens of dropped samples, by the power of two that would hold them."""
+
+    def to_json(self) -> list[Any]:
+        return [asdict(self.rows), dict(self.counts), dict(self.lost)]
+
+    def add(self, batch: Rendered, budget: int | None, corpus: Corpus, skip_bad: bool) -> Array:
+        """Count a batch as far as the budget goes, and return the table of its samples that are kept."""
+        table, read = batch.encoded.samples, batch.span.rows
+        kept = np.flatnonzero(table["fate"] <= Fate.cut)
+        if budget and len(kept) >= budget - self.counts["samples"]:
+            kept = kept[: budget - self.counts["samples"]]
+            table, read = table[: kept[-1] + 1], int(table["row"][kept[-1]]) + 1
+        self.rows.add([batch.span], batch.sizes, read, corpus.files, skip_bad)
+        self.counts.update(
+            {Fate(fate).name: count for fate, count in Counter(table["fate"].tolist()).items()}
+        )
+        self.counts.update(
+            read=read,
+            samples=len(kept),
+            trained=int(table["trained"][kept].sum()),
+            per_turn=int(np.count_nonzero(np.bincount(table["row"]) > 1)),
+            chosen=batch.encoded.chosen,
+        )
+        for length, trained in table[["length", "trained"]][table["fate"] == Fate.dropped].tolist():
+            self.lost[str(1 << (length - 1).bit_length())] += trained
+        return table[kept]
+
+    def stats(self) -> dict[str, Any]:
+        rows = {name: self.counts[name] for name in ("read", "without_turn")}
+        return {"rows": rows | self.rows.unwritten(), "bad_rows": self.rows.bad_rows}
+
+    def require_samples(self, reasons: dict[str, int]) -> None:
+        """Raise if there is no sample, with the counts of these reasons and of the rows that were not rendered."""
+        if not self.counts["samples"]:
+            reasons = reasons | {f"rows are {what}": count for what, count in self.rows.unwritten().items()}
+            found = ", ".join(f"{count:,} {reason}" for reason, count in reasons.items() if count)
+            raise InputError(f"The source gives no sample: {found or 'it has no rows'}.")
 
 
-class Chunks:
-    def __init__(self, corpus: Corpus, encoders: Pool[ChatEncoder], rules: Rules, skip_bad: bool) -> None:
-        self.corpus, self.encoders = corpus, encoders
-        self._rules, self._skip_bad, self._seen_bytes = rules, skip_bad, 0
-        self._positions: list[Position] | None = None
+class Renderer:
+    """One process's share in rendering a corpus."""
 
-    def units(self) -> Iterator[Unit[Chunk]]:
-        """Yield a unit for each chunk. Only the first pass reads the source, which may be remote or compressed."""
-        if self._positions is not None:
-            yield from (_unit((at, functools.partial(self._read_again, at))) for at in self._positions)
-            return
-        positions = []
-        for chunk in self._chunks(Position()):
-            positions.append(chunk[0])
-            yield _unit(chunk)
-        self._positions = positions
+    def __init__(
+        self,
+        stage: Stage,
+        corpus: Corpus,
+        model: ChatModel,
+        rules: Rules,
+        skip_bad: bool,
+        trust_remote_code: bool,
+    ) -> None:
+        self.stage, self.corpus, self.rules, self._skip_bad = stage, corpus, rules, skip_bad
+        self._expected_bytes, self._seen_bytes = 0 if rules.max_samples else corpus.size, 0
+        self.pool = stage.pool(
+            functools.partial(
+                ChatEncoder,
+                model,
+                train_on=rules.train_on,
+                per_turn=rules.draft,
+                trust_remote_code=trust_remote_code,
+                expected_bytes=self._expected_bytes,
+                max_length=rules.max_length,
+            )
+        )
+        self._last_place: int | None = None
+        """Rows that come later in the shuffled order are not rendered."""
 
-    def _chunks(self, start: Position) -> Iterator[Chunk]:
-        for piece in self.corpus.units(start):
-            for number, read in enumerate(piece.batches(), piece.position.chunk):
-                yield piece.position._replace(chunk=number), read
+    @property
+    def key(self) -> str:
+        """Stands for all that the parts depend on, and so begins their names."""
+        return f"chats-{digest([asdict(self.rules), self._last_place])[:16]}"
 
-    def _read_again(self, position: Position) -> Rows:
-        return next(self._chunks(position))[1]()
+    def phase(self, drawn: int | None = None) -> Phase:
+        """Return the phase that renders all rows, or only so many of the first in the shuffled order.
 
-    def run(self, stage: Stage, chunk: Chunk) -> None:
-        """Encode one chunk into its part."""
-        batches = self._batches(chunk)
-        encoded, spans, counts, choices = list[Encoded](), [], Counter[str](), dict[str, str]()
-        self._seen_bytes += sum(batch.texts.nbytes for _, batch in batches)
-        self.encoders.limit = max(self.corpus.size, self._seen_bytes) // BYTES_PER_PROCESS
-        encode = functools.partial(self.encoders.call, functools.partial(encode_rows, rules=self._rules))
-        for file, batch in batches:
-            results, faults, empty = _encode_batch(stage, encode, batch)
-            encoded += results
-            filtered = 0 if batch.filtered is None else batch.filtered.true_count
-            span = asdict(_span(file, batch, faults))
-            spans.append(span | {"empty": empty - filtered - len(batch.faults), "filtered": filtered})
-        if not self._skip_bad and any(span["faults"] for span in spans):
-            self._count_rows(self._rows_before(chunk[0]), spans)  # raises
-        for each in encoded:
-            counts.update(each.counts)
-            choices |= each.choices
-        write_part(stage, _unit(chunk).key, encoded, {"spans": spans, "counts": counts, "choices": choices})
+        A later call is another try with more rows. It has nothing to do if the last gave max_samples.
+        """
+        if self.key in self.stage.unit_results and (
+            self._last_place is None or self.tally().counts["samples"] >= (self.rules.max_samples or 0)
+        ):
+            return Map(tuple)
+        self._last_place = drawn and self._place_of(drawn)
+        return Fold[_FileRows, Any](
+            self.key,
+            self._units,
+            self._render,
+            self._store,
+            Rendered.stored,
+            Rendered.load,
+            self.corpus.size,
+            budget=self.rules.budget,
+            measure=Rendered.measure,
+            schedule=read_units,
+        )
 
-    def _batches(self, chunk: Chunk) -> list[tuple[int, Batch]]:
-        return [(file, self._head(each) if isinstance(each, LongText) else each) for file, each in chunk[1]()]
+    def tally(self) -> Tally:
+        """Return the counts of the finished phase."""
+        return self._tally_of(self.stage.unit_results[self.key]["tally"])
 
-    def _head(self, text: LongText) -> Batch:
+    def parts(self) -> list[StoredBatch]:
+        """List the parts of the finished phase. Their data has `sizes`: the samples of each DRAFT_ROWS rows."""
+        entries = (entry for entry in self.stage.unit_files if entry.path.startswith(f"{self.key}/"))
+        return [
+            replace(part, data={"sizes": part.data["sizes"]})
+            for entry in entries
+            for part in read_part(self.stage, entry)
+        ]
+
+    def _tally_of(self, data: list[Any]) -> Tally:
+        tally = Tally(RowCounts(**data[0]), Counter(data[1]), Counter(data[2]))
+        if tally.rows.bad and not self._skip_bad:  # an earlier attempt was allowed to skip it
+            raise InputError(
+                f"{describe_bad_row(tally.rows.bad_rows[0])}\nPass on_error=skip to accept that."
+            )
+        return tally
+
+    def _place_of(self, count: int) -> int | None:
+        """Find the place of the `count`th distinct row, by reading all of the source. None if it has no more."""
+        lowest, waiting = np.empty(0, np.uint64), list[int]()
+        with Progress("Drawing", self.corpus.size) as progress, closing(self.corpus.read(1)) as batches:
+            for batch in map(self._head, batches):
+                waiting += map(self.rules.place, filter(None, batch.texts.to_pylist()))
+                if len(waiting) > count:
+                    lowest, waiting = np.union1d(lowest, np.array(waiting, np.uint64))[: count + 1], []
+                progress.advance(batch.source_bytes)
+        lowest = np.union1d(lowest, np.array(waiting, np.uint64))
+        return int(lowest[count - 1]) if len(lowest) > count else None
+
+    def _units(self, start: Position) -> Iterator[OrderedUnit[_FileRows]]:
+        for unit in self.corpus.units(Position(start.group, start.piece // _UNITS_PER_PIECE)):
+            prefetch = unit.prefetch if self._stays_whole(unit) else None
+            for number, (size, batches) in enumerate(
+                self._divided(unit), unit.position.piece * _UNITS_PER_PIECE
+            ):
+                if (position := Position(unit.position.group, number))[:2] >= start[:2]:
+                    own = OrderedUnit(position, size, batches, unit.remote, prefetch)
+                    yield own.after(start.chunk) if position[:2] == start[:2] else own
+
+    def _stays_whole(self, unit: OrderedUnit[Rows]) -> bool:
+        return 0 < unit.source_bytes <= max(self.corpus.size // 512, min(self.corpus.size // 16, _UNIT_BYTES))
+
+    def _divided(self, unit: OrderedUnit[Rows]) -> Iterator[tuple[int, Callable[[], _Batches]]]:
+        """Yield a unit's size and batches, or those of smaller units if it is too large for one rank.
+
+        Every rank then reads all of it, as of a compressed file. That costs little beside rendering, and beside
+        a draft model's, so does parsing it.
+        """
+        if self._stays_whole(unit):
+            yield unit.source_bytes, lambda: itertools.chain.from_iterable(map(self._batches, unit.batches()))
+        elif self.rules.draft:
+            for batch in itertools.chain.from_iterable(map(self._batches, unit.batches())):
+                yield batch()[1].source_bytes, [batch].__iter__
+        else:
+            for read in unit.batches():
+                yield min(unit.source_bytes, _UNIT_BYTES // 2), functools.partial(self._batches, read)
+
+    def _batches(self, read: Callable[[], Rows]) -> _Batches:
+        """Cut what the reader gives into batches that take well under a second to render."""
+        for file, whole in read():
+            batch = self._head(whole)
+            count = max(1, len(batch.texts))
+            fitting = _BATCH_BYTES * count // (1 + batch.texts.nbytes) // DRAFT_ROWS
+            step = DRAFT_ROWS * (1 if self.rules.budget else min(max(1, fitting), 8))
+            for start in range(0, count, step):
+                yield functools.partial(_rows_of, file, batch, start, min(count, start + step))
+
+    def _head(self, text: Batch | LongText) -> Batch:
         """Return enough of a huge plain text to exceed max_length."""
-        head = b"".join(itertools.islice(text.blocks(), 1 + self._rules.max_length // 10_000))
+        if isinstance(text, Batch):
+            return text
+        head = b"".join(itertools.islice(text.blocks(), 1 + self.rules.max_length // 10_000))
         return Batch(pa.array([head], pa.large_string()), text.source_bytes)
 
-    def _rows_before(self, position: Position) -> RowCounts:
-        """Count the rows and lines before a chunk in its file, which other threads or ranks have read."""
-        reading = RowCounts()
-        for chunk in itertools.takewhile(
-            lambda each: each[0] < position, self._chunks(Position(position.group))
+    def _render(self, item: _FileRows) -> Rendered:
+        (file, batch), last = item, self._last_place
+        texts = enumerate(batch.texts.to_pylist())
+        rows = {at: text for at, text in texts if text and (last is None or self.rules.place(text) <= last)}
+        self._seen_bytes += sum(map(len, rows.values()))  # a compressed source is larger than its files
+        self.pool.limit = max(self._expected_bytes, self._seen_bytes) // BYTES_PER_PROCESS
+        encoded = self.pool.call(encode_rows, self.rules, rows, batch.records)
+        lines = batch.row_lines
+        refused = (Fault(row, cause, lines[row] if lines else None) for row, cause in encoded.refused.items())
+        faults = tuple(sorted([*batch.faults, *refused], key=lambda fault: fault.row))
+        sizes = np.minimum(text_bytes(batch.texts).sizes, 1).astype(np.int8)
+        sizes[[fault.row for fault in faults]] = 0
+        if batch.filtered is not None:
+            sizes[np.array(batch.filtered.to_pylist(), bool)] = FILTERED
+        return Rendered(RowSpan(file, len(sizes), batch.lines, batch.source_bytes, faults), sizes, encoded)
+
+    def _store(self, feed: Feed) -> list[Outcome]:
+        """Count the batches in order and join them into parts. Each is a checkpoint, named after its start."""
+        entries, after, tally, budget = list[FileEntry](), Position(), Tally(), self.rules.budget
+        while entry := self.stage.finished(f"{self.key}/{digest(after)}"):
+            entries.append(entry)
+            [part] = read_part(self.stage, entry)
+            after, tally = Position(*part.data["after"]), self._tally_of(part.data["tally"])
+        held, start, opened = list[Encoded](), after, time.monotonic()
+
+        def flush() -> None:
+            nonlocal start, opened
+            if held:
+                sizes = [
+                    n for each in held for n in np.bincount(each.samples["row"] // DRAFT_ROWS).tolist() if n
+                ]
+                part = PartWriter(self.stage, f"{self.key}/{digest(start)}")
+                part.add(
+                    {"after": after, "tally": tally.to_json(), "sizes": sizes},
+                    **{name: iter([getattr(each, name) for each in held]) for name in _ARRAYS},
+                )
+                entries.append(part.close())
+                feed.passed(after)
+                held.clear()
+            start, opened = after, time.monotonic()
+
+        total, unit = (budget, "samples") if budget else (self.corpus.size, "bytes")
+        with (
+            Progress("Rendering", total, unit) as progress,
+            closing(feed.results(after, lambda: budget and 1)) as results,
         ):
-            spans = [_span(file, batch, ()) for file, batch in self._batches(chunk)]
-            reading.add(spans, np.empty(0), 0, self.corpus.files, True)
-        return reading
-
-    def _count_rows(self, reading: RowCounts, spans: Sequence[dict[str, Any]]) -> None:
-        """Add a chunk's rows to the counts. A bad row raises, unless bad rows are skipped."""
-        for each in spans:
-            faults = tuple(Fault(**fault) for fault in each["faults"])
-            span = RowSpan(each["file"], each["rows"], each["lines"], each["source_bytes"], faults)
-            sizes = np.ones(span.rows, np.int64)
-            sizes[: each["empty"] + len(faults)] = 0
-            sizes[span.rows - each["filtered"] :] = FILTERED
-            reading.add([span], sizes, span.rows, self.corpus.files, self._skip_bad)
-
-    def totals(self, parts: Sequence[Part]) -> Totals:
-        """Add up the notes of all parts."""
-        totals = Totals()
-        for notes in map(Part.notes, parts):
-            self._count_rows(totals.reading, notes["spans"])
-            totals.counts.update(notes["counts"], read=sum(span["rows"] for span in notes["spans"]))
-            totals.choices |= notes["choices"]
-        return totals
+            while tally.counts["samples"] != budget and (result := next(results, None)):
+                position, batch = result
+                if batch is None:
+                    again = next(self._units(position._replace(chunk=position.chunk - 1)))
+                    batch = self._render(next(again.batches())())
+                if batch.span.faults and not self._skip_bad:
+                    flush()
+                kept, after = tally.add(batch, budget, self.corpus, self._skip_bad), position
+                held.append(batch.encoded._replace(samples=kept))
+                if (
+                    sum(each.tokens.nbytes for each in held) >= PART_BYTES
+                    or time.monotonic() - opened >= PART_SECONDS
+                ):
+                    flush()
+                progress.done = tally.counts["samples"] if budget else tally.rows.source_bytes
+        flush()
+        return [Outcome(entries, {"tally": tally.to_json()})]
 
 
-def _unit(chunk: Chunk) -> Unit[Chunk]:
-    name = "part-{}-{}-{}".format(*chunk[0])
-    return Unit(name, chunk, [name])
-
-
-def _span(file: int, batch: Batch, faults: Sequence[Fault]) -> RowSpan:
-    return RowSpan(file, len(batch.texts), batch.lines, batch.source_bytes, tuple(faults))
-
-
-def _encode_batch(
-    stage: Stage, encode: Callable[..., Encoded], batch: Batch
-) -> tuple[list[Encoded], list[Fault], int]:
-    """Return a batch's samples, its bad rows, and the number of its rows that have no text."""
-    results, faults, empty = [], list(batch.faults), len(batch.texts)
-    for start in range(0, len(batch.texts), _BATCH_ROWS):
-        if stage.stopping.is_set():
-            raise CancelledError
-        texts = batch.texts.slice(start, _BATCH_ROWS).to_pylist()
-        numbers = [number for number, text in enumerate(texts, start) if text]
-        empty -= len(numbers)
-        results.append(encode(rows=[text for text in texts if text], are_records=batch.records))
-        for index, cause in results[-1].refused.items():
-            row = numbers[index]
-            faults.append(Fault(row, cause, batch.row_lines[row] if batch.row_lines else None))
-    return results, sorted(faults, key=lambda fault: fault.row), empty
+def _rows_of(file: int, batch: Batch, start: int, stop: int) -> _FileRows:
+    count = max(1, len(batch.texts))
+    return (
+        file,
+        replace(
+            batch,
+            texts=batch.texts[start:stop],
+            source_bytes=batch.source_bytes * stop // count - batch.source_bytes * start // count,
+            faults=tuple(replace(f, row=f.row - start) for f in batch.faults if start <= f.row < stop),
+            lines=batch.lines * (stop == count),  # they count from the start of the whole batch
+            row_lines=batch.row_lines and batch.row_lines[start:stop],
+            filtered=None if batch.filtered is None else batch.filtered[start:stop],
+        ),
+    )

@@ -1,16 +1,23 @@
-"""Divides the samples of all parts into train and val, and each split into shards. It reads only their tables."""
+"""Puts stored samples in their places: train or val, a shard, and a packed row; or in a shuffled order.
+
+Only the shuffle moves tokens. The rest reads the parts' tables.
+"""
 
 import itertools
 import mmap
-from bisect import bisect_left, bisect_right, insort
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from bisect import bisect_left, insort
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 
-from prep.chat.rendering import CONTEXT, LAST, SAMPLE, TRAINED, Part
+from prep.chat.rendering import CONTEXT, LAST, TRAINED, Fate, stored
 from prep.core.arrays import Array
 from prep.core.ragged import bounds_of
+from prep.engine.parts import StoredBatch, gather
+from prep.engine.spill import sorting
+from prep.engine.spill.scratch import TemporaryFile
 
 SHARD_TOKENS = 8 << 20
 SHARD_ROWS = 128
@@ -20,13 +27,17 @@ _RELATIVES = 8
 """A reply that opens more other chats than this, as a greeting does, is too common to take them all out of train."""
 
 
-class Chosen(NamedTuple):
-    """A part's table, and which of its samples are in a split."""
+PLACE = np.dtype([("start", "<i8"), *((name, "<u4") for name in ("part", "length", "trained", "context"))])
+"""Where a sample of a split is stored. Its first `context` tokens are taken out of the loss."""
 
-    table: Array
-    selected: Array
-    context: Array | None = None
-    """For each sample, how many of its first tokens are taken out of the loss."""
+
+def places_in(parts: Sequence[StoredBatch], number: int) -> Array:
+    """Return the places of all samples of a part."""
+    table = stored(parts[number], "samples")
+    places = np.zeros(len(table), PLACE)
+    places["part"], places["start"] = number, bounds_of(table["length"])[:-1]
+    places["length"], places["trained"] = table["length"], table["trained"]
+    return places
 
 
 class Holdout:
@@ -36,9 +47,9 @@ class Holdout:
     and longer versions, and the chats that branch off it. A common opening stays in train, and leaves val's loss.
     """
 
-    def __init__(self, parts: Sequence[Part], wanted: int) -> None:
+    def __init__(self, parts: Sequence[StoredBatch], wanted: int) -> None:
         self._parts = parts
-        total = sum(int((part.samples()["turn"] == 0).sum()) for part in parts)
+        total = sum(int((stored(part, "samples")["turn"] == 0).sum()) for part in parts)
         passed_over = np.empty(0, "<u8")
         while True:
             self._choose(wanted, passed_over)
@@ -61,25 +72,30 @@ class Holdout:
             left[places[~gone[chats]]] = True
         self._in_train = self._hashes[left]
 
-    def train(self, number: int) -> Chosen:
-        table = self._parts[number].samples()
-        return Chosen(table, ~self._leaving(self._parts[number])[2][_chat_numbers(table)])
-
-    def val(self, number: int) -> Chosen:
+    def train(self, number: int) -> Array:
         part = self._parts[number]
-        table, prefixes = part.samples().copy(), part.prefixes()
+        return np.asarray(
+            places_in(self._parts, number)[~self._leaving(part)[2][_chat_numbers(stored(part, "samples"))]]
+        )
+
+    def val(self, number: int) -> Array:
+        part, places = self._parts[number], places_in(self._parts, number)
+        if number not in self._homes:
+            return places[:0]
+        table, prefixes = stored(part, "samples"), stored(part, "prefixes")
         shared = np.isin(prefixes["hash"], self._in_train)
         samples = np.repeat(np.arange(len(table)), table["prefixes"])[shared]
         context, lost = np.zeros((2, len(table)), np.uint32)
         np.maximum.at(context, samples, prefixes["length"][shared])
         np.maximum.at(lost, samples, prefixes["trained"][shared])
-        table["trained"] -= lost
-        return Chosen(table, self._is_first(number, table) & (table["trained"] > 0), context * (lost > 0))
+        places["trained"] -= lost
+        places["context"] = context * (lost > 0)
+        return np.asarray(places[self._is_first(number, table) & (places["trained"] > 0)])
 
     def _choose(self, wanted: int, passed_over: Array) -> None:
         self.chats, self._homes = np.empty(0, "<u8"), np.empty(0, np.int64)
         for number, part in enumerate(self._parts):
-            found = np.setdiff1d(part.samples()["chat"], passed_over)
+            found = np.setdiff1d(stored(part, "samples")["chat"], passed_over)
             merged, first = np.unique(np.concatenate([self.chats, found]), return_index=True)
             self.chats = merged[:wanted]
             self._homes = np.concatenate([self._homes, np.full(len(found), number)])[first[:wanted]]
@@ -94,25 +110,25 @@ class Holdout:
         """Return them with the chat that each belongs to."""
         prefixes, owners = [], []
         for number in np.unique(self._homes).tolist():
-            table = self._parts[number].samples()
+            table = stored(self._parts[number], "samples")
             own = np.repeat(self._is_first(number, table), table["prefixes"])
-            prefixes.append(self._parts[number].prefixes()[own])
+            prefixes.append(stored(self._parts[number], "prefixes")[own])
             owners.append(np.repeat(table["chat"], table["prefixes"])[own])
         return np.concatenate(prefixes), np.concatenate(owners)
 
-    def _matches(self, part: Part) -> tuple[Array, Array, Array]:
+    def _matches(self, part: StoredBatch) -> tuple[Array, Array, Array]:
         """Find val's prefixes in a part: the place of each in `_hashes`, and the number of its chat.
 
         Also tell for each chat whether all of it lies within a chat of val.
         """
-        table, prefixes = part.samples(), part.prefixes()
+        table, prefixes = stored(part, "samples"), stored(part, "prefixes")
         places = np.searchsorted(self._hashes, prefixes["hash"]) % len(self._hashes)
         found = self._hashes[places] == prefixes["hash"]
         chats, within = np.repeat(_chat_numbers(table), table["prefixes"])[found], np.zeros(len(table), bool)
         within[chats[prefixes["kind"][found] == LAST]] = True
         return places[found], chats, within
 
-    def _leaving(self, part: Part) -> tuple[Array, Array, Array]:
+    def _leaving(self, part: StoredBatch) -> tuple[Array, Array, Array]:
         """Return what `_matches` does, but tell for each chat whether it is left out of train."""
         places, chats, gone = self._matches(part)
         gone[chats[self._held[places]]] = True
@@ -123,55 +139,35 @@ def _chat_numbers(table: Array) -> Array:
     return np.asarray(np.cumsum(table["turn"] == 0) - 1)
 
 
-def everything(part: Part) -> Chosen:
-    return Chosen(table := part.samples(), np.ones(len(table), bool))
+def shards_of(select: Callable[[int], Array], parts: int, max_length: int) -> Iterator[Array]:
+    """Divide the places that are selected in each part into shards of about equal size, in source order."""
+    total, done = sum(int(select(number)["length"].sum()) for number in range(parts)), 0
+    count = -(-total // max(SHARD_TOKENS, min(SHARD_ROWS * max_length, _MAX_SHARD_TOKENS)))
+    ends, held = [total * number // count for number in range(count, 0, -1)], list[Array]()
+    for places in map(select, range(parts)):
+        bounds = done + bounds_of(places["length"])
+        first, done = 0, int(bounds[-1])
+        while ends and ends[-1] <= done:
+            stop = int(np.searchsorted(bounds, ends.pop()))
+            yield np.concatenate([*held, places[first:stop]])
+            first, held = stop, []
+        held.append(places[first:])
 
 
-class ChatSplit:
-    """The selected samples in source order, divided into shards of about equal size."""
-
-    def __init__(
-        self, name: str, parts: Sequence[Part], select: Callable[[int], Chosen], max_length: int
-    ) -> None:
-        self.name, self._parts, self._select = name, parts, select
-        sizes, self.trained_tokens, self.with_context = [], 0, 0
-        for table, selected, context in map(select, range(len(parts))):
-            sizes.append(int(table["length"][selected].sum()))
-            self.trained_tokens += int(table["trained"][selected].sum())
-            self.with_context += 0 if context is None else int(np.count_nonzero(context[selected]))
-        self._starts = [0, *itertools.accumulate(sizes)]
-        self.tokens = self._starts[-1]
-        self.shards = -(-self.tokens // max(SHARD_TOKENS, min(SHARD_ROWS * max_length, _MAX_SHARD_TOKENS)))
-
-    def samples_of(self, shard: int) -> Array:
-        return np.concatenate([table[chosen] for _, (table, chosen, _) in self._members(shard)], dtype=SAMPLE)
-
-    def tokens_of(self, shard: int, count: int) -> Array:
-        """Return the first `count` tokens of a shard."""
-        # Not from malloc, which would keep this much and more for each thread after it is freed.
-        tokens, filled = np.frombuffer(mmap.mmap(-1, 4 * max(1, count)), "<u4", count), 0
-        for part, (table, chosen, context) in self._members(shard):
-            if filled < count:
-                found = part.tokens()
-                if context is not None or not chosen.all():
-                    found = found[np.repeat(chosen, table["length"])]
-                if context is not None:
-                    starts = bounds_of(table["length"][chosen]).tolist()
-                    for start, size in zip(starts, context[chosen].tolist(), strict=False):
-                        found[start : start + size] &= ~TRAINED
-                tokens[filled : filled + len(found)] = found[: count - filled]
-                filled += len(found)
-        return tokens
-
-    def _members(self, shard: int) -> Iterator[tuple[Part, Chosen]]:
-        """Yield each part that has samples of the shard, with only those selected."""
-        low, high = (self.tokens * each // self.shards for each in (shard, shard + 1))
-        for number in range(bisect_right(self._starts, low) - 1, bisect_left(self._starts, high)):
-            table, selected, context = self._select(number)
-            lengths = table["length"].astype(np.int64) * selected
-            starts = self._starts[number] + np.cumsum(lengths) - lengths
-            if (chosen := selected & (low <= starts) & (starts < high)).any():
-                yield self._parts[number], Chosen(table, chosen, context)
+def tokens_at(parts: Sequence[StoredBatch], places: Array) -> Array:
+    """Read the tokens of these samples."""
+    bounds = bounds_of(places["length"]).tolist()
+    # Not from malloc, which would keep this much and more for each thread after it is freed.
+    tokens = np.frombuffer(mmap.mmap(-1, 4 * bounds[-1]), "<u4")
+    numbers, firsts = np.unique(places["part"], return_index=True)
+    for number, (first, stop) in zip(numbers, itertools.pairwise([*firsts, len(places)]), strict=True):
+        starts, ends = places["start"][first:stop], places["start"][first:stop] + places["length"][first:stop]
+        gaps = starts[1:] != ends[:-1]
+        ranges = np.column_stack([starts[np.append(True, gaps)], ends[np.append(gaps, True)]])
+        tokens[bounds[first] : bounds[stop]] = gather(parts[number].array("tokens", "<u4"), ranges)
+    for at in np.flatnonzero(places["context"]):
+        tokens[bounds[at] : bounds[at] + int(places["context"][at])] &= ~TRAINED
+    return tokens
 
 
 def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
@@ -199,3 +195,31 @@ def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
                 insort(rooms, room)
             rows_by_room.setdefault(room, []).append(row)
     return [sorted(row) for row in sorted(rows)]
+
+
+def draft_order(
+    parts: Sequence[StoredBatch], shuffle_in: Path | None
+) -> Generator[tuple[Array, bool], None, None]:
+    """Yield each sample's tokens, and whether it was cut. Given a folder for temporary files, sort by chat.
+
+    A chat's samples stay together and in order.
+    """
+
+    def records(part: StoredBatch) -> sorting.Records:
+        table = stored(part, "samples")
+        rows = np.column_stack([table["chat"], 4 * table["length"], table["fate"] == Fate.cut])
+        return sorting.Records(rows, stored(part, "tokens")[: table["length"].sum()].view(np.uint8))
+
+    def samples(each: sorting.Records) -> Iterator[tuple[Array, bool]]:
+        ends = bounds_of(each.rows[:, 1].astype(np.int64) // 4)[1:]
+        return zip(np.split(each.data.view("<u4"), ends), each.rows[:, 2].astype(bool).tolist(), strict=False)
+
+    if shuffle_in is None:
+        yield from itertools.chain.from_iterable(map(samples, map(records, parts)))
+        return
+    with closing(TemporaryFile(shuffle_in)) as file:
+        runs = sorting.spill(file, map(records, parts), sorting.ALL_KEYS, 1)
+        with closing(
+            sorting.in_key_order(runs, sorting.ALL_KEYS, shuffle_in, 1, sorting.RUN_BYTES)
+        ) as ordered:
+            yield from itertools.chain.from_iterable(map(samples, ordered))

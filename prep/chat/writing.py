@@ -1,9 +1,11 @@
-"""The last step: chooses val, packs each shard, writes it in the trainer's layout, and gathers the figures."""
+"""The later phases of `sft` and `samples`: they write the stored samples in a trainer's layout, and count them."""
 
 import functools
 import gc
 import itertools
+import logging
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -11,192 +13,235 @@ from typing import Any
 import numpy as np
 
 from prep.chat.encoder import ChatEncoder
-from prep.chat.layouts import FORMATS, ChatShard, unpack
-from prep.chat.rendering import LOST, Chunks, Part, Totals
+from prep.chat.layouts import FORMATS, ChatShard, RowBatch, draft_content, draft_files, unpack
+from prep.chat.rendering import Renderer
 from prep.chat.report import FILL_PERCENTS, SHARE_PERCENTS, refuse_lost_tokens
-from prep.chat.splits import ChatSplit, Holdout, best_fit, everything
-from prep.chat.trainers import SPLITS, TEMPLATE, TRAINERS
+from prep.chat.splits import PLACE, Holdout, best_fit, draft_order, places_in, shards_of, tokens_at
+from prep.chat.trainers import DATA, TEMPLATE, TRAINERS
 from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.core.progress import Progress
-from prep.core.ragged import bounds_of
-from prep.core.threads import ordered_map
 from prep.engine.manifest import FileEntry
-from prep.engine.plan import Outcome
+from prep.engine.parts import PartWriter, StoredBatch, read_part
+from prep.engine.phases import Map, Outcome, Unit
 from prep.engine.spill.arrays import release_memory
 from prep.engine.stage import Stage
 
+log = logging.getLogger(__name__)
+
 _MAX_WRITERS = 8
 """Each holds a shard's tokens in memory."""
-_SHOWN_SAMPLES = {"train": 4, "val": 1}
-_SHOWN_RUNS, _SHOWN_TOKENS = 12, 60
+_SHUFFLED_SAMPLES = 64
+"""Shuffled samples are written in Arrow batches of this size, so it shapes the bytes."""
+_SHOWN_SAMPLES = {"train": 4, "val": 1, "draft": 5}
+_SHOWN_RUNS, _SHOWN_TOKENS, _SHOWN_DRAFT_TOKENS = 12, 60, 300
+_PLACES = "shards"
+"""The unit that divides the samples into shards, and its part."""
 
 
 @dataclass(frozen=True)
-class Output:
+class ShardWriter:
+    """Writes the output of `sft`. One unit assigns the samples to shards, and then each shard is a unit."""
+
+    renderer: Renderer
     trainer: str
-    max_length: int
     pack: bool
     val_chats: int
     may_lose_tokens: bool
     """Whether the user has decided what happens to long samples."""
-    template: str | None
-    """The text of the template that replaced the model's."""
 
+    @functools.cached_property
+    def _parts(self) -> list[StoredBatch]:
+        return self.renderer.parts()
 
-def write_output(stage: Stage, chunks: Chunks, output: Output) -> Outcome:
-    """Write the samples of all parts as train and val. Shards that an earlier attempt finished are kept."""
-    chunks.encoders.close()
-    stage.remove_stale_files()
-    parts = [Part(stage, entry) for entry in stage.unit_files]
-    totals, samples = chunks.totals(parts), sum(len(part.samples()) for part in parts)
-    if not samples:
-        raise InputError(_no_samples_message(totals, output.max_length))
-    counts = totals.counts
-    lost = {
-        str(1 << int(name.removeprefix(LOST))): count
-        for name, count in counts.items()
-        if name.startswith(LOST)
-    }
-    lost = dict(sorted(lost.items(), key=lambda each: int(each[0])))
-    splits = [ChatSplit("train", parts, lambda number: everything(parts[number]), output.max_length)]
-    if not output.may_lose_tokens:
-        refuse_lost_tokens(lost, splits[0].trained_tokens, counts["dropped"], output.max_length)
-    if output.val_chats:
-        holdout = Holdout(parts, output.val_chats)
-        splits = [ChatSplit(name, parts, getattr(holdout, name), output.max_length) for name in SPLITS]
-        if not splits[0].tokens:
-            raise InputError(
-                f"val_samples={output.val_chats:,} leaves nothing for train: val takes {len(holdout.chats):,} "
-                "distinct chats, and every other shares a reply with one of them. Lower it."
+    def assigning(self) -> Map[None]:
+        self.renderer.pool.close(keep_local=True)
+        tally, limit = self.renderer.tally(), self.renderer.rules.max_length
+        counts = tally.counts
+        untrained = counts["cut_to_nothing"] + counts["untrained"]
+        tally.require_samples(
+            {
+                "rows have no assistant turn to train on": counts["without_turn"],
+                f"samples are longer than max_length={limit:,} (raise it, or set too_long=cut)": counts[
+                    "dropped"
+                ],
+                f"samples have no token to train on within max_length={limit:,}": untrained,
+            }
+        )
+        if not self.may_lose_tokens:
+            refuse_lost_tokens(_ascending(tally.lost), counts["trained"], counts["dropped"], limit)
+        return Map(lambda: [Unit(_PLACES, None)], self._assign, total=1, label="Dividing")
+
+    def _assign(self, stage: Stage, _: None) -> dict[str, Any]:
+        parts, encoder = self._parts, self.renderer.pool.local
+        holdout = Holdout(parts, self.val_chats) if self.val_chats else None
+        splits = (
+            {"train": holdout.train, "val": holdout.val}
+            if holdout
+            else {"train": lambda number: places_in(parts, number)}
+        )
+        part, previews, openings = PartWriter(stage, _PLACES), list[dict[str, Any]](), 0
+        for split, select in splits.items():
+            for number, places in enumerate(shards_of(select, len(parts), self.renderer.rules.max_length)):
+                part.add([split, number], places=places)
+                openings += int(np.count_nonzero(places["context"]))
+                for first in range(0 if number else min(len(places), _SHOWN_SAMPLES[split])):
+                    tokens = tokens_at(parts, places[first : first + 1])
+                    previews.append({"split": split, "tokens": len(tokens), "spans": _spans(tokens, encoder)})
+            if holdout and not previews:
+                raise InputError(
+                    f"val_samples={self.val_chats:,} leaves nothing for train: val takes {len(holdout.chats):,} "
+                    "distinct chats, and every other shares a reply with one of them. Lower it."
+                )
+        part.close()
+        return {
+            "val_openings": openings,
+            "choices": encoder.choices(),
+            "vocabulary": {
+                "vocab_size": encoder.vocab_size,
+                "eos_id": encoder.eos_id,
+                "pad_id": encoder.pad_id,
+            },
+            "first_samples": previews,
+        }
+
+    def writing(self) -> Map[StoredBatch]:
+        self.renderer.pool.close()  # the shards need the tokenizer's memory
+        gc.collect()
+        release_memory()
+        stage = self.renderer.stage
+        [entry] = (entry for entry in stage.unit_files if entry.path == _PLACES)
+        units = [Unit("{}/{}".format(*shard.data), shard) for shard in read_part(stage, entry)]
+        return Map(lambda: units, self._write, total=len(units), threads=_MAX_WRITERS, label="Writing")
+
+    def _write(self, stage: Stage, shard: StoredBatch) -> dict[str, Any]:
+        """Write one shard, and return its counts and its histograms."""
+        (split, number), places = shard.data, shard.array("places", PLACE).read()
+        lengths, trained = (places[name].astype(np.int64) for name in ("length", "trained"))
+        sizes, max_length = lengths.tolist(), self.renderer.rules.max_length
+        rows = best_fit(sizes, max_length) if self.pack else [[each] for each in range(len(sizes))]
+        counts = {
+            "samples": len(sizes),
+            "tokens": sum(sizes),
+            "trained_tokens": int(trained.sum()),
+            "rows": len(rows),
+        }
+        vocab_size = stage.unit_results[_PLACES]["vocabulary"]["vocab_size"]
+        whole = ChatShard(tokens_at(self._parts, places), lengths, rows, self.pack, vocab_size)
+        files = zip(TRAINERS[self.trainer].shard_files, FORMATS[self.trainer].contents, strict=True)
+        for at, (pattern, content) in enumerate(files):
+            _write(
+                stage, f"{split}/{pattern.format(f'{number:05d}')}", content(whole), None if at else counts
             )
-    encoder, files, figures = chunks.encoders.local, list[FileEntry](), {}
-    vocabulary = {"vocab_size": encoder.vocab_size, "eos_id": encoder.eos_id, "pad_id": encoder.pad_id}
-    previews = [each for split in splits for each in _previews(split, encoder)]
-    del encoder, chunks.encoders.local  # the shards need its memory
-    gc.collect()
-    release_memory()
-    with Progress("Writing", sum(split.tokens for split in splits), "tokens") as progress:
-        for split in splits:
-            entries, figures[split.name] = _write_split(
-                stage, split, output, vocabulary["vocab_size"], progress
+        release_memory()
+        row_lengths = np.array([sum(sizes[each] for each in row) for row in rows])
+        return counts | {
+            "lengths": np.bincount(np.frexp(lengths)[1] - 1, minlength=32).tolist(),
+            "trained_share": np.histogram(100 * trained // lengths, SHARE_PERCENTS)[0].tolist(),
+            "fill": np.histogram(100 * row_lengths // max_length, FILL_PERCENTS)[0].tolist(),
+        }
+
+    def outcome(self, template: str | None) -> Outcome:
+        """Write the small files, among them the template that replaced the model's, and add up the shards."""
+        stage, tally = self.renderer.stage, self.renderer.tally()
+        files, splits = list[FileEntry](), dict[str, Any]()
+        for split in ("train", "val")[: 1 + bool(self.val_chats)]:
+            shards = [entry for entry in stage.unit_files if entry.path.startswith(f"{split}/")]
+            small = zip(
+                TRAINERS[self.trainer].folder_files,
+                FORMATS[self.trainer].folder_contents(shards),
+                strict=True,
             )
-            files += entries
-    if output.template is not None:
-        file = stage.create(TEMPLATE)
-        file.write(output.template.encode())
-        files.append(stage.keep(file))
-    stats = {
-        **{
-            name: sum(each[name] for each in figures.values())
+            files += [*shards, *(_write(stage, f"{split}/{name}", [content]) for name, content in small)]
+            results = [result for key, result in stage.unit_results.items() if key.startswith(f"{split}/")]
+            splits[split] = {
+                name: np.sum([each[name] for each in results], 0).tolist() for name in results[0]
+            }
+            splits[split]["lengths"] = np.trim_zeros(splits[split]["lengths"], "b")
+        if template is not None:
+            files.append(_write(stage, TEMPLATE, [template.encode()]))
+        stats = {
+            name: sum(each[name] for each in splits.values())
             for name in ("samples", "tokens", "trained_tokens")
-        },
-        "splits": figures,
-        "val_copies": samples - sum(each["samples"] for each in figures.values()),
-        "val_openings": splits[-1].with_context,
-        **{
-            name: counts[name]
+        }
+        stats |= {"splits": splits, "val_copies": tally.counts["samples"] - stats["samples"]}
+        stats |= {
+            name: tally.counts[name]
             for name in ("dropped", "cut", "cut_to_nothing", "untrained", "per_turn", "chosen")
-        },
-        "lost_tokens": lost,
-        "rows": {
-            "read": counts["read"],
-            "without_turn": counts["without_turn"],
-            **totals.reading.unwritten(),
-        },
-        "bad_rows": totals.reading.bad_rows,
-        "choices": totals.choices,
-        "vocabulary": vocabulary,
+        }
+        stats |= {"lost_tokens": _ascending(tally.lost), **tally.stats()}
+        return Outcome(files, stats | stage.unit_results[_PLACES])
+
+
+def write_draft_samples(renderer: Renderer) -> Outcome:
+    """Write the output of `samples`: one saved dataset, shuffled or in source order."""
+    renderer.pool.close(keep_local=True)
+    stage, rules, tally, parts = renderer.stage, renderer.rules, renderer.tally(), renderer.parts()
+    dropped = tally.counts["cut_to_nothing"] + tally.counts["untrained"]
+    tally.require_samples(
+        {
+            "rows have no assistant turn": tally.counts["without_turn"],
+            f"turns have no token to train on within max_length={rules.max_length:,}": dropped,
+        }
+    )
+    count = min(tally.counts["samples"], rules.max_samples or tally.counts["samples"])
+    if count < (rules.max_samples or 0):
+        log.warning("The source gives %s samples, fewer than max_samples.", f"{count:,}")
+    encoder, shuffles = renderer.pool.local, rules.seed is not None
+    totals, lengths, previews = Counter[str](), Counter[int](), list[list[str]]()
+    trained_ids = np.zeros(encoder.vocab_size, np.int64)
+
+    def batches(samples: Iterator[tuple[Array, bool]]) -> Iterator[RowBatch]:
+        own = (size for part in parts for size in part.data["sizes"])
+        for size in itertools.repeat(_SHUFFLED_SAMPLES) if shuffles else own:
+            if not (taken := list(itertools.islice(samples, size))):
+                return
+            batch = RowBatch.of([tokens for tokens, _ in taken])
+            totals.update(tokens=len(batch.ids), truncated=sum(cut for _, cut in taken))
+            lengths.update((np.frexp(batch.lengths)[1] - 1).tolist())
+            np.add.at(trained_ids, batch.ids[batch.mask], 1)
+            if not previews:
+                previews.extend(_reply(tokens, encoder) for tokens, _ in taken[: _SHOWN_SAMPLES["draft"]])
+            yield batch
+            progress.advance(len(taken))
+
+    ordered = draft_order(parts, stage.folder if shuffles else None)
+    with Progress("Writing", count, "samples") as progress, closing(ordered):
+        data = _write(stage, DATA, draft_content(batches(itertools.islice(ordered, count))))
+    small = draft_files(data.sha256, {token: n for token, n in enumerate(trained_ids.tolist()) if n})
+    stats = {
+        "samples": count,
+        "tokens": totals["tokens"],
+        "learnt_tokens": int(trained_ids.sum()),
+        "truncated": totals["truncated"],
+        "dropped": dropped,
+        **tally.stats(),
+        "choices": encoder.choices(),
+        "generation_stop_ids": encoder.generation_stop_ids,
+        "lengths": [lengths[power] for power in range(max(lengths) + 1)],
         "first_samples": previews,
     }
-    return Outcome(files, stats)
+    return Outcome([data, *(_write(stage, name, [content]) for name, content in small.items())], stats)
 
 
-def _no_samples_message(totals: Totals, max_length: int) -> str:
-    counts = totals.counts
-    reasons = {
-        "rows have no assistant turn to train on": counts["without_turn"],
-        f"samples are longer than max_length={max_length:,} (raise it, or set too_long=cut)": counts[
-            "dropped"
-        ],
-        f"samples have no token to train on within max_length={max_length:,}": counts["cut_to_nothing"]
-        + counts["untrained"],
-        **{f"rows are {what}": count for what, count in totals.reading.unwritten().items()},
-    }
-    found = ", ".join(f"{count:,} {reason}" for reason, count in reasons.items() if count)
-    return f"The source gives no sample: {found or 'it has no rows'}."
+def _write(
+    stage: Stage, name: str, content: Iterable[bytes], info: dict[str, Any] | None = None
+) -> FileEntry:
+    file = stage.create(name)
+    for data in content:
+        file.write(data)
+    return stage.keep(file, info)
 
 
-def _write_split(
-    stage: Stage, split: ChatSplit, output: Output, vocab_size: int, progress: Progress
-) -> tuple[list[FileEntry], dict[str, Any]]:
-    files, counts, histograms = list[FileEntry](), Counter[str](), dict[str, Array]()
-    write = functools.partial(_write_shard, stage, split, output, vocab_size)
-    with closing(ordered_map(write, range(split.shards), min(stage.job.workers, _MAX_WRITERS))) as shards:
-        for entries, shard_counts, shard_histograms in shards:
-            files += entries
-            counts.update(shard_counts)
-            histograms = {name: each + histograms.get(name, 0) for name, each in shard_histograms.items()}
-            progress.advance(shard_counts["tokens"])
-            release_memory()
-    contents = FORMATS[output.trainer].folder_contents(files)
-    for name, content in zip(TRAINERS[output.trainer].folder_files, contents, strict=True):
-        file = stage.create(f"{split.name}/{name}")
-        file.write(content)
-        files.append(stage.keep(file))
-    histograms["lengths"] = np.trim_zeros(histograms["lengths"], "b")
-    return files, {**counts, **{name: each.tolist() for name, each in histograms.items()}}
-
-
-def _write_shard(
-    stage: Stage, split: ChatSplit, output: Output, vocab_size: int, number: int
-) -> tuple[list[FileEntry], dict[str, int], dict[str, Array]]:
-    """Write one shard, and return its files, its counts and its histograms."""
-    samples = split.samples_of(number)
-    lengths, trained = (samples[name].astype(np.int64) for name in ("length", "trained"))
-    sizes = lengths.tolist()
-    rows = best_fit(sizes, output.max_length) if output.pack else [[each] for each in range(len(sizes))]
-    counts = {
-        "samples": len(sizes),
-        "tokens": sum(sizes),
-        "trained_tokens": int(trained.sum()),
-        "rows": len(rows),
-    }
-    shard, entries = None, list[FileEntry]()
-    for pattern, content in zip(
-        TRAINERS[output.trainer].shard_files, FORMATS[output.trainer].contents, strict=True
-    ):
-        name = f"{split.name}/{pattern.format(f'{number:05d}')}"
-        if not (entry := stage.finished(name)):
-            shard = shard or ChatShard(
-                split.tokens_of(number, counts["tokens"]), lengths, rows, output.pack, vocab_size
-            )
-            file = stage.create(name)
-            for data in content(shard):
-                file.write(data)
-            entry = stage.keep(file, None if entries else counts)
-        entries.append(entry)
-    row_lengths = np.array([sum(sizes[each] for each in row) for row in rows])
-    histograms = {
-        "lengths": np.bincount(np.frexp(lengths)[1] - 1, minlength=32),
-        "trained_share": np.histogram(100 * trained // lengths, SHARE_PERCENTS)[0],
-        "fill": np.histogram(100 * row_lengths // output.max_length, FILL_PERCENTS)[0],
-    }
-    return entries, counts, histograms
-
-
-def _previews(split: ChatSplit, encoder: ChatEncoder) -> list[dict[str, Any]]:
-    """Decode a split's first samples as runs of text, each with whether it is trained on."""
-    offsets = bounds_of(split.samples_of(0)["length"][: _SHOWN_SAMPLES[split.name]]).tolist()
-    tokens = split.tokens_of(0, offsets[-1])
-    return [
-        {"split": split.name, "tokens": end - start, "spans": _spans(tokens[start:end], encoder)}
-        for start, end in itertools.pairwise(offsets)
-    ]
+def _ascending(lost: dict[str, int]) -> dict[str, int]:
+    return {length: lost[length] for length in sorted(lost, key=int)}
 
 
 def _spans(tokens: Array, encoder: ChatEncoder) -> list[tuple[str, bool]]:
-    """Shorten long runs in the middle, since the places where the mask changes are what people check."""
+    """Decode a sample as runs of text, each with whether it is trained on.
+
+    Long runs are shortened in the middle, since the places where the mask changes are what people check.
+    """
     ids, mask = unpack(tokens)
     spans = []
     for start, end in itertools.pairwise([0, *(np.flatnonzero(np.diff(mask)) + 1).tolist(), len(ids)]):
@@ -206,3 +251,12 @@ def _spans(tokens: Array, encoder: ChatEncoder) -> list[tuple[str, bool]]:
     if len(spans) > _SHOWN_RUNS:
         spans[_SHOWN_RUNS // 2 : -_SHOWN_RUNS // 2] = [("\n… more turns …\n", False)]
     return spans
+
+
+def _reply(tokens: Array, encoder: ChatEncoder) -> list[str]:
+    """Decode the end of a sample's context and the start of the part that is trained on."""
+    (ids, mask), shown = (each.tolist() for each in unpack(tokens)), _SHOWN_DRAFT_TOKENS
+    start = mask.index(True)
+    context = "… " * (start > shown) + encoder.decode(ids[max(0, start - shown) : start])
+    end = min([*mask, False].index(False, start), start + shown)
+    return [context, encoder.decode(ids[start:end]) + " …" * (len(ids) > end)]

@@ -189,8 +189,10 @@ class Pool(Generic[T]):
                 self._idle.append(child)
                 self._returned.notify()
 
-    def close(self) -> None:
-        """End the children. A later call starts new ones."""
+    def close(self, keep_local: bool = False) -> None:
+        """End the children, and let go of this process's object. A later call makes them anew."""
+        if not keep_local:
+            vars(self).pop("local", None)
         while self._children:
             self._children.pop().close()
         self._idle = [None]

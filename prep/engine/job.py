@@ -57,6 +57,11 @@ class Job:
         """The output folder as the user knows it: a URL or a path."""
         return self.url or str(self.out)
 
+    @property
+    def place(self) -> Slot:
+        """This process's place among those on its machine. Without a launcher's word, all ranks count as there."""
+        return self.slot or Slot(self.layout.rank, self.layout.world_size)
+
     def work_folder(self, artifact: str) -> Path:
         """Return the folder that holds an artifact's unfinished work."""
         return self.out / WORK / artifact

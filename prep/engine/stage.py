@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from prep.core.errors import OutputError
 from prep.core.names import printable, stays_inside
@@ -21,6 +21,11 @@ from prep.engine.journal import Journal, Record, read_journals
 from prep.engine.manifest import BlockHash, FileEntry, Hash, Manifest
 from prep.engine.output import FileChecks
 from prep.engine.workfile import Prefix, ScratchFile, WorkFile
+
+if TYPE_CHECKING:
+    from prep.core.processes import Pool
+
+T = TypeVar("T")
 
 
 class Stage:
@@ -67,6 +72,7 @@ class Stage:
         self._records, self._file_names = defaultdict[str, list[Record]](list), list[str]()
         self._reading_journals = threading.Lock()
         self._journal_offsets: dict[str, int] = {}
+        self._pools: dict[object, Pool[Any]] = {}
         self._closing = contextlib.ExitStack()
         self.catch_up()
 
@@ -269,6 +275,17 @@ class Stage:
         self.close()
         for path in self.folder.glob("*@*"):
             path.unlink(missing_ok=True)
+
+    def pool(self, build: Callable[[], T]) -> "Pool[T]":
+        """Return the processes for work that holds the GIL, as in `stage.pool(load_model).call(score, item)`.
+
+        That runs `score(model, item)`, and each process calls `load_model` once. One function has one pool.
+        """
+        from prep.core.processes import Pool  # not needed at start-up
+
+        if (pool := self._pools.setdefault(build, new := Pool(build, self.job.workers - 1))) is new:
+            self.on_close(pool.close)
+        return pool
 
     def on_close(self, release: Callable[[], None]) -> None:
         """Call `release` once the stage's files are closed."""

@@ -10,21 +10,21 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from prep.engine.layout import Layout, Slot
+from prep.engine.job import Job
+from prep.engine.layout import Slot
 
 _SLURM_GPU_VARIABLES = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_TASK")
 
 
-def own_gpus(
-    visible: int, environment: Mapping[str, str], layout: Layout | None = None, slot: Slot | None = None
-) -> list[int]:
+def own_gpus(visible: int, environment: Mapping[str, str], job: Job) -> list[int]:
     """Divide the visible GPUs evenly among the processes that see them. If there are too few, share them."""
-    number, count = slot or _slot(visible, environment, layout or Layout())
+    number, count = job.slot or _granted_slot(visible, environment) or job.place
     each = max(1, visible // count)
     return [(number * each + offset) % visible for offset in range(each)]
 
 
-def _slot(visible: int, environment: Mapping[str, str], layout: Layout) -> Slot:
+def _granted_slot(visible: int, environment: Mapping[str, str]) -> Slot | None:
+    """Read this process's place among those that see its GPUs from the variables of torchrun or Slurm."""
     if "LOCAL_RANK" in environment:
         return Slot(int(environment["LOCAL_RANK"]), int(environment.get("LOCAL_WORLD_SIZE", visible)))
     tasks = environment.get("SLURM_STEP_TASKS_PER_NODE", "1")
@@ -36,8 +36,7 @@ def _slot(visible: int, environment: Mapping[str, str], layout: Layout) -> Slot:
         return Slot(int(environment["SLURM_LOCALID"]), most)
     if "SLURM_ARRAY_TASK_ID" in environment and any(name in environment for name in _SLURM_GPU_VARIABLES):
         return Slot(0, 1)
-    # Where the other ranks run is unknown, so assume that they are all on this machine.
-    return Slot(layout.rank, layout.world_size)
+    return None
 
 
 log = logging.getLogger(__name__)

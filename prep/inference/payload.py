@@ -8,13 +8,13 @@ from typing import Protocol
 
 import numpy as np
 
-from prep.chat.draft import Row
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import BITS, WIDE_FLOATS, Metadata, Spec, encode_header, file_order, read_header
 from prep.checkpoints.numbers import from_float32, to_float32, whole
 from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.engine.workfile import WorkFile
+from prep.inference.inputs import Row
 from prep.stores.paths import AnyPath, file_at
 
 IDS, STATES, SCALES = "token_ids", "hidden_states", "hidden_states_scales"

@@ -14,15 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from prep.chat.draft import Row, SampleDataset
 from prep.core.errors import ConflictError, InputError, OutputError
 from prep.core.names import printable
 from prep.core.progress import Progress
 from prep.core.threads import ordered_map
 from prep.engine.manifest import Manifest
+from prep.engine.phases import Map, Unit
 from prep.engine.plan import Outcome
 from prep.engine.stage import Stage
 from prep.inference.folder import payload_name, row_of
+from prep.inference.inputs import Row, SampleDataset
 from prep.inference.model import Architecture
 from prep.inference.payload import (
     SOURCE,
@@ -45,25 +46,40 @@ _SAMPLE = 8
 _VOUCH = "If you know that they are this model's states at these layers, trust_files=true keeps them."
 
 
-@dataclass(frozen=True)
+@dataclass
 class StateWriter:
     samples: SampleDataset
+    count: int
+    """How many of their first rows are requested."""
     spec: StatesSpec
     architecture: Architecture
     backend: Callable[[], Backend]
     """Called only when some row must be computed."""
     max_failures: int
-    trust_files: bool = False
+    trust_files: bool
+    _checked_beyond: bool = False
 
-    def make(self, stage: Stage, numbers: Sequence[int], end: int | None = None) -> None:
-        """Adopt or compute the files of these rows.
+    def phase(self) -> Map[int]:
+        """Return the Map of the requested rows. A rank's are consecutive, so that a chat's samples share a pass."""
 
-        `end` is the end of the whole request. Only the finishing process passes it, and checks the files beyond
-        it.
-        """
+        def units() -> Iterator[Unit[int]]:
+            return (Unit(name := payload_name(number), number, [name]) for number in range(self.count))
+
+        return Map(
+            units,
+            run_many=lambda stage, rows: self._make(stage, list(rows)),
+            total=self.count,
+            contiguous=True,
+        )
+
+    def _make(self, stage: Stage, numbers: Sequence[int]) -> None:
+        """Adopt or compute the files of these rows. The first call also checks the files beyond the request."""
         adoption = Adoption(stage, self.spec, self.samples, self.backend, self.trust_files)
         adoption.keep_doubtful_files()
-        adoption.adopt(self._missing(stage, numbers), len(self.samples) if end is None else end)
+        adoption.adopt(
+            self._missing(stage, numbers), len(self.samples) if self._checked_beyond else self.count
+        )
+        self._checked_beyond = True
         sources = _Sources(stage, adoption.sources, first_is_free=self.trust_files)
         while missing := self._missing(stage, numbers):
             self._compute(stage, missing, sources)
@@ -127,16 +143,14 @@ class StateWriter:
         if failed:
             raise _failure(f"{len(failed):,} of {len(missing):,} rows failed", failed)
 
-    def finish(self, stage: Stage, count: int) -> Outcome:
-        """Compute what is still missing of the first `count` rows, and return all files with their stats."""
-        # Keep the files of an earlier, larger request.
-        numbers = sorted(
-            {
-                *range(count),
-                *(n for n in map(row_of, stage.recorded()) if n is not None and n < len(self.samples)),
-            }
+    def finish(self, stage: Stage) -> Outcome:
+        """Return all files with their stats. Those of an earlier, larger request are kept, and so repaired."""
+        stage.refresh()
+        recorded = (
+            row for row in map(row_of, stage.recorded()) if row is not None and row < len(self.samples)
         )
-        self.make(stage, numbers, count)
+        numbers = sorted({*range(self.count), *recorded})
+        self._make(stage, numbers)
         stage.refresh()
         files = [entry for number in numbers if (entry := stage.finished(payload_name(number)))]
         redone = {record["row"]: record["cause"] for record in stage.records("redone")}

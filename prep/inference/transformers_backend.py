@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from prep.chat.draft import Row
 from prep.core.errors import SettingsError, one_line
 from prep.engine.plan import Job
 from prep.inference.decoder import DTYPES, Capture, load_model
@@ -25,6 +24,7 @@ from prep.inference.devices import (
     own_gpus,
     transfers_for,
 )
+from prep.inference.inputs import Row
 from prep.inference.payload import FP8, FP8_MAX, MIN_SCALE, SOURCE, Accept, BadPayload, Payload, StatesSpec
 from prep.stores.hub import ModelFiles
 
@@ -240,7 +240,7 @@ def _threads(count: int) -> Iterator[None]:
 
 def _resolve_devices(devices: Sequence[str], job: Job) -> list[str]:
     if list(devices) in (["auto"], ["cuda"]) and torch.cuda.is_available():
-        gpus = own_gpus(torch.cuda.device_count(), os.environ, job.layout, job.slot)
+        gpus = own_gpus(torch.cuda.device_count(), os.environ, job)
         return [f"cuda:{number}" for number in gpus]
     if list(devices) == ["auto"]:
         return ["mps" if torch.backends.mps.is_available() else "cpu"]

@@ -13,13 +13,13 @@ from typing import Any
 
 import requests
 
-from prep.chat.draft import Row
 from prep.core.errors import InputError, InputUnavailable
 from prep.core.names import printable, some
 from prep.core.secrets import redact
 from prep.core.threads import ordered_map
 from prep.engine.locks import is_flocked
 from prep.inference.folder import row_of
+from prep.inference.inputs import Row
 from prep.inference.model import DTYPE_CODES
 from prep.inference.payload import FP8, SOURCE, Accept, BadPayload, Payload
 from prep.inference.server import SERVED_NAME, BackendSettings, NeededServer, short_name

@@ -31,7 +31,7 @@ from prep.stores.paths import AnyPath, file_at, path_at
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from prep.chat.draft import SampleDataset
+    from prep.inference.inputs import SampleDataset
     from prep.inference.payload import Payload
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def _data_files(folder: AnyPath) -> list[AnyPath]:
 
 
 def _open(paths: Sequence[AnyPath], rows: float = math.inf) -> "SampleDataset":
-    from prep.chat.draft import SampleDataset
+    from prep.inference.inputs import SampleDataset
 
     return SampleDataset(paths, rows)
 

@@ -63,8 +63,7 @@ def _partial_last_slot(manifest: Manifest) -> Sequence[str]:
 
 def _unfit_inputs(manifest: Manifest) -> Sequence[str]:
     """Clear an artifact whose inputs pass today's checks. Their errors count as "may be affected"."""
-    from prep.chat.draft import SampleDataset
-    from prep.inference.compatibility import check_samples
+    from prep.inference.inputs import SampleDataset, check_samples
     from prep.inference.model import check_no_adapter
 
     places = [*_places(manifest, "input"), manifest.folder.parent]

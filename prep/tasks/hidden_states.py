@@ -26,9 +26,9 @@ from prep.core.settings import (
     text,
 )
 from prep.engine.claim import pinned_commits
-from prep.engine.layout import Layout
 from prep.engine.manifest import Manifest
-from prep.engine.plan import Job, Outcome, Plan, Target
+from prep.engine.phases import Map
+from prep.engine.plan import Job, Plan, Target
 from prep.engine.stage import Stage
 from prep.inference.folder import (
     REQUESTED_ROWS,
@@ -116,7 +116,7 @@ class _Target(Target):
 def plan(settings: Settings, job: Job) -> Plan:
     if not settings.input:
         raise SettingsError("Say which samples, as in input=data/samples.")
-    from prep.chat.draft import SampleDataset
+    from prep.inference.inputs import SampleDataset, check_samples
     from prep.inference.payload import StatesSpec
     from prep.inference.state_writer import StateWriter
 
@@ -150,8 +150,6 @@ def plan(settings: Settings, job: Job) -> Plan:
     @functools.cache
     def check_input() -> None:
         """Check the samples, which takes too long for a rerun that has nothing to do."""
-        from prep.inference.compatibility import check_samples
-
         check_samples(samples, count, made, model, settings.trust_remote_code, settings.trust_samples)
 
     @functools.cache
@@ -168,19 +166,14 @@ def plan(settings: Settings, job: Job) -> Plan:
             model, spec, settings.device, batch_tokens, job, settings.trust_remote_code
         )
 
-    states = StateWriter(samples, spec, architecture, backend, settings.max_failures, settings.trust_files)
+    states = StateWriter(
+        samples, count, spec, architecture, backend, settings.max_failures, settings.trust_files
+    )
 
-    def begin(stage: Stage) -> None:
+    def compute(stages: Sequence[Stage]) -> Map[int]:
         check_input()
-        write_atomic(stage.folder / REQUESTED_ROWS, [str(count).encode()])
-
-    def share(stages: Sequence[Stage], layout: Layout) -> None:
-        begin(stages[0])
-        states.make(stages[0], layout.contiguous_share(count))
-
-    def finish(stages: Sequence[Stage]) -> list[Outcome]:
-        begin(stages[0])
-        return [states.finish(stages[0], count)]
+        write_atomic(stages[0].folder / REQUESTED_ROWS, [str(count).encode()])
+        return states.phase()
 
     def describe() -> Iterator[str]:
         check_input()
@@ -188,8 +181,7 @@ def plan(settings: Settings, job: Job) -> Plan:
             f"need   {show_size(size)} of disk: {count:,} rows, {tokens:,} tokens, "
             f"layers {list(layers)} as {spec.stored}"
         )
-        if job.layout.world_size > 1:
-            rows = job.layout.contiguous_share(count)
+        if len(rows := job.layout.contiguous_share(count)) < count:
             yield f"rank   {job.layout.rank} takes {len(rows):,} rows from row {rows.start:,}"
         if settings.backend.name == "vllm":
             yield f"server {server.command}"
@@ -204,7 +196,13 @@ def plan(settings: Settings, job: Job) -> Plan:
     target = _Target(
         "hidden_states", requested, [*inputs, *model.inputs], names, size=size, additive=True, adopts=True
     )
-    return Plan([target], finish, share, describe, ("torch", "transformers"))
+    return Plan(
+        [target],
+        lambda stages: [states.finish(stages[0])],
+        describe=describe,
+        libraries=("torch", "transformers"),
+        phases=[compute],
+    )
 
 
 def _model_name(settings: Settings, samples: Manifest | None) -> str:

@@ -13,7 +13,7 @@ from prep.chat.trainers import DATA, FREQUENCIES, INFO, STATE
 from prep.core.quantities import parse_count
 from prep.core.settings import Role, flag, group, key, location, location_or_hub, one_of, or_all, positive
 from prep.engine.claim import pinned_commits
-from prep.engine.layout import Layout
+from prep.engine.phases import Phase
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
 from prep.migrations.chats import SAMPLES_CORRECTIONS, inputs_as_recorded
@@ -23,9 +23,11 @@ from prep.text.dataset import Dataset
 from prep.text.report import refuse_skipped_rows, source_figures, source_warnings
 
 if TYPE_CHECKING:
-    from prep.inference.sample_writer import SamplesSpec
+    from prep.chat.rendering import Renderer
 
 log = logging.getLogger(__name__)
+
+_DRAWS = 7
 
 
 @dataclass(frozen=True)
@@ -63,42 +65,27 @@ def plan(settings: Settings, job: Job) -> Plan:
         log.warning("seed has no effect with shuffle=false.")
 
     @functools.cache
-    def spec() -> "SamplesSpec":
-        from prep.chat.encoder import ChatEncoder
-        from prep.inference.sample_writer import SamplesSpec
+    def renderer(stage: Stage) -> "Renderer":
+        from prep.chat.rendering import Renderer, Rules
         from prep.text.corpus import Corpus
 
         corpus = Corpus(files, replace(settings.dataset.options(), chats=True))
-        encoder = ChatEncoder(
-            model,
-            per_turn=True,
-            max_length=settings.max_length,
-            trust_remote_code=settings.trust_remote_code,
-            expected_bytes=None if settings.max_samples else corpus.size,
-        )
-        return SamplesSpec(
-            corpus,
-            encoder,
-            settings.max_length,
-            settings.max_samples,
-            settings.on_error == "skip",
-            settings.seed if settings.shuffle else None,
-        )
+        seed = settings.seed if settings.shuffle else None
+        rules = Rules(settings.max_length, True, seed, draft=True, max_samples=settings.max_samples)
+        return Renderer(stage, corpus, model, rules, settings.on_error == "skip", settings.trust_remote_code)
 
-    def share(stages: Sequence[Stage], layout: Layout) -> None:
-        from prep.inference.sample_ranks import render_share
-
-        render_share(stages[0], spec(), layout)
+    def render(drawn: int | None, stages: Sequence[Stage]) -> Phase:
+        return renderer(stages[0]).phase(drawn)
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
-        from prep.inference.sample_writer import write_samples
+        from prep.chat.writing import write_draft_samples
 
         if stages[0].files_to_remove and (job.out / "hidden_states").exists():
             log.warning(
                 "The hidden states in %s belong to the samples being replaced. Compute them again.", job.out
             )
-        outcome = write_samples(stages[0], spec())
-        choice = spec().corpus.choice_through(len(files) - 1)
+        outcome = write_draft_samples(renderer(stages[0]))
+        choice = renderer(stages[0]).corpus.choice_through(len(files) - 1)
         return [replace(outcome, stats=outcome.stats | source.stats(choice))]
 
     target = Target(
@@ -107,7 +94,11 @@ def plan(settings: Settings, job: Job) -> Plan:
         [*inputs, *inputs_as_recorded(model.inputs, model.files, job.out)],
         [DATA, FREQUENCIES, INFO, STATE],
     )
-    return Plan([target], finish, share, libraries=("jinja2", "tokenizers", "pyarrow"))
+    # Most rows give a sample or more, so a few more than max_samples are drawn, and then more if need be.
+    wanted = settings.max_samples if settings.shuffle else None
+    draws = [(wanted * 9 // 8 + 32) * 4**attempt for attempt in range(_DRAWS)] if wanted else []
+    phases = [functools.partial(render, drawn) for drawn in [*draws, None]]
+    return Plan([target], finish, libraries=("jinja2", "tokenizers", "pyarrow"), phases=phases)
 
 
 TASK = Task(

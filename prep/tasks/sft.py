@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from prep.chat import report
-from prep.chat.model import chat_model, why_samples_meet
+from prep.chat.model import chat_model, model_json, why_samples_meet
 from prep.chat.trainers import TEMPLATE, TRAINERS
 from prep.core.errors import SettingsError
 from prep.core.names import printable
@@ -16,7 +16,6 @@ from prep.core.quantities import parse_count
 from prep.core.settings import Role, flag, group, key, location, location_or_hub, one_of, positive
 from prep.engine.claim import pinned_commits
 from prep.engine.manifest import Manifest
-from prep.engine.phases import Units
 from prep.engine.plan import Job, Outcome, Plan, Target
 from prep.engine.stage import Stage
 from prep.inspection.format import Inspection
@@ -28,7 +27,7 @@ from prep.text.dataset import Dataset
 from prep.text.report import refuse_skipped_rows
 
 if TYPE_CHECKING:
-    from prep.chat.rendering import Chunk, Chunks
+    from prep.chat.writing import ShardWriter
 
 log = logging.getLogger(__name__)
 
@@ -96,8 +95,6 @@ def plan(given: Settings, job: Job) -> Plan:
 
     @functools.cache
     def config() -> dict[str, Any]:
-        from prep.chat.model import model_json
-
         return model_json(model.files, "config.json")
 
     if settings.pack and config() and (why := why_samples_meet(config())):
@@ -107,48 +104,39 @@ def plan(given: Settings, job: Job) -> Plan:
         )
 
     @functools.cache
-    def chunks() -> "Chunks":
-        from prep.chat.encoder import ChatEncoder
-        from prep.chat.rendering import Chunks, Rules
-        from prep.core.processes import Pool
+    def writer(stage: Stage) -> "ShardWriter":
+        from prep.chat.rendering import Renderer, Rules
+        from prep.chat.writing import ShardWriter
         from prep.text.corpus import Corpus
 
         corpus = Corpus(source.files, replace(settings.dataset.options(), chats=True))
-        build = functools.partial(
-            ChatEncoder,
-            model,
-            train_on=settings.train_on,
-            trust_remote_code=settings.trust_remote_code,
-            expected_bytes=corpus.size,
-        )
         seed = settings.seed if settings.val_samples else None
         rules = Rules(max_length, settings.too_long == "cut", seed, settings.train_on)
-        return Chunks(corpus, Pool(build, 0), rules, settings.on_error == "skip")
-
-    def encode(stage: Stage, chunk: "Chunk") -> None:
-        stage.on_close(chunks().encoders.close)
-        chunks().run(stage, chunk)
+        renderer = Renderer(
+            stage, corpus, model, rules, settings.on_error == "skip", settings.trust_remote_code
+        )
+        return ShardWriter(
+            renderer, settings.trainer, settings.pack, settings.val_samples, given.may_lose_tokens
+        )
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
-        from prep.chat.writing import Output, write_output
-
-        output = Output(
-            settings.trainer,
-            max_length,
-            settings.pack,
-            settings.val_samples,
-            given.may_lose_tokens,
-            model.template_text(),
-        )
-        outcome = write_output(stages[0], chunks(), output)
-        choice = chunks().corpus.choice_through(len(source.files) - 1)
+        outcome = writer(stages[0]).outcome(model.template_text())
+        choice = writer(stages[0]).renderer.corpus.choice_through(len(source.files) - 1)
         apart = {"keeps_samples_apart": not why_samples_meet(config()) if config() else None}
         return [replace(outcome, stats=outcome.stats | source.stats(choice) | apart)]
 
     files = [TEMPLATE] if settings.chat_template else []
     target = Target("sft", settings, [*source.inputs, *model.inputs], files, trainer.patterns())
-    units = Units(lambda: chunks().units(), encode, ahead=2)
-    return Plan([target], finish, libraries=("jinja2", "tokenizers", "pyarrow"), units=units)
+    return Plan(
+        [target],
+        finish,
+        libraries=("jinja2", "tokenizers", "pyarrow"),
+        phases=[
+            lambda stages: writer(stages[0]).renderer.phase(),
+            lambda stages: writer(stages[0]).assigning(),
+            lambda stages: writer(stages[0]).writing(),
+        ],
+    )
 
 
 def _accept(settings: Settings, manifest: Manifest) -> None:

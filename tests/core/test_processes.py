@@ -6,14 +6,18 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import psutil
 import pytest
 
+from prep.api import Job, Map, Plan, Target, Unit
 from prep.core.errors import InputError, PrepError
 from prep.core.processes import Child, ChildDied, Pool
+from prep.engine.build import produce
 
 SCRIPT = """
 import os, threading, time
@@ -114,3 +118,23 @@ def test_a_busy_child_ends_with_its_parent_and_never_runs_the_script(number):
         os.killpg(parent.pid, number)
         rest = parent.communicate(timeout=60)[0]  # the child holds this pipe open while it lives
     assert rest == "interrupted\n" * (number == signal.SIGINT)
+
+
+def test_the_units_of_a_map_run_in_the_stages_pool_which_ends_with_it():
+    def work(pid, number):
+        Path(f"in-{pid}").touch()
+        while len(list(Path().glob("in-*"))) < 2:
+            time.sleep(0.01)
+        return f"{number}"
+
+    def run(stage, number):
+        file = stage.create(f"{number}.txt")
+        file.write(stage.pool(os.getpid).call(work, number).encode())
+        stage.keep(file)
+
+    units = Map(lambda: (Unit(str(number), number) for number in range(6)), run)
+    target = Target("numbers", make_dataclass("Nothing", [])(), [], patterns=["*.txt"])
+    produce(Job("numbers", Path("out").absolute(), workers=2), Plan([target], phases=[lambda stages: units]))
+    assert [Path(f"out/{number}.txt").read_text() for number in range(6)] == list("012345")
+    [child] = {int(path.name[3:]) for path in Path().glob("in-*")} - {os.getpid()}
+    assert not psutil.pid_exists(child)

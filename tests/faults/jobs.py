@@ -232,16 +232,15 @@ FAULT_JOBS["convert:lora"] = Job(
 
 def shrink_units():
     """So that a job of a few kB has checkpoints and parts, as a large one does."""
-    from prep.chat import splits
+    from prep.chat import rendering, splits
     from prep.cleaning import scan
     from prep.engine import feed, stream
-    from prep.inference import sample_parts
     from prep.text import corpus
     from prep.text.readers import framing
     from prep.tokens.mixing import reading
 
     stream.CHECKPOINT_SECONDS = feed.PART_SECONDS = corpus.SMALL_FILE = 0
-    sample_parts.PART_SECONDS = 0
+    rendering.PART_SECONDS = 0
     framing.BATCH_BYTES = 1000
     reading.PIECE = 600
     scan.UNIT_BYTES, scan.PART_ROWS = 1500, 1

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prep.chat.draft import Row
+from prep.inference.inputs import Row
 from prep.inference.transformers_backend import prefix_groups, take_batch, windows
 
 

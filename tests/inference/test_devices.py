@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from prep.engine.job import Job
 from prep.engine.layout import Layout
 from prep.inference.devices import own_gpus
 from tests.conftest import ROOT
@@ -22,7 +23,7 @@ from tests.conftest import ROOT
     ],
 )
 def test_the_ranks_of_a_node_divide_its_gpus(visible, environment, expected):
-    assert own_gpus(visible, environment) == expected
+    assert own_gpus(visible, environment, Job("hidden_states", Path())) == expected
 
 
 ARRAY = {"SLURM_LOCALID": "0", "SLURM_ARRAY_TASK_ID": "2"}
@@ -46,7 +47,7 @@ STEP = {"SLURM_LOCALID": "2", "SLURM_STEP_TASKS_PER_NODE": "4"}
     ],
 )
 def test_rank_2_of_4_shares_no_gpu_with_another(environment, expected):
-    assert own_gpus(4, environment, Layout(2, 4)) == expected
+    assert own_gpus(4, environment, Job("hidden_states", Path(), layout=Layout(2, 4))) == expected
 
 
 # Stands in for the model: each job notes the GPUs that it would take, and waits until another runs too.
@@ -59,7 +60,7 @@ from prep.cli.run import Result
 
 def attempt(request, recorder):
     job, visible = request.job, os.environ["CUDA_VISIBLE_DEVICES"].split(",")
-    gpus = [visible[at] for at in own_gpus(len(visible), os.environ, job.layout, job.slot)]
+    gpus = [visible[at] for at in own_gpus(len(visible), os.environ, job)]
     Path(f"took-{'-'.join(gpus)}").mkdir(exist_ok=True)
     deadline = time.monotonic() + 30
     while len(list(Path().glob("took-*"))) < 2 and time.monotonic() < deadline:

@@ -17,8 +17,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import prep
-from prep.chat import draft
-from prep.chat.draft import SampleIds
+from prep.chat.layouts import RowBatch, draft_content, draft_files
 from prep.chat.trainers import DATA, INFO, STATE
 from prep.engine.manifest import manifests_in
 from prep.inference import devices, transformers_backend
@@ -51,13 +50,13 @@ def other_model(tmp_path_factory):
 def save_samples(rows):
     """Write samples without a manifest, as speculators does."""
     (folder := Path("samples")).mkdir(exist_ok=True)
-    batches = [
-        draft.record_batch([SampleIds(np.array(ids), np.ones(len(ids), bool)) for ids in part])
-        for part in (rows[:4], rows[4:])
-    ]
-    (folder / DATA).write_bytes(b"".join([draft.SCHEMA.serialize(), *batches, draft.END_OF_STREAM]))
-    (folder / STATE).write_bytes(draft.state(DATA, "0" * 64))
-    (folder / INFO).write_bytes(draft.dataset_info())
+    batches = []
+    for part in filter(None, (rows[:4], rows[4:])):
+        ids, lengths = np.array([each for row in part for each in row], int), np.array(list(map(len, part)))
+        batches.append(RowBatch(ids, np.ones(len(ids), bool), lengths, np.ones(len(part), int)))
+    (folder / DATA).write_bytes(b"".join(draft_content(batches)))
+    for name in STATE, INFO:
+        (folder / name).write_bytes(draft_files("0" * 64, {})[name])
 
 
 @pytest.fixture

@@ -268,7 +268,8 @@ def test_neither_workers_nor_interruptions_change_a_byte(name, shuffle, monkeypa
             raise KeyboardInterrupt
         return samples(self, text, is_record)
 
-    monkeypatch.setattr("prep.inference.sample_parts.PART_SECONDS", 0)
+    monkeypatch.setattr("prep.chat.rendering.PART_SECONDS", 0)
+    monkeypatch.setattr("prep.chat.rendering._BATCH_BYTES", 0)
     monkeypatch.setattr(ChatEncoder, "_plan", interrupted)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
@@ -283,13 +284,14 @@ def test_neither_workers_nor_interruptions_change_a_byte(name, shuffle, monkeypa
 
 @pytest.fixture
 def rendered(monkeypatch):
-    """Lists the rows that are rendered. Slices and pieces are small, so that a few rows make many."""
+    """Lists the rows that are rendered. Batches and units are small, so that a few rows make many."""
     seen, samples = [], ChatEncoder._plan
     monkeypatch.setattr(
         ChatEncoder, "_plan", lambda self, *row: (seen.append(row[0]), samples(self, *row))[1]
     )
-    monkeypatch.setattr("prep.inference.rendering._SLICE_ROWS", 2)
-    monkeypatch.setattr("prep.inference.sample_parts.PART_SECONDS", 0)
+    monkeypatch.setattr("prep.chat.rendering.DRAFT_ROWS", 2)
+    monkeypatch.setattr("prep.chat.rendering._BATCH_BYTES", 0)
+    monkeypatch.setattr("prep.engine.feed.PART_SECONDS", 0)
     monkeypatch.setattr("prep.text.readers.framing.BATCH_BYTES", 500)
     return seen
 
@@ -367,11 +369,14 @@ def test_the_last_rank_names_a_bad_row_and_the_ranks_go_on_once_it_may_be_skippe
     whole = run("a.jsonl", "whole", on_error="skip")
     rendered.clear()
     run_rank("a.jsonl", 0, 2, workers=1)
+    first_share = list(rendered)
     with pytest.raises(prep.PrepError, match=r"a\.jsonl, row 9 \(line 11\)"):
         run_rank("a.jsonl", 1, 2, workers=1)
-    assert [run_rank("a.jsonl", rank, 2, on_error="skip").stats for rank in range(2)] == [whole.stats] * 2
+    assert [run_rank("a.jsonl", rank, 2, on_error="skip") for rank in range(2)][-1].stats == whole.stats
     assert contents("out") == contents("whole")
-    assert len(rendered) == len(set(rendered))
+    # Only the batch with the bad row, and those begun after it, are rendered again.
+    before_it = [row for row in rendered if any(f"Yes, {number}." in row for number in range(8))]
+    assert all(rendered.count(row) == 1 for row in [*first_share, *before_it])
 
 
 def test_a_ranks_work_survives_a_rerun_and_another_world_size(rendered):

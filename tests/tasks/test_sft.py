@@ -2,12 +2,15 @@
 
 import itertools
 import json
+import os
 import random
 import shutil
 import subprocess
 import sys
 import threading
 import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -22,10 +25,14 @@ from prep.chat.trainers import TRAINERS
 from prep.cli.main import main
 from prep.core import processes
 from prep.core.errors import InputError, PrepError, SettingsError
+from prep.engine.build import produce
+from prep.engine.job import Job
+from prep.engine.layout import Layout
 from prep.engine.manifest import Manifest
 from prep.inspection.format import FoundFile
 from prep.inspection.rows import MASKED_SAMPLES
-from prep.tasks.sft import TASK
+from prep.tasks.sft import TASK, Settings
+from prep.text.dataset import Dataset
 from prep.text.readers import framing
 from tests.corpora import write_jsonl
 from tests.sft_made import (
@@ -53,10 +60,12 @@ def chats():
 @pytest.fixture
 def small_units(monkeypatch):
     monkeypatch.setattr(framing, "BATCH_BYTES", 3000)
-    monkeypatch.setattr(rendering, "_BATCH_ROWS", 4)
+    monkeypatch.setattr(rendering, "DRAFT_ROWS", 4)
+    monkeypatch.setattr(rendering, "_BATCH_BYTES", 0)
+    monkeypatch.setattr(rendering, "PART_BYTES", 10_000)
     monkeypatch.setattr(splits, "SHARD_TOKENS", 0)
     monkeypatch.setattr(splits, "SHARD_ROWS", 12)
-    monkeypatch.setattr(layouts, "_BLOCK_TOKENS", 1500)
+    monkeypatch.setattr(layouts, "_BATCH_TOKENS", 1500)
 
 
 def manifest():
@@ -309,7 +318,7 @@ def test_a_small_job_starts_no_process(chats, small_units, monkeypatch):
     assert trl_samples() == expected(chats)
 
 
-@pytest.mark.parametrize("module, step", [(rendering, "write_part"), (writing, "ChatShard")])
+@pytest.mark.parametrize("module, step", [(rendering, "PartWriter"), (writing, "ChatShard")])
 def test_an_interrupted_job_repeats_no_finished_step(chats, small_units, monkeypatch, module, step):
     calls, original, fail_at = [], getattr(module, step), None
 
@@ -408,3 +417,32 @@ def test_verify_finds_rows_that_a_trainer_would_misread(chats, column, change, f
     )
     shutil.copy("changed.parquet", "out/train/part-00000.parquet")
     assert main(["task=verify", "input=out"]) == 1
+
+
+def test_bad_rows_that_an_interrupted_job_skipped_still_stop_one_that_may_not(
+    chats, small_units, monkeypatch
+):
+    Path("chats.jsonl").write_text("{broken\n" + Path("chats.jsonl").read_text())
+    monkeypatch.setattr(writing, "ChatShard", None)
+    with pytest.raises(TypeError):
+        sft(on_error="skip")
+    with pytest.raises(InputError, match=r"row 0 \(line 1\)[\s\S]*on_error=skip"):
+        sft()
+
+
+def test_ranks_that_run_at_once_share_the_writing_of_shards(chats, small_units, monkeypatch):
+    sft("whole", **KEYS)
+    writers, write, both = Counter(), writing.ShardWriter._write, threading.Barrier(2, timeout=60)
+    monkeypatch.setattr(
+        writing.ShardWriter,
+        "_write",
+        lambda *given: writers.update([given[1].job.layout.rank]) or write(*given),
+    )
+    phase = rendering.Renderer.phase
+    monkeypatch.setattr(rendering.Renderer, "phase", lambda self: (both.wait(), phase(self))[1])
+    settings = Settings(Dataset(path=(os.path.abspath("chats.jsonl"),)), os.path.abspath("tokenizer"), **KEYS)
+    jobs = [Job("sft", Path("out").absolute(), layout=Layout(rank, 2)) for rank in range(2)]
+    with ThreadPoolExecutor(2) as ranks:
+        list(ranks.map(lambda job: produce(job, TASK.plan(settings, job)), jobs))
+    assert output_bytes("out") == output_bytes("whole")
+    assert writers.total() == len(list(Path("out").glob("*/*.parquet"))) and abs(writers[0] - writers[1]) <= 1

@@ -19,7 +19,7 @@ def samples(monkeypatch, tmp_path):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(splits, "SHARD_TOKENS", 0)
     monkeypatch.setattr(splits, "SHARD_ROWS", 2)
-    monkeypatch.setattr(layouts, "_BLOCK_TOKENS", 500)
+    monkeypatch.setattr(layouts, "_BATCH_TOKENS", 500)
     return expected(write_inputs(random_chats(24)))
 
 

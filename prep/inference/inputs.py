@@ -1,25 +1,117 @@
-"""Checks that samples are text in the target model's own token ids, so that its states on them mean something."""
+"""The samples that a model is run on: random access to their Arrow files, and checks that the ids are its own."""
 
+import bisect
+import itertools
 import json
+import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from prep.chat.draft import SampleDataset
 from prep.chat.model import TOKENIZER, read_tokenizer
+from prep.core.arrays import Array
 from prep.core.errors import InputError, PrepError
 from prep.core.names import printable, some
 from prep.engine.manifest import Manifest
 from prep.inference.model import Architecture
 from prep.stores.hub import HubModel, ModelFiles, Repository
+from prep.stores.paths import AnyPath
 from prep.text.prose import is_media_name, parsed
 from prep.text.records import CHAT_COLUMNS
+
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_MAPPED_BYTES = 16 << 20
+
+
+class Row(NamedTuple):
+    number: int
+    ids: Array
+
+
+class SampleDataset:
+    """Random access to the rows of Arrow files. It keeps each batch's offset, and one batch in memory."""
+
+    def __init__(self, paths: Sequence[AnyPath], rows: float = math.inf) -> None:
+        """Index the files, or only as far as needed for the first `rows`."""
+        self._batches: list[tuple[AnyPath, pa.Schema, int]] = []
+        self._starts, lengths = [0], [np.empty(0, np.int32)]
+        for path in (path for path in paths if len(self) < rows):
+            with _reporting_damage(path):
+                for schema, offset, sizes in itertools.takewhile(lambda _: len(self) < rows, _scan(path)):
+                    self._batches.append((path, schema, offset))
+                    lengths.append(sizes)
+                    self._starts.append(self._starts[-1] + len(sizes))
+        self.lengths: Array = np.concatenate(lengths)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def rows(self, numbers: Iterable[int]) -> Iterator[Row]:
+        held, column = -1, None
+        for number in numbers:
+            if (index := bisect.bisect_right(self._starts, number) - 1) != held:
+                held, column = index, self.batch(index).column("input_ids")
+            assert column is not None
+            ids = column[number - self._starts[index]].values
+            yield Row(number, np.array([] if ids is None else ids.fill_null(-1).to_numpy(), np.int64))
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        return map(self.batch, range(len(self._batches)))
+
+    def batch(self, index: int) -> pa.RecordBatch:
+        path, schema, offset = self._batches[index]
+        with _reporting_damage(path), _opened(path, pa.OSFile) as file:
+            file.seek(offset)
+            batch = pa.ipc.read_record_batch(pa.ipc.read_message(file), schema)
+            batch.column("input_ids").validate(full=True)
+        return batch
+
+
+def _opened(path: AnyPath, open_local: Callable[[str], Any]) -> Any:
+    return open_local(str(path)) if isinstance(path, Path) else pa.PythonFile(path.open("rb"), "r")
+
+
+def _scan(path: AnyPath) -> Iterator[tuple[pa.Schema, int, Array]]:
+    """Yield the schema, the offset and the rows' lengths of each record batch, without reading the ids."""
+    with _opened(path, pa.memory_map) as source:
+        schema, offset = pa.ipc.open_stream(source).schema, source.tell()
+    _check_schema(schema, path)
+    while True:
+        with _opened(path, pa.memory_map) as source:  # anew, since a mapping's pages count as memory in use
+            until = source.seek(offset) + _MAPPED_BYTES
+            while offset < until:
+                if source.read_at(len(_END_OF_STREAM), offset) == _END_OF_STREAM:
+                    return
+                source.seek(offset)
+                batch = pa.ipc.read_record_batch(pa.ipc.read_message(source), schema)
+                sizes = batch.column("input_ids").value_lengths().fill_null(0)
+                yield schema, offset, sizes.to_numpy().astype(np.int32)
+                offset = source.tell()
+
+
+def _check_schema(schema: pa.Schema, path: AnyPath) -> None:
+    column_type = schema.field("input_ids").type if "input_ids" in schema.names else pa.null()
+    if not (
+        (pa.types.is_list(column_type) or pa.types.is_large_list(column_type))
+        and pa.types.is_integer(column_type.value_type)
+    ):
+        raise InputError(f"{path} has no column input_ids of token ids. Make the samples with task=samples.")
+
+
+@contextmanager
+def _reporting_damage(path: AnyPath) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, EOFError) as error:
+        raise InputError(f"{path} is damaged or cut off ({error}). Make the samples again.") from None
+
 
 _PLACEHOLDER = re.compile(
     r"(image|img|video|audio|media)(_context|_placeholder)?_(token_id|token_index|patch_id)"
@@ -43,7 +135,7 @@ def check_samples(
 
     `made` is the samples' manifest. `trusted` leaves only the check for media in the other columns.
     """
-    for first, batch in _batches(samples, count) if _media_columns(samples.batch(0).schema) else ():
+    for first, batch in _first_batches(samples, count) if _media_columns(samples.batch(0).schema) else ():
         for name in _media_columns(batch.schema):
             for row, value in enumerate(batch.column(name).to_pylist(), first):
                 if _is_filled(value) if is_media_name(name) else _has_media_part(value):
@@ -63,7 +155,7 @@ def check_samples(
         )
 
 
-def _batches(samples: SampleDataset, count: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+def _first_batches(samples: SampleDataset, count: int) -> Iterator[tuple[int, pa.RecordBatch]]:
     """Yield the first `count` rows in batches, each with the number of its first row."""
     first = 0
     for batch in samples.batches():
@@ -75,7 +167,7 @@ def _batches(samples: SampleDataset, count: int) -> Iterator[tuple[int, pa.Recor
 
 def _first_use(samples: SampleDataset, count: int, ids: list[int]) -> tuple[int, int] | None:
     """Return the first row that has one of these ids, and that id."""
-    for first, batch in _batches(samples, count) if ids else ():
+    for first, batch in _first_batches(samples, count) if ids else ():
         column = batch.column("input_ids")
         flat = column.flatten().fill_null(-1).to_numpy()
         if len(places := np.flatnonzero(np.isin(flat, ids))):
@@ -240,7 +332,7 @@ def _unlike_text(samples: SampleDataset, count: int, tokenizer: _Tokenizer) -> s
 
 def _first_chats(samples: SampleDataset, count: int) -> Iterator[list[int]]:
     """Yield the ids of the first rows that are chats: those with a prompt that is not trained on."""
-    for _, batch in _batches(samples, min(count, _JUDGED_ROWS)):
+    for _, batch in _first_batches(samples, min(count, _JUDGED_ROWS)):
         if "loss_mask" in batch.schema.names:
             for row in batch.select(["input_ids", "loss_mask"]).to_pylist():
                 if not any((row["loss_mask"] or [1])[:2]):
