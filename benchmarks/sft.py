@@ -1,4 +1,4 @@
-"""sft with packing beside TRL's own preparation, and its memory at ten times the input."""
+"""sft with packing beside TRL's own preparation, its memory at ten times the input, and two ranks beside one."""
 
 import itertools
 import json
@@ -11,6 +11,7 @@ import psutil
 
 from benchmarks.hidden_states import MODEL, chats_file
 from benchmarks.measure import Bench, Command, Row
+from benchmarks.ranks import two_ranks
 
 CHATS, MAX_LENGTH = 100_000, 4096
 _ROLES = {"human": "user", "observation": "user", "gpt": "assistant", "function_call": "assistant"}
@@ -55,6 +56,8 @@ def rows(bench: Bench) -> Iterator[Row]:
         "×",
         at_most=1.2,
     )
+    keys = f"dataset.path={chats(5 * count)}", f"model={MODEL}", f"max_length={MAX_LENGTH}"
+    yield from two_ranks(bench, "sft", "pack=true", *keys)
 
 
 def _write_chats(bench: Bench, folder: Path, count: int) -> None:
