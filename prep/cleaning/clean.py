@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from prep.cleaning.duplicates import compare_map, decide_map, sort_map
-from prep.cleaning.parts import ScannedParts
 from prep.cleaning.report import amount, by_reason, documents_of
-from prep.cleaning.scan import Pieces, scan_map
+from prep.cleaning.scan import ScannedParts, SourceUnits, scan_map
 from prep.cleaning.screen import Screen
 from prep.cleaning.stats import gather_stats
-from prep.cleaning.writing import Survey, take_survey, write_map, written_files
+from prep.cleaning.writing import SourceSurvey, take_survey, write_map, written_files
 from prep.engine.executor import run_remaining
 from prep.engine.job import Job, Target
 from prep.engine.phases import Map, OrderedUnit, Outcome, Position
@@ -33,13 +32,13 @@ class Cleaner:
     skip_bad: bool
 
     @functools.cached_property
-    def scanned(self) -> tuple[ScannedParts, Survey]:
+    def scanned(self) -> tuple[ScannedParts, SourceSurvey]:
         parts = ScannedParts(self.stage)
         return parts, take_survey(parts, self.screen.corpus, self.skip_bad, warn=False)
 
-    def scan(self, pieces: Pieces | None = None) -> Map[Any]:
-        pieces = pieces or functools.partial(self.screen.corpus.units, Position())
-        return scan_map(self.stage, self.screen, pieces, self.skip_bad)
+    def scan(self, source_units: SourceUnits | None = None) -> Map[Any]:
+        source_units = source_units or functools.partial(self.screen.corpus.units, Position())
+        return scan_map(self.stage, self.screen, source_units, self.skip_bad)
 
     def sort(self) -> Map[Any]:
         return sort_map(self.scanned[0], self.screen.method) if self.screen.method else _NOTHING
@@ -89,7 +88,7 @@ def estimate_funnel(job: Job, target: Target, screen: Screen, skip_bad: bool) ->
 
 
 def _sample(corpus: Corpus) -> list[OrderedUnit[Rows]]:
-    """Choose the first batch of pieces at even distances. Where pieces are few, take more batches of each."""
+    """Choose the first batch of units at even distances. Where units are few, take more batches of each."""
     wanted, start, chosen = [corpus.size * (2 * n + 1) // (2 * _SAMPLES) for n in range(_SAMPLES)], 0, []
     for number, group in enumerate(corpus.groups):
         size = sum(corpus.files[file].size for file in group)

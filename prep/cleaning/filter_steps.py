@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from prep.cleaning.filters import EMPTY, OFF, Filter, load_filter
-from prep.cleaning.steps import Documents, Step, Verdict
+from prep.cleaning.steps import DocumentBatch, Step, Verdict
 from prep.core.arrays import Array
 from prep.core.errors import SettingsError, one_line
 from prep.core.user_code import describe_error
@@ -18,11 +18,11 @@ from prep.text.batch import Batch
 
 def filter_step(name: str, keys: Filter) -> Step:
     """Make the Step of a built-in filter. A document is removed by the first rule that it breaks."""
-    trial = keys.measure(Documents(Batch(string_array([""]), 0)))  # tells the rules, and whether it edits
+    trial = keys.measure(DocumentBatch(Batch(string_array([""]), 0)))  # tells the rules, and whether it edits
     limits = {rule: rule == EMPTY or getattr(keys, rule) for rule in trial.figures}
     limits = {rule: limit for rule, limit in limits.items() if limit is not False and limit != OFF}
 
-    def judge(documents: Documents) -> Verdict:
+    def judge(documents: DocumentBatch) -> Verdict:
         figures, texts = keys.measure(documents)
         first = np.zeros(len(documents.rows), np.uint16)
         for number, (rule, limit) in reversed(list(enumerate(limits.items(), 1))):
@@ -37,7 +37,7 @@ def function_step(reference: str) -> Step:
     """Make the Step of a user's function, which takes a RecordBatch and returns True for each row to keep."""
     function = load_filter(reference)
 
-    def judge(documents: Documents) -> Verdict:
+    def judge(documents: DocumentBatch) -> Verdict:
         batch = documents.columns
         try:
             answer = function(batch)

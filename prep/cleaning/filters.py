@@ -18,7 +18,7 @@ from prep.stores.files import Input
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from prep.cleaning.steps import Documents
+    from prep.cleaning.steps import DocumentBatch
     from prep.core.arrays import Array
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Measured(NamedTuple):
 
 
 class Filter(Protocol):
-    def measure(self, documents: "Documents") -> Measured: ...
+    def measure(self, documents: "DocumentBatch") -> Measured: ...
 
 
 def _or_off(parse: Parser) -> Parser:
@@ -88,7 +88,7 @@ class GopherQuality:
     min_alphabetic_words: Limit = key(0.8, SHARE, "Lowest share of words and punctuation that hold a letter.")
     min_stop_words: Limit = key(2, COUNT, "How many of the, be, to, of, and, that, have and with must occur.")
 
-    def measure(self, documents: "Documents") -> Measured:
+    def measure(self, documents: "DocumentBatch") -> Measured:
         from prep.cleaning.counting.counts import count_quality
 
         found = count_quality(documents.tagged, whole(self.min_stop_words))
@@ -130,7 +130,7 @@ class GopherRepetition:
     max_repeated_9grams: Limit = key(0.11, SHARE, _REPEATED.format(9))
     max_repeated_10grams: Limit = key(0.1, SHARE, _REPEATED.format(10))
 
-    def measure(self, documents: "Documents") -> Measured:
+    def measure(self, documents: "DocumentBatch") -> Measured:
         from prep.cleaning.counting.counts import count_repetition
 
         found = count_repetition(documents.tagged)
@@ -159,7 +159,7 @@ class C4:
     curly_bracket: bool = key(True, flag, "Remove documents with an opening curly bracket in a sentence.")
     min_sentences: Limit = key(5, COUNT, "Fewest sentences in the lines that remain.")
 
-    def measure(self, documents: "Documents") -> Measured:
+    def measure(self, documents: "DocumentBatch") -> Measured:
         from prep.cleaning.counting.c4 import LineRules, edit_lines
 
         texts = documents.tagged
@@ -178,7 +178,7 @@ class FineWeb:
     max_repeated_line_chars: Limit = key(0.01, SHARE, "Highest share of characters in repeated lines.")
     max_newlines_per_word: Limit = key(0.3, RATIO, "Most line breaks per word.")
 
-    def measure(self, documents: "Documents") -> Measured:
+    def measure(self, documents: "DocumentBatch") -> Measured:
         from prep.cleaning.counting.counts import count_fineweb
 
         found = count_fineweb(documents.tagged, self.short_line_length)

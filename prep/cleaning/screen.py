@@ -14,7 +14,7 @@ from prep.cleaning.chats import Record, chat_texts, comparable, exact_forms, rea
 from prep.cleaning.contamination.index import CONTAMINATION, Index
 from prep.cleaning.minhash import Keys, Method
 from prep.cleaning.schema import source_metadata
-from prep.cleaning.steps import Documents, Step, rows_of, run_steps
+from prep.cleaning.steps import DocumentBatch, Step, rows_of, run_steps
 from prep.cleaning.words import word_hashes
 from prep.core.arrays import Array
 from prep.core.errors import InputError
@@ -110,16 +110,15 @@ class Screen:
         if not len(read := np.flatnonzero(codes == PASSED)):
             return done
         if len(read) < len(codes):
-            batch = replace(
-                batch, texts=batch.texts.take(as_arrow(read)), columns=rows_of(batch.columns, read)
-            )
+            texts = batch.texts.take(as_arrow(read))
+            batch = replace(batch, texts=texts, columns=rows_of(batch.columns, read))
         if chats := read_chats(batch.texts) if batch.records else []:
             batch = replace(batch, texts=chat_texts(chats))
         table["size"][read] = text_bytes(batch.texts).sizes
         if any(step.reason != CONTAMINATION for step in self.steps):
             done.unspaced = unspaced_rows(batch.texts)
 
-        verdict = run_steps(self.steps, documents := Documents(batch))
+        verdict = run_steps(self.steps, documents := DocumentBatch(batch))
         table["code"][read] = np.where(verdict.rules, verdict.rules + (FIRST_RULE - 1), PASSED)
         for name, values in verdict.columns.items():
             table[name][read] = values
@@ -203,10 +202,8 @@ def _regrouped(batches: Sequence[Batch]) -> Iterator[tuple[Batch, Array]]:
         for start in range(0, len(codes), _BATCH_ROWS):
             rows = slice(start, start + _BATCH_ROWS)
             own = None if columns is None else columns[rows]
-            yield (
-                Batch(texts[rows], 0, records=first.records, columns=own, text_column=first.text_column),
-                codes[rows],
-            )
+            batch = Batch(texts[rows], 0, records=first.records, columns=own, text_column=first.text_column)
+            yield batch, codes[rows]
 
 
 def _codes(batch: Batch) -> Array:
@@ -250,7 +247,7 @@ def excerpt(text: bytes, at: int = 0) -> str:
 def _place_of(item: str, text: bytes) -> int:
     """Return the offset at which a text quotes some words of a benchmark's item, or 0."""
     words = re.findall(rb"[a-z0-9\x80-\xff]+", item.encode().lower())
-    lowered = text[:SEARCHED_BYTES].lower()
+    lowered = text.lower()
     for start in range(0, len(words), _ANCHOR_WORDS):
         if found := re.search(rb"[\W_]+".join(words[start : start + _ANCHOR_WORDS]), lowered):
             return found.start()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from prep.cleaning.duplicates import sorted_by_key
-from prep.cleaning.parts import Lookup, ScannedParts
+from prep.cleaning.scan import Lookup, ScannedParts
 from prep.cleaning.screen import (
     BAD_ROW,
     EXAMPLES,
@@ -21,19 +21,16 @@ from prep.cleaning.screen import (
     Screen,
     excerpt,
 )
-from prep.cleaning.writing import Survey, duplicates_in
+from prep.cleaning.writing import SourceSurvey, duplicates_in
 from prep.core.arrays import Array
 
 _PAIRS, _CLUSTERS = 6, 10
 
 
-def gather_stats(parts: ScannedParts, screen: Screen, survey: Survey) -> dict[str, Any]:
+def gather_stats(parts: ScannedParts, screen: Screen, survey: SourceSurvey) -> dict[str, Any]:
     reasons = [*screen.reasons, (screen.method.reason if screen.method else "", None)]
-    documents, sizes, duplicate_code = (
-        np.zeros(len(reasons), int),
-        np.zeros(len(reasons), int),
-        len(reasons) - 1,
-    )
+    documents, sizes = np.zeros((2, len(reasons)), int)
+    duplicate_code = len(reasons) - 1
     examples, kept_bytes, empty, unspaced = dict[int, list[dict[str, Any]]](), 0, 0, 0
     for part in parts:
         table, notes = part.array("table", ROW), part.notes()
@@ -91,7 +88,7 @@ def _benchmarks(parts: ScannedParts, screen: Screen) -> list[dict[str, Any]]:
     return [{**each, "found": count} for each, count in zip(listed, found, strict=True)]
 
 
-def _duplicates(parts: ScannedParts, screen: Screen, survey: Survey) -> dict[str, Any]:
+def _duplicates(parts: ScannedParts, screen: Screen, survey: SourceSurvey) -> dict[str, Any]:
     pairs: list[tuple[Any, ...]] = []
 
     def counts() -> Iterator[Array]:

@@ -37,12 +37,12 @@ class Step:
     reason: str
     rules: Sequence[str | None]
     """With the reason, they name the lines of the funnel, and the cause in the record of removed rows."""
-    judge: Callable[["Documents"], Verdict]
+    judge: Callable[["DocumentBatch"], Verdict]
     """It is called on several threads at once, and with at least one document."""
     edits: bool = False
 
 
-class Documents:
+class DocumentBatch:
     """The rows of a batch that no Step has removed. A form of them is made when asked for, and serves later Steps."""
 
     def __init__(self, batch: Batch) -> None:
@@ -103,7 +103,7 @@ def rows_of(table: pa.Table, rows: Array) -> pa.Table:
     return table if len(rows) == len(table) else take_rows(table, as_arrow(rows))
 
 
-def run_steps(steps: Sequence[Step], documents: Documents) -> Verdict:
+def run_steps(steps: Sequence[Step], documents: DocumentBatch) -> Verdict:
     """Run Steps in order, each on what the others left. The rules of the joint verdict are numbered through."""
     rules, earlier = np.zeros(len(documents.rows), np.uint16), 0
     columns, found, given = dict[str, Array](), [np.empty(0, np.int64)], documents.rows

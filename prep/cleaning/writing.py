@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from prep.cleaning.contamination.index import CONTAMINATION
-from prep.cleaning.parts import ScannedPart, ScannedParts
+from prep.cleaning.scan import ScannedPart, ScannedParts
 from prep.cleaning.schema import KeptColumns, kept_columns
 from prep.cleaning.screen import PASSED, ROW, Screen
 from prep.cleaning.steps import rows_of
@@ -28,7 +28,7 @@ from prep.text.writer import ParquetWriter, write_empty
 
 
 @dataclass(frozen=True)
-class Survey:
+class SourceSurvey:
     """Where each row came from, which rows were bad, and which columns there are."""
 
     names: list[str]
@@ -48,7 +48,7 @@ class Survey:
         return f"{self.names[file]}, row {file_row:,}"
 
 
-def take_survey(parts: ScannedParts, corpus: Corpus, skip_bad: bool, warn: bool = True) -> Survey:
+def take_survey(parts: ScannedParts, corpus: Corpus, skip_bad: bool, warn: bool = True) -> SourceSurvey:
     """Read the notes of all parts. Raise at a bad row, unless `skip_bad`: an earlier attempt may have skipped it."""
     reading, schemas, stretches = RowCounts(), dict[str, None](), list[tuple[int, int, int]]()
     row, following = 0, (-1, 0)
@@ -66,7 +66,7 @@ def take_survey(parts: ScannedParts, corpus: Corpus, skip_bad: bool, warn: bool 
             row, following = row + rows, (file, first + rows)
     stored = [pa.ipc.read_schema(pa.py_buffer(base64.b64decode(each))) for each in schemas]
     columns = kept_columns(stored, corpus.options.chats)
-    return Survey(_names(corpus), np.array(stretches, np.int64).reshape(-1, 3), reading, columns)
+    return SourceSurvey(_names(corpus), np.array(stretches, np.int64).reshape(-1, 3), reading, columns)
 
 
 def _names(corpus: Corpus) -> list[str]:
@@ -100,7 +100,7 @@ def duplicates_in(part: ScannedPart, screen: Screen) -> Array:
     return np.asarray(part.decisions()["kept_row"] != part.start + np.arange(part.rows))
 
 
-def write_map(parts: ScannedParts, screen: Screen, survey: Survey) -> Map[ScannedPart]:
+def write_map(parts: ScannedParts, screen: Screen, survey: SourceSurvey) -> Map[ScannedPart]:
     digits = max(5, len(str(len(parts))))
 
     def unit(part: ScannedPart) -> Unit[ScannedPart]:
@@ -116,7 +116,7 @@ def write_map(parts: ScannedParts, screen: Screen, survey: Survey) -> Map[Scanne
     return Map(lambda: map(unit, parts), write, total=len(parts), label="Writing")
 
 
-def written_files(stage: Stage, survey: Survey) -> list[FileEntry]:
+def written_files(stage: Stage, survey: SourceSurvey) -> list[FileEntry]:
     """List the units' files. A folder without rows gets an empty file, so that its glob still loads."""
     files = []
     for folder, columns in ("removed", REMOVED), ("kept", survey.columns.schema):
@@ -125,7 +125,7 @@ def written_files(stage: Stage, survey: Survey) -> list[FileEntry]:
     return files
 
 
-def _write_part(stage: Stage, stem: str, part: ScannedPart, screen: Screen, survey: Survey) -> None:
+def _write_part(stage: Stage, stem: str, part: ScannedPart, screen: Screen, survey: SourceSurvey) -> None:
     table, duplicate, common = part.array("table", ROW), duplicates_in(part, screen), survey.columns
     passed, done = np.flatnonzero(table["code"] == PASSED), 0
     with ParquetWriter(stage, f"kept/{stem}", common.schema.metadata) as writer:
@@ -138,7 +138,9 @@ def _write_part(stage: Stage, stem: str, part: ScannedPart, screen: Screen, surv
         writer.write_table(_record(part, screen, survey, table, duplicate))
 
 
-def _record(part: ScannedPart, screen: Screen, survey: Survey, table: Array, duplicate: Array) -> pa.Table:
+def _record(
+    part: ScannedPart, screen: Screen, survey: SourceSurvey, table: Array, duplicate: Array
+) -> pa.Table:
     removed = np.flatnonzero(duplicate | (table["code"] != PASSED))
     table, duplicate, rows = table[removed], duplicate[removed], part.start + removed
     reasons, rules = map(list, zip(*screen.reasons, strict=True))

@@ -1,4 +1,4 @@
-"""Documents for the tests of clean, and their similarity worked out without prep."""
+"""DocumentBatch for the tests of clean, and their similarity worked out without prep."""
 
 import random
 from pathlib import Path
@@ -11,7 +11,7 @@ import prep
 from prep.cleaning import scan
 from prep.cleaning.filter_steps import filter_step, function_step
 from prep.cleaning.filters import FILTERS
-from prep.cleaning.steps import Documents, run_steps
+from prep.cleaning.steps import DocumentBatch, run_steps
 from prep.core.settings import parse_settings
 from prep.text import corpus
 from prep.text.batch import Batch
@@ -86,6 +86,6 @@ def filters(*names, **keys):
 
 def judged(steps, given):
     """Return for each row the reason and the rule that removed it, or None, and the texts that are kept."""
-    documents = Documents(given if isinstance(given, Batch) else batch(given))
+    documents = DocumentBatch(given if isinstance(given, Batch) else batch(given))
     rules = [None, *((step.reason, rule) for step in steps for rule in step.rules)]
     return [rules[number] for number in run_steps(steps, documents).rules], documents.texts

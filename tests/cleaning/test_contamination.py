@@ -13,7 +13,7 @@ from prep.cleaning.contamination import index as indexing
 from prep.cleaning.contamination import table
 from prep.cleaning.contamination.index import build_index
 from prep.cleaning.contamination.items import Items
-from prep.cleaning.steps import Documents
+from prep.cleaning.steps import DocumentBatch
 from prep.core.errors import InputError
 from tests.cleaning.made import batch
 
@@ -27,7 +27,7 @@ def index_of(items):
 
 
 def match(index, documents):
-    verdict = index.step.judge(Documents(batch(documents)))
+    verdict = index.step.judge(DocumentBatch(batch(documents)))
     found = *verdict.columns.values(), verdict.found
     assert [each.dtype for each in found] == [np.int64, np.float32, np.int64]
     assert verdict.rules.tolist() == (found[0] >= 0).tolist()

@@ -1,4 +1,5 @@
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -170,6 +171,22 @@ def test_a_huge_cluster_takes_one_comparison_for_each_member(small_units, monkey
     made = clean(dedup="near")
     assert duplicates() == dict.fromkeys(range(1, 1500), 0) and len(compared) == 999
     assert [each["documents"] for each in made.stats["duplicates"]["largest"]] == [1500]
+
+
+def test_the_serial_phase_compares_no_texts_unless_a_candidate_is_itself_a_duplicate(
+    small_units, monkeypatch
+):
+    rng, decide = random.Random(0), confirm._decisions
+    originals = [page(rng) for _ in range(100)]
+    write_jsonl("in/rows.jsonl", [*originals, *(edited(rng, text, 0.95) for text in originals * 2)])
+
+    def without_comparing(*arguments):
+        with mock.patch.object(confirm, "jaccard", side_effect=AssertionError):
+            return decide(*arguments)
+
+    monkeypatch.setattr(confirm, "_decisions", without_comparing)
+    clean(dedup="near")
+    assert duplicates() == {row: row % 100 for row in range(100, 300)}
 
 
 def test_the_bytes_do_not_depend_on_how_much_is_sorted_at_once(small_units, monkeypatch):

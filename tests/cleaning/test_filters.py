@@ -2,17 +2,28 @@
 
 import inspect
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from importlib.metadata import metadata
 from pydoc_data.topics import topics
 
 import numpy as np
+import pyarrow.compute as pc
 import pytest
 
-from prep.cleaning.filters import FILTERS, OFF, GopherQuality
+from prep.cleaning.filter_steps import filter_step
+from prep.cleaning.filters import (
+    COUNT,
+    FILTERS,
+    OFF,
+    GopherQuality,
+    Limit,
+    Measured,
+    filter_name,
+    with_filter_keys,
+)
 from prep.cleaning.screen import unspaced_rows
 from prep.core.errors import SettingsError
-from prep.core.settings import as_plain, parse_settings
+from prep.core.settings import as_plain, key, parse_settings
 from prep.text.batch import Batch
 from tests.cleaning.made import batch, clean, filters, judged, kept
 from tests.cleaning.plain import split_words
@@ -166,6 +177,23 @@ def test_a_rule_that_is_off_stays_off_when_its_record_is_read_back(settings_type
     values = {each.name: False for each in fields(settings_type) if each.name != "short_line_length"}
     keys = parse_settings(settings_type, values)
     assert parse_settings(settings_type, as_plain(keys)) == keys != settings_type()
+
+
+@dataclass(frozen=True)
+class Length:
+    min_chars: Limit = key(2, COUNT, "Fewest characters.")
+    max_chars: Limit = key(3, COUNT, "Most characters.")
+
+    def measure(self, documents):
+        lengths = pc.utf8_length(documents.texts).to_numpy()
+        return Measured({"min_chars": lengths, "max_chars": lengths})
+
+
+def test_one_entry_gives_a_new_filter_its_keys_and_its_step(monkeypatch):
+    monkeypatch.setitem(FILTERS, "length", Length)
+    settings = dataclass(with_filter_keys(type("Settings", (), {})))
+    step = filter_step(filter_name("length"), parse_settings(settings, {"length": {"max_chars": 4}}).length)
+    assert reasons([step], ["a", "abcd", "abcde"]) == ["min_chars", None, "max_chars"]
 
 
 def test_a_percentage_is_not_taken_for_a_share():

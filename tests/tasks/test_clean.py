@@ -14,13 +14,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from prep.cleaning import duplicates as deciding
-from prep.cleaning import parts, scan, screen, writing
+from prep.cleaning import scan, screen, writing
 from prep.cli.main import main
-from prep.core.errors import InputError, OutputError, SettingsError
+from prep.core.errors import Damaged, InputError, OutputError, SettingsError
 from prep.engine.manifest import Manifest
 from prep.inspection.format import FoundFile
 from prep.inspection.rows import FILTERED_TEXT
 from prep.tasks.clean import TASK
+from prep.text.corpus import Corpus
 from prep.text.readers import plain
 from prep.tracking.report import render
 from tests.cleaning.made import (  # noqa: F401
@@ -299,10 +300,10 @@ def interrupt(monkeypatch, owner, name, calls):
 @pytest.mark.parametrize(
     "owner, name",
     [
-        (parts.ScanWriter, "close"),
+        (scan.ScanWriter, "close"),
         (deciding, "_neighbours"),
         (deciding, "_pairs"),
-        (parts.ScannedPart, "store_decisions"),
+        (scan.ScannedPart, "store_decisions"),
         (writing, "_write_part"),
     ],
 )
@@ -318,7 +319,7 @@ def test_an_interrupted_job_keeps_its_parts_and_ends_with_the_same_bytes(
 
 
 def test_a_part_that_a_power_cut_damaged_is_noticed(source, monkeypatch):
-    interrupt(monkeypatch, parts.ScannedPart, "store_decisions", 0)
+    interrupt(monkeypatch, scan.ScannedPart, "store_decisions", 0)
     victim = max(Path("out/.prep/clean").glob("*@*"), key=lambda path: b"text" in path.read_bytes()[:200])
     shutil.copy2(victim, "times")
     with open(victim, "r+b") as file:
@@ -329,6 +330,29 @@ def test_a_part_that_a_power_cut_damaged_is_noticed(source, monkeypatch):
         clean(dedup="near")
     clean(dedup="near"), clean(out="one", dedup="near")
     assert contents("out") == contents("one")
+
+
+def test_files_that_rest_on_a_damaged_part_are_written_again(source, monkeypatch):
+    write = writing._write_part
+
+    def write_until_damage_shows(stage, stem, *rest):
+        if stem == "part-00005":
+            raise Damaged
+        write(stage, stem, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(OutputError, match="damaged"):
+        patch.setattr(scan.Lookup, "sketch", lambda self, row: random.randbytes(128))
+        patch.setattr(writing, "_write_part", write_until_damage_shows)
+        clean(dedup="near")
+    clean(dedup="near"), clean(out="one", dedup="near")
+    assert contents("out") == contents("one")
+
+
+def test_the_source_is_listed_once(source, monkeypatch):
+    listings, units = [], Corpus.units
+    monkeypatch.setattr(Corpus, "units", lambda self, start: listings.append(start) or units(self, start))
+    clean(dedup="near")
+    assert len(listings) == 1
 
 
 def test_a_long_text_file_is_one_document_up_to_a_limit(monkeypatch):

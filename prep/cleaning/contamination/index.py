@@ -19,7 +19,7 @@ from prep.cleaning.contamination.table import (
     gram_hashes,
     joined,
 )
-from prep.cleaning.steps import Documents, Step, Verdict
+from prep.cleaning.steps import DocumentBatch, Step, Verdict
 from prep.cleaning.words import STEP, WORD_MASK, word_hashes
 from prep.core.arrays import Array
 from prep.core.errors import InputError
@@ -137,7 +137,7 @@ class Index:
     def step(self) -> Step:
         return Step(CONTAMINATION, [None], self._judge)
 
-    def _judge(self, documents: Documents) -> Verdict:
+    def _judge(self, documents: DocumentBatch) -> Verdict:
         """Give each document the `item` that it covers best, the first on a tie, and that item's `coverage`."""
         words = documents.words
         items, covered, found = self._search(words)
