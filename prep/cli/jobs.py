@@ -366,9 +366,11 @@ def _reads(step: Request, other: Request) -> bool:
     """Tell whether a path in a step's settings is inside another step's output, or contains it."""
     if not isinstance(other.task, Task):
         return False
-    out, paths = Path(other.out), (Path(text) for _, text in texts_in(as_plain(step.settings)))
-    return any(
-        (path if other.job.url else path.absolute()).is_relative_to(out) or out.is_relative_to(path)
-        for path in paths
-        if len(path.parts) > 1
-    )
+    # Both sides are without secrets. A URL compares as a path does, by its parts.
+    out = Path(other.job.location.removeprefix("file://"))
+    for _, text in texts_in(as_plain(step.settings)):
+        path = Path(text.removeprefix("file://"))
+        whole = path if "://" in text else path.absolute()
+        if len(path.parts) > 1 and (whole.is_relative_to(out) or out.is_relative_to(path)):
+            return True
+    return False

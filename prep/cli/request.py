@@ -91,7 +91,7 @@ class Request:
     @property
     def out(self) -> str:
         """The output folder as a value for `out`. A URL keeps its login."""
-        return str(self.common.out if self.job.url else self.job.out)
+        return self.job.output.store.location
 
     @property
     def writes(self) -> bool:
@@ -145,16 +145,16 @@ def parse_request(values: dict[str, Any]) -> Request:
     for reference in common.plugins:
         find_task(reference)
     typed = {} if values["task"] in NAMES else _typed_for_plugin(task, settings, values)
-    out = Path(
+    out = (
         common.out or (isinstance(task, Task) and task.default_out(settings)) or _default_out(task, settings)
-    ).absolute()
+    )
     workers = common.workers or common.layout.cpus()
     revisions = Revisions(task.corrections if isinstance(task, Task) else ())
-    job = Job(task.name, out, workers, common.force, common.layout, revisions, typed=typed)
+    job = Job(task.name, Path(out).absolute(), workers, common.force, common.layout, revisions, typed=typed)
     if common.staging and "://" in common.staging:
         raise SettingsError("staging must be a folder on a file system, not a URL.")
-    if common.out and "://" in common.out:
-        job = staged(job, common.out, Path(common.staging or "outputs/.staging").absolute())
+    if "://" in out:
+        job = staged(job, out, Path(common.staging or "outputs/.staging").absolute())
     return Request(task, settings, common, job, values)
 
 
@@ -187,9 +187,9 @@ def _typed_for_plugin(task: Command[Any], settings: Any, values: Mapping[str, An
     )
 
 
-def _default_out(task: Command[Any], settings: Any) -> Path:
+def _default_out(task: Command[Any], settings: Any) -> str:
     mark = digest(portable([chosen(settings, Role.IDENTITY), chosen(settings, Role.SELECTION)]))[:8]
-    return Path.cwd() / "outputs" / task.name / f"{slug(task.label(settings)) or task.name}-{mark}"
+    return f"outputs/{task.name}/{slug(task.label(settings)) or task.name}-{mark}"
 
 
 def _unknown(values: Mapping[str, Any], known: set[str], prefix: str = "") -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Finds and loads the tasks that are not part of prep: entry points, and `package.module:TASK`."""
+"""Tasks that are not part of prep: loads them by entry point or as `package.module:TASK`, and names their mistakes."""
 
 import contextlib
 import fnmatch
@@ -7,8 +7,8 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields, is_dataclass, replace
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,8 +17,8 @@ from prep.core.errors import InputError, InputUnavailable, PrepError, SettingsEr
 from prep.core.names import natural_key, printable, some
 from prep.core.settings import Key
 from prep.core.user_code import REFERENCE, describe_error, import_attribute, search_working_folder
-from prep.engine.manifest import SUFFIX
-from prep.engine.phases import Unit, Units
+from prep.engine.manifest import SUFFIX, FileEntry
+from prep.engine.phases import Feed, Fold, Map, OrderedUnit, Phase, Position, Unit
 from prep.engine.plan import Job, Outcome, Plan, Target, collect_units
 from prep.engine.stage import Stage
 from prep.stores.files import Input
@@ -27,7 +27,7 @@ from prep.tasks.task import Command, Query, Task
 GROUP = "prep.tasks"
 _NAME = re.compile(r"[A-Za-z_][\w-]*", re.ASCII)
 RESERVED_KEYS = {
-    *("out", "force", "dry_run", "workers", "vars", "plugins", "layout", "tracking"),
+    *("out", "staging", "force", "dry_run", "workers", "vars", "plugins", "layout", "tracking"),
     *("task", "experiment", "hydra", "defaults", "listed"),
 }
 """The keys of every task, and the names that composing a config takes."""
@@ -126,7 +126,7 @@ def _parsed_default(key: Key) -> Any:
 
 
 def checked(task: Task[Any]) -> Task[Any]:
-    """Return the task with checks around its plan, its units and its last step."""
+    """Return the task with checks around its plan and its phases, so that no mistake spoils an artifact."""
     return replace(task, label=partial(_label, task), plan=partial(_plan, task))
 
 
@@ -147,18 +147,13 @@ def _plan(task: Task[Any], settings: Any, job: Job) -> Plan:
     plan = task.plan(settings, job)
     if fault := next(_plan_faults(plan), None):
         raise _mistake(task.name, fault)
-
-    def wrap(units: Units[Any]) -> Units[Any]:
-        if not callable(units.source):
-            raise _mistake(task.name, "the source of Units must be a function, such as lambda: units")
-        run = units.run and partial(_run, units, plan.finish is collect_units)
-        return replace(units, source=partial(_source, task.name, units), run=run)
-
+    checks = _PhaseChecks(task.name, is_summed=plan.finish is collect_units)
     if isinstance(plan.units, Mapping):
-        units: Any = {name: wrap(each) for name, each in plan.units.items()}
+        units: Any = {name: checks.map(each) for name, each in plan.units.items()}
     else:
-        units = plan.units and wrap(plan.units)
-    return replace(plan, finish=partial(_finish, plan), units=units)
+        units = plan.units and checks.map(plan.units)
+    phases = [partial(checks.phase, make) for make in plan.phases]
+    return replace(plan, finish=partial(checks.finish, plan), units=units, phases=phases)
 
 
 def _plan_faults(plan: Any) -> Iterator[str]:
@@ -166,8 +161,10 @@ def _plan_faults(plan: Any) -> Iterator[str]:
         yield f"plan returned {type(plan).__name__}, not a Plan"
     if not _is_list_of(plan.targets, Target):
         yield "Plan takes a list of targets, as in Plan([target], ...)"
-    if not isinstance(plan.units, Units | Mapping | None) or not callable(plan.finish):
-        yield "Plan takes its units as units=Units(source, run)"
+    if not isinstance(plan.units, Map | Mapping | None) or not callable(plan.finish):
+        yield "Plan takes its units as units=Map(source, run), or as phases=[...]"
+    if not (isinstance(plan.phases, Sequence) and all(map(callable, plan.phases))):
+        yield "the phases of a Plan must be a list of functions, such as [lambda stages: Map(source, run)]"
     for target in plan.targets:
         if not _is_list_of(target.inputs, Input):
             yield "the inputs of a Target must be a list of Input, such as [Input.of_file(path)]"
@@ -181,49 +178,129 @@ def _plan_faults(plan: Any) -> Iterator[str]:
                 )
 
 
-def _is_list_of(items: Any, kind: type) -> bool:
-    return isinstance(items, Sequence) and all(isinstance(each, kind) for each in items)
+@dataclass(frozen=True)
+class _PhaseChecks:
+    """Wraps a plugin's phases. Faulty work is refused before it is journaled: corrected code would not redo it."""
 
+    task: str
+    is_summed: bool
+    """Whether the plan has no `finish`, so that the results are added up."""
 
-def _source(task: str, units: Units[Any]) -> Iterator[Unit[Any]]:
-    for unit in units.source():
-        if not isinstance(unit, Unit) or not isinstance(unit.key, str):
-            raise _mistake(task, "the source of Units must yield Unit(key, item), with a str as the key")
-        yield unit
-
-
-def _run(units: Units[Any], summed: bool, stage: Stage, item: Any) -> Any:
-    """Run a unit, and refuse a faulty one before it is journaled: corrected code would not run it again."""
-    assert units.run
-    with stage.created_by_this_thread() as names:
-        result = units.run(stage, item)
-    if lost := [name for name in names if stage.finished(name) is None]:
-        raise _mistake(stage.job.task, f"a unit created {some(lost)} but did not call stage.keep(file)")
-    try:
-        json.dumps(result)
-    except (TypeError, ValueError) as error:
-        raise _mistake(stage.job.task, f"a unit must return JSON data. {error}") from error
-    is_counts = isinstance(result, dict) and all(isinstance(each, int | float) for each in result.values())
-    if summed and result is not None and not is_counts:
-        raise _mistake(
-            stage.job.task,
-            'a unit must return None or a dict of numbers, such as {"rows": 3}, unless the Plan has a finish',
+    def phase(self, make: Callable[[Sequence[Stage]], Phase], stages: Sequence[Stage]) -> Phase:
+        phase, taken = make(stages), frozenset(stages[0].unit_results)
+        self._require(
+            isinstance(phase, Map | Fold), f"a phase returned {type(phase).__name__}, not a Map or a Fold"
         )
-    return result
+        return self.map(phase, taken) if isinstance(phase, Map) else self._fold(phase, taken, len(stages))
 
+    def map(self, phase: Map[Any], taken: Container[str] = ()) -> Map[Any]:
+        self._require(callable(phase.source), "the source of a Map must be a function, such as lambda: units")
+        self._require(
+            callable(phase.run or phase.run_many), "a Map needs a function that does a unit: Map(source, run)"
+        )
 
-def _finish(plan: Plan, stages: Sequence[Stage]) -> Sequence[Outcome]:
-    outcomes, task = plan.finish(stages), stages[0].job.task
-    if not _is_list_of(outcomes, Outcome) or len(outcomes) != len(stages):
-        raise _mistake(task, "finish must return a list with one Outcome for each stage")
-    for stage, outcome in zip(stages, outcomes, strict=True):
-        if missing := set(stage.target.files).difference(entry.path for entry in outcome.files):
-            raise _mistake(
-                task,
-                f"Target.files names {some(sorted(missing))}, which the finished artifact would lack. "
+        def source() -> Iterator[Unit[Any]]:
+            for unit in phase.source():
+                is_unit = isinstance(unit, Unit) and isinstance(unit.key, str)
+                self._require(
+                    is_unit, "the source of a Map must yield Unit(key, item), with a str as the key"
+                )
+                self._require_new(unit.key, taken)
+                yield unit
+
+        def run(stage: Stage, item: Any) -> Any:
+            assert phase.run
+            with stage.created_by_this_thread() as names:
+                result = phase.run(stage, item)
+            lost = [name for name in names if stage.finished(name) is None]
+            self._require(not lost, f"a unit created {some(lost)} but did not call stage.keep(file)")
+            self._require_json(result, "a unit must return JSON data")
+            is_counts = isinstance(result, dict) and all(isinstance(n, int | float) for n in result.values())
+            self._require(
+                is_counts or result is None or not self.is_summed,
+                'a unit must return None or a dict of numbers, such as {"rows": 3}, unless the Plan has a finish',
+            )
+            return result
+
+        return replace(phase, source=source, run=phase.run and run)
+
+    def _fold(self, phase: Fold[Any, Any], taken: Container[str], stages: int) -> Fold[Any, Any]:
+        is_whole = isinstance(phase.key, str) and all(map(callable, [phase.source, phase.run, phase.consume]))
+        self._require(is_whole, "a Fold takes a str and three functions: Fold(key, source, run, consume)")
+        self._require_new(phase.key, taken)
+
+        def source(start: Position) -> Iterator[OrderedUnit[Any]]:
+            last = None
+            for unit in phase.source(start):
+                self._require(
+                    isinstance(unit, OrderedUnit)
+                    and isinstance(unit.position, Position)
+                    and callable(unit.batches),
+                    "the source of a Fold must yield OrderedUnit(Position(...), source_bytes, a function)",
+                )
+                # Otherwise a resumed job would take some batches twice, and ranks would confuse their results.
+                self._require(
+                    unit.position >= start and (last is None or unit.position[:2] > last),
+                    "the source of a Fold must begin at the position that it is given, and its positions must rise",
+                )
+                last = unit.position[:2]
+                yield replace(unit, batches=partial(batches, unit))
+
+        def batches(unit: OrderedUnit[Any]) -> Iterator[Callable[[], Any]]:
+            for batch in unit.batches():
+                self._require(
+                    callable(batch), "the batches of an OrderedUnit must each be a function that reads one"
+                )
+                yield batch
+
+        def store(result: Any) -> tuple[Any, dict[str, Any]]:
+            data, arrays = phase.store(result)
+            self._require_json(
+                data, "ranks store a Fold's results, so these must be JSON data, or it needs `store`"
+            )
+            return data, arrays
+
+        def consume(feed: Feed) -> Sequence[Outcome]:
+            return self._outcomes("consume", phase.consume(feed), stages)
+
+        return replace(phase, source=source, store=store, consume=consume)
+
+    def finish(self, plan: Plan, stages: Sequence[Stage]) -> Sequence[Outcome]:
+        outcomes = self._outcomes("finish", plan.finish(stages), len(stages))
+        for stage, outcome in zip(stages, outcomes, strict=True):
+            missing = sorted(set(stage.target.files).difference(entry.path for entry in outcome.files))
+            self._require(
+                not missing,
+                f"Target.files names {some(missing)}, which the finished artifact would lack. "
                 "Keep each file and list it in the Outcome, or use Target.patterns for optional files",
             )
-    return outcomes
+        return outcomes
+
+    def _outcomes(self, function: str, outcomes: Sequence[Outcome], stages: int) -> Sequence[Outcome]:
+        is_complete = _is_list_of(outcomes, Outcome) and len(outcomes) == stages
+        self._require(is_complete, f"{function} must return a list with one Outcome for each stage")
+        for outcome in outcomes:
+            is_typed = _is_list_of(outcome.files, FileEntry) and isinstance(outcome.stats, dict)
+            self._require(is_typed, "an Outcome takes a list of the entries of kept files, and a dict")
+            self._require_json(outcome.stats, "the stats of an Outcome must be JSON data")
+        return outcomes
+
+    def _require(self, condition: bool, what: str) -> None:
+        if not condition:
+            raise _mistake(self.task, what)
+
+    def _require_new(self, key: str, taken: Container[str]) -> None:
+        self._require(key not in taken, f"two phases have the key {printable(key)}. Give each its own prefix")
+
+    def _require_json(self, value: Any, what: str) -> None:
+        try:
+            json.dumps(value)
+        except (TypeError, ValueError) as error:
+            raise _mistake(self.task, f"{what}. {error}") from error
+
+
+def _is_list_of(items: Any, kind: type) -> bool:
+    return isinstance(items, Sequence) and all(isinstance(each, kind) for each in items)
 
 
 def files_in(folder: str | Path, pattern: str, job: Job) -> list[Path]:

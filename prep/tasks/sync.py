@@ -3,6 +3,7 @@
 import datetime
 import logging
 import os
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from prep.core.sections import Table
 from prep.core.settings import flag, key, location
 from prep.engine.lineage import manifest_paths
 from prep.engine.manifest import Manifest, intact
+from prep.engine.output import StagedOutput
 from prep.engine.plan import Job
+from prep.stores.store import open_store
 from prep.tasks import task_named
 from prep.tasks.task import Answer, Query, Task
 from prep.tracking.record import TrackedRun, find_run, link_manifest
@@ -23,26 +26,27 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Settings:
-    input: str | None = key(None, location, "A folder, searched to any depth, or one manifest.")
+    input: str | None = key(None, location, "A folder or URL, searched to any depth, or one manifest.")
     json: bool = key(False, flag, "Print only JSON on stdout.")
 
 
 def answer(settings: Settings, job: Job, tracking: Tracking) -> Answer:
     if not settings.input:
         raise SettingsError("Say where to look, as in input=outputs.")
-    if not os.path.exists(settings.input):
-        raise not_found(settings.input)
-    states, manifests = dict[Path, tuple[str, str | None]](), []
-    for path in map(Path, manifest_paths(settings.input)):
+    store = open_store(settings.input)
+    if not (store.path.exists() if store.path else store.stat() or any(store.listdir())):
+        raise not_found(str(store), suggest=bool(store.path))
+    states, manifests = dict[str, tuple[str, str | None]](), {}
+    for path in manifest_paths(settings.input):
         try:
-            manifests.append(Manifest.read(path))
+            manifests[path] = Manifest.read(path)
         except InputError as error:
             log.warning("%s", error)
             states[path] = "damaged", None
     # The oldest first, so that each run can link to the runs that made its inputs.
-    for manifest in sorted(manifests, key=lambda each: each.created):
-        states[manifest.path] = _sync(manifest, tracking)
-    rows = [{"manifest": str(path), "state": state, "run_id": run} for path, (state, run) in states.items()]
+    for path in sorted(manifests, key=lambda each: manifests[each].created):
+        states[path] = _sync(manifests[path], tracking)
+    rows = [{"manifest": path, "state": state, "run_id": run} for path, (state, run) in states.items()]
     counts = {
         name: sum(row["state"] == name for row in rows) for name in ("recorded", "known", "damaged", "failed")
     }
@@ -57,13 +61,15 @@ def answer(settings: Settings, job: Job, tracking: Tracking) -> Answer:
 def _sync(manifest: Manifest, tracking: Tracking) -> tuple[str, str | None]:
     """Record one artifact unless the store already has it. Return its state and its run id."""
     if known := find_run(tracking, manifest):
-        link_manifest(manifest, known)
+        _link(manifest, known)
         return "known", known["run_id"]
     if intact(manifest) is None:
-        log.warning("Files of %s are damaged or missing, so it is not recorded as finished.", manifest.path)
+        log.warning(
+            "Files of %s are damaged or missing, so it is not recorded as finished.", manifest.location
+        )
         return "damaged", None
     task, created = task_named(manifest.task), datetime.datetime.fromisoformat(manifest.created).timestamp()
-    settings = {"task": manifest.task, **manifest.settings, "out": str(manifest.folder)}
+    settings = {"task": manifest.task, **manifest.settings, "out": str(manifest.store)}
     name = manifest.folder.name
     config = escaped(stored_as_config(task.settings, settings, manifest.typed) if task else settings)
     tracking = replace(tracking, tags=(tracking.tags or {}) | {"prep.synced": "true"})
@@ -71,8 +77,18 @@ def _sync(manifest: Manifest, tracking: Tracking) -> tuple[str, str | None]:
     report = task.report(name, [manifest]) if isinstance(task, Task) else None
     if run.finish("FINISHED", manifests=[manifest], report=report, ended=created) is None or run.link is None:
         return "failed", None
-    link_manifest(manifest, run.link)
+    _link(manifest, run.link)
     return "recorded", run.link["run_id"]
+
+
+def _link(manifest: Manifest, link: dict[str, str]) -> None:
+    if manifest.store.path:
+        link_manifest(manifest, link)
+    else:
+        with tempfile.TemporaryDirectory() as staging:
+            link_manifest(
+                manifest, link, StagedOutput(open_store(manifest.store.location, True), Path(staging))
+            )
 
 
 TASK = Query(

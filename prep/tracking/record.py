@@ -156,18 +156,16 @@ def link_manifest(manifest: Manifest, link: dict[str, str], output: OutputFolder
     MLflow assigns the id, so it is added after the commit, which therefore never waits for MLflow.
     """
     output = output or OutputFolder(manifest.folder)
-    if manifest.tracking == link:
+    path = output.folder / manifest.path.name
+    if manifest.tracking == link or not (
+        output.url or path.exists()
+    ):  # locking would create its folder again
         return
     try:
-        if not manifest.path.exists():  # locking would create its folder again
-            return
-        with folder_lock(manifest.folder), output.writing():
-            current = Manifest.read(manifest.path)
-            if current.key == manifest.key:
-                files = dict(replace(current, tracking=link).serialise())
-                write_atomic(manifest.path, files[manifest.path.name])
-                output.upload_record(manifest.path)
+        with folder_lock(output.folder), output.writing():
+            if path.exists() and (current := Manifest.read(path)).key == manifest.key:
+                write_atomic(path, dict(replace(current, tracking=link).serialise())[path.name])
+                output.upload_record(path)
     except (OSError, PrepError) as error:
-        _logger.warning(
-            "Cannot write the MLflow run id into %s: %s. task=sync adds it later.", manifest.path, error
-        )
+        said = "Cannot write the MLflow run id into %s: %s. task=sync adds it later."
+        _logger.warning(said, manifest.location, error)

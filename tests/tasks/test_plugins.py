@@ -27,6 +27,40 @@ from prep.api import Correction
 wrong = lambda manifest: ["a.txt"] if manifest.settings["every"] == 2 else []
 TASK = replace(TASK, corrections=[Correction(2, "it kept the wrong lines", wrong)])
 """
+PHASED = (
+    SOURCE
+    + """
+from dataclasses import replace
+from prep import api
+
+def phased(settings, job):
+    paths = list(map(Path, settings.input))
+
+    def count(stage, path):
+        return {"lines": len(path.read_text().split())}
+
+    def counting(stages):
+        return api.Map(lambda: (api.Unit(path.name, path) for path in paths), count)
+
+    def units(start):
+        for number, path in list(enumerate(paths))[start.group :]:
+            yield api.OrderedUnit(api.Position(number), 30, lambda path=path: iter([lambda: path]))
+
+    def joining(stages):
+        def consume(feed):
+            stream = feed.stream(stages[0])
+            for _, text in feed.results(api.Position()):
+                stream.append("all.txt", text.encode())
+            return [api.Outcome([stream.close("all.txt")], {"joined": 3})]
+
+        return api.Fold("join", units, Path.read_text, consume)
+
+    target = api.Target("thin", settings, list(map(api.Input.of_file, paths)), files=["all.txt"])
+    return api.Plan([target], phases=[counting, joining])
+
+TASK = replace(TASK, plan=phased)
+"""
+)
 
 
 @pytest.fixture(autouse=True)
@@ -192,6 +226,7 @@ def test_help_lists_plugins_without_importing_them_and_a_broken_one_stops_no_oth
             "seed must be declared with key(",
         ),
         ("    every: int", "    out: int", "prep itself uses the key out"),
+        ("    every: int", "    staging: int", "prep itself uses the key staging"),
         ("key(10, positive,", "key(10, Path,", "cannot be stored in a manifest"),
         ("key(10, positive,", 'key("1k", positive,', "write 1000 instead of '1k'"),
         ("key((), list_of(location)", 'key("a", list_of(str)', "write ('a',) instead of 'a'"),
@@ -208,7 +243,7 @@ def test_a_mistake_in_a_plugin_is_named(old, new, message, run):
     [
         ("return Plan(", "Plan(", "plan returned NoneType"),
         ("Plan([target]", "Plan(target", "a list of targets"),
-        ("units=units", "units", "units=Units("),
+        ("units=units", "units", "units=Map("),
         ("Input.of_file(source)", "source", "a list of Input"),
         ("Input.of_file(source)", "Input.of_file(source.parent)", "is a folder"),
         ("files=names", "files=sources", "each a str"),
@@ -225,6 +260,45 @@ def test_a_mistake_in_a_plan_is_named_and_the_corrected_code_finishes_the_job(ol
     assert message in run(f"{in_folder(SOURCE.replace(old, new))} {FILES} workers=1 out=o", status=1)
     assert not Path("o/thin.prep.json").exists()
     assert re.search(r"lines +3", run(f"{in_folder()} {FILES} out=o")) and thinned("o", 10)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_plugin_has_a_map_and_then_a_fold(ranks, run):
+    for rank in range(ranks):
+        run(f"{in_folder(PHASED)} {FILES} out=o layout.world_size={ranks} layout.rank={rank}")
+    assert Path("o/all.txt").read_text() == "".join(f"{name}{n}\n" for name in "abc" for n in range(10))
+    assert json.loads(Path("o/thin.prep.json").read_text())["stats"] == {"lines": 30, "joined": 3}
+
+
+@pytest.mark.parametrize(
+    "old, new, message",
+    [
+        ("[counting, joining]", "[counting(None), joining]", "must be a list of functions"),
+        ("return api.Fold(", "api.Fold(", "returned NoneType, not a Map or a Fold"),
+        ("paths), count)", "paths))", "needs a function that does a unit"),
+        ('api.Fold("join"', 'api.Fold("a.txt"', "two phases have the key a.txt"),
+        ("[counting, joining]", "[counting, counting]", "two phases have the key a.txt"),
+        ("Path.read_text, consume", "None, consume", "a str and three functions"),
+        ("api.Position(number)", "number", "must yield OrderedUnit(Position"),
+        ("api.Position(number)", "api.Position()", "positions must rise"),
+        ("iter([lambda: path])", "iter([path])", "must each be a function"),
+        ("return [api.Outcome(", "[api.Outcome(", "consume must return a list with one Outcome"),
+        ('[stream.close("all.txt")]', '["all.txt"]', "the entries of kept files"),
+        ('{"joined": 3}', '{"joined": {3}}', "must be JSON data"),
+    ],
+)
+def test_a_mistake_in_a_phase_is_named_and_the_corrected_code_finishes_the_job(old, new, message, run):
+    assert old in PHASED
+    assert message in run(f"{in_folder(PHASED.replace(old, new))} {FILES} out=o", status=1)
+    assert not Path("o/thin.prep.json").exists()
+    assert re.search(r"lines +30", run(f"{in_folder(PHASED)} {FILES} out=o"))
+
+
+def test_a_fold_whose_results_ranks_cannot_store_is_named(run):
+    source = PHASED.replace("counting, joining", "joining").replace("Path.read_text", "Path.read_bytes")
+    assert "it needs `store`" in run(
+        f"{in_folder(source)} {FILES} out=o layout.world_size=2 layout.rank=1", 1
+    )
 
 
 def test_a_missing_key_is_reported_by_the_plan_even_if_the_label_needs_it(run):
@@ -332,12 +406,11 @@ def released_guide():
     return blocks | {"upgraded": re.sub(r"from prep\.\S+ import", "from prep.api import", blocks["python"])}
 
 
-def test_the_first_releases_example_works_as_a_plugin_with_a_share(provide, released_guide, run):
-    sharing = "Plan([target], finish, share=lambda stages, layout: Path(f'rank{layout.rank}').touch())"
-    task = provide(released_guide["upgraded"].replace("Plan([target], finish)", sharing))
+def test_the_first_releases_example_works_as_a_plugin_with_ranks(provide, released_guide, run):
+    task = provide(released_guide["upgraded"])
     for rank in 0, 1:
         run(f"{task} input=a.txt every=5 out=o layout.world_size=2 layout.rank={rank}")
-    assert Path("o/a.txt").read_text() == "a0\na5\n" and Path("rank0").exists() and Path("rank1").exists()
+    assert Path("o/a.txt").read_text() == "a0\na5\n"
     assert "no faults" in run("task=verify input=o")
 
 

@@ -1,20 +1,27 @@
-"""What reaches a SQLite store, read back with MLflow's own client."""
+"""What reaches a SQLite store or a server, read back with MLflow's own client, and what is said if nothing does."""
 
 import json
 import math
 import os
+import re
+import socket
 import sqlite3
+import time
+import uuid
 from contextlib import closing
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
+from urllib.request import urlopen
 
 import pytest
 import yaml
 
+from prep.cli.request import parse_request
 from prep.stores.files import Input
 from prep.tracking.report import Report
 from prep.tracking.settings import Tracking
-from tests.tracking.conftest import manifest
+from tests.servers import FileServer
+from tests.tracking.conftest import free_port, manifest
 from tests.tracking.runs import start
 
 
@@ -152,3 +159,98 @@ def test_the_callers_mlflow_state_is_untouched(store):
         mlflow.active_run(),
         mlflow.last_active_run(),
     )
+
+
+@pytest.fixture
+def made(client, tmp_path):
+    name = uuid.uuid4().hex
+    return {"NAME": name, "ID": client.create_experiment(name, tmp_path.as_uri())}
+
+
+def experiment_of(client, run):
+    assert run.finish("FINISHED")
+    return client.get_experiment(client.get_run(run.run_id()).info.experiment_id).name
+
+
+@pytest.mark.parametrize("parts", [["NAME"], ["ID"], ["NAME", "ID"]])
+def test_mlflows_variables_choose_unless_the_key_is_given(uri, client, made, parts, monkeypatch):
+    for part in parts:
+        monkeypatch.setenv(f"MLFLOW_EXPERIMENT_{part}", made[part])
+    for typed, expected in (None, made["NAME"]), ("prep", "prep"):
+        request = parse_request({"task": "shard", "tracking": {"uri": uri, "experiment": typed}})
+        assert experiment_of(client, start(request.common.tracking)) == expected
+
+
+def test_the_default_experiment_is_recorded_as_a_setting(monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "")
+    assert parse_request({"task": "shard"}).resolved()["tracking"]["experiment"] == "prep"
+
+
+def test_an_unknown_or_contradicted_id_is_a_warning(uri, made, monkeypatch, caplog):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "987654")
+    assert start(Tracking(True, uri, None)).finish("FINISHED") is None
+    assert "MLFLOW_EXPERIMENT_ID=987654 cannot be used" in caplog.text
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", made["ID"])
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "another")
+    assert start(Tracking(True, uri, None)).finish("FINISHED") is None
+    assert "but MLFLOW_EXPERIMENT_NAME is another" in caplog.text
+
+
+def test_the_default_on_databricks_is_an_absolute_path(server, client, cli):
+    env = {"DATABRICKS_HOST": server, "DATABRICKS_TOKEN": "dummy", "MLFLOW_ENABLE_DB_SDK": "false"}
+    done = cli.run("task=shard", "input=absent", "shard_size=1GB", "tracking.uri=databricks", env=env)
+    experiment = client.get_experiment_by_name("/Shared/prep")
+    assert experiment, done.stderr
+    assert len(client.search_runs([experiment.experiment_id])) == 1
+
+
+def test_a_long_refusal_is_printed_whole(first_run, caplog):
+    message = "Many words. " * 80 + "The way out comes last"
+
+    class Refusing(FileServer):
+        def answer(self, handler, request):
+            body = {"error_code": "INVALID_PARAMETER_VALUE", "message": message}
+            handler.reply(400, json.dumps(body).encode())
+
+    with Refusing(".") as refusing:
+        assert start(Tracking(True, refusing.url, "prep")).finish("FINISHED") is None
+    assert message in caplog.text
+
+
+def test_what_mlflow_logs_as_a_warning_reaches_the_user(store, caplog, monkeypatch):
+    monkeypatch.setattr("prep.tracking.entries.texts", dict)  # leaves the cutting to MLflow
+    assert start(store, {"long": "x" * 7000}).finish("FINISHED")
+    assert re.search("MLflow: .*truncated", caplog.text)
+
+
+def test_the_printed_command_serves_the_artifacts(server, first_run):
+    assert urlopen(f"{server}/get-artifact?run_uuid={first_run[0]}&path=prep.log").read() == b"the first log"
+
+
+def test_a_server_takes_the_record_and_its_url_has_no_password(server, client):
+    run = start(Tracking(True, server.replace("://", "://me:hunter2@"), "remote"), {"tokens": 10})
+    line = run.finish("FINISHED", manifests=[manifest()], log="sent")
+    record = client.get_run(run.run_id())
+    assert line == f"{server}/#/experiments/{record.info.experiment_id}/runs/{run.run_id()}"
+    assert (record.info.status, record.data.params) == ("FINISHED", {"tokens": "10"})
+    assert len(record.inputs.dataset_inputs) == 1
+    assert urlopen(f"{server}/get-artifact?run_uuid={run.run_id()}&path=prep.log").read() == b"sent"
+
+
+def test_a_dead_server_is_one_warning_without_its_password(first_run, caplog):
+    run = start(Tracking(True, f"http://me:hunter2@127.0.0.1:{free_port()}", "prep"))
+    assert run.run_id() is None
+    assert run.finish("FINISHED") is None
+    assert len(caplog.records) == 1
+    assert "cannot be reached" in caplog.text
+    assert "hunter2" not in caplog.text
+
+
+def test_a_hanging_server_delays_a_whole_sweep_by_seconds_only(store, caplog):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        hanging = Tracking(True, f"http://127.0.0.1:{silent.getsockname()[1]}", "prep")
+        began = time.monotonic()
+        assert [start(hanging).finish("FINISHED") for _ in range(5)] == [None] * 5
+        assert time.monotonic() - began < 15
+    assert caplog.text.count("does not answer") == 5
+    assert start(store).finish("FINISHED")

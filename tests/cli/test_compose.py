@@ -10,9 +10,12 @@ from hypothesis import strategies as st
 
 import prep
 from prep.cli.jobs import jobs_of
+from prep.cli.main import main
 from prep.cli.overrides import expand_ranges, rewrite
 from prep.cli.presets import CONF, Presets
 from prep.core.quantities import parse_count, parse_size
+from prep.core.settings import table_of, text
+from tests.corpora import expected, texts, write_jsonl, written
 
 JOB = "task=tokenize dataset=in.jsonl"
 
@@ -216,3 +219,28 @@ def test_python_runs_a_config_file_that_is_a_sweep(write, rows):
     write("job.yaml", f"task: tokenize\ndataset: in.jsonl\n{sweep}")
     made = prep.run(config_name="job.yaml", tracking="none")
     assert [each.settings["tokens"] for each in made] == [100, 200]
+
+
+UNTRACKED = ["task=tokenize", "dataset=in.jsonl", "tracking=none"]
+
+
+def test_one_swept_variable_drives_several_keys():
+    write_jsonl("in.jsonl", rows := texts(100))
+    assert main(["-m", *UNTRACKED, "vars.size=100,1k", "tokens=${vars.size}", "out=v_${vars.size}"]) == 0
+    assert [written("v_100"), written("v_1k")] == [expected(rows, tokens=n) for n in (100, 1000)]
+
+
+def test_a_variable_is_no_part_of_the_fingerprint(capsys):
+    write_jsonl("in.jsonl", texts(100))
+    assert main([*UNTRACKED, "vars.note=a"]) == main([*UNTRACKED, "vars.other.note=b"]) == 0
+    assert "up to date" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("typed, message", [("vars=1", "add .NAME"), ("var.size=1", "has no key var.size")])
+def test_any_other_unknown_key_is_an_error(typed, message, capsys):
+    assert main([*UNTRACKED, typed]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_table_has_dotted_names_and_no_nulls():
+    assert table_of(text)({"a": {"b": 1, "c": None}, "d": True}) == {"a.b": "1", "d": "true"}

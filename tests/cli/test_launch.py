@@ -23,20 +23,19 @@ SHARD = [*PREP, "task=shard", "input=model.safetensors", "shard_size=20kB", "out
 SUBMITIT = ["hydra/launcher=submitit_slurm", "layout.world_size=2"]
 # Holds each rank's first attempt, with its files written but not published, until a signal comes.
 STALL = """
-import dataclasses, os, pathlib, time
+import os, pathlib, time
 
 if "SLURM_STEP_ID" in os.environ and not int(os.environ.get("SLURM_RESTART_COUNT", 0)):
     from prep.engine import build
 
-    def produce(job, plan, *rest, real=build.produce):
-        def share(*arguments):  # called after the rank's units
-            pathlib.Path(f"stalled-{job.layout.rank}").touch()
-            for _ in range(3000):
-                time.sleep(0.1)
+    def run_as_rank(phases, stages, real=build.run_as_rank):
+        done = real(phases, stages)
+        pathlib.Path(f"stalled-{stages[0].job.layout.rank}").touch()
+        for _ in range(3000):
+            time.sleep(0.1)
+        return done
 
-        return real(job, dataclasses.replace(plan, share=share), *rest)
-
-    build.produce = produce
+    build.run_as_rank = run_as_rank
 """
 
 
