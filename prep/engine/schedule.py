@@ -6,7 +6,8 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from prep.engine.phases import Demand, OrderedUnit, Position
+from prep.core.threads import ordered_map
+from prep.engine.phases import Demand, OrderedUnit, Position, Schedule
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -31,15 +32,27 @@ def run_in_order(
     units: Iterator[OrderedUnit[T]], work: Callable[[T], R], workers: int, demand: Demand
 ) -> Generator[tuple[Position, R], None, None]:
     """The `Schedule` of units that need no prefetching."""
+    return in_order((_tasks(unit, work) for unit in units), workers)
 
+
+def one_per_thread(most_threads: int) -> Schedule:
+    """Return the `Schedule` of batches that are so large that memory must not grow with the workers."""
+
+    def schedule(
+        units: Iterator[OrderedUnit[T]], work: Callable[[T], R], workers: int, demand: Demand
+    ) -> Generator[tuple[Position, R], None, None]:
+        tasks = (task for unit in units for task in _tasks(unit, work))
+        return ordered_map(lambda task: task(), tasks, min(workers, most_threads), 1)
+
+    return schedule
+
+
+def _tasks(unit: OrderedUnit[T], work: Callable[[T], R]) -> Iterator[Callable[[], tuple[Position, R]]]:
     def run(batch: Callable[[], T], after: Position) -> tuple[Position, R]:
         return after, work(batch())
 
-    def tasks(unit: OrderedUnit[T]) -> Iterator[Callable[[], tuple[Position, R]]]:
-        for count, batch in enumerate(unit.batches(), unit.position.chunk + 1):
-            yield functools.partial(run, batch, unit.position._replace(chunk=count))
-
-    return in_order(map(tasks, units), workers)
+    for count, batch in enumerate(unit.batches(), unit.position.chunk + 1):
+        yield functools.partial(run, batch, unit.position._replace(chunk=count))
 
 
 def in_order(

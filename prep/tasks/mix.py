@@ -1,19 +1,19 @@
 """`task=mix`: blends, shuffles, cuts or converts finished token artifacts, without tokenizing again."""
 
+import functools
 import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prep.core.errors import SettingsError
 from prep.core.quantities import parse_count, show_count
 from prep.core.settings import Role, flag, key, list_of, location, number, one_of, or_all, positive
-from prep.engine.layout import Layout
 from prep.engine.manifest import SUFFIX, Manifest
-from prep.engine.plan import Job, Outcome, Plan
+from prep.engine.plan import Job, Outcome, Plan, collect_units
 from prep.engine.stage import Stage
 from prep.migrations.tokens import VAL_IN_TRAIN
 from prep.tasks.task import Task
@@ -22,6 +22,9 @@ from prep.tokens.artifact import TokenArtifact
 from prep.tokens.layout import TokenFiles, TokenLayout
 from prep.tokens.mixing.spec import MixSpec
 from prep.tokens.warnings import mix_warnings
+
+if TYPE_CHECKING:
+    from prep.tokens.mixing.mix import Mix
 
 log = logging.getLogger(__name__)
 
@@ -110,15 +113,16 @@ def plan(settings: Settings, job: Job) -> Plan:
     width = 2 if layout.spec.dtype(spec.inputs[0].vocabulary.size) == "uint16" else 4
     size = spec.train_tokens * width + spec.spilled_bytes(width)
 
-    def share(stages: Sequence[Stage], ranks: Layout) -> None:
-        from prep.tokens.mixing.mix import do_share
+    @functools.cache
+    def mix(stage: Stage) -> "Mix":
+        from prep.tokens.mixing.mix import Mix
 
-        do_share(stages[0], spec, layout, ranks)
+        return Mix(stage, spec, layout)
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
-        from prep.tokens.mixing.mix import mix
+        from prep.tokens.output import with_examples
 
-        return [mix(stages[0], spec, layout)]
+        return [with_examples(stages[0], collect_units(stages)[0], *mix(stages[0]).tokenizer)]
 
     def describe() -> Iterator[str]:
         for artifact, part in zip(spec.inputs, spec.shares, strict=True):
@@ -126,7 +130,15 @@ def plan(settings: Settings, job: Job) -> Plan:
             epochs = tokens / artifact.tokens("train")
             yield f"take   {show_count(tokens)} tokens ({part:.1%}, {epochs:.2f} epochs) of {artifact.manifest.folder}"
 
-    return Plan([settings.target([each.input for each in spec.inputs], size)], finish, share, describe)
+    return Plan(
+        [settings.target([each.input for each in spec.inputs], size)],
+        finish,
+        describe=describe,
+        phases=[
+            lambda stages: mix(stages[0]).train.first_pass(),
+            lambda stages: mix(stages[0]).second_pass(),
+        ],
+    )
 
 
 def label(settings: Settings) -> str:

@@ -12,7 +12,7 @@ from prep.engine.journal import Record
 from prep.engine.manifest import FileEntry
 from prep.engine.phases import Outcome
 from prep.engine.stage import Stage
-from prep.engine.stream import Stream
+from prep.engine.stream import PLACES, Stream
 from prep.tokenizers.documents import Documents, FileIds, Ids, blocks
 from prep.tokens.artifact import SplitFiles, first_documents, most_common_tokens
 from prep.tokens.cut import SplitCounts
@@ -205,7 +205,9 @@ class TokenOutput:
 
         def order(pair: tuple[FileEntry, Record]) -> tuple[int, int]:
             entry, split = pair[0], pair[1]["split"]
-            return SPLITS.index(split), places[entry.path.split("/")[1]] if places and split == "val" else 0
+            return SPLITS.index(split), places[
+                entry.path.removeprefix(PLACES).split("/")[1]
+            ] if places and split == "val" else 0
 
         files = [entry for entry, _ in sorted(kept, key=order)]
         dtype, vocabulary = self._writers["train"].dtype, self._vocabulary

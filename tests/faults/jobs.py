@@ -242,6 +242,6 @@ def shrink_units():
     stream.CHECKPOINT_SECONDS = feed.PART_SECONDS = corpus.SMALL_FILE = 0
     rendering.PART_SECONDS = 0
     framing.BATCH_BYTES = 1000
-    reading.PIECE = 600
+    reading.UNIT_TOKENS = 600
     scan.UNIT_BYTES, scan.PART_ROWS = 1500, 1
     splits.SHARD_TOKENS, splits.SHARD_ROWS = 0, 4

@@ -207,7 +207,7 @@ def test_a_mix_leaves_out_every_inputs_val_whether_or_not_it_takes_it(format, ke
 
 @pytest.mark.parametrize("place", [0, 250, 399])
 def test_ranks_that_shuffle_give_way_at_a_copy_of_val(place, monkeypatch):
-    monkeypatch.setattr(reading, "PIECE", 700)
+    monkeypatch.setattr(reading, "UNIT_TOKENS", 700)
     made("a", ROWS[:200])
     made("b", [*ROWS[200:][:place], ROWS[10], *ROWS[200:][place:]], val_tokens=0)
     made("clean", ROWS[200:], val_tokens=0)

@@ -102,7 +102,7 @@ def test_dedup_drops_repeats_and_what_val_holds():
 def test_an_interrupted_mix_ends_in_the_same_bytes(pair, keys, monkeypatch):
     monkeypatch.setattr(stream, "CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(reading, "BLOCK", 2000)
-    monkeypatch.setattr(reading, "PIECE", 9000)
+    monkeypatch.setattr(reading, "UNIT_TOKENS", 9000)
     monkeypatch.setattr(sorting, "RUN_BYTES", 40_000)
     clean, write, calls = mix(["a", "b"], "clean", **keys), TokenOutput.write, []
 

@@ -10,11 +10,14 @@ import pytest
 
 import prep
 from prep import PrepError
+from prep.engine import executor
 from prep.engine.spill import scratch, sorting
+from prep.engine.stage import Stage
 from prep.tokens import offset_index
 from prep.tokens.mixing import dedup, reading, selection, shuffle
 from prep.tokens.mixing import mix as mixing
 from tests.corpora import contents, tokenize, write_jsonl
+from tests.engine.together import at_once
 from tests.tasks.test_mix import mix
 from tests.token_readers import documents
 from tests.tokens.plain_mix import TooSmall, plain_mix
@@ -56,7 +59,7 @@ def overlapping(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     monkeypatch.setattr(reading, "BLOCK", 200)
-    monkeypatch.setattr(reading, "PIECE", 700)
+    monkeypatch.setattr(reading, "UNIT_TOKENS", 700)
     monkeypatch.setattr(sorting, "RUN_BYTES", 3000)
     monkeypatch.setattr(sorting, "SECTION_BITS", 2)
     monkeypatch.setattr(dedup, "BLOCK", 50)
@@ -117,13 +120,13 @@ def test_any_mix_equals_the_plain_one(corpora, overlapping, seed, monkeypatch):
 
 @pytest.mark.parametrize("keys", PATHS, ids=str)
 def test_ranks_divide_the_first_pass_and_write_the_same_bytes(corpora, keys, monkeypatch):
-    write, written = scratch.StagedFile.write, []
+    create, written = Stage.create_scratch, []
 
-    def spy(self, blocks):
-        written.append(self.name)
-        write(self, blocks)
+    def spy(self, name):
+        written.append(name)
+        return create(self, name)
 
-    monkeypatch.setattr(scratch.StagedFile, "write", spy)
+    monkeypatch.setattr(Stage, "create_scratch", spy)
     alone, everything, shares = mix(list(corpora), "alone", **keys), sorted(written), []
     for rank in 2, 0, 1:
         written.clear()
@@ -133,6 +136,26 @@ def test_ranks_divide_the_first_pass_and_write_the_same_bytes(corpora, keys, mon
     assert sorted(name for share in shares for name in share) == everything
     first_pass = [sum("documents" not in name for name in share) for share in shares]
     assert min(first_pass) >= max(2, max(first_pass) - 1)
+
+
+@pytest.mark.parametrize("format", ["nanogpt", "llmc", "datatrove"])
+def test_ranks_at_once_share_the_sorting_and_the_writing_of_a_shuffle(corpora, format, monkeypatch):
+    keys = {"shuffle": True, "format": format, "shard_tokens": 500, "val": "each", "workers": 1}
+    alone, done = mix(list(corpora), "alone", **keys), []
+    for owner, name in (sorting.Merge, "_sort"), (executor, "write_places"):
+        original = getattr(owner, name)
+
+        def spy(self, *arguments, name=name, original=original):
+            done.append((name, (self._runs[0].file.stage if name == "_sort" else self).job.layout.rank))
+            return original(self, *arguments)
+
+        monkeypatch.setattr(owner, name, spy)
+    monkeypatch.setattr(sorting, "RUN_BYTES", 6000)
+    monkeypatch.setattr(sorting, "SECTION_BITS", 4)
+    [made] = at_once(monkeypatch, 2, lambda rank: run_rank(list(corpora), rank, 2, **keys))
+    assert contents("out") == contents("alone") and made.stats == alone.stats
+    steps = ["_sort"] if format == "nanogpt" else ["_sort", "write_places"]
+    assert set(done) == {(step, rank) for step in steps for rank in (0, 1)}
 
 
 def run_rank(inputs, rank, world_size, **keys):
@@ -146,7 +169,7 @@ def test_damaged_spills_are_noticed_and_redone_in_one_more_run(corpora, keys):
     run_rank(list(corpora), 0, 2, **keys)
     for path in Path("out/.prep/tokens").glob("*@*"):
         if not path.name.startswith("journal") and (status := path.stat()).st_size:
-            path.write_bytes(path.read_bytes()[:-2] + b"\xff\xfe")
+            path.write_bytes(b"\xff\xfe" + path.read_bytes()[2:])
             os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     with pytest.raises(PrepError, match=r"damaged\. Run the same command again"):
         mix(list(corpora), **keys)

@@ -7,7 +7,8 @@ runs are then read and sorted together. A section too large for that is divided 
 import contextlib
 import functools
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,8 +18,11 @@ from isal import isal_zlib
 from prep.core.arrays import Array
 from prep.core.errors import Damaged
 from prep.core.threads import ordered_map
+from prep.engine.manifest import FileEntry
+from prep.engine.parts import PartWriter, read_part
 from prep.engine.spill.arrays import as_binary, checksum, gathered, grouped, release_memory
 from prep.engine.spill.scratch import StagedFile, TemporaryFile, read_into
+from prep.engine.stage import Stage
 
 RUN_BYTES = 20 << 20
 """What one thread sorts at once. It needs about twice as much memory."""
@@ -56,12 +60,37 @@ class Records(NamedTuple):
 
 
 class Run(NamedTuple):
-    file: StagedFile | TemporaryFile
+    file: "StagedFile | PartFile | TemporaryFile"
     offset: int
 
 
 def runs_in(files: Iterable[StagedFile]) -> list[Run]:
     return [Run(file, offset) for file in files for offset in file.offsets()]
+
+
+@dataclass(frozen=True, slots=True)
+class PartFile:
+    stage: Stage
+    name: str
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[int]:
+        with open(self.stage.path_of(self.name), "rb", buffering=0) as file:
+            yield file.fileno()
+
+
+def store_runs(stage: Stage, name: str, records: Iterable[Records], keys: range) -> None:
+    """Write records to a part, with a batch for each run."""
+    part, count = PartWriter(stage, name), 0
+    for lot in _lots(records):
+        part.add(run=iter(encode_run(lot, keys)))
+        count += 1
+    part.close(runs=count)
+
+
+def stored_runs(stage: Stage, parts: Iterable[FileEntry]) -> list[Run]:
+    batches = (batch for part in parts for batch in read_part(stage, part))
+    return [Run(PartFile(stage, batch.part), batch.array("run").offset) for batch in batches]
 
 
 def _lots(records: Iterable[Records]) -> Iterator[list[Records]]:
@@ -146,42 +175,52 @@ def in_key_order(
     Records without bytes that have the same key are yielded together, which dedup relies on.
     """
     release_memory()
-    totals, shift = np.zeros((1 << SECTION_BITS, 2), np.int64), _shift(keys)
-    tables: dict[Run, Array] = {}
-    for run in runs:
-        table = _read_table(run)
-        totals += np.diff(table[:-1, : _BYTES + 1], axis=0)
-        if len(tables) * table.nbytes < limit:
-            tables[run] = table
-    costs = (ROW_BYTES * totals[:, _ROWS] + totals[:, _BYTES]).tolist()
+    merge = Merge(runs, keys, folder, threads, limit)
+    sorts = (sort for sections in merge.groups for sort in merge.sorts(sections))
+    with contextlib.closing(ordered_map(lambda sort: sort(), sorts, threads, 1)) as results:
+        for found in results:
+            while found:
+                yield found.pop(0)
+    release_memory()
 
-    def read(chosen: Sequence[Run], first: int, stop: int) -> Records:
-        lines = [
-            (tables[run] if run in tables else _read_table(run))[[first, stop, -2, -1]] for run in chosen
-        ]
-        return _read_sections(chosen, np.array(lines))
 
-    def sort(sections: list[int]) -> list[Records] | int:
-        first, stop = sections[0], sections[-1] + 1
-        if costs[first] > limit and totals[first, _ROWS] > 1 and shift:
-            return first
-        records = read(runs, first, stop)
+class Merge:
+    """The groups of sections that are sorted together. Each can be sorted on its own, in any process."""
+
+    def __init__(self, runs: Sequence[Run], keys: range, folder: Path, threads: int, limit: int) -> None:
+        self._runs, self._keys, self._folder, self._threads, self._limit = runs, keys, folder, threads, limit
+        self._totals, self._tables = np.zeros((1 << SECTION_BITS, 2), np.int64), dict[Run, Array]()
+        for run in runs:
+            table = _read_table(run)
+            self._totals += np.diff(table[:-1, : _BYTES + 1], axis=0)
+            if len(self._tables) * table.nbytes < limit:
+                self._tables[run] = table
+        self.costs: list[int] = (ROW_BYTES * self._totals[:, _ROWS] + self._totals[:, _BYTES]).tolist()
+        self.groups = list(grouped(np.flatnonzero(self.costs).tolist(), self.costs.__getitem__, limit))
+
+    def sorts(self, sections: list[int]) -> Iterator[Callable[[], list[Records]]]:
+        """Yield functions that return a group's records in order: one, unless it is a section that is too large."""
+        first, shift = sections[0], _shift(self._keys)
+        if not (self.costs[first] > self._limit and self._totals[first, _ROWS] > 1 and shift):
+            yield functools.partial(self._sort, first, sections[-1] + 1)
+            return
+        keys = range(self._keys.start + (first << shift), self._keys.start + (first + 1 << shift))
+        with contextlib.closing(TemporaryFile(self._folder)) as file:
+            runs = spill(
+                file, (self._read([run], first, first + 1) for run in self._runs), keys, self._threads
+            )
+            for records in in_key_order(runs, keys, self._folder, self._threads, self._limit):
+                yield [records].copy
+
+    def _sort(self, first: int, stop: int) -> list[Records]:
+        records = self._read(self._runs, first, stop)
         order = stable_order(records.rows[:, 0])
-        count = min(len(order), 1 + _PARTS * len(records.data) // limit)
+        count = min(len(order), 1 + _PARTS * len(records.data) // self._limit)
         return list(records.take_each(np.array_split(order, count)))
 
-    groups = grouped(np.flatnonzero(costs).tolist(), costs.__getitem__, limit)
-    with contextlib.closing(ordered_map(sort, groups, threads, 1)) as results:
-        for found in results:
-            if isinstance(found, list):
-                while found:
-                    yield found.pop(0)
-                continue
-            part = range(keys.start + (found << shift), keys.start + (found + 1 << shift))
-            with contextlib.closing(TemporaryFile(folder)) as file:
-                pieces = (read([run], found, found + 1) for run in runs)
-                yield from in_key_order(spill(file, pieces, part, threads), part, folder, threads, limit)
-    release_memory()
+    def _read(self, runs: Sequence[Run], first: int, stop: int) -> Records:
+        tables = (self._tables[run] if run in self._tables else _read_table(run) for run in runs)
+        return _read_sections(runs, np.array([table[[first, stop, -2, -1]] for table in tables]))
 
 
 def _shift(keys: range) -> int:

@@ -14,12 +14,14 @@ import numpy as np
 import xxhash
 
 from prep.core.arrays import Array
-from prep.core.errors import Damaged
 from prep.core.threads import ordered_map
+from prep.engine.manifest import FileEntry
+from prep.engine.parts import PartWriter, read_part
 from prep.engine.spill import sorting
-from prep.engine.spill.arrays import as_binary, checksum, grouped
-from prep.engine.spill.scratch import StagedFile, TemporaryFile, read_into
+from prep.engine.spill.arrays import as_binary, grouped
+from prep.engine.spill.scratch import TemporaryFile
 from prep.engine.spill.sorting import ALL_KEYS, Records, Run
+from prep.engine.stage import Stage
 from prep.tokens.mixing.reading import IdBatch
 
 _AT_ONCE = 1 << 12
@@ -42,21 +44,15 @@ def hash_start(batches: Iterator[IdBatch], tokens: int) -> Iterator[Array]:
         yield hash_rows(batch)
 
 
-def write_hashes(file: StagedFile, batches: Iterable[IdBatch]) -> None:
-    file.write([np.array([len(rows), checksum([rows])], np.int64), rows] for rows in map(hash_rows, batches))
+def write_hashes(stage: Stage, name: str, batches: Iterable[IdBatch]) -> None:
+    part = PartWriter(stage, name)
+    for batch in batches:
+        part.add(rows=hash_rows(batch))
+    part.close()
 
 
-def read_hashes(file: StagedFile, most: int) -> Iterator[Array]:
-    """Yield the rows of a file that holds no more than `most`."""
-    with file.opened() as descriptor:
-        for offset in file.offsets():
-            count, crc = (header := read_into(descriptor, np.empty(2, np.int64), offset)).tolist()
-            if not 0 < count <= most:
-                raise Damaged
-            rows = read_into(descriptor, np.empty((count, 3), np.uint64), offset + header.nbytes)
-            if checksum([rows]) != crc:
-                raise Damaged
-            yield rows
+def read_hashes(stage: Stage, part: FileEntry) -> Iterator[Array]:
+    return (batch.array("rows", np.uint64).read().reshape(-1, 3) for batch in read_part(stage, part))
 
 
 BLOCK = 1 << 18

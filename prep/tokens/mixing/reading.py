@@ -1,4 +1,4 @@
-"""Reads one split of an input in batches of documents, from its start or from any document."""
+"""Reads one split of an input in batches of documents, and finds those that are in the val of any input."""
 
 import bisect
 import contextlib
@@ -49,8 +49,7 @@ def joined(batches: Sequence[IdBatch]) -> IdBatch:
 
 BLOCK = 1 << 20
 """The tokens read at once, of all inputs together."""
-PIECE = 1 << 24
-"""The tokens in one unit of work."""
+UNIT_TOKENS = 1 << 24
 
 
 class Boundary(NamedTuple):
@@ -119,13 +118,15 @@ class InputSplit:
             at, seen, size = at + size, seen + len(eots), min(4 * size, BLOCK)
         return self.end
 
-    def pieces(self, tokens: int) -> list[range]:
+    def spans(self, tokens: int) -> list[range]:
         """Divide the first `tokens` into ranges. A document belongs to the range in which it starts."""
-        return [range(start, start + PIECE) for start in range(0, min(tokens, self.end.tokens), PIECE)]
+        return [
+            range(start, start + UNIT_TOKENS) for start in range(0, min(tokens, self.end.tokens), UNIT_TOKENS)
+        ]
 
-    def read_piece(self, piece: range) -> tuple[int, Iterator[IdBatch]]:
-        """Return the number of a piece's first document, and its documents."""
-        start, stop = self.after(piece.start), self.after(piece.stop)
+    def read_span(self, span: range) -> tuple[int, Iterator[IdBatch]]:
+        """Return the number of a span's first document, and its documents."""
+        start, stop = self.after(span.start), self.after(span.stop)
         return start.documents, self.batches(BLOCK, start.tokens, stop.tokens)
 
     def _eots_before(self, offset: int) -> int:

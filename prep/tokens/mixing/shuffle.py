@@ -1,60 +1,51 @@
-"""A seeded shuffle of more documents than fit in memory: an external sort by a random key per document."""
+"""A seeded shuffle of more documents than fit in memory: an external sort by a random key per document.
+
+A key depends on the seed and on the document's place alone. So a random sample can keep only the documents whose
+keys lie in a range, sort those, and have the same order whatever the ranges are.
+"""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 
 from prep.core.arrays import Array
-from prep.core.progress import Progress
 from prep.core.threads import ordered_map
-from prep.engine.phases import Unit, Units
+from prep.engine.manifest import FileEntry
+from prep.engine.phases import Unit
 from prep.engine.spill import sorting
-from prep.engine.spill.scratch import StagedFile
 from prep.engine.spill.sorting import ALL_KEYS, Records
 from prep.engine.stage import Stage
 from prep.tokens.mixing import reading
 from prep.tokens.mixing.reading import IdBatch, InputSplit
 
+PartUnit = Unit[Callable[[], None]]
+"""A unit that writes one part, which is named by its key."""
 
-class Piece(NamedTuple):
-    file: StagedFile
-    write: Callable[[StagedFile], None]
+
+def part_unit(write: Callable[[str], None], *name: object) -> PartUnit:
+    """`name` is all that the part's content depends on, other than the job's identity."""
+    key = "-".join(map(str, name))
+    return Unit(key, functools.partial(write, key), [key])
 
 
 def threads_of(stage: Stage) -> int:
     return min(stage.job.workers, sorting.MAX_THREADS)
 
 
-def completed(stage: Stage, pieces: Iterable[Piece]) -> Iterator[StagedFile]:
-    """Write the pieces that are missing, and yield the files of all in order."""
+def completed(stage: Stage, units: Iterable[PartUnit]) -> Iterator[FileEntry]:
+    """Write the parts that are missing, and yield all in order. This is for those that a blend finds it needs."""
 
-    def complete(piece: Piece) -> StagedFile:
-        if not piece.file.finished():
-            piece.write(piece.file)
-        return piece.file
+    def complete(unit: PartUnit) -> FileEntry:
+        if not stage.finished(unit.key):
+            unit.item()
+        return cast(FileEntry, stage.finished(unit.key))
 
-    with contextlib.closing(ordered_map(complete, pieces, threads_of(stage), 1)) as files:
-        yield from files
-
-
-def as_units(pieces: Sequence[Piece]) -> Units[Piece]:
-    # The engine would run a unit on every worker, and the memory must not grow with their number.
-    def run_many(stage: Stage, pending: Iterator[Piece]) -> None:
-        chosen = list(pending)
-        with Progress("Reading the inputs", len(chosen), "pieces") as progress:
-            for _ in completed(stage, chosen):
-                progress.advance(1)
-
-    return Units(
-        lambda: (Unit(piece.file.name, piece, [piece.file.name]) for piece in pieces),
-        run_many=run_many,
-        total=len(pieces),
-        contiguous=True,
-    )
+    with contextlib.closing(ordered_map(complete, units, threads_of(stage), 1)) as parts:
+        yield from parts
 
 
 _KEY_BLOCK = 1 << 20
@@ -101,6 +92,8 @@ _MARGIN = 1.1
 
 @dataclass(frozen=True)
 class RandomOrder:
+    """Reads an input's documents in a seeded random order, and sorts on disk only those that are taken."""
+
     stage: Stage
     number: int
     split: InputSplit
@@ -110,14 +103,14 @@ class RandomOrder:
     sharers: int
     """How many sorts share the memory and the threads."""
 
-    def first_pass(self) -> list[Piece]:
-        return self._pieces(next(self._passes())) if self.expected else []
+    def first_pass(self) -> list[PartUnit]:
+        return self._units(next(self._passes())) if self.expected else []
 
     def batches(self, block: int) -> Iterator[IdBatch]:
         limit = max(sorting.RUN_BYTES // self.sharers, sorting.RUN_BYTES // 64)
         threads = max(1, threads_of(self.stage) // self.sharers)
         for keys in self._passes():
-            runs = sorting.runs_in(completed(self.stage, self._pieces(keys)))
+            runs = sorting.stored_runs(self.stage, completed(self.stage, self._units(keys)))
             for records in sorting.in_key_order(runs, keys, self.stage.folder, threads, limit):
                 # In small batches, so that the blend's reading ahead seldom starts another pass.
                 yield from without_keys(records, self.split.dtype).in_blocks(block)
@@ -130,22 +123,17 @@ class RandomOrder:
             yield range(start, min(stop, ALL_KEYS.stop))
             start, stop = stop, 2 * stop
 
-    def _pieces(self, keys: range) -> list[Piece]:
+    def _units(self, keys: range) -> list[PartUnit]:
         return [
-            Piece(
-                StagedFile.named(
-                    self.stage, "sample", self.number, part.start, part.stop, keys.start, keys.stop
-                ),
-                functools.partial(self._write, part, keys),
-            )
-            for part in self.split.pieces(self.split.end.tokens)
+            part_unit(functools.partial(self._write, span, keys), "sample", self.number, span, keys)
+            for span in self.split.spans(self.split.end.tokens)
         ]
 
-    def _write(self, part: range, keys: range, file: StagedFile) -> None:
+    def _write(self, span: range, keys: range, name: str) -> None:
         def within(records: Records) -> Records:
             drawn = records.rows[:, 0]
             chosen = np.flatnonzero((drawn >= np.uint64(keys.start)) & (drawn <= np.uint64(keys.stop - 1)))
             return records if len(chosen) == len(drawn) else records.take(chosen)
 
-        first, batches = self.split.read_piece(part)
-        file.write(sorting.encode_runs(map(within, with_keys(batches, self.seed, first)), keys))
+        first, batches = self.split.read_span(span)
+        sorting.store_runs(self.stage, name, map(within, with_keys(batches, self.seed, first)), keys)
