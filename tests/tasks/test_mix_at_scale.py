@@ -1,7 +1,9 @@
 """What a large mix does, with its sizes shrunk: windows, spills, pieces on ranks, and unfinished work."""
 
+import contextlib
 import os
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -95,11 +97,11 @@ def test_any_mix_equals_the_plain_one(corpora, overlapping, seed, monkeypatch):
     try:
         stats = mix(inputs, workers=rng.choice([1, 3]), **keys).stats
     except PrepError as error:
-        if not any(
-            words in str(error) for words in ("train tokens, and", "leaves nothing")
-        ):  # refused up front
-            with pytest.raises(TooSmall):
-                plain_mix([corpora[each] for each in inputs], keys)
+        assert re.search("too small for its share|leaves nothing|inputs give", str(error))
+        with contextlib.suppress(TooSmall):  # else the plain mix must end because the skip has used up an input
+            counts = plain_mix([corpora[each] for each in inputs], keys)[2]
+            held = [sum(map(len, corpora[each]["train"])) for each in inputs]
+            assert any(own["skipped"] == size for own, size in zip(counts, held, strict=True))
         return
     vals, train, counts = plain_mix([corpora[each] for each in inputs], keys)
     assert documents("out", "train") == [list(document) for *_, document in train]
@@ -115,7 +117,7 @@ def test_any_mix_equals_the_plain_one(corpora, overlapping, seed, monkeypatch):
             theirs["skipped"] / held,
         )
         assert ours["held_out"] == theirs["held_out"]
-        assert ours["duplicates"] == theirs["duplicates"] or keys["val_tokens"] != 0
+        assert (ours["duplicates"], ours["val_tokens"]) == (theirs["duplicates"], theirs["val_tokens"])
 
 
 @pytest.mark.parametrize("keys", PATHS, ids=str)

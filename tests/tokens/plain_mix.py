@@ -62,15 +62,16 @@ def _blend(inputs, weights, total, when_empty, seen, skip=(), in_val=()):
 
 
 def plain_mix(inputs, keys):
-    """Return the places in each val, those in train, and train's counts. An input maps a split to its documents."""
+    """Return the places in each val, those in train, and each input's counts. An input maps a split to its documents."""
     weights, tokens, skip = keys.get("weights"), keys.get("tokens"), keys.get("skip_tokens", ())
     seen, seed = {} if keys.get("dedup") else None, keys.get("seed", 0)
     val, train = ([list(enumerate(map(tuple, each[split]))) for each in inputs] for split in ("val", "train"))
     val_sizes, sizes = ([sum(map(len, each[split])) for each in inputs] for split in ("val", "train"))
     groups = [([each], [1]) for each in val] if keys.get("val") == "each" else [(val, weights or val_sizes)]
-    vals = [
-        _blend(*group, keys.get("val_tokens"), "stop" if weights else "go on", seen)[0] for group in groups
+    blends = [
+        _blend(*group, keys.get("val_tokens"), "stop" if weights else "go on", seen) for group in groups
     ]
+    vals, val_counts = [taken for taken, _ in blends], [own for _, counts in blends for own in counts]
     if keys.get("sample") == "random":
         train = [_shuffled(each, [seed, size, len(each)]) for each, size in zip(train, sizes, strict=True)]
     if len(skip) > 1 and any(left := [max(0, size - each) for size, each in zip(sizes, skip, strict=True)]):
@@ -81,4 +82,6 @@ def plain_mix(inputs, keys):
     taken, counts = _blend(train, weights or sizes, tokens, when_empty, seen, skip, in_val)
     if sum(len(document) for *_, document in taken) < (tokens or 1):
         raise TooSmall
+    for own, of_val in zip(counts, val_counts, strict=True):
+        own.update(duplicates=of_val["duplicates"], val_tokens=of_val["tokens"])
     return vals, _shuffled(taken, seed) if keys.get("shuffle") else taken, counts
