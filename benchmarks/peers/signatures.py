@@ -13,7 +13,7 @@ from rensa import RMinHash
 
 from prep.cleaning.minhash import gram_set, signatures
 from prep.cleaning.words import word_hashes
-from prep.core.ragged import bounds_of, text_bytes
+from prep.core.arrays import bounds_of, text_bytes
 
 folder, out = sys.argv[1:]
 texts = pq.read_table(folder)["text"].cast(pa.large_string()).combine_chunks()

@@ -16,9 +16,8 @@ from prep.chat.replies import Stops
 from prep.chat.rows import TextPair, Tokenized, read_row
 from prep.chat.template import Template, unused_columns
 from prep.chat.turns import BadChat, Chat, Turn
-from prep.core.arrays import Array
+from prep.core.arrays import Array, Ragged, utf8_rows
 from prep.core.errors import InputError, SettingsError
-from prep.core.ragged import Ragged, utf8_rows
 from prep.tokenizers.engines import Engines
 from prep.tokenizers.references import load_matching_specials
 from prep.tokenizers.tokenizer import NO_EOS, Json, Tokenizer, leaves

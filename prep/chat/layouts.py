@@ -17,8 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from prep.chat.trainers import DATA, FREQUENCIES, INFO, STATE, olmo_dtype
-from prep.core.arrays import Array
-from prep.core.ragged import bounds_of
+from prep.core.arrays import Array, bounds_of
 from prep.engine.manifest import FileEntry, digest
 from prep.stores.paths import AnyPath
 from prep.text.arrow import as_arrow

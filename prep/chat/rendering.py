@@ -21,10 +21,9 @@ import xxhash
 from prep.chat.encoder import ChatEncoder, Sample
 from prep.chat.model import ChatModel
 from prep.chat.turns import BadChat, Chat
-from prep.core.arrays import Array
+from prep.core.arrays import Array, text_bytes
 from prep.core.errors import Damaged, InputError
 from prep.core.progress import Progress
-from prep.core.ragged import text_bytes
 from prep.engine.manifest import FileEntry, digest
 from prep.engine.parts import PartWriter, StoredBatch, read_part
 from prep.engine.phases import Feed, Fold, Map, OrderedUnit, Outcome, Phase, Position

@@ -13,11 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from prep.chat.rendering import CONTEXT, LAST, TRAINED, Fate, stored
-from prep.core.arrays import Array
-from prep.core.ragged import bounds_of
+from prep.core.arrays import Array, bounds_of
+from prep.engine import sorting
 from prep.engine.parts import StoredBatch, gather
-from prep.engine.spill import sorting
-from prep.engine.spill.scratch import TemporaryFile
+from prep.engine.sorting import TemporaryFile
 
 SHARD_TOKENS = 8 << 20
 SHARD_ROWS = 128

@@ -20,11 +20,11 @@ from prep.chat.splits import PLACE, Holdout, best_fit, draft_order, places_in, s
 from prep.chat.trainers import DATA, TEMPLATE, TRAINERS
 from prep.core.arrays import Array
 from prep.core.errors import InputError
+from prep.core.memory import release_memory
 from prep.core.progress import Progress
 from prep.engine.manifest import FileEntry
 from prep.engine.parts import PartWriter, StoredBatch, read_part
 from prep.engine.phases import Map, Outcome, Unit
-from prep.engine.spill.arrays import release_memory
 from prep.engine.stage import Stage
 
 log = logging.getLogger(__name__)

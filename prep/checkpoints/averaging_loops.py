@@ -17,10 +17,10 @@ from prep.checkpoints.averaging import Mean
 from prep.checkpoints.header import BITS, WIDE_FLOATS, Tensor
 from prep.checkpoints.numbers import numpy_type
 from prep.checkpoints.writing import Sink, TensorFile
-from prep.core.allocator import keep_freed_blocks
 from prep.core.arrays import Array
 from prep.core.compiled import inline, kernel
 from prep.core.errors import InputError
+from prep.core.memory import keep_freed_blocks
 from prep.core.names import printable
 from prep.core.progress import Progress
 from prep.engine.phases import Feed, Fold, OrderedUnit, Position

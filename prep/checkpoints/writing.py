@@ -28,8 +28,8 @@ from prep.checkpoints.header import (
     narrowed,
     tail_rank,
 )
-from prep.core.allocator import keep_freed_blocks
 from prep.core.errors import InputError
+from prep.core.memory import keep_freed_blocks
 from prep.core.names import natural_key, printable, some
 from prep.core.progress import Progress
 from prep.core.quantities import show_size

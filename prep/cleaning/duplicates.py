@@ -24,14 +24,12 @@ from prep.cleaning.minhash import HASHES, Method, first_copies, gram_set, jaccar
 from prep.cleaning.scan import DECISION, Lookup, ScannedPart, ScannedParts, stored_array
 from prep.cleaning.screen import ROW
 from prep.cleaning.words import SPELLINGS, is_operator, word_hashes
-from prep.core.arrays import Array
+from prep.core.arrays import Array, Ragged
 from prep.core.progress import Progress
-from prep.core.ragged import Ragged
+from prep.engine import sorting
 from prep.engine.parts import PartWriter
 from prep.engine.phases import Map, Unit
-from prep.engine.spill import sorting
-from prep.engine.spill.scratch import TemporaryFile
-from prep.engine.spill.sorting import ALL_KEYS, Records
+from prep.engine.sorting import ALL_KEYS, Records, TemporaryFile
 from prep.engine.stage import Stage
 
 _ORDER_BITS = np.uint64(16)

@@ -11,8 +11,15 @@ from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, Protocol, Typ
 from prep.core.errors import SettingsError, nearest
 from prep.core.quantities import parse_count
 from prep.core.settings import Parser, flag, group, key, number, text
-from prep.core.user_code import REFERENCE, describe_error, import_attribute, search_working_folder
-from prep.core.user_sources import Source, own_sources, use_current_sources
+from prep.core.user_code import (
+    REFERENCE,
+    Source,
+    describe_error,
+    import_attribute,
+    own_sources,
+    search_working_folder,
+    use_current_sources,
+)
 from prep.stores.files import Input
 
 if TYPE_CHECKING:

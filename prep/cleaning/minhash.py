@@ -8,9 +8,8 @@ import numpy as np
 import xxhash
 
 from prep.cleaning.words import STEP, WORD_BITS, mixed
-from prep.core.arrays import Array
+from prep.core.arrays import Array, Ragged
 from prep.core.compiled import inline, kernel
-from prep.core.ragged import Ragged
 
 GRAM, HASHES = 5, 128
 _OPERATOR_BITS, _OPERATORS = np.uint64(16), np.uint64(0xFFFF)

@@ -23,9 +23,9 @@ from numpy.typing import DTypeLike
 
 from prep.cleaning.minhash import HASHES, first_copies
 from prep.cleaning.screen import EXAMPLES, ROW, Screen, Screened
-from prep.core.allocator import keep_freed_blocks
 from prep.core.arrays import Array
 from prep.core.errors import Damaged, InputError
+from prep.core.memory import keep_freed_blocks
 from prep.core.progress import Progress
 from prep.engine.manifest import FileEntry
 from prep.engine.parts import PartWriter, StoredArray, checksum, read_part

@@ -12,8 +12,7 @@ import pyarrow as pa
 
 from prep.cleaning.counting.tokens import TaggedTexts
 from prep.cleaning.words import word_hashes
-from prep.core.arrays import Array
-from prep.core.ragged import Ragged, text_bytes
+from prep.core.arrays import Array, Ragged, text_bytes
 from prep.text.arrow import as_arrow, take_rows, with_texts
 from prep.text.batch import Batch
 

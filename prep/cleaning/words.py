@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from prep.core.arrays import Array
+from prep.core.arrays import Array, Ragged
 from prep.core.compiled import inline, kernel
-from prep.core.ragged import Ragged
 
 SEPARATOR, IGNORED, ALONE = 0, 1, 1 << 31
 """Entries of the character table. A letter's is its folded code point, with `ALONE` set if it is a whole word."""

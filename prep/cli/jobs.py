@@ -34,7 +34,7 @@ from prep.cli.run import Result
 from prep.core import console
 from prep.core.errors import SettingsError, nearest
 from prep.core.lists import unquoted
-from prep.core.loading import loading
+from prep.core.memory import loading
 from prep.core.replay import escaped, texts_in
 from prep.core.settings import as_plain, keys_of, location
 from prep.core.yaml_files import read_yaml

@@ -17,7 +17,7 @@ from typing import NoReturn
 from prep.cli import INFO_TOPICS
 from prep.core import console
 from prep.core.errors import PrepError, SettingsError
-from prep.core.loading import loading
+from prep.core.memory import loading
 from prep.core.secrets import redact
 from prep.core.signals import Terminated
 

@@ -21,8 +21,8 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from prep.core.allocator import keep_freed_blocks
 from prep.core.errors import PrepError
+from prep.core.memory import keep_freed_blocks
 
 T = TypeVar("T")
 R = TypeVar("R")

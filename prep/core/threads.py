@@ -47,3 +47,17 @@ def prefetched(items: Iterator[T]) -> Generator[T, None, None]:
         while made := coming.result():
             coming = pool.submit(list, itertools.islice(items, 1))
             yield made[0]
+
+
+def grouped(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Group consecutive items into lists whose sizes add up to at most `limit`, or that hold one item."""
+    group, held = list[T](), 0
+    for item in items:
+        size = size_of(item)
+        if group and held + size > limit:
+            yield group
+            group, held = [], 0
+        group.append(item)
+        held += size
+    if group:
+        yield group

@@ -110,13 +110,6 @@ class Stage:
     def create_scratch(self, name: str) -> WorkFile:
         return self._opened(name, None, ScratchFile)
 
-    def damage_error(self, name: str) -> OutputError:
-        """Delete a scratch file whose checksum is wrong, and return the error to raise."""
-        self.discard(name)
-        return OutputError(
-            f"A work file in {self.folder} was damaged. Run the same command again to redo it."
-        )
-
     def keep(self, file: WorkFile, info: dict[str, Any] | None = None) -> FileEntry:
         """Sync a complete file and record it. An additive artifact publishes it at once."""
         entry = file.seal(info)

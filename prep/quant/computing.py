@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from prep.checkpoints.numbers import cast_float32
-from prep.core.allocator import keep_freed_blocks
 from prep.core.arrays import Array
+from prep.core.memory import keep_freed_blocks
 from prep.core.names import printable
 from prep.quant.decoding import Rows
 from prep.quant.variant_plan import Unquantisable, VariantPlan

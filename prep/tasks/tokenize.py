@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from prep.core.errors import InputUnavailable
-from prep.core.loading import loading
+from prep.core.memory import loading
 from prep.core.quantities import parse_count, show_count, show_size
 from prep.core.settings import Role, flag, group, key, keys_of, one_of, or_all, positive, text
 from prep.engine.claim import pinned_commits

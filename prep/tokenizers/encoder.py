@@ -12,8 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from prep.core.arrays import Array
-from prep.core.ragged import arrow_bytes, bounds_of, utf8_rows
+from prep.core.arrays import Array, arrow_bytes, bounds_of, utf8_rows
 from prep.core.threads import ordered_map
 from prep.text.arrow import strings
 from prep.tokenizers.documents import Documents, FileIds

@@ -14,10 +14,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from prep.core.arrays import Array
+from prep.core.arrays import Array, Ragged, ragged_of, utf8_rows
 from prep.core.errors import OutputError
-from prep.core.loading import loading
-from prep.core.ragged import Ragged, ragged_of, utf8_rows
+from prep.core.memory import loading
 from prep.tokenizers.tokenizer import EngineUnavailable, Tokenizer, UnsupportedTokenizer
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from prep.core.errors import InputError, InputUnavailable, SettingsError, nearest
-from prep.core.loading import loading
+from prep.core.memory import loading
 from prep.core.secrets import redact
 from prep.core.settings import is_hub_id, key, location, text
 from prep.stores.files import Input

@@ -18,8 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from prep.core.arrays import Array
-from prep.core.ragged import Ragged, utf8_rows
+from prep.core.arrays import Array, Ragged, utf8_rows
 from prep.text.arrow import as_numpy, strings
 from prep.tokenizers.references import LoadedJson, byte_level_pattern, encode_with_tokenizers, load_encoding
 from prep.tokenizers.tokenizer import (

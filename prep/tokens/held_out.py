@@ -11,9 +11,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from prep.core.arrays import Array
-from prep.core.ragged import Ragged
-from prep.engine.spill.scratch import TemporaryFile
+from prep.core.arrays import Array, Ragged
+from prep.engine.sorting import TemporaryFile
 from prep.engine.stream import Stream
 from prep.tokenizers.documents import FileIds, blocks
 

@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prep.core.arrays import Array
+from prep.core.arrays import Array, bounds_of
 from prep.core.errors import InputError
-from prep.core.ragged import bounds_of
 from prep.text.batch import Batch, DocumentId, LongText
 from prep.text.corpus import Corpus, RowPosition
 from prep.tokenizers.documents import FileIds, as_array

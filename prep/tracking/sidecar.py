@@ -17,7 +17,7 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
-from prep.core.loading import loading
+from prep.core.memory import loading
 from prep.core.processes import Child
 from prep.tracking.settings import sqlite_path
 

@@ -10,8 +10,8 @@ from prep.cleaning import duplicates as confirm
 from prep.cleaning import minhash, scan
 from prep.cleaning.minhash import bands_for, signatures
 from prep.cleaning.words import mixed
-from prep.core.ragged import Ragged, bounds_of
-from prep.engine.spill import sorting
+from prep.core.arrays import Ragged, bounds_of
+from prep.engine import sorting
 from tests.cleaning.made import (  # noqa: F401
     clean,
     duplicates,

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from prep.cleaning import words
 from prep.cleaning.words import WORD_MASK, word_hashes
-from prep.core.ragged import text_bytes
+from prep.core.arrays import text_bytes
 
 
 def hashes(texts, mask=WORD_MASK):

@@ -6,8 +6,7 @@ import pytest
 
 import prep
 from prep import PrepError
-from prep.engine import stream
-from prep.engine.spill import sorting
+from prep.engine import sorting, stream
 from prep.tokens.mixing import reading
 from prep.tokens.output import TokenOutput
 from tests.corpora import contents, texts, tokenize, write_jsonl

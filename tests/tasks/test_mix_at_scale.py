@@ -12,8 +12,7 @@ import pytest
 
 import prep
 from prep import PrepError
-from prep.engine import executor
-from prep.engine.spill import scratch, sorting
+from prep.engine import executor, sorting
 from prep.engine.stage import Stage
 from prep.tokens import offset_index
 from prep.tokens.mixing import dedup, reading, selection, shuffle
@@ -98,7 +97,9 @@ def test_any_mix_equals_the_plain_one(corpora, overlapping, seed, monkeypatch):
         stats = mix(inputs, workers=rng.choice([1, 3]), **keys).stats
     except PrepError as error:
         assert re.search("too small for its share|leaves nothing|inputs give", str(error))
-        with contextlib.suppress(TooSmall):  # else the plain mix must end because the skip has used up an input
+        with contextlib.suppress(
+            TooSmall
+        ):  # else the plain mix must end because the skip has used up an input
             counts = plain_mix([corpora[each] for each in inputs], keys)[2]
             held = [sum(map(len, corpora[each]["train"])) for each in inputs]
             assert any(own["skipped"] == size for own, size in zip(counts, held, strict=True))
@@ -220,7 +221,7 @@ def test_the_external_sort_is_stable(spread, tmp_path):
     expected = np.argsort(keys, kind="stable")
     assert (sorting.stable_order(keys) == expected).all()
     rows = np.column_stack([keys, np.arange(2000, dtype=np.uint64)])
-    file = scratch.TemporaryFile(tmp_path)
+    file = sorting.TemporaryFile(tmp_path)
     runs = sorting.spill(file, map(sorting.Records, np.split(rows, 8)), sorting.ALL_KEYS, 1)
     found = [each.rows for each in sorting.in_key_order(runs, sorting.ALL_KEYS, tmp_path, 1, 8000)]
     file.close()

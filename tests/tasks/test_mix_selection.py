@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from prep import PrepError
-from prep.engine.spill import sorting
+from prep.engine import sorting
 from prep.tokens.mixing import reading, shuffle
 from tests.corpora import contents, texts, tokenize, write_jsonl
 from tests.inspection.made import faults

@@ -325,7 +325,7 @@ def test_chats_are_shuffled_whole_by_the_seed_and_not_by_ranks(rendered, monkeyp
     assert sorted(places) == list(range(120)) and places[1::2] == [at + 1 for at in places[::2]]
     assert 20 < sum(at < 60 for at in places[:60]) < 40
     Path("out").rename("whole")
-    monkeypatch.setattr("prep.engine.spill.sorting.RUN_BYTES", 5000)
+    monkeypatch.setattr("prep.engine.sorting.RUN_BYTES", 5000)
     rendered.clear()
     for rank in 2, 0, 1:
         run_rank("chats.jsonl", rank, 3, shuffle=True)

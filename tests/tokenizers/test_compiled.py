@@ -11,7 +11,7 @@ import pytest
 from tokenizers import Regex, pre_tokenizers
 
 from benchmarks.tokenizer_files import ON_HUB, STRUCTURES, tokenizer_of
-from prep.core.ragged import utf8_rows
+from prep.core.arrays import utf8_rows
 from prep.tokenizers.compiled import pipeline
 from prep.tokenizers.compiled.memory import ScratchArrays, spans_of
 from prep.tokenizers.compiled.scanning import Splitter

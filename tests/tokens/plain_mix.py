@@ -62,7 +62,7 @@ def _blend(inputs, weights, total, when_empty, seen, skip=(), in_val=()):
 
 
 def plain_mix(inputs, keys):
-    """Return the places in each val, those in train, and each input's counts. An input maps a split to its documents."""
+    """Return the places in each val, those in train, and counts by input. An input maps a split to its documents."""
     weights, tokens, skip = keys.get("weights"), keys.get("tokens"), keys.get("skip_tokens", ())
     seen, seed = {} if keys.get("dedup") else None, keys.get("seed", 0)
     val, train = ([list(enumerate(map(tuple, each[split]))) for each in inputs] for split in ("val", "train"))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import xxhash
 
-from prep.core.ragged import ragged_of
+from prep.core.arrays import ragged_of
 from prep.tokens import held_out
 
 

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prep.cleaning.words import STEP, WORD_MASK
-from prep.core.arrays import Array
+from prep.core.arrays import Array, Ragged, bounds_of
 from prep.core.compiled import inline, kernel
-from prep.core.ragged import Ragged, bounds_of
 
 GRAM = 8
 """The words in an n-gram."""

@@ -25,8 +25,7 @@ from prep.cleaning.counting.tags import (
     stripped,
 )
 from prep.cleaning.counting.tokens import TaggedTexts, mark_tokens
-from prep.core.arrays import Array
-from prep.core.ragged import bounds_of
+from prep.core.arrays import Array, bounds_of
 
 POLICIES = (
     "terms of use",

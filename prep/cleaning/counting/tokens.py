@@ -34,8 +34,7 @@ from prep.cleaning.counting.tags import (
     routine,
     tag_kinds,
 )
-from prep.core.arrays import Array
-from prep.core.ragged import text_bytes
+from prep.core.arrays import Array, text_bytes
 
 _SHORTENED = """
     Mr Mrs Ms Messrs Dr Prof Rev St Jr Gen Gov Sen Rep Adm Mt Co Corp Inc Ltd Bros

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from prep.core.arrays import bounds_of
 from prep.core.errors import InputError
 from prep.core.names import printable
-from prep.core.ragged import bounds_of
 from prep.text import arrow
 from prep.text.batch import (
     NOT_UTF8,

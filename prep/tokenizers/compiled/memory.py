@@ -12,9 +12,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from prep.core.arrays import Array
+from prep.core.arrays import Array, Ragged, bounds_of, utf8_rows
 from prep.core.compiled import inline, kernel
-from prep.core.ragged import Ragged, bounds_of, utf8_rows
 from prep.tokenizers.compiled.regex import BLOCK, BLOCKS
 
 HIGH_BITS = np.uint64(0x8080808080808080)

@@ -5,9 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from prep.core.arrays import Array
+from prep.core.arrays import Array, Ragged, utf8_rows
 from prep.core.compiled import kernel
-from prep.core.ragged import Ragged, utf8_rows
 from prep.tokenizers.compiled.memory import (
     LOW,
     ROOT,

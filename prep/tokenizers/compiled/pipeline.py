@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from prep.core.arrays import Array
+from prep.core.arrays import Array, Ragged, bounds_of, utf8_rows
 from prep.core.compiled import inline, kernel
-from prep.core.ragged import Ragged, bounds_of, utf8_rows
 from prep.tokenizers.compiled import steps
 from prep.tokenizers.compiled.memory import (
     PADDING,

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from prep.core.arrays import Array
+from prep.core.arrays import Array, Ragged, utf8_rows
 from prep.core.compiled import kernel
-from prep.core.ragged import Ragged, utf8_rows
 from prep.tokenizers.compiled.memory import (
     HIGH_BITS,
     ROOT,

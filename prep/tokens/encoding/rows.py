@@ -11,9 +11,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from prep.core.arrays import Array
+from prep.core.arrays import Array, arrow_bytes, text_bytes
 from prep.core.errors import InputError
-from prep.core.ragged import arrow_bytes, text_bytes
 from prep.engine.journal import Record
 from prep.engine.parts import StoredBatch
 from prep.text.batch import Batch, Fault, LongText

@@ -13,14 +13,12 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from prep.core.arrays import Array
-from prep.core.threads import ordered_map
+from prep.core.arrays import Array, as_binary
+from prep.core.threads import grouped, ordered_map
+from prep.engine import sorting
 from prep.engine.manifest import FileEntry
 from prep.engine.parts import PartWriter, read_part
-from prep.engine.spill import sorting
-from prep.engine.spill.arrays import as_binary, grouped
-from prep.engine.spill.scratch import TemporaryFile
-from prep.engine.spill.sorting import ALL_KEYS, Records, Run
+from prep.engine.sorting import ALL_KEYS, Records, Run, TemporaryFile
 from prep.engine.stage import Stage
 from prep.tokens.mixing.reading import IdBatch
 

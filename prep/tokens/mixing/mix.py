@@ -13,13 +13,13 @@ from prep.core.arrays import Array
 from prep.core.errors import InputError, PrepError
 from prep.core.progress import Progress
 from prep.core.threads import prefetched
+from prep.engine import sorting
 from prep.engine.journal import Record
 from prep.engine.parts import StoredBatch
 from prep.engine.phases import Feed, Fold, OrderedUnit, Position
 from prep.engine.plan import Outcome
 from prep.engine.schedule import one_per_thread
-from prep.engine.spill import sorting
-from prep.engine.spill.sorting import Records
+from prep.engine.sorting import Records
 from prep.engine.stage import Stage
 from prep.tokenizers.documents import Documents
 from prep.tokenizers.lookup import find_tokenizer

@@ -18,7 +18,7 @@ import numpy as np
 from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.core.progress import Progress
-from prep.engine.spill.arrays import grouped
+from prep.core.threads import grouped
 from prep.tokenizers.documents import FileIds, blocks
 from prep.tokens.mixing import reading, selection, shuffle
 from prep.tokens.mixing.dedup import hash_start

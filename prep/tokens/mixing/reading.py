@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prep.core.arrays import Array
+from prep.core.arrays import Array, Ragged, as_binary, bounds_of, gathered
 from prep.core.errors import InputError
-from prep.core.ragged import Ragged, bounds_of
-from prep.engine.spill.arrays import as_binary, gathered
 from prep.tokens.artifact import TokenArtifact
 from prep.tokens.held_out import HashSet, hash_rows
 from prep.tokens.offset_index import read_index

@@ -14,10 +14,10 @@ import numpy as np
 
 from prep.core.arrays import Array
 from prep.core.threads import ordered_map
+from prep.engine import sorting
 from prep.engine.manifest import FileEntry
 from prep.engine.phases import Unit
-from prep.engine.spill import sorting
-from prep.engine.spill.sorting import ALL_KEYS, Records
+from prep.engine.sorting import ALL_KEYS, Records
 from prep.engine.stage import Stage
 from prep.tokens.mixing import reading
 from prep.tokens.mixing.reading import IdBatch, InputSplit

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from prep.core.arrays import Array
+from prep.core.threads import grouped
+from prep.engine import sorting
 from prep.engine.manifest import FileEntry
 from prep.engine.phases import Map
-from prep.engine.spill import sorting
-from prep.engine.spill.arrays import grouped
-from prep.engine.spill.sorting import ALL_KEYS
+from prep.engine.sorting import ALL_KEYS
 from prep.engine.stage import Stage
 from prep.tokens.mixing import dedup, reading, selection, shuffle
 from prep.tokens.mixing.blend import BlendSource, Window, blend

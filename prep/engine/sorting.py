@@ -7,6 +7,8 @@ runs are then read and sorted together. A section too large for that is divided 
 import contextlib
 import functools
 import itertools
+import os
+import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +17,12 @@ from typing import NamedTuple
 import numpy as np
 from isal import isal_zlib
 
-from prep.core.arrays import Array
+from prep.core.arrays import Array, as_binary, gathered
 from prep.core.errors import Damaged
-from prep.core.threads import ordered_map
+from prep.core.memory import release_memory
+from prep.core.threads import grouped, ordered_map
 from prep.engine.manifest import FileEntry
-from prep.engine.parts import PartWriter, read_part
-from prep.engine.spill.arrays import as_binary, checksum, gathered, grouped, release_memory
-from prep.engine.spill.scratch import StagedFile, TemporaryFile, read_into
+from prep.engine.parts import PartWriter, checksum, read_part
 from prep.engine.stage import Stage
 
 RUN_BYTES = 20 << 20
@@ -32,7 +33,7 @@ ROW_BYTES = 40
 """The memory that a record's row and its sorting take."""
 SECTION_BITS = 9
 ALL_KEYS = range(1 << 64)
-_PARTS = 12
+_BATCHES = 12
 
 # The columns of a run's table, which has a line for the start of each section, one for the end, and a trailer.
 _ROWS, _BYTES, _ROWS_CRC, _DATA_CRC = range(4)
@@ -59,13 +60,40 @@ class Records(NamedTuple):
             )
 
 
+class TemporaryFile:
+    """Arrays that one process spills to disk. Unlike a part, it ends with that process."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        self.size = 0
+
+    def append(self, block: Sequence[Array]) -> int:
+        """Write arrays at the end, and return where they start."""
+        start = self.size
+        for array in block:
+            self.write(array, self.size)
+        return start
+
+    def write(self, array: Array, offset: int) -> None:
+        view = array.reshape(-1).data.cast("B")
+        self.size = max(self.size, offset + len(view))
+        while view:
+            done = os.pwrite(self._file.fileno(), view, offset)
+            view, offset = view[done:], offset + done
+
+    def read(self, array: Array, offset: int) -> Array:
+        return read_into(self._file.fileno(), array, offset)
+
+    def opened(self) -> contextlib.AbstractContextManager[int]:
+        return contextlib.nullcontext(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
 class Run(NamedTuple):
-    file: "StagedFile | PartFile | TemporaryFile"
+    file: "PartFile | TemporaryFile"
     offset: int
-
-
-def runs_in(files: Iterable[StagedFile]) -> list[Run]:
-    return [Run(file, offset) for file in files for offset in file.offsets()]
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,13 +122,15 @@ def stored_runs(stage: Stage, parts: Iterable[FileEntry]) -> list[Run]:
 
 
 def _lots(records: Iterable[Records]) -> Iterator[list[Records]]:
-    """Group records into runs, each a list of parts that are small enough for the processor's cache."""
-    small = grouped((each for each in records if len(each.rows)), lambda each: each.cost, RUN_BYTES // _PARTS)
-    parts = (
+    """Group records into runs, each a list of batches that are small enough for the processor's cache."""
+    small = grouped(
+        (each for each in records if len(each.rows)), lambda each: each.cost, RUN_BYTES // _BATCHES
+    )
+    batches = (
         group[0] if len(group) == 1 else Records(*map(np.concatenate, zip(*group, strict=True)))
         for group in small
     )
-    return grouped(parts, lambda each: each.cost, RUN_BYTES)
+    return grouped(batches, lambda each: each.cost, RUN_BYTES)
 
 
 def stable_order(keys: Array) -> Array:
@@ -119,9 +149,9 @@ def stable_order(keys: Array) -> Array:
     return order
 
 
-def encode_run(parts: list[Records], keys: range) -> list[Array]:
-    """Return a run's table, rows and bytes. All its keys lie in `keys`. `parts` is emptied, to free its memory."""
-    divided = [_by_section(parts.pop(0), keys) for _ in range(len(parts))]
+def encode_run(batches: list[Records], keys: range) -> list[Array]:
+    """Return a run's table, rows and bytes. All its keys lie in `keys`. `batches` is emptied, to free its memory."""
+    divided = [_by_section(batches.pop(0), keys) for _ in range(len(batches))]
     table, arrays = np.zeros(((1 << SECTION_BITS) + 2, 4), np.int64), []
     for column, crc_column in (_ROWS, _ROWS_CRC), (_BYTES, _DATA_CRC):
         table[:-1, column] = sum(bounds[column] for _, bounds in divided)
@@ -154,10 +184,6 @@ def _by_section(records: Records, keys: range) -> tuple[Records, Array]:
 
 def _slices(array: Array, bounds: Array) -> list[Array]:
     return [array[start:stop] for start, stop in itertools.pairwise(bounds.tolist())]
-
-
-def encode_runs(records: Iterable[Records], keys: range) -> Iterator[list[Array]]:
-    return map(functools.partial(encode_run, keys=keys), _lots(records))
 
 
 def spill(file: TemporaryFile, records: Iterable[Records], keys: range, threads: int) -> list[Run]:
@@ -215,7 +241,7 @@ class Merge:
     def _sort(self, first: int, stop: int) -> list[Records]:
         records = self._read(self._runs, first, stop)
         order = stable_order(records.rows[:, 0])
-        count = min(len(order), 1 + _PARTS * len(records.data) // self._limit)
+        count = min(len(order), 1 + _BATCHES * len(records.data) // self._limit)
         return list(records.take_each(np.array_split(order, count)))
 
     def _read(self, runs: Sequence[Run], first: int, stop: int) -> Records:
@@ -252,3 +278,13 @@ def _read_sections(runs: Sequence[Run], lines: Array) -> Records:
             if isal_zlib.crc32(array, start[column]) != end[column]:
                 raise Damaged
     return Records(rows, data)
+
+
+def read_into(descriptor: int, array: Array, offset: int) -> Array:
+    """Fill a contiguous array from a file, and return it."""
+    view = array.reshape(-1).data.cast("B")
+    while view:
+        if not (done := os.preadv(descriptor, [view], offset)):
+            raise Damaged
+        view, offset = view[done:], offset + done
+    return array

@@ -1,0 +1,31 @@
+"""Tunes the allocators and the garbage collector, for jobs that load large libraries or pass much data."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+def keep_freed_blocks() -> None:
+    """Keep glibc from returning each freed block to the kernel, only to fault its pages in again.
+
+    Once it has freed one large allocation, it keeps up to twice that much (see M_MMAP_THRESHOLD in mallopt(3)).
+    """
+    bytes(16 << 20)
+
+
+def release_memory() -> None:
+    """Return freed memory to the system. malloc keeps it for the threads of a pass, even after they have ended."""
+    import pyarrow as pa
+
+    pa.system_memory_pool().release_unused()
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    if was_on := gc.isenabled():
+        gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

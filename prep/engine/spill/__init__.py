@@ -1,1 +1,0 @@
-"""Sorting and scratch files, for work that does not fit in memory."""
