@@ -6,11 +6,11 @@ from prep.core.processes import Pool
 from prep.core.quantities import parse_count, parse_size
 from prep.core.sections import Bars, Table
 from prep.core.settings import Role, flag, group, key, list_of, location, number, one_of, positive, text
+from prep.engine.job import Job, Target
 from prep.engine.lineage import Correction
 from prep.engine.manifest import Manifest
 from prep.engine.parts import PartWriter, read_part
-from prep.engine.phases import Fold, Map, OrderedUnit, Position, Unit
-from prep.engine.plan import Job, Outcome, Plan, Target
+from prep.engine.phases import Fold, Map, OrderedUnit, Outcome, Plan, Position, Unit
 from prep.engine.stage import Stage
 from prep.inspection.format import Format, FoundFile, Inspection, Span
 from prep.stores.files import Input

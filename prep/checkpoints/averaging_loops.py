@@ -23,8 +23,7 @@ from prep.core.errors import InputError
 from prep.core.memory import keep_freed_blocks
 from prep.core.names import printable
 from prep.core.progress import Progress
-from prep.engine.phases import Feed, Fold, OrderedUnit, Position
-from prep.engine.plan import Outcome
+from prep.engine.phases import Feed, Fold, OrderedUnit, Outcome, Position
 from prep.engine.schedule import run_in_order
 from prep.engine.stage import Stage
 from prep.stores.files import files_kept_open

@@ -18,7 +18,8 @@ from prep.core.names import some, stays_inside
 from prep.core.quantities import show_size
 from prep.core.settings import text
 from prep.engine.claim import pinned_commits
-from prep.engine.plan import Job, Outcome, Plan, Target
+from prep.engine.job import Job, Target
+from prep.engine.phases import Outcome, Plan
 from prep.engine.stage import Stage
 from prep.stores.files import Input, without_query
 

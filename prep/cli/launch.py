@@ -30,7 +30,7 @@ from prep.core import console
 from prep.core.errors import PrepError, SettingsError, one_line
 from prep.core.replay import escaped
 from prep.core.secrets import redact_script
-from prep.engine.layout import Slot, available_cpus
+from prep.engine.job import Slot, available_cpus
 from prep.engine.locks import SUFFIX, Lock
 from prep.stores.store import write_atomic
 

@@ -25,10 +25,9 @@ from prep.core.settings import (
     table_of,
     text,
 )
-from prep.engine.layout import Layout
+from prep.engine.job import Job, Layout
 from prep.engine.lineage import Revisions
 from prep.engine.manifest import digest, portable
-from prep.engine.plan import Job
 from prep.stores.files import is_http
 from prep.tasks import NAMES, find_task
 from prep.tasks.task import Command, Task

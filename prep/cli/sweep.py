@@ -21,7 +21,7 @@ from prep.core.errors import ConflictError, InputError, PrepError
 from prep.core.names import printable, some
 from prep.core.sections import Bars, Section, Table
 from prep.core.signals import terminable
-from prep.engine.plan import Target
+from prep.engine.job import Target
 from prep.tasks.task import Task
 from prep.tracking.entries import cut, metrics_of
 from prep.tracking.record import TrackedRun

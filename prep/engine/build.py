@@ -30,8 +30,7 @@ from prep.engine.job import InputHasher, Job, inputs_to_hash
 from prep.engine.locks import folder_lock
 from prep.engine.manifest import WORK, FileEntry, Manifest, Predecessor, intact
 from prep.engine.output import FileChecks
-from prep.engine.phases import Phase
-from prep.engine.plan import Outcome, Plan
+from prep.engine.phases import Outcome, Phase, Plan
 from prep.engine.ranks import run_as_rank
 from prep.engine.stage import Stage
 from prep.engine.uploads import UploadingStage
@@ -94,7 +93,7 @@ def produce(job: Job, plan: Plan, on_finishing: Callable[[], None] = lambda: Non
 
         # Run this rank's share. The last rank to end goes on, and the others stop here.
         phases = _phases(plan, stages)
-        done = _run_share(job, plan, phases, stages) if job.layout.world_size > 1 else 0
+        done = _run_share(job, phases, stages) if job.layout.world_size > 1 else 0
         seconds = time.monotonic() - started
         with folder_lock(job.out):
             missing = {
@@ -234,18 +233,14 @@ def _phases(plan: Plan, stages: Sequence[Stage]) -> list[Callable[[], tuple[Phas
     def given(units: Phase) -> Callable[[Sequence[Stage]], Phase]:
         return lambda stages: units
 
-    first = [later(given(units), stage) for stage in stages if (units := plan.units_of(stage.target))]
+    first = [later(given(plan.units), stage) for stage in stages if plan.units]
     return first + [later(make, stages[0]) for make in plan.phases]
 
 
-def _run_share(
-    job: Job, plan: Plan, phases: Sequence[Callable[[], tuple[Phase, Stage]]], stages: Sequence[Stage]
-) -> int:
+def _run_share(job: Job, phases: Sequence[Callable[[], tuple[Phase, Stage]]], stages: Sequence[Stage]) -> int:
     layout = job.layout
     with contextlib.closing(_hasher(stages, slice(layout.rank, None, layout.world_size))) as hasher:
         done = run_as_rank(phases, stages)
-        if plan.share:
-            plan.share(stages, layout)
         if hashes := hasher.hashes():
             stages[0].watch.check()
             stages[0].record("input hashes", inputs=stages[0].target.inputs_digest, hashes=hashes)

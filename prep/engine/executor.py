@@ -14,8 +14,8 @@ from prep.core.progress import Progress
 from prep.core.settings import Role, resolved
 from prep.core.threads import ordered_map
 from prep.engine.claim import request_id
+from prep.engine.job import Layout
 from prep.engine.journal import Record
-from prep.engine.layout import Layout
 from prep.engine.manifest import FileEntry, digest
 from prep.engine.phases import Feed, Fold, Map, Outcome, Phase, Unit
 from prep.engine.stage import Stage

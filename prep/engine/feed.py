@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from prep.core.errors import Damaged, InputError
-from prep.engine.layout import Layout
+from prep.engine.job import Layout
 from prep.engine.manifest import FileEntry, digest
 from prep.engine.parts import PartWriter, StoredBatch, read_part
 from prep.engine.phases import Demand, Fold, OrderedUnit, Position

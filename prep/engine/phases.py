@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
+from prep.engine.job import Target
 from prep.engine.manifest import FileEntry
 from prep.engine.stage import Stage
 
@@ -153,5 +154,36 @@ class Fold(Generic[T, R]):
     """Replaces the plain one, as readers of text do to prefetch."""
 
 
-Units = Map
 Phase = Map[Any] | Fold[Any, Any]
+
+
+def collect_units(stages: Sequence[Stage]) -> list[Outcome]:
+    """Publish the units' files, less the parts, in their order, with the sums of the counts that they returned."""
+    outcomes = []
+    for stage in stages:
+        totals: dict[str, Any] = {}
+        for counts in filter(None, stage.unit_results.values()):
+            for name, count in counts.items():
+                totals[name] = totals[name] + count if name in totals else count
+        outcomes.append(Outcome([entry for entry in stage.unit_files if entry.sha256], totals))
+    return outcomes
+
+
+@dataclass(frozen=True)
+class Plan:
+    targets: Sequence[Target]
+    finish: Callable[[Sequence[Stage]], Sequence[Outcome]] = collect_units
+    """The last step, run once after all phases, with a stage for each target that is not up to date."""
+    describe: Callable[[], Iterable[str]] = tuple
+    """The task's own lines for a dry run."""
+    libraries: Sequence[str] = ()
+    """The distributions whose versions shape the bytes."""
+    refusal: str | None = None
+    """Why a part of the request cannot be made. The rest is finished first, and then the job fails."""
+    units: Map[Any] | None = None
+    """A first phase that is known in advance. It runs once for each stage."""
+    phases: Sequence[Callable[[Sequence[Stage]], Phase]] = ()
+    """Each is called once those before it are complete, on every rank, and so must be quick and write nothing.
+
+    A Map runs with the first stage, and the outcomes of a Fold go to all. They follow `units`.
+    """

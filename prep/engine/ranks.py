@@ -15,7 +15,7 @@ from typing import Any
 from prep.core.progress import Progress
 from prep.engine import executor
 from prep.engine.claim import Claim
-from prep.engine.layout import Layout
+from prep.engine.job import Layout
 from prep.engine.locks import Lock, folder_lock, held_locks
 from prep.engine.phases import Fold, Map, Outcome, Phase
 from prep.engine.stage import Stage

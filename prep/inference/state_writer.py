@@ -19,8 +19,7 @@ from prep.core.names import printable
 from prep.core.progress import Progress
 from prep.core.threads import ordered_map
 from prep.engine.manifest import Manifest
-from prep.engine.phases import Map, Unit
-from prep.engine.plan import Outcome
+from prep.engine.phases import Map, Outcome, Unit
 from prep.engine.stage import Stage
 from prep.inference.folder import payload_name, row_of
 from prep.inference.inputs import Row, SampleDataset

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from prep.core.errors import SettingsError, one_line
-from prep.engine.plan import Job
+from prep.engine.job import Job
 from prep.inference.decoder import DTYPES, Capture, load_model
 from prep.inference.devices import (
     Download,

@@ -47,8 +47,8 @@ from prep.core.settings import (
     text,
 )
 from prep.engine.claim import pinned_commits
+from prep.engine.job import Job, Target
 from prep.engine.manifest import Manifest
-from prep.engine.plan import Job, Target
 from prep.quant.accounting import weights_of
 from prep.quant.layers import Cast, LayerChoice, Rule, float_type, plan_cast
 from prep.quant.loaders import check_global_scales

@@ -43,9 +43,9 @@ from prep.core.errors import InputError, SettingsError
 from prep.core.names import printable, some
 from prep.core.sections import Figures, Section, Table
 from prep.core.settings import key, list_of, location_or_hub, number, text
+from prep.engine.job import Job
 from prep.engine.manifest import Manifest
-from prep.engine.phases import Phase
-from prep.engine.plan import Job, Plan
+from prep.engine.phases import Phase, Plan
 from prep.engine.stage import Stage
 from prep.migrations.checkpoints import AVERAGE_CORRECTIONS
 from prep.quant import report

@@ -13,8 +13,8 @@ from prep.core.errors import SettingsError
 from prep.core.progress import Progress
 from prep.core.settings import Role, group, key, list_of, number, one_of, text
 from prep.engine.claim import pinned_commits
-from prep.engine.phases import Phase
-from prep.engine.plan import Job, Outcome, Plan, Target
+from prep.engine.job import Job, Target
+from prep.engine.phases import Outcome, Phase, Plan
 from prep.engine.stage import Stage
 from prep.inspection.format import Inspection
 from prep.inspection.rows import FILTERED_TEXT

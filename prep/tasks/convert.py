@@ -18,8 +18,9 @@ from prep.checkpoints.writing import write_small
 from prep.core.errors import ConflictError, InputError, SettingsError
 from prep.core.names import printable
 from prep.engine.decide import Survey
+from prep.engine.job import Job
 from prep.engine.manifest import Manifest, manifests_in
-from prep.engine.plan import Job, Outcome, Plan
+from prep.engine.phases import Outcome, Plan
 from prep.engine.stage import Stage
 from prep.inspection.format import Inspection, Keys
 from prep.migrations.checkpoints import CONVERT_CORRECTIONS

@@ -22,7 +22,7 @@ from prep.core.secrets import redact
 from prep.core.sections import Cell, Table
 from prep.core.settings import flag, key, list_of, location_or_hub, number, text
 from prep.core.signatures import Signature
-from prep.engine.plan import Job
+from prep.engine.job import Job
 from prep.ggml import model as gguf
 from prep.stores.paths import head_of, path_at
 from prep.tasks.task import Answer, Query

@@ -11,9 +11,9 @@ from prep.core.patterns import matches, parse_pattern
 from prep.core.quantities import show_size
 from prep.core.settings import Role, flag, key, list_of, location, one_of
 from prep.engine.claim import pinned_commits
+from prep.engine.job import Job, Target
 from prep.engine.manifest import Manifest
-from prep.engine.phases import Map, Unit
-from prep.engine.plan import Job, Outcome, Plan, Target
+from prep.engine.phases import Map, Outcome, Plan, Unit
 from prep.engine.stage import Stage
 from prep.ggml import report
 from prep.ggml.header import GgufTensor

@@ -26,9 +26,9 @@ from prep.core.settings import (
     text,
 )
 from prep.engine.claim import pinned_commits
+from prep.engine.job import Job, Target
 from prep.engine.manifest import Manifest
-from prep.engine.phases import Map
-from prep.engine.plan import Job, Plan, Target
+from prep.engine.phases import Map, Plan
 from prep.engine.stage import Stage
 from prep.inference.folder import (
     REQUESTED_ROWS,

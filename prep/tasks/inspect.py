@@ -11,8 +11,8 @@ from prep.checkpoints.inputs import STATE_HELP, STRIP_HELP
 from prep.core.quantities import parse_count, show_size
 from prep.core.sections import Figures
 from prep.core.settings import flag, group, key, location, one_of, text
+from prep.engine.job import Job
 from prep.engine.manifest import Manifest
-from prep.engine.plan import Job
 from prep.inspection.format import Inspection, ReadKeys
 from prep.tasks import revisions_of, task_named
 from prep.tasks.task import Answer, Query, Task

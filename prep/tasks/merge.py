@@ -31,8 +31,9 @@ from prep.core.errors import InputError, SettingsError
 from prep.core.names import printable
 from prep.core.patterns import parse_pattern
 from prep.core.settings import key, list_of, location_or_hub, one_of, parse_settings, text
+from prep.engine.job import Job
 from prep.engine.manifest import Manifest
-from prep.engine.plan import Job, Plan
+from prep.engine.phases import Plan
 from prep.inspection.format import Inspection, Keys
 from prep.migrations.checkpoints import MERGE_CORRECTIONS
 from prep.quant import report

@@ -6,16 +6,17 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from prep.core.errors import SettingsError
 from prep.core.quantities import parse_count, show_count
 from prep.core.settings import Role, flag, key, list_of, location, number, one_of, or_all, positive
+from prep.engine.job import Job
 from prep.engine.manifest import SUFFIX, Manifest
-from prep.engine.plan import Job, Outcome, Plan, collect_units
+from prep.engine.phases import Outcome, Plan, collect_units
 from prep.engine.stage import Stage
 from prep.migrations.tokens import VAL_IN_TRAIN
+from prep.stores.paths import AnyPath, path_at
 from prep.tasks.task import Task
 from prep.tokens import report
 from prep.tokens.artifact import TokenArtifact
@@ -38,7 +39,7 @@ def _counts(value: Any) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Settings(TokenFiles):
-    inputs: tuple[str, ...] = key((), list_of(location), "The folders of finished token artifacts.")
+    inputs: tuple[str, ...] = key((), list_of(location), "The folders or URLs of finished token artifacts.")
     weights: tuple[float, ...] = key(
         (), list_of(number), "Their shares of tokens. Without any, all is taken."
     )
@@ -79,9 +80,9 @@ class Settings(TokenFiles):
     def as_in(self, made: Manifest) -> "Settings":
         return self.decided()
 
-    def folders(self) -> list[Path]:
+    def folders(self) -> list[AnyPath]:
         """List the inputs' folders. An input may also be named by its manifest or one of its files."""
-        return [p.parent if p.is_file() or p.name.endswith(SUFFIX) else p for p in map(Path, self.inputs)]
+        return [p.parent if p.is_file() or p.name.endswith(SUFFIX) else p for p in map(path_at, self.inputs)]
 
     def without_effect(self) -> Iterator[str]:
         yield from super().without_effect()
@@ -108,7 +109,7 @@ def plan(settings: Settings, job: Job) -> Plan:
             "%s has no effect: the input is one document.", "shuffle" if settings.shuffle else "sample"
         )
     val_folders = {os.path.realpath(job.out / "val" / name) for name in layout.val_sets}
-    if clashes := [each for each in settings.folders() if os.path.realpath(each) in val_folders]:
+    if clashes := [each for each in settings.folders() if os.path.realpath(str(each)) in val_folders]:
         raise SettingsError(f"val=each would write into {clashes[0]}, which is an input. Choose another out.")
     width = 2 if layout.spec.dtype(spec.inputs[0].vocabulary.size) == "uint16" else 4
     size = spec.train_tokens * width + spec.spilled_bytes(width)
@@ -128,7 +129,7 @@ def plan(settings: Settings, job: Job) -> Plan:
         for artifact, part in zip(spec.inputs, spec.shares, strict=True):
             tokens = part * spec.train_tokens
             epochs = tokens / artifact.tokens("train")
-            yield f"take   {show_count(tokens)} tokens ({part:.1%}, {epochs:.2f} epochs) of {artifact.manifest.folder}"
+            yield f"take   {show_count(tokens)} tokens ({part:.1%}, {epochs:.2f} epochs) of {artifact.manifest.store}"
 
     return Plan(
         [settings.target([each.input for each in spec.inputs], size)],

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,9 +17,20 @@ from prep.core.errors import InputError, InputUnavailable, PrepError, SettingsEr
 from prep.core.names import natural_key, printable, some
 from prep.core.settings import Key
 from prep.core.user_code import REFERENCE, describe_error, import_attribute, search_working_folder
+from prep.engine.job import Job, Target
 from prep.engine.manifest import SUFFIX, FileEntry
-from prep.engine.phases import Feed, Fold, Map, OrderedUnit, Phase, Position, Unit
-from prep.engine.plan import Job, Outcome, Plan, Target, collect_units
+from prep.engine.phases import (
+    Feed,
+    Fold,
+    Map,
+    OrderedUnit,
+    Outcome,
+    Phase,
+    Plan,
+    Position,
+    Unit,
+    collect_units,
+)
 from prep.engine.stage import Stage
 from prep.stores.files import Input
 from prep.tasks.task import Command, Query, Task
@@ -148,10 +159,7 @@ def _plan(task: Task[Any], settings: Any, job: Job) -> Plan:
     if fault := next(_plan_faults(plan), None):
         raise _mistake(task.name, fault)
     checks = _PhaseChecks(task.name, is_summed=plan.finish is collect_units)
-    if isinstance(plan.units, Mapping):
-        units: Any = {name: checks.map(each) for name, each in plan.units.items()}
-    else:
-        units = plan.units and checks.map(plan.units)
+    units = plan.units and checks.map(plan.units)
     phases = [partial(checks.phase, make) for make in plan.phases]
     return replace(plan, finish=partial(checks.finish, plan), units=units, phases=phases)
 
@@ -161,7 +169,7 @@ def _plan_faults(plan: Any) -> Iterator[str]:
         yield f"plan returned {type(plan).__name__}, not a Plan"
     if not _is_list_of(plan.targets, Target):
         yield "Plan takes a list of targets, as in Plan([target], ...)"
-    if not isinstance(plan.units, Map | Mapping | None) or not callable(plan.finish):
+    if not isinstance(plan.units, Map | None) or not callable(plan.finish):
         yield "Plan takes its units as units=Map(source, run), or as phases=[...]"
     if not (isinstance(plan.phases, Sequence) and all(map(callable, plan.phases))):
         yield "the phases of a Plan must be a list of functions, such as [lambda stages: Map(source, run)]"

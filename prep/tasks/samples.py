@@ -13,8 +13,8 @@ from prep.chat.trainers import DATA, FREQUENCIES, INFO, STATE
 from prep.core.quantities import parse_count
 from prep.core.settings import Role, flag, group, key, location, location_or_hub, one_of, or_all, positive
 from prep.engine.claim import pinned_commits
-from prep.engine.phases import Phase
-from prep.engine.plan import Job, Outcome, Plan, Target
+from prep.engine.job import Job, Target
+from prep.engine.phases import Outcome, Phase, Plan
 from prep.engine.stage import Stage
 from prep.migrations.chats import SAMPLES_CORRECTIONS, inputs_as_recorded
 from prep.migrations.datasets import CORRECTIONS

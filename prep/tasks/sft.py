@@ -15,8 +15,9 @@ from prep.core.names import printable
 from prep.core.quantities import parse_count
 from prep.core.settings import Role, flag, group, key, location, location_or_hub, one_of, positive
 from prep.engine.claim import pinned_commits
+from prep.engine.job import Job, Target
 from prep.engine.manifest import Manifest
-from prep.engine.plan import Job, Outcome, Plan, Target
+from prep.engine.phases import Outcome, Plan
 from prep.engine.stage import Stage
 from prep.inspection.format import Inspection
 from prep.inspection.rows import MASKED_SAMPLES

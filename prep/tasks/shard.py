@@ -24,7 +24,8 @@ from prep.checkpoints.writing import Copy, copied_file, index_of, pack
 from prep.core.errors import ConflictError, InputError
 from prep.core.quantities import parse_size
 from prep.core.settings import key, location_or_hub, text
-from prep.engine.plan import Job, Plan
+from prep.engine.job import Job
+from prep.engine.phases import Plan
 from prep.migrations.checkpoints import SHARD_CORRECTIONS
 from prep.quant import report
 from prep.tasks.task import Task

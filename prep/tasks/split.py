@@ -34,7 +34,8 @@ from prep.checkpoints.writing import Copy, SharedTensorsDiffer, TensorFile, copy
 from prep.core.errors import InputUnavailable, SettingsError
 from prep.core.names import slug
 from prep.core.settings import Role, key, list_of, location_or_hub, set_of, text
-from prep.engine.plan import Job, Outcome, Plan, Target
+from prep.engine.job import Job, Target
+from prep.engine.phases import Outcome, Plan
 from prep.engine.stage import Stage
 from prep.inspection.format import Inspection
 from prep.migrations.checkpoints import SPLIT_CORRECTIONS

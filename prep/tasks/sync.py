@@ -11,10 +11,10 @@ from prep.core.errors import InputError, SettingsError, not_found
 from prep.core.replay import escaped, stored_as_config
 from prep.core.sections import Table
 from prep.core.settings import flag, key, location
+from prep.engine.job import Job
 from prep.engine.lineage import manifest_paths
 from prep.engine.manifest import Manifest, intact
 from prep.engine.output import StagedOutput
-from prep.engine.plan import Job
 from prep.stores.store import open_store
 from prep.tasks import task_named
 from prep.tasks.task import Answer, Query, Task

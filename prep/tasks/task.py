@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from prep.core.quantities import show_seconds, show_size
 from prep.core.sections import Figures, Section, Table
+from prep.engine.job import Job
 from prep.engine.lineage import Correction
 from prep.engine.manifest import Manifest
-from prep.engine.plan import Job, Plan
+from prep.engine.phases import Plan
 from prep.inspection.format import Inspection
 from prep.tracking.settings import Tracking
 

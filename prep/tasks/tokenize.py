@@ -13,9 +13,9 @@ from prep.core.memory import loading
 from prep.core.quantities import parse_count, show_count, show_size
 from prep.core.settings import Role, flag, group, key, keys_of, one_of, or_all, positive, text
 from prep.engine.claim import pinned_commits
+from prep.engine.job import Job
 from prep.engine.manifest import Manifest
-from prep.engine.phases import Phase
-from prep.engine.plan import Job, Outcome, Plan, collect_units
+from prep.engine.phases import Outcome, Phase, Plan, collect_units
 from prep.engine.stage import Stage
 from prep.migrations.datasets import CORRECTIONS
 from prep.migrations.tokens import VAL_IN_TRAIN

@@ -5,8 +5,8 @@ import os
 
 from prep.core.names import printable
 from prep.core.quantities import show_seconds, show_size
+from prep.engine.job import Job
 from prep.engine.lineage import Revisions
-from prep.engine.plan import Job
 from prep.tasks import revisions_of, task_named
 from prep.tasks.inspect import VerifySettings, inspection_of
 from prep.tasks.task import Answer, Query

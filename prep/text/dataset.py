@@ -27,9 +27,9 @@ from prep.core.settings import (
     parse_settings,
     text,
 )
+from prep.engine.job import Job
 from prep.engine.lineage import owner_of
 from prep.engine.manifest import Manifest, portable
-from prep.engine.plan import Job
 from prep.stores.files import Input, is_http, without_query
 from prep.stores.hub import Repository, parse_hub_url
 from prep.stores.retry import Call, RemoteError

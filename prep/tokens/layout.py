@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from prep.core.errors import SettingsError
 from prep.core.settings import Role, flag, key, one_of, positive, text
-from prep.engine.plan import Target
+from prep.engine.job import Target
 from prep.stores.files import Input
 from prep.tokens.artifact import NAME
 from prep.tokens.formats import FORMATS, TokenFormat

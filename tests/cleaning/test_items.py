@@ -8,8 +8,8 @@ import pytest
 from prep.cleaning.contamination.against import parse_against, resolve_benchmarks
 from prep.core.errors import InputError, SettingsError
 from prep.core.settings import as_plain
+from prep.engine.job import Job
 from prep.engine.manifest import portable
-from prep.engine.plan import Job
 
 LONG = "one two three four five six seven eight"
 CHAT = [{"role": "user", "content": LONG}, {"role": "assistant", "content": "nine"}]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from prep.cli.main import main
-from prep.engine.layout import available_cpus
+from prep.engine.job import available_cpus
 from tests.corpora import expected, texts, tokenize, write_jsonl, written
 
 ROWS = texts(400)

@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 
 from prep.engine.build import produce
-from prep.engine.layout import Layout
-from prep.engine.phases import Unit, Units
-from prep.engine.plan import Job, Plan, Target
+from prep.engine.job import Job, Layout, Target
+from prep.engine.phases import Map, Plan, Unit
 from tests.corpora import contents
 from tests.engine.toy import Settings
 
@@ -24,7 +23,7 @@ def build(ran, fail_at=None, workers=1, rank=0, world=1, **options):
         ran.append(number)
         return {"letters": number}
 
-    units = Units(lambda: (Unit(str(n), n) for n in range(COUNT)), run, **options)
+    units = Map(lambda: (Unit(str(n), n) for n in range(COUNT)), run, **options)
     job = Job("toy", Path("out").absolute(), workers, layout=Layout(rank, world))
     return produce(job, Plan([Target("toy", Settings(), [], patterns=["*.txt"])], units=units))
 

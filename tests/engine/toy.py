@@ -5,9 +5,9 @@ from pathlib import Path
 
 from prep.core.settings import Role, key, positive, text
 from prep.engine.build import produce
-from prep.engine.layout import Layout
+from prep.engine.job import Job, Layout, Target
 from prep.engine.lineage import Revisions
-from prep.engine.plan import Job, Outcome, Plan, Target
+from prep.engine.phases import Outcome, Plan
 from prep.stores.files import Input
 
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from prep.cli.run import run_job
-from prep.engine.layout import Layout
+from prep.engine.job import Layout
 from tests.faults import promises
 from tests.faults.child import DONE, REFUSED, Child
 from tests.faults.jobs import FAULT_JOBS, line_of, make_inputs, request

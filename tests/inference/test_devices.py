@@ -2,8 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from prep.engine.job import Job
-from prep.engine.layout import Layout
+from prep.engine.job import Job, Layout
 from prep.inference.devices import own_gpus
 from tests.conftest import ROOT
 

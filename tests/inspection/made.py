@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from prep.core.settings import parse_settings
-from prep.engine.plan import Job
+from prep.engine.job import Job
 from prep.tasks import inspect, verify
 from tests.corpora import texts, tokenize, write_jsonl
 from tests.safetensors_made import write

@@ -16,6 +16,7 @@ from prep.engine import stream, uploads
 from prep.engine.locks import Lease
 from prep.stores import object_stores
 from prep.stores.store import ObjectStore, StoreError
+from tests.corpora import contents, texts, write_jsonl
 from tests.faults.jobs import JOBS, line_of, make_inputs, request
 from tests.safetensors_made import write
 from tests.stores.conftest import wait_until
@@ -201,3 +202,17 @@ def test_token_files_in_parts_get_their_late_header_and_their_hash(s3, bucket, s
     assert max(entry.bytes for entry in local.files) > 2 * uploads.FIRST_SIZE
     assert remote.as_input().version == local.as_input().version
     assert remote.stats["commonest"] == local.stats["commonest"]
+
+
+@pytest.mark.parametrize("keys", ["", "shuffle=true val=each", "dedup=true sample=random tokens=3000"])
+def test_mix_reads_its_inputs_from_a_store(bucket, keys):
+    for seed, (name, format) in enumerate({"a": "llmc", "b": "megatron"}.items()):
+        source = write_jsonl(f"{name}.jsonl", texts(200, seed))
+        for out in name, f"s3://{bucket}/{name}":
+            run_job(request(f"task=tokenize dataset={source} format={format} val_every=9 out={out}"))
+    shutil.rmtree("outputs")
+    run_job(request(f"task=mix inputs=a,b out=local {keys}"))
+    line = f"task=mix inputs=s3://{bucket}/a,s3://{bucket}/b/ out=s3://{bucket}/mixed {keys}"
+    assert [run_job(request(line)).state for _ in range(2)] == ["built", "reused"]
+    run_job(request(f"task=mix inputs=s3://{bucket}/a,s3://{bucket}/b out=remote {keys}"))
+    assert contents("remote") == contents("local")

@@ -26,8 +26,7 @@ from prep.cli.main import main
 from prep.core import processes
 from prep.core.errors import InputError, PrepError, SettingsError
 from prep.engine.build import produce
-from prep.engine.job import Job
-from prep.engine.layout import Layout
+from prep.engine.job import Job, Layout
 from prep.engine.manifest import Manifest
 from prep.inspection.format import FoundFile
 from prep.inspection.rows import MASKED_SAMPLES

@@ -13,7 +13,7 @@ import prep
 from prep import PrepError
 from prep.core.errors import SettingsError
 from prep.core.settings import parse_settings
-from prep.engine.plan import Job
+from prep.engine.job import Job
 from prep.text.dataset import Dataset
 from prep.text.exclusion import expand_braces, expand_path
 from tests.corpora import expected, texts, tokenize, write_jsonl, written

@@ -14,7 +14,8 @@ import pytest
 from prep import PrepError
 from prep.core.settings import group, parse_settings
 from prep.engine.build import produce
-from prep.engine.plan import Job, Outcome, Plan, Target
+from prep.engine.job import Job, Target
+from prep.engine.phases import Outcome, Plan
 from prep.engine.workfile import WorkFile
 from prep.text import writer
 from prep.text.arrow import with_texts

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prep.engine.plan import Job, Target
+from prep.engine.job import Job, Target
 from prep.engine.stage import Stage
 from prep.engine.stream import Stream
 from prep.tokenizers.documents import Documents, as_array

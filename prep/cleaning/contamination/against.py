@@ -11,7 +11,7 @@ from prep.core.errors import PrepError, SettingsError, nearest
 from prep.core.names import printable, some
 from prep.core.secrets import redact
 from prep.core.settings import is_hub_id, keys_of, list_of, parse_settings, set_of, text
-from prep.engine.plan import Job
+from prep.engine.job import Job
 from prep.stores.files import Input, without_query
 from prep.text.dataset import Dataset, DatasetFiles
 from prep.text.hub_datasets import NoSuchSplit

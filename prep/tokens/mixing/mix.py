@@ -16,8 +16,7 @@ from prep.core.threads import prefetched
 from prep.engine import sorting
 from prep.engine.journal import Record
 from prep.engine.parts import StoredBatch
-from prep.engine.phases import Feed, Fold, OrderedUnit, Position
-from prep.engine.plan import Outcome
+from prep.engine.phases import Feed, Fold, OrderedUnit, Outcome, Position
 from prep.engine.schedule import one_per_thread
 from prep.engine.sorting import Records
 from prep.engine.stage import Stage

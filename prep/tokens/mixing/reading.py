@@ -152,7 +152,7 @@ class InputSplit:
         ids = self.artifact.read(self._files, start, stop := min(stop, self.end.tokens))
         if len(ids) < stop - start:
             raise InputError(
-                f"A file in {self.artifact.manifest.folder} was cut short while it was being read."
+                f"A file in {self.artifact.manifest.store} was cut short while it was being read."
             )
         return ids
 

@@ -53,7 +53,7 @@ class MixSelection:
 
         def sources(split: str, weights: Iterable[float]) -> list[BlendSource]:
             return [
-                BlendSource(str(each.artifact.manifest.folder), each.batches, weight)
+                BlendSource(str(each.artifact.manifest.store), each.batches, weight)
                 for each, weight in zip(splits(spec, split, dtype), weights, strict=True)
             ]
 

@@ -56,7 +56,7 @@ class MixSpec:
             after = f", after the {round(skipped):,} of skip_tokens" if skipped else ""
             if needed and needed + round(skipped) > held and not self.repeat:
                 raise InputError(
-                    f"{artifact.manifest.folder} is too small for its share: it has {held:,} train tokens, and "
+                    f"{artifact.manifest.store} is too small for its share: it has {held:,} train tokens, and "
                     f"{share:.1%} of {self.tokens:,} is {needed:,}{after}.\n"
                     "Lower tokens or its weight, or pass repeat=true."
                 )
@@ -126,7 +126,7 @@ class MixSpec:
     def _check_tokenizers(self) -> None:
         def described(artifact: TokenArtifact) -> str:
             each = artifact.vocabulary
-            return f"{artifact.manifest.folder} has {each.name} ({each.version[:8]}, EOT {each.eot}, BOS {each.bos})"
+            return f"{artifact.manifest.store} has {each.name} ({each.version[:8]}, EOT {each.eot}, BOS {each.bos})"
 
         first = self.inputs[0]
         for artifact in self.inputs:
@@ -137,6 +137,6 @@ class MixSpec:
                 )
             if strays := artifact.stats["stray_eots"]:
                 raise InputError(
-                    f"The texts of {artifact.manifest.folder} hold its delimiter {strays:,} times, so its documents "
+                    f"The texts of {artifact.manifest.store} hold its delimiter {strays:,} times, so its documents "
                     "cannot be told apart.\nTokenize it with a tokenizer.eos that no text encodes to."
                 )
