@@ -115,7 +115,7 @@ _LOOPS: dict[str, tuple[str, Callable[..., None], Callable[..., bool]]] = {
 """For each type: that of its arrays, and its loops."""
 
 
-class _Span(NamedTuple):
+class _MeanSpan(NamedTuple):
     """Some values of one tensor, which fit the cache."""
 
     mean: Mean
@@ -137,7 +137,7 @@ class _Averager:
     def __init__(self, weights: Sequence[float]) -> None:
         self._weights, self._divisor, self._buffers = weights, math.fsum(weights), threading.local()
 
-    def compute(self, span: _Span) -> bytes | Array:
+    def compute(self, span: _MeanSpan) -> bytes | Array:
         if span.mean.dtype not in WIDE_FLOATS:
             return _agreed(span)
         if not hasattr(self._buffers, "total"):  # a new one for each span would cost its page faults again
@@ -154,7 +154,7 @@ class _Averager:
         return out
 
 
-def _agreed(span: _Span) -> bytes:
+def _agreed(span: _MeanSpan) -> bytes:
     first, *others = span.mean.terms
     data = span.read(first)
     for other in others:
@@ -167,7 +167,7 @@ def _agreed(span: _Span) -> bytes:
     return data
 
 
-def _keep_shared_infinities(span: _Span, places: Array, out: Array) -> None:
+def _keep_shared_infinities(span: _MeanSpan, places: Array, out: Array) -> None:
     """Copy the infinities that all inputs share, as masks have them. Raise at any other, and at NaN."""
     name, shared = printable(span.mean.name), None
 
@@ -201,7 +201,7 @@ def averaging(stage: Stage, files: Sequence[TensorFile[Mean]], weights: Sequence
                     yield unit.after(start[2] if (group, place) == start[:2] else 0)
 
     @files_kept_open()
-    def run(batch: tuple[int, list[_Span]]) -> tuple[int, list[Any]]:
+    def run(batch: tuple[int, list[_MeanSpan]]) -> tuple[int, list[Any]]:
         return batch[0], [averager.compute(span) for span in batch[1]]
 
     def consume(feed: Feed) -> list[Outcome]:
@@ -242,24 +242,24 @@ def averaging(stage: Stage, files: Sequence[TensorFile[Mean]], weights: Sequence
     )
 
 
-def _units(file: TensorFile[Mean]) -> Iterator[tuple[int, list[_Span]]]:
+def _units(file: TensorFile[Mean]) -> Iterator[tuple[int, list[_MeanSpan]]]:
     """Divide a file's values in a way that depends on its tensors alone."""
     spans = (
-        _Span(mean, start, min(start + _SPAN_VALUES, mean.size))
+        _MeanSpan(mean, start, min(start + _SPAN_VALUES, mean.size))
         for mean in file.specs
         for start in range(0, mean.size, _SPAN_VALUES)
     )
     return _grouped(spans, min(_UNIT_BYTES, file.tensor_bytes // _FEWEST_UNITS), 0)
 
 
-def _ordered(position: Position, offset: int, spans: list[_Span]) -> OrderedUnit[Any]:
+def _ordered(position: Position, offset: int, spans: list[_MeanSpan]) -> OrderedUnit[Any]:
     def batches() -> Iterator[Callable[[], Any]]:
         return (functools.partial(tuple, batch) for batch in _grouped(spans, _BATCH_BYTES, offset))
 
     return OrderedUnit(position, sum(span.bytes for span in spans), batches)
 
 
-def _grouped(spans: Iterable[_Span], limit: int, offset: int) -> Iterator[tuple[int, list[_Span]]]:
+def _grouped(spans: Iterable[_MeanSpan], limit: int, offset: int) -> Iterator[tuple[int, list[_MeanSpan]]]:
     """Yield groups of about `limit` bytes, each after its offset among the file's values."""
     group, size = [], 0
     for span in spans:

@@ -195,7 +195,7 @@ class Copy(Spec):
     def of(cls, tensor: Tensor, duplicates: Sequence[Tensor] = ()) -> "Copy":
         return cls(tensor.name, tensor.dtype, tensor.shape, tensor, tuple(duplicates))
 
-    def blocks(self, start: int = 0) -> Iterator[bytes | memoryview]:
+    def batches(self, start: int = 0) -> Iterator[bytes | memoryview]:
         source, ours, theirs = self.original, BITS[self.dtype], BITS[self.original.dtype]
         for at in range(start * theirs // ours, source.bytes, BATCH_BYTES):
             data = source.read(at, min(BATCH_BYTES, source.bytes - at))
@@ -224,7 +224,7 @@ def write_copies(stage: Stage, files: Iterable[TensorFile[Copy]]) -> None:
         sink, start = Sink(stage, file), 0
         progress.advance(resumed := sink.position)
         for copy in file.specs:
-            for data in copy.blocks(max(0, resumed - start)):
+            for data in copy.batches(max(0, resumed - start)):
                 if stopping.is_set():
                     return
                 sink.write(data)

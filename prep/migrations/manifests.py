@@ -26,6 +26,8 @@ def migrate(body: dict[str, Any]) -> dict[str, Any]:
             # Unset, these were the named EOS and no BOS. Today the plan fills in what the tokenizer's files decide.
             for name, value in ("eos", str(body["stats"]["tokenizer"]["eot"])), ("bos", "false"):
                 identity[f"tokenizer.{name}"] = keys[name] = keys[name] or value
+    if body["task"] == "convert" and "w4a16" not in body["settings"]["variants"]:
+        body["settings"].pop("group_size", None)  # which was 128 also where it had no effect
     return body
 
 

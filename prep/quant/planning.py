@@ -61,8 +61,10 @@ from prep.stores.store import open_store
 log = logging.getLogger(__name__)
 
 _COMPANIONS = "companions"
-_NAME_ENDING = re.compile(r"_(bf16|int8_convrot|int8|fp8|nvfp4|mxfp8)$")
-"""Not `_fp16`: outputs of such a source have always kept it in their names."""
+_NAME_ENDING = re.compile(
+    f"_({'|'.join(n for n, v in VARIANTS.items() if not v.is_served and n != 'fp16')})$"
+)
+"""What an input's stem loses in its outputs' names. Those of an `_fp16` source keep that."""
 _UNCHECKED = "To write the weights as they are all the same, add check_fit=false."
 _DEFAULT_SCALES = (1.0,)
 _PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.safetensors")
@@ -143,23 +145,16 @@ class ConvertSettings:
             variants=(variant,),
             name=None if self.as_model(variant) else self.name,
             save_as="model" if kind.is_served else self.save_as,
+            group_size=self.group_size if kind.takes_group_size else None,
         )
-        if not kind.takes_group_size:
-            own = _Ungrouped(**vars(replace(own, group_size=GROUP_SIZE)))
         return replace(own, include=(), like=None, max_error=None) if kind.is_plain else own
 
     def as_in(self, made: Manifest) -> "ConvertSettings":
         """With the input out of reach, the manifest has the group size, and says if `exclude` changed a cast."""
-        if self.group_size is None and ("group_size" in made.stats or "misfits" not in made.stats):
+        chooses = self.group_size is None and VARIANTS[self.variants[0]].takes_group_size
+        if chooses and ("group_size" in made.stats or "misfits" not in made.stats):
             return replace(self, group_size=made.stats.get("group_size", GROUP_SIZE))
         return replace(self, exclude=()) if not self.quantises and "exclude" not in made.identity else self
-
-
-@dataclass(frozen=True)
-class _Ungrouped(ConvertSettings):
-    """The settings of an artifact without groups, which has nothing to decide."""
-
-    group_size: int = key(GROUP_SIZE, _group_size, "")
 
 
 @dataclass(frozen=True)
@@ -383,6 +378,6 @@ def shared_companions(
     inputs = list(dict.fromkeys(model.companions.files[each].input for each in companions))
     if not settings.lora and model.companions.files != source.companions.files:  # the weights shaped them
         inputs += model.inputs()
-    own = _Ungrouped(settings.input, base_model=settings.base_model, tokenizer=settings.tokenizer)
+    own = ConvertSettings(settings.input, base_model=settings.base_model, tokenizer=settings.tokenizer)
     target = Target(_COMPANIONS, own, inputs, list(companions))
     return [PlannedArtifact(target, None, companions, left_out(model.companions))] if companions else []

@@ -225,6 +225,9 @@ FAULT_JOBS["tokenize:val"] = Job(
     "benchmark.jsonl",
     [texts_with_copies, tokenizer],
 )
+FAULT_JOBS["convert:shards"] = Job(
+    f"{JOBS['convert'].keys} shard_size=3kB max_error=0.5", "base.safetensors", [checkpoints]
+)
 FAULT_JOBS["convert:lora"] = Job(
     f"{JOBS['convert'].keys} lora={{}}/adapter", "adapter/adapter_model.safetensors", [checkpoints, adapter]
 )
