@@ -233,7 +233,10 @@ def _phases(plan: Plan, stages: Sequence[Stage]) -> list[Callable[[], tuple[Phas
     def given(units: Phase) -> Callable[[Sequence[Stage]], Phase]:
         return lambda stages: units
 
-    first = [later(given(plan.units), stage) for stage in stages if plan.units]
+    table = (
+        plan.units if isinstance(plan.units, Mapping) else {each.name: plan.units for each in plan.targets}
+    )
+    first = [later(given(units), stage) for stage in stages if (units := table.get(stage.target.name))]
     return first + [later(make, stages[0]) for make in plan.phases]
 
 

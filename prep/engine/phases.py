@@ -6,7 +6,7 @@ A phase is a `Map` or a `Fold`. It says what the work is, and never where it run
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -180,8 +180,8 @@ class Plan:
     """The distributions whose versions shape the bytes."""
     refusal: str | None = None
     """Why a part of the request cannot be made. The rest is finished first, and then the job fails."""
-    units: Map[Any] | None = None
-    """A first phase that is known in advance. It runs once for each stage."""
+    units: Map[Any] | Mapping[str, Map[Any]] | None = None
+    """A first phase that is known in advance. It runs for each stage, or is a table by the targets' names."""
     phases: Sequence[Callable[[Sequence[Stage]], Phase]] = ()
     """Each is called once those before it are complete, on every rank, and so must be quick and write nothing.
 

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -159,7 +159,10 @@ def _plan(task: Task[Any], settings: Any, job: Job) -> Plan:
     if fault := next(_plan_faults(plan), None):
         raise _mistake(task.name, fault)
     checks = _PhaseChecks(task.name, is_summed=plan.finish is collect_units)
-    units = plan.units and checks.map(plan.units)
+    if isinstance(plan.units, Mapping):
+        units: Any = {name: checks.map(each) for name, each in plan.units.items()}
+    else:
+        units = plan.units and checks.map(plan.units)
     phases = [partial(checks.phase, make) for make in plan.phases]
     return replace(plan, finish=partial(checks.finish, plan), units=units, phases=phases)
 
@@ -169,7 +172,7 @@ def _plan_faults(plan: Any) -> Iterator[str]:
         yield f"plan returned {type(plan).__name__}, not a Plan"
     if not _is_list_of(plan.targets, Target):
         yield "Plan takes a list of targets, as in Plan([target], ...)"
-    if not isinstance(plan.units, Map | None) or not callable(plan.finish):
+    if not isinstance(plan.units, Map | Mapping | None) or not callable(plan.finish):
         yield "Plan takes its units as units=Map(source, run), or as phases=[...]"
     if not (isinstance(plan.phases, Sequence) and all(map(callable, plan.phases))):
         yield "the phases of a Plan must be a list of functions, such as [lambda stages: Map(source, run)]"
