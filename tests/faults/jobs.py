@@ -225,6 +225,9 @@ FAULT_JOBS["tokenize:val"] = Job(
     "benchmark.jsonl",
     [texts_with_copies, tokenizer],
 )
+FAULT_JOBS["tokenize:shards"] = replace(
+    JOBS["tokenize"], keys=f"{JOBS['tokenize'].keys} format=datatrove shard_tokens={{shard_tokens}}"
+)
 FAULT_JOBS["convert:shards"] = Job(
     f"{JOBS['convert'].keys} shard_size=3kB max_error=0.5", "base.safetensors", [checkpoints]
 )

@@ -130,6 +130,10 @@ def _damage(path, rng):
 
 def damaged_work(scene, step, rng):
     crash(scene, step, rng)
+    _damage_work(scene, rng)
+
+
+def _damage_work(scene, rng):
     work = [path for path in (scene.out / promises.WORK).rglob("*") if path.is_file() and path.stat().st_size]
     for path in rng.sample(sorted(work), min(len(work), rng.randint(1, 3))):
         _damage(path, rng)
@@ -174,6 +178,22 @@ def ranks(scene, step, rng):
     for each in rng.sample(team, 3):
         last = scene.start(request=each).expect(DONE)
     scene.check(last)
+
+
+def ranks_restarted(damages, scene, step, rng):
+    """One of three dies, perhaps in a later phase. Then two or three start again at once, as after a requeue."""
+    team = [scene.rank(number, 3) for number in rng.sample(range(3), 3)]
+    children = [scene.start(request=each) for each in team[1:]]
+    children.append(scene.start_with(rng.randrange(3 * len(scene.steps)), lambda _: die(), team[0]))
+    for child in [child.wait() for child in children]:
+        assert child.status in (KILLED, DONE), child.said
+    scene.check()
+    if damages:
+        return _damage_work(scene, rng)
+    world = rng.choice([2, 3])
+    for child in [each.wait() for each in [scene.start(request=scene.rank(n, world)) for n in range(world)]]:
+        assert child.status == DONE, child.said
+    return scene.check(child)
 
 
 def mlflow_dies(scene, step, rng):
@@ -242,6 +262,8 @@ KINDS = {
     "damaged manifest": Kind(damaged_manifest, 3, damages=True),
     "race": Kind(race, 4),
     "ranks": Kind(ranks, 3),
+    "ranks restarted": Kind(functools.partial(ranks_restarted, False), 4),
+    "ranks, damaged work": Kind(functools.partial(ranks_restarted, True), 4, damages=True),
     "MLflow dies": Kind(mlflow_dies, 1, slow=True),
     "tracked crash": Kind(tracked_crash, 1, slow=True),
 }

@@ -1,0 +1,202 @@
+"""A plan of three phases under every executor: count numbers, join them in order, and write a file from both."""
+
+import contextlib
+import itertools
+import os
+import random
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from prep.core.errors import Damaged
+from prep.engine import feed, parts, stream
+from prep.engine.build import produce
+from prep.engine.job import Job, Layout, Target
+from prep.engine.phases import Fold, Map, OrderedUnit, Outcome, Plan, Position, Unit
+from prep.engine.stage import Stage
+from tests.corpora import contents
+from tests.engine.together import at_once
+from tests.engine.toy import Settings
+
+UNITS, BATCHES, PER_FILE = 24, 3, 9
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    monkeypatch.setattr(stream, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(feed, "PART_SECONDS", 0)
+
+
+def values(number):
+    return np.full(100, number, "<u4")
+
+
+def expected(batches=UNITS * BATCHES):
+    files = {
+        f"{first // PER_FILE}.bin": b"".join(
+            map(bytes, map(values, range(first, min(first + PER_FILE, batches))))
+        )
+        for first in range(0, batches, PER_FILE)
+    }
+    return files | {f"{n}.txt": f"{n * n} {batches}".encode() for n in range(4)}
+
+
+@dataclass
+class Toy:
+    budget: int | None = None
+    dies_at: tuple | None = None
+    did: list = field(default_factory=list)
+
+    def note(self, stage, *step):
+        if step == self.dies_at:
+            raise KeyboardInterrupt
+        self.did.append((*step, stage.job.layout.rank))
+
+    def squares(self, stages):
+        def square(stage, n):
+            self.note(stage, "square", n)
+            return n * n
+
+        return Map(lambda: (Unit(f"square {n}", n) for n in range(4)), square)
+
+    def joining(self, stages):
+        [stage] = stages
+
+        def source(start):
+            for number in range(start.group, UNITS):
+                batches = [lambda n=number * BATCHES + at: n for at in range(BATCHES)]
+                unit = OrderedUnit(Position(number), BATCHES, batches.__iter__)
+                yield unit.after(start.chunk) if number == start.group else unit
+
+        def compute(number):
+            self.note(stage, "compute", number)
+            return values(number)
+
+        def consume(feed):
+            files = feed.stream(stage)
+            cursor = files.resume(lambda cursor: True) or {"position": (), "count": 0}
+            count = cursor["count"]
+            with contextlib.closing(feed.results(Position(*cursor["position"]))) as results:
+                for position, result in itertools.islice(results, self.budget and self.budget - count):
+                    self.note(stage, "consume", count)
+                    files.append(name := f"{count // PER_FILE}.bin", result)
+                    if (count := count + 1) % PER_FILE == 0:
+                        files.close(name)
+                    files.checkpoint({"position": position, "count": count})
+                    feed.passed(position)
+            return [Outcome(files.closed, {"batches": count})]
+
+        return Fold(
+            "joined",
+            source,
+            compute,
+            consume,
+            lambda result: (None, {"values": result}),
+            lambda batch: batch.array("values", "<u4"),
+            UNITS * BATCHES,
+            shares_writing=True,
+            budget=self.budget,
+            measure=lambda result: (1, 1),
+        )
+
+    def labels(self, stages):
+        def label(stage, n):
+            self.note(stage, "label", n)
+            file, results = stage.create(f"{n}.txt"), stage.unit_results
+            file.write(f"{results[f'square {n}']} {results['joined']['batches']}".encode())
+            stage.keep(file)
+
+        return Map(lambda: (Unit(f"label {n}", n) for n in range(4)), label)
+
+    def run(self, rank=0, world=1, workers=1):
+        plan = Plan(
+            [Target("toy", Settings(), [], patterns=["*.txt", "*.bin"])],
+            lambda stages: [Outcome(stages[0].unit_files, {})],
+            phases=[self.squares, self.joining, self.labels],
+        )
+        return produce(Job("toy", Path("out").absolute(), workers, layout=Layout(rank, world)), plan).built
+
+    def ranks_that(self, step):
+        return {rank for name, _, rank in self.did if name == step}
+
+    def times(self, step):
+        return sum(name == step for name, *_ in self.did)
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+def test_one_process_passes_results_through_memory(workers, monkeypatch):
+    monkeypatch.delattr(Stage, "create_scratch")
+    assert Toy().run(workers=workers) and contents("out") == expected()
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_ranks_in_turn_divide_the_first_phase_and_the_last_does_the_rest(order):
+    toy = Toy()
+    assert [bool(toy.run(rank, 3)) for rank in order] == [False, False, True]
+    assert contents("out") == expected()
+    assert (toy.ranks_that("square"), toy.ranks_that("label")) == ({0, 1, 2}, {order[-1]})
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_ranks_at_once_share_every_phase_and_do_nothing_twice(world, monkeypatch):
+    toy = Toy()
+    at_once(monkeypatch, world, lambda rank: toy.run(rank, world))
+    assert contents("out") == expected() and ".prep" not in os.listdir("out")
+    assert toy.ranks_that("square") == toy.ranks_that("label") == set(range(world))
+    assert len(toy.ranks_that("compute")) >= world - 1 and len(toy.ranks_that("consume")) == 1
+    assert len({step[:2] for step in toy.did}) == len(toy.did)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_fold_stops_the_work_at_its_budget(world, monkeypatch):
+    toy = Toy(budget=2 * PER_FILE)
+    at_once(monkeypatch, world, lambda rank: toy.run(rank, world))
+    assert contents("out") == expected(2 * PER_FILE)
+    assert toy.times("compute") <= 2 * PER_FILE + 6 * world
+
+
+@pytest.mark.parametrize("step", [("square", 1), ("compute", 40), ("consume", 40), ("label", 2)])
+@pytest.mark.parametrize("again", [1, 2, 3])
+def test_any_number_of_ranks_finishes_what_a_death_left(step, again, monkeypatch):
+    first, second = Toy(dies_at=step), Toy()
+
+    def run_or_die(rank):
+        with contextlib.suppress(KeyboardInterrupt):
+            assert not first.run(rank, 2)
+        return rank == 0
+
+    at_once(monkeypatch, 2, run_or_die)
+    at_once(monkeypatch, again, lambda rank: second.run(rank, again))
+    assert contents("out") == expected()
+    assert first.times("consume") + second.times("consume") == UNITS * BATCHES
+
+
+@pytest.fixture
+def stage():
+    job = Job("toy", Path("out").absolute())
+    job.work_folder("toy").mkdir(parents=True)
+    with contextlib.closing(Stage(job, Target("toy", Settings(), []))) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_range_of_a_part_reads_back_and_any_damage_to_it_is_noticed(stage, seed, monkeypatch):
+    monkeypatch.setattr(parts, "_BLOCK", 64)
+    rng, writer = random.Random(seed), parts.PartWriter(stage, "part")
+    arrays = [np.frombuffer(rng.randbytes(4 * rng.choice([0, 1, 16, 17, 200])), "<u4") for _ in range(4)]
+    for number, array in enumerate(arrays):
+        writer.add({"number": number}, ids=iter(np.array_split(array, rng.randint(1, 5))))
+    batches = parts.read_part(stage, writer.close())
+    assert [batch.data for batch in batches] == [{"number": number} for number in range(4)]
+    for batch, array in zip(batches, arrays, strict=True):
+        start, stop = sorted(rng.choices(range(len(array) + 1), k=2))
+        stored = batch.array("ids", "<u4")[start:stop]
+        assert stored.read().tolist() == array[start:stop].tolist()
+        if start < stop:
+            data = bytearray(stage.path_of("part").read_bytes())
+            data[stored.offset + rng.randrange(4 * start, 4 * stop)] ^= 1
+            stage.path_of("part").write_bytes(data)
+            with pytest.raises(Damaged):
+                stored.read()
