@@ -1,6 +1,7 @@
 """The manual is true: its examples run, its links resolve and its key reference is current."""
 
 import contextlib
+import hashlib
 import io
 import json
 import os
@@ -15,7 +16,7 @@ import pytest
 from huggingface_hub.constants import HF_HUB_CACHE
 from safetensors.numpy import save_file
 
-import prep
+import prep.api
 from prep.cli.help import key_reference
 from prep.cli.jobs import jobs_of
 from prep.cli.main import _parse, main
@@ -26,9 +27,15 @@ from tests.conftest import ROOT
 from tests.corpora import gpt2, texts, write_jsonl, write_parquet
 from tests.gguf_made import write_gguf
 from tests.hub_server import HubServer
+from tests.stores.conftest import s3  # noqa: F401
 from tests.tokenizers_made import byte_level
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RELEASED = dict(
+    re.findall(r"(?ms)^## (\w+)\n(.*?)(?=^## |\Z)", (ROOT / "tests/released/manual.md").read_text())
+)
+EXAMPLES = {page.stem: page.read_text() for page in PAGES} | {f"released-{k}": v for k, v in RELEASED.items()}
+BUCKET = "my-bucket"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 ONLY_COMPOSED = ["hydra/launcher=submitit_slurm"]
@@ -40,20 +47,12 @@ RANK_VARIABLES = {
     "layout=slurm": ("SLURM_PROCID", "SLURM_NTASKS"),
     "layout=slurm_array": ("SLURM_ARRAY_TASK_ID", "SLURM_ARRAY_TASK_COUNT"),
 }
-_TOKENS = "task=tokenize dataset.path=my/corpus tokens=100k val_tokens=1k out=data/corpus"
-MADE_EARLIER = {
-    "input=data": _TOKENS,
-    "input=data/corpus": _TOKENS,
-    "input=data/samples": f"task=samples dataset.path=my/chats.jsonl model={MODEL} out=data/samples",
-}
-"""Inputs that a page takes from another page's job."""
 
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-def blocks(page):
+def blocks(text):
     """Each code block as (language, text), and then the commands that stand in the prose."""
-    text = page.read_text()
     inline = re.findall(r"`((?:python -m )?prep \S+=[^`]*)`", _BLOCK.sub("", text))
     return _BLOCK.findall(text) + [("sh", command) for command in inline]
 
@@ -85,11 +84,11 @@ def test_the_key_reference_is_current():
     assert (ROOT / "docs/keys.md").read_text() == key_reference() + "\n", "Run make docs."
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
 def test_links_resolve(page):
     for target, anchor in links(page):
         assert target.exists()
-        assert not anchor or anchor in anchors(target)
+        assert not anchor or anchor in anchors(target), f"{target.name}#{anchor}"
 
 
 def test_the_readme_links_every_page_and_names_every_task():
@@ -97,10 +96,10 @@ def test_the_readme_links_every_page_and_names_every_task():
     assert [name for name in NAMES if f"`{name}`" not in PAGES[0].read_text()] == []
 
 
-def test_the_architecture_names_every_package():
+def test_the_design_names_every_package():
     packages = [path.parent.name for path in ROOT.glob("prep/*/__init__.py")]
-    page = (ROOT / "docs/architecture.md").read_text()
-    assert [name for name in packages if f"`{name}/`" not in page] == []
+    page = (ROOT / "docs/design.md").read_text()
+    assert [name for name in packages if f"{name}/" not in page] == []
 
 
 def write_chats(path):
@@ -111,10 +110,16 @@ def write_chats(path):
 
 
 def write_corpus(path, copies):
-    """About half a million tokens a copy, and no two rows alike."""
-    rows = [f"{path} {n} {text}" for n, text in enumerate(texts(100, words=600) * 15 * copies)]
+    """About 1.5M tokens per copy. No two rows are equal, but the copies are near duplicates."""
+    rows = [f"{path} {n} {text}" for n, text in enumerate(texts(4500, words=600) * copies)]
     numbers = range(len(rows))
     write_parquet(path, rows, title=[f"Page {n}" for n in numbers], int_score=[n % 6 for n in numbers])
+
+
+def write_raw(folder):
+    folder.mkdir(parents=True)
+    for name in "abc":
+        write_jsonl(folder / f"{name}.jsonl", [f"Line {n} of {name}." for n in range(50)])
 
 
 def write_checkpoints(root):
@@ -160,10 +165,12 @@ def write_training_checkpoint(path, model):
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     root = tmp_path_factory.mktemp("inputs")
-    write_corpus(root / "my/corpus/0.parquet", 24)
-    write_corpus(root / "my/code/0.parquet", 3)
+    write_corpus(root / "my/corpus/0.parquet", 8)
+    write_corpus(root / "my/code/0.parquet", 1)
     write_chats(root / "my/chats.jsonl")
     write_jsonl(root / "my/notes.jsonl", texts(20))
+    write_jsonl(root / "my/quiz.jsonl", [{"question": "Which of the two rivers is the longer one, and why?"}])
+    write_raw(root / "my/raw")
     byte_level(added=["</s>"]).save(str(root / "my/tokenizer.json"))
     write_checkpoints(root)
     write_training_checkpoint(root / "ckpt.pt", write_model(root / MODEL))
@@ -185,7 +192,7 @@ def stand_in_hub():
     )
     with HubServer(Path(".hub/served").absolute()) as hub:
         for repo, config in HUB_DATASETS.items():
-            write_corpus((folder := hub.commit(repo)) / config / "0.parquet", 3)
+            write_corpus((folder := hub.commit(repo)) / config / "0.parquet", 1)
             card = {"configs": [{"config_name": config, "data_files": f"{config}/*"}]}
             (folder / "README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
         where = {"HF_ENDPOINT": hub.url, "HF_HOME": str(cache.parent), "HF_HUB_CACHE": str(cache)}
@@ -207,7 +214,8 @@ def hub_datasets_of(words):
     for request in requests_of(words):
         keys = request.resolved()
         keys.pop("backend", None)
-        assert "://" not in json.dumps(keys), "A URL needs a stand-in, or a line in ONLY_COMPOSED."
+        text = json.dumps(keys).replace(f"s3://{BUCKET}", "")
+        assert "://" not in text, "A URL needs a stand-in, or a line in ONLY_COMPOSED."
         assert "k_base" not in str(keys.get("tokenizer"))
         paths = keys.get("dataset", {}).get("path") or ()
         found |= {path for path in paths if not (os.path.isabs(path) or os.path.exists(path))}
@@ -216,9 +224,6 @@ def hub_datasets_of(words):
 
 
 def run(words, cli, monkeypatch):
-    for word in set(words) & set(MADE_EARLIER):
-        if not Path(word.removeprefix("input=")).exists():
-            assert main([*MADE_EARLIER[word].split(), "tracking=none"]) == 0
     untracked = words if "task=sync" in words else [*words, "tracking=none"]
     variables = next((RANK_VARIABLES[word] for word in words if word in RANK_VARIABLES), None)
     if not words or "--help" in words:
@@ -249,14 +254,17 @@ def run(words, cli, monkeypatch):
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.stem)
-def test_the_examples_run(page, inputs, store, cli, monkeypatch):
+@pytest.mark.parametrize("page", [name for name, text in EXAMPLES.items() if blocks(text)])
+def test_the_examples_run(page, inputs, store, cli, monkeypatch, request):
+    if any("s3://" in block for _, block in blocks(EXAMPLES[page])):
+        request.getfixturevalue("s3").create_bucket(Bucket=BUCKET)
     shutil.copytree(inputs, ".", copy_function=os.link, dirs_exist_ok=True)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store)
     monkeypatch.setattr(sys, "path", sys.path[:])  # a plugin in the current folder adds to it
+    monkeypatch.delitem(sys.modules, "lab", raising=False)  # another page's
     tracked = prep.run
     monkeypatch.setattr(prep, "run", lambda *task, **keys: tracked(*task, **keys, tracking="none"))
-    for language, block in blocks(page):
+    for language, block in blocks(EXAMPLES[page]):
         if path := path_of(block):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(block)
@@ -265,3 +273,31 @@ def test_the_examples_run(page, inputs, store, cli, monkeypatch):
         elif language == "sh":
             for words in commands(block):
                 run(words, cli, monkeypatch)
+
+
+@pytest.mark.parametrize("ranks", ["none", "in turn", "at once"])
+def test_the_plugin_with_two_phases_writes_each_line_to_the_shard_of_its_hash(ranks, cli):
+    [source] = [
+        block for _, block in blocks(EXAMPLES["extending"]) if path_of(block) == Path("lab/shuffle.py")
+    ]
+    Path("shuffling.py").write_text(source)
+    write_raw(Path("raw"))
+    job = ["task=shuffling:TASK", "input=raw", "out=out"]
+    shares = [[*job, "layout.world_size=2", f"layout.rank={rank}"] for rank in range(2)]
+    if ranks == "at once":
+        for process in [cli.start(*share) for share in shares]:
+            _, errors = process.communicate()
+            assert process.returncode == 0, errors
+    else:
+        cli.run_all(map(" ".join, shares if ranks == "in turn" else [job]))
+
+    lines = [line for path in Path("raw").iterdir() for line in path.read_bytes().splitlines()]
+    for n in range(4):
+        shard = Path(f"out/{n}.jsonl").read_bytes().splitlines()
+        assert sorted(shard) == sorted(line for line in lines if hashlib.sha256(line).digest()[-1] % 4 == n)
+    assert prep.api.Manifest.read(Path("out/shuffle.prep.json")).stats == {"lines": 150}
+
+    verify = ["task=verify", "input=out", "plugins=shuffling:TASK"]
+    cli(*verify)
+    Path("out/3.jsonl").write_bytes(b"".join(line + b"\n" for line in reversed(shard)))
+    assert "not in the order of their hashes" in cli.run(*verify).stdout

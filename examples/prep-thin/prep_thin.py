@@ -8,13 +8,13 @@ from prep.api import (
     Input,
     InputError,
     Job,
+    Map,
     Plan,
     SettingsError,
     Stage,
     Target,
     Task,
     Unit,
-    Units,
     key,
     list_of,
     location,
@@ -50,7 +50,7 @@ def plan(settings: Settings, job: Job) -> Plan:
         return {"lines": kept}
 
     target = Target("thin", settings, [Input.of_file(source) for source in sources], files=names)
-    units = Units(lambda: (Unit(source.name, source) for source in sources), thin, total=len(sources))
+    units = Map(lambda: (Unit(source.name, source) for source in sources), thin, total=len(sources))
     return Plan([target], units=units)
 
 

@@ -50,7 +50,7 @@ _REFERENCE = """\
 # Keys
 
 `make docs` writes this page from the settings themselves, and `--help` prints the same for one task.
-[Command line](command-line.md#values) says how values are typed."""
+[The reference](reference.md#the-command-line) says how values are typed."""
 
 
 def help_for(typed: Sequence[str], presets: Presets) -> str:

@@ -74,7 +74,7 @@ def templates_folder():
 
 
 def compare(name):
-    """Return for each chat the names of the differences, as the manual lists them. Fail on any other."""
+    """Return for each chat the names of the differences, as trl_templates.md lists them. Fail on any other."""
     from transformers import PreTrainedTokenizerFast
 
     stock, marked = ((templates_folder() / f"{name}{end}.jinja").read_text() for end in ("", "_training"))
@@ -140,10 +140,10 @@ def compare(name):
     return [differences(kind, row) for kind, row in CHATS.items()]
 
 
-def test_every_difference_from_trls_masks_is_in_the_manual(monkeypatch):
+def test_every_difference_from_trls_masks_is_listed(monkeypatch):
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", _FixedDate)
-    manual = (Path(__file__).parents[2] / "docs/chats.md").read_text().partition("## Model families")[2]
-    rows = (line.strip("| ").split(" | ") for line in manual.splitlines() if line.count(" | ") == 3)
+    table = Path(__file__).with_name("trl_templates.md").read_text()
+    rows = (line.strip("| ").split(" | ") for line in table.splitlines() if line.count(" | ") == 3)
     listed = {name: cells for names, *cells in rows for name in re.findall(r"`(\w+)`", names)}
     names = [
         path.name.removesuffix("_training.jinja") for path in templates_folder().glob("*_training.jinja")

@@ -317,8 +317,8 @@ def test_a_tensor_larger_than_the_memory_limit_stays_under_it():
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
-def test_the_reader_in_the_manual_reads_a_tensor_and_refuses_a_short_one():
-    manual = (Path(__file__).parents[2] / "docs/gguf.md").read_text()
+def test_the_example_reader_reads_a_tensor_and_refuses_a_short_one():
+    reader = f'#include "{Path(__file__).parents[2]}/examples/f32bin.hpp"'
     main = """
 #include <cstdio>
 int main(int, char** argv) try {
@@ -326,7 +326,7 @@ int main(int, char** argv) try {
     std::printf("%d %d %g", int(m.rows), int(m.cols), m.values[1 * m.cols + 2]);
 } catch (const std::runtime_error&) { return 7; }
 """
-    Path("main.cpp").write_text(re.search(r"```cpp\n(.*?)```", manual, re.S)[1] + main)
+    Path("main.cpp").write_text(reader + main)
     subprocess.run(["c++", "-std=c++11", "-Wall", "-Werror", "main.cpp", "-o", "main"], check=True)
     write_gguf("m.gguf", {"w": np.arange(6, dtype="f2").reshape(2, 3) / 2})
     extract(tensors="all")

@@ -34,7 +34,10 @@ def extracted(path, **keys):
 
 def test_bf16_equals_the_original_weights_after_the_manuals_unpermute(llama, bf16):
     manual = {}
-    exec(re.search(r"```python\n(.*?)```", (llama.HOME.parent / "docs/gguf.md").read_text(), re.S)[1], manual)
+    exec(
+        re.search(r"```python\n(.*?)```", (llama.HOME.parent / "docs/checkpoints.md").read_text(), re.S)[1],
+        manual,
+    )
     names, ours = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2), extracted(bf16, tensors="all")
     for original, weight in llama.smollm2_weights().items():
         if name := names.get_name(original, try_suffixes=[".weight"]):

@@ -342,7 +342,7 @@ def test_files_in_lists_a_folder_in_natural_order_without_preps_own_files():
 
 
 def test_the_manuals_folder_example_notices_a_change_and_outlives_its_input(run):
-    [source] = re.findall(r"(?s)# lab/redact.py\n(.*?)```", (ROOT / "docs/adding-a-task.md").read_text())
+    [source] = re.findall(r"(?s)# lab/redact.py\n(.*?)```", (ROOT / "tests/released/manual.md").read_text())
     Path("raw/en").mkdir(parents=True)
     Path("raw/en/a.jsonl").write_text(f'{{"text": "to a@b.org"}}\n{{"text": "{"x" * 99}"}}\n')
     job = f"{in_folder(source)} input=raw mask.text=X max_line=50B out=o"
@@ -442,8 +442,9 @@ def test_the_first_releases_example_works_inside_prep_and_reuses_its_artifact(
 
 
 def test_the_manual_shows_the_example_and_lists_the_whole_api():
-    guide = (ROOT / "docs/adding-a-task.md").read_text()
-    assert SOURCE in guide and (EXAMPLE / "pyproject.toml").read_text() in guide
+    guide = (ROOT / "docs/extending.md").read_text()
+    [entry_point] = re.findall(r"(?s)```toml\n(.*?)```", guide)
+    assert SOURCE in guide and entry_point in (EXAMPLE / "pyproject.toml").read_text()
     page = (ROOT / "docs/api.md").read_text()
     assert [name for name in prep.api.__all__ if not re.search(rf"`{name}[`(]", page)] == []
 
