@@ -257,9 +257,9 @@ def documents():
 @pytest.mark.parametrize("name", THEIRS)
 def test_a_filter_decides_and_edits_as_datatrove_s_does(name, documents):
     from datatrove.data import Document
-    from datatrove.pipeline import filters
+    from datatrove.pipeline import filters as their_filters
 
-    theirs, expected = getattr(filters, THEIRS[name])(), []
+    theirs, expected = getattr(their_filters, THEIRS[name])(), []
     for document in (Document(text, "") for text in documents):
         expected.append(document.text if theirs.filter(document) is True else None)
     assert 20 < expected.count(None) < len(documents) - 20, "both decisions must be common"
