@@ -60,6 +60,17 @@ def open_input(
     return with_base_model(model, base_model, pins) if base_model else model
 
 
+def open_inputs(
+    locations: Iterable[str | None], job: Job, state: str | None, strip: str | None, **options: Any
+) -> list[Model]:
+    """Open all of a task's inputs, with the options of `open_input`, and check them together."""
+    models = [open_input(each, job, state=state, strip=strip, **options) for each in locations]
+    sources = [checkpoint for model in models for checkpoint in model.checkpoints]
+    refuse_parts(sources)
+    check_selection(sources, state, strip)
+    return models
+
+
 def refuse_parts(sources: Sequence[Checkpoint]) -> None:
     """Refuse one rank's part of a checkpoint, unless those of all the other ranks are among the sources."""
     held = {blob.shown for source in sources for blob in source.files.values()}

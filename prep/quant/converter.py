@@ -15,7 +15,7 @@ from typing import Any
 
 from prep.checkpoints.header import Spec
 from prep.checkpoints.inputs import totals
-from prep.checkpoints.names import SHARD, index_name
+from prep.checkpoints.names import index_name
 from prep.checkpoints.writing import Sink, TensorFile, index_of, write_small
 from prep.core.progress import Progress
 from prep.core.threads import ordered_map
@@ -267,9 +267,7 @@ class Converter:
         entries = [write_small(stage, *each) for each in plan.config_file(self._weights).items()]
         entries += self._entries(variant)
         for each in plan.destinations:
-            if shards := {
-                f.name: f.specs for f in files if (m := SHARD.fullmatch(f.name)) and m[1] == each.stem
-            }:
+            if shards := {f.name: f.specs for f in files if f.name.startswith(f"{each.stem}-")}:
                 index = index_of(shards, each.source.index_metadata)
                 entries.append(write_small(stage, index_name(each.stem), index))
         return Outcome(entries, _stats(plan, self._weights, files, self._errors[variant].layers))

@@ -21,14 +21,13 @@ from prep.checkpoints.inputs import (
     STRIP_HELP,
     TOKENIZER_HELP,
     as_folder,
-    check_selection,
     chosen_tokenizer,
     companions_of,
     described,
     file_stem,
     files_plan,
     label_of,
-    open_input,
+    open_inputs,
     reading_stats,
     refuse_name_for_pipeline,
     refuse_new_config_in_place,
@@ -78,9 +77,7 @@ class AverageSettings:
 
 def plan(settings: AverageSettings, job: Job) -> Plan:
     weights = _weights(settings)
-    state, strip = settings.state, settings.strip
-    models = [open_input(each, job, state=state, strip=strip, one_variant=True) for each in settings.input]
-    check_selection([checkpoint for model in models for checkpoint in model.checkpoints], state, strip)
+    models = open_inputs(settings.input, job, settings.state, settings.strip, one_variant=True)
     first = next((number for number, model in enumerate(models) if model.companions.files), 0)
     refuse_name_for_pipeline(settings.name, source := models[first])
     check_labels(models)

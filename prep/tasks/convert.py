@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from prep.checkpoints.inputs import (
-    check_selection,
     label_of,
-    open_input,
+    open_inputs,
     refuse_name_for_pipeline,
     refuse_new_config_in_place,
 )
@@ -49,16 +48,9 @@ log = logging.getLogger(__name__)
 
 
 def plan(settings: ConvertSettings, job: Job) -> Plan:
-    model = open_input(
-        settings.input,
-        job,
-        state=settings.state,
-        strip=settings.strip,
-        base_model=settings.base_model,
-        one_variant=True,
-        beside=any(map(settings.as_model, settings.variants)),
-    )
-    check_selection(model.checkpoints, settings.state, settings.strip)
+    beside = any(map(settings.as_model, settings.variants))
+    options = {"base_model": settings.base_model, "one_variant": True, "beside": beside}
+    [model] = open_inputs([settings.input], job, settings.state, settings.strip, **options)
     refuse_name_for_pipeline(settings.name, model)
     _check_keys(settings, model)
     # transformers takes seconds to import, and has passed these inputs already if the artifacts are up to date.

@@ -12,15 +12,13 @@ from prep.checkpoints.inputs import (
     STRIP_HELP,
     as_folder,
     check_layouts,
-    check_selection,
     companions_of,
     file_stem,
     files_plan,
     label_of,
-    open_input,
+    open_inputs,
     reading_stats,
     refuse_name_for_pipeline,
-    refuse_parts,
 )
 from prep.checkpoints.joining import Member, join
 from prep.checkpoints.model import Model
@@ -39,15 +37,11 @@ from prep.migrations.checkpoints import MERGE_CORRECTIONS
 from prep.quant import report
 from prep.tasks.task import Task
 
-_CASTS = {
-    spelling: dtype
-    for dtype, spellings in {
-        "BF16": "bf16 bfloat16",
-        "F16": "f16 fp16 float16",
-        "F32": "f32 fp32 float32",
-    }.items()
-    for spelling in spellings.split()
-}
+_CASTS = (
+    dict.fromkeys(["bf16", "bfloat16"], "BF16")
+    | dict.fromkeys(["f16", "fp16", "float16"], "F16")
+    | dict.fromkeys(["f32", "fp32", "float32"], "F32")
+)
 
 
 @dataclass(frozen=True)
@@ -80,12 +74,7 @@ class MergeSettings:
 
 def plan(settings: MergeSettings, job: Job) -> Plan:
     items = settings.input or [MergeItem()]
-    models = [
-        open_input(each.path, job, state=settings.state, strip=settings.strip, parts=True) for each in items
-    ]
-    sources = [checkpoint for model in models for checkpoint in model.checkpoints]
-    refuse_parts(sources)
-    check_selection(sources, settings.state, settings.strip)
+    models = open_inputs([each.path for each in items], job, settings.state, settings.strip, parts=True)
     is_plain = len(items) == 1 and replace(items[0], cast=None) == MergeItem(items[0].path)
     if is_plain:
         models = [as_folder(models[0], settings.name, job)]

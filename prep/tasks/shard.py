@@ -10,12 +10,11 @@ from prep.checkpoints.inputs import (
     STRIP_HELP,
     as_folder,
     check_layouts,
-    check_selection,
     companions_of,
     file_stem,
     files_plan,
     label_of,
-    open_input,
+    open_inputs,
     reading_stats,
     refuse_name_for_pipeline,
 )
@@ -46,8 +45,7 @@ class ShardSettings:
 
 
 def plan(settings: ShardSettings, job: Job) -> Plan:
-    model = open_input(settings.input, job, state=settings.state, strip=settings.strip)
-    check_selection(model.checkpoints, settings.state, settings.strip)
+    [model] = open_inputs([settings.input], job, settings.state, settings.strip)
     refuse_name_for_pipeline(settings.name, model)
     model = as_folder(model, settings.name, job)
     files, indexes, patterns = [], {}, []

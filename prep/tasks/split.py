@@ -9,15 +9,14 @@ from prep.checkpoints.inputs import (
     STATE_HELP,
     STRIP_HELP,
     check_layouts,
-    check_selection,
     described,
     file_stem,
     label_of,
     left_out,
-    open_input,
+    open_inputs,
     reading_stats,
 )
-from prep.checkpoints.model import Companions, Model
+from prep.checkpoints.model import Companions
 from prep.checkpoints.names import SUFFIX, index_name
 from prep.checkpoints.splitting import (
     REST,
@@ -132,8 +131,8 @@ def _by_recipe(settings: SplitSettings, job: Job) -> list[_Artifact]:
         )
     artifacts = []
     for own, paths in located:
-        sources = {name: _open(root.locate(path), settings, job).only for name, path in paths.items()}
-        check_selection(list(sources.values()), settings.state, settings.strip)
+        models = open_inputs(map(root.locate, paths.values()), job, settings.state, settings.strip)
+        sources = {name: model.only for name, model in zip(paths, models, strict=True)}
         files = files_by_recipe(recipe, sources, own.variants[0])
         check_layouts(files, {}, job)
         name = f"split_{own.variants[0]}" if recipe.by_variant else "split"
@@ -142,10 +141,6 @@ def _by_recipe(settings: SplitSettings, job: Job) -> list[_Artifact]:
         target = Target(name, own, inputs, [file.name for file in files], size=size, adopts=True)
         artifacts.append(_Artifact(target, list(sources.values()), files))
     return artifacts
-
-
-def _open(location: str, settings: SplitSettings, job: Job) -> Model:
-    return open_input(location, job, state=settings.state, strip=settings.strip)
 
 
 def _located(root: Store, path: str, variant: str) -> str:
@@ -164,9 +159,8 @@ def _auto(settings: SplitSettings, job: Job) -> Plan:
         raise SettingsError(
             "recipe=auto takes two or more checkpoints, as in input=a.safetensors,b.safetensors."
         )
-    models = [_open(each, settings, job) for each in settings.input]
+    models = open_inputs(settings.input, job, settings.state, settings.strip)
     sources = [model.only for model in models]
-    check_selection(sources, settings.state, settings.strip)
     names, companions = [f"shared{SUFFIX}"], Companions()
     for label, model in zip(_labels(settings.input, sources), models, strict=True):
         # With its config and tokenizer beside it, merging a remainder's folder gives a whole model again.
