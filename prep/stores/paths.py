@@ -95,9 +95,11 @@ def listed(folder: AnyPath) -> AnyPath:
 
 def find_file(path: AnyPath) -> File | None:
     """Return the regular file at a path, or None."""
-    if isinstance(path, UrlPath) and path.listing and path.url.startswith(path.listing[0]):
+    if isinstance(path, Path):
+        return open_store(path).stat()
+    if path.listing and path.url.startswith(path.listing[0]):
         return path.listing[1].get(path.url.removeprefix(path.listing[0]))
-    return open_store(location_of(path)).stat()
+    return open_store(path.url).stat()
 
 
 def file_at(path: AnyPath) -> File:
