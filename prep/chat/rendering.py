@@ -363,21 +363,21 @@ class Renderer:
     def _units(self, start: Position) -> Iterator[OrderedUnit[_FileRows]]:
         for unit in self.corpus.units(Position(start.group, start.piece // _UNITS_PER_PIECE)):
             prefetch = unit.prefetch if self._stays_whole(unit) else None
-            for number, (size, batches) in enumerate(
-                self._divided(unit), unit.position.piece * _UNITS_PER_PIECE
-            ):
+            first = unit.position.piece * _UNITS_PER_PIECE
+            for number, (size, batches) in enumerate(self._divided(unit), first):
                 if (position := Position(unit.position.group, number))[:2] >= start[:2]:
                     own = OrderedUnit(position, size, batches, unit.remote, prefetch)
                     yield own.after(start.chunk) if position[:2] == start[:2] else own
 
     def _stays_whole(self, unit: OrderedUnit[Rows]) -> bool:
+        """Tell whether a unit is a tiny share of the source, or a small share that takes only seconds."""
         return 0 < unit.source_bytes <= max(self.corpus.size // 512, min(self.corpus.size // 16, _UNIT_BYTES))
 
     def _divided(self, unit: OrderedUnit[Rows]) -> Iterator[tuple[int, Callable[[], _Batches]]]:
         """Yield a unit's size and batches, or those of smaller units if it is too large for one rank.
 
-        Every rank then reads all of it, as of a compressed file. That costs little beside rendering, and beside
-        a draft model's, so does parsing it.
+        Every rank then reads all of it, which costs little beside rendering. A draft model's samples take so much
+        longer that every rank can parse it too, and so the units can be single batches.
         """
         if self._stays_whole(unit):
             yield unit.source_bytes, lambda: itertools.chain.from_iterable(map(self._batches, unit.batches()))
@@ -428,14 +428,13 @@ class Renderer:
             entries.append(entry)
             [part] = read_part(self.stage, entry)
             after, tally = Position(*part.data["after"]), self._tally_of(part.data["tally"])
-        held, start, opened = list[Encoded](), after, time.monotonic()
+        held, size, start, opened = list[Encoded](), 0, after, time.monotonic()
 
         def flush() -> None:
-            nonlocal start, opened
+            nonlocal size, start, opened
             if held:
-                sizes = [
-                    n for each in held for n in np.bincount(each.samples["row"] // DRAFT_ROWS).tolist() if n
-                ]
+                groups = (np.bincount(each.samples["row"] // DRAFT_ROWS) for each in held)
+                sizes = [count for group in groups for count in group.tolist() if count]
                 part = PartWriter(self.stage, f"{self.key}/{digest(start)}")
                 part.add(
                     {"after": after, "tally": tally.to_json(), "sizes": sizes},
@@ -444,7 +443,7 @@ class Renderer:
                 entries.append(part.close())
                 feed.passed(after)
                 held.clear()
-            start, opened = after, time.monotonic()
+            size, start, opened = 0, after, time.monotonic()
 
         total, unit = (budget, "samples") if budget else (self.corpus.size, "bytes")
         with (
@@ -460,10 +459,8 @@ class Renderer:
                     flush()
                 kept, after = tally.add(batch, budget, self.corpus, self._skip_bad), position
                 held.append(batch.encoded._replace(samples=kept))
-                if (
-                    sum(each.tokens.nbytes for each in held) >= PART_BYTES
-                    or time.monotonic() - opened >= PART_SECONDS
-                ):
+                size += batch.encoded.tokens.nbytes
+                if size >= PART_BYTES or time.monotonic() - opened >= PART_SECONDS:
                     flush()
                 progress.done = tally.counts["samples"] if budget else tally.rows.source_bytes
         flush()
@@ -472,15 +469,13 @@ class Renderer:
 
 def _rows_of(file: int, batch: Batch, start: int, stop: int) -> _FileRows:
     count = max(1, len(batch.texts))
-    return (
-        file,
-        replace(
-            batch,
-            texts=batch.texts[start:stop],
-            source_bytes=batch.source_bytes * stop // count - batch.source_bytes * start // count,
-            faults=tuple(replace(f, row=f.row - start) for f in batch.faults if start <= f.row < stop),
-            lines=batch.lines * (stop == count),  # they count from the start of the whole batch
-            row_lines=batch.row_lines and batch.row_lines[start:stop],
-            filtered=None if batch.filtered is None else batch.filtered[start:stop],
-        ),
+    rows = replace(
+        batch,
+        texts=batch.texts[start:stop],
+        source_bytes=batch.source_bytes * stop // count - batch.source_bytes * start // count,
+        faults=tuple(replace(f, row=f.row - start) for f in batch.faults if start <= f.row < stop),
+        lines=batch.lines * (stop == count),  # they count from the start of the whole batch
+        row_lines=batch.row_lines and batch.row_lines[start:stop],
+        filtered=None if batch.filtered is None else batch.filtered[start:stop],
     )
+    return file, rows

@@ -64,18 +64,17 @@ class Holdout:
             if not len(unfit := owners[common & (prefixes["kind"] == LAST)]):
                 break
             passed_over = np.union1d(passed_over, unfit)
-        self._held = np.isin(self._hashes, prefixes["hash"][~common & (prefixes["kind"] != CONTEXT)])
-        left = np.zeros(len(self._hashes), bool)
+        held = np.isin(self._hashes, prefixes["hash"][~common & (prefixes["kind"] != CONTEXT)])
+        left, self._left_out = np.zeros(len(self._hashes), bool), list[Array]()
         for part in parts:
-            places, chats, gone = self._leaving(part)
+            places, chats, gone = self._matches(part)
+            gone[chats[held[places]]] = True
             left[places[~gone[chats]]] = True
+            self._left_out.append(np.flatnonzero(gone[_chat_numbers(stored(part, "samples"))]))
         self._in_train = self._hashes[left]
 
     def train(self, number: int) -> Array:
-        part = self._parts[number]
-        return np.asarray(
-            places_in(self._parts, number)[~self._leaving(part)[2][_chat_numbers(stored(part, "samples"))]]
-        )
+        return np.delete(places_in(self._parts, number), self._left_out[number])
 
     def val(self, number: int) -> Array:
         part, places = self._parts[number], places_in(self._parts, number)
@@ -126,12 +125,6 @@ class Holdout:
         chats, within = np.repeat(_chat_numbers(table), table["prefixes"])[found], np.zeros(len(table), bool)
         within[chats[prefixes["kind"][found] == LAST]] = True
         return places[found], chats, within
-
-    def _leaving(self, part: StoredBatch) -> tuple[Array, Array, Array]:
-        """Return what `_matches` does, but tell for each chat whether it is left out of train."""
-        places, chats, gone = self._matches(part)
-        gone[chats[self._held[places]]] = True
-        return places, chats, gone
 
 
 def _chat_numbers(table: Array) -> Array:

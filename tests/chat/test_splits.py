@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from prep.chat.model import why_samples_meet
 from prep.chat.splits import best_fit
 
 
@@ -37,29 +36,3 @@ def test_lengths_like_those_of_chats_fill_98_percent(capacity):
 
 def test_rows_are_not_sorted_by_length():
     assert best_fit([6, 9, 7, 8], 10) == [[0], [1], [2], [3]]
-
-
-ROTARY = {
-    "model_type": "new",
-    "architectures": ["New"],
-    "rope_theta": 1e4,
-    "num_key_value_heads": 2,
-    "bos_token_id": 1,
-}
-
-
-@pytest.mark.parametrize(
-    ("config", "why"),
-    [
-        (ROTARY, None),
-        ({"model_type": "llama", "train_steps": 9}, None),
-        ({"model_type": "gemma3", "vision_config": {}, "text_config": {"model_type": "gemma3_text"}}, None),
-        (ROTARY | {"layer_types": ["full_attention", "conv"]}, "type conv"),
-        (ROTARY | {"memory_slots": 4}, "memory_slots"),
-        (ROTARY | {"alibi": True}, "position 0"),
-        (ROTARY | {"model_type": "qwen2_5_vl", "vision_config": {}}, "multimodal"),
-        ({"model_type": "jamba"}, "position 0"),
-    ],
-)
-def test_only_a_structure_that_is_understood_may_be_packed(config, why):
-    assert why in why_samples_meet(config) if why else why_samples_meet(config) is None

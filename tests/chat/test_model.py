@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 
-from prep.chat.model import KNOWN_CLASSES
+from prep.chat.model import KNOWN_CLASSES, why_samples_meet
 from tests.chat.models import MARKERS, alternating, byte_tokenizer, encode, load, save_model, template
 
 CHAT = alternating("Is  12 a cafe\u0301?", "Yes  12 🙂", "a <new> b", "Yes")
@@ -104,3 +104,29 @@ def test_the_kernels_give_the_same_samples_and_nothing_imports_transformers():
     assert (
         json.loads(done.stdout) == AutoTokenizer.from_pretrained(model).apply_chat_template(chat)["input_ids"]
     )
+
+
+ROTARY = {
+    "model_type": "new",
+    "architectures": ["New"],
+    "rope_theta": 1e4,
+    "num_key_value_heads": 2,
+    "bos_token_id": 1,
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "why"),
+    [
+        (ROTARY, None),
+        ({"model_type": "llama", "train_steps": 9}, None),
+        ({"model_type": "gemma3", "vision_config": {}, "text_config": {"model_type": "gemma3_text"}}, None),
+        (ROTARY | {"layer_types": ["full_attention", "conv"]}, "type conv"),
+        (ROTARY | {"memory_slots": 4}, "memory_slots"),
+        (ROTARY | {"alibi": True}, "position 0"),
+        (ROTARY | {"model_type": "qwen2_5_vl", "vision_config": {}}, "multimodal"),
+        ({"model_type": "jamba"}, "position 0"),
+    ],
+)
+def test_only_a_structure_that_is_understood_may_be_packed(config, why):
+    assert why in why_samples_meet(config) if why else why_samples_meet(config) is None
