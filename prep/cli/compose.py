@@ -13,7 +13,16 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from prep.cli.adapter import config_loader, hydra_errors, load
 from prep.cli.overrides import LISTED, SHORTHAND, is_choice, key_of, quoted
-from prep.cli.presets import BUILT_IN, COMMON_GROUPS, CONF, NO_PRESET, Presets, read_config, typed_values
+from prep.cli.presets import (
+    BUILT_IN,
+    COMMON_GROUPS,
+    CONF,
+    NO_PRESET,
+    Presets,
+    preset_text,
+    read_config,
+    typed_values,
+)
 from prep.cli.request import Common, check_keys
 from prep.core import console
 from prep.core.errors import SettingsError
@@ -207,7 +216,7 @@ def _group_of(entry: Any) -> str:
 
 def _keys_set_by(group: str, option: str, presets: Presets) -> list[str]:
     path = presets.find(f"{group}/{option}")
-    if path and re.search(r"(?m)^# *@package +_global_\s*$", path.read_text("utf-8-sig", "replace")):
+    if path and re.search(r"(?m)^# *@package +_global_\s*$", preset_text(path)):
         # Tables are merged, so the config's other keys in them stay.
         return [name for name, value in (read_config(path) or {}).items() if not isinstance(value, dict)]
     return [group]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from prep.cli import INFO_TOPICS
-from prep.cli.presets import BUILT_IN, COMMON_GROUPS, CONF, HELP_IS_FIXED, Presets, typed_values
+from prep.cli.presets import BUILT_IN, COMMON_GROUPS, CONF, HELP_IS_FIXED, Presets, preset_text, typed_values
 from prep.cli.request import Common
 from prep.core.console import aligned, safe
 from prep.core.errors import SettingsError
@@ -70,7 +70,7 @@ def experiment_help(name: str, path: Path) -> str:
     from prep.cli.overrides import from_python
     from prep.core.yaml_files import read_yaml
 
-    opening = itertools.takewhile(lambda line: line.startswith("#"), path.read_text("utf-8").splitlines())
+    opening = itertools.takewhile(lambda line: line.startswith("#"), preset_text(path).splitlines())
     about = "\n".join(line.lstrip("# ") for line in opening if "@package" not in line)
     lines = [f"experiment={name}: {about}".rstrip(": ")]
     if isinstance(body := read_yaml(path), dict) and isinstance(steps := body.get("steps"), dict):
@@ -92,7 +92,7 @@ def general_help(presets: Presets) -> str:
 
 def _about(task: str) -> str:
     """Read a task's description from its YAML file, since importing every task would double the time."""
-    found = re.search(r"(?m)^# ([A-Z].*\.)$", (CONF / "task" / f"{task}.yaml").read_text("utf-8"))
+    found = re.search(r"(?m)^# ([A-Z].*\.)$", preset_text(CONF / "task" / f"{task}.yaml"))
     return found[1] if found else find_task(task).about
 
 

@@ -29,6 +29,7 @@ _PLUGIN_GROUPS = {
     "shard_tokens": "shards",
 }
 """A plugin with one of these keys gets the group's presets."""
+_TASK_LINE = re.compile(r"""(?m)^(?: *- (?:override )?/?)?task: *['"]?(?!null\b)([\w.:-]+)""")
 _SHARED_PRESETS = {"val_dataset": "dataset"}
 """Groups that have no folder, and the group whose presets they take."""
 
@@ -79,7 +80,7 @@ class Presets:
         if not (self.config_path or self.config_name):
             return None
         name = self.config_name or "config"
-        name += "" if name.endswith((".yaml", ".yml")) else ".yaml"
+        name += "" if name.lower().endswith((".yaml", ".yml")) else ".yaml"
         folders = [self.config_path] if self.config_path else [*self.folders[1:], Path.cwd(), CONF]
         if path := next(filter(Path.is_file, (folder / name for folder in folders)), None):
             return None if path == CONF / "config.yaml" else path
@@ -131,20 +132,23 @@ class Presets:
         if "task" in values:
             return values["task"]
         for path in filter(None, [self.find(f"experiment/{values.get('experiment')}"), self.config_file]):
-            if found := re.search(
-                rb"""(?m)^(?: *- (?:override )?/?)?task: *['"]?(?!null\b)([\w.:-]+)""", path.read_bytes()
-            ):
-                return found[1].decode()
+            if found := _TASK_LINE.search(preset_text(path)):
+                return found[1]
         return None
 
     def task_groups(self, task: str) -> list[str]:
         """List the groups that a task's YAML file brings in. A plugin without one gets them by its keys."""
         if path := self.find(f"task/{task}"):
-            return re.findall(r"^\s*- /(\w+):", path.read_text("utf-8"), re.MULTILINE)
+            return re.findall(r"^\s*- /(\w+):", preset_text(path), re.MULTILINE)
         return [] if task in NAMES else plugin_groups(task)
 
 
 BUILT_IN = Presets()
+
+
+def preset_text(path: Path) -> str:
+    """Read a preset to look at its comments or at single lines. `read_config` reports what is not valid."""
+    return path.read_text("utf-8-sig", "replace")
 
 
 def read_config(path: Path, preset: str = "") -> Any:

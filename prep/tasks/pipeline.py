@@ -17,7 +17,7 @@ def _steps(value: Any) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Settings:
+class PipelineSettings:
     steps: dict[str, Any] | None = key(
         None, _steps, "The steps by name, each with a task and its keys. Override one with steps.NAME.KEY=..."
     )
@@ -28,6 +28,6 @@ TASK = Command(
     name="pipeline",
     about="Run named steps in order, each with its own task.",
     example="steps=my/pipeline.yaml steps.blend.tokens=1M",
-    settings=Settings,
+    settings=PipelineSettings,
     label=lambda settings: Path(settings.file).stem if settings.file else "-".join(settings.steps or ()),
 )

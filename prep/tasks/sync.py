@@ -25,12 +25,12 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Settings:
+class SyncSettings:
     input: str | None = key(None, location, "A folder or URL, searched to any depth, or one manifest.")
     json: bool = key(False, flag, "Print only JSON on stdout.")
 
 
-def answer(settings: Settings, job: Job, tracking: Tracking) -> Answer:
+def answer(settings: SyncSettings, job: Job, tracking: Tracking) -> Answer:
     if not settings.input:
         raise SettingsError("Say where to look, as in input=outputs.")
     store = open_store(settings.input)
@@ -95,7 +95,7 @@ TASK = Query(
     name="sync",
     about="Record in MLflow the artifacts under a folder that it lacks.",
     example="input=data",
-    settings=Settings,
+    settings=SyncSettings,
     label=lambda settings: os.path.basename(settings.input or ""),
     answer=answer,
     changes_store=True,

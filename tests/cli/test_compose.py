@@ -201,6 +201,14 @@ def test_a_config_file_is_run_in_each_usual_form(text, config, write):
     assert config("-cn my/job.yaml dataset.path=mine")["dataset"]["name"] is None
 
 
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_files_with_a_byte_order_mark_and_other_line_ends_read_alike(newline, config, run, write):
+    write("my/experiment/e.yaml", "\ufeff# @package _global_\ntask: mix\ntokens: 7".replace("\n", newline))
+    write("job.YAML", "\ufefftask: mix\ntokens: 7".replace("\n", newline))
+    for line in "-cd my experiment=e", "-cn job.YAML":
+        assert config(line)["tokens"] == 7 and "weights" in run(f"{line} --help")
+
+
 def test_typed_presets_win_over_a_config_file(config, write):
     write("job.yaml", "task: tokenize\ntokens: 5\ndataset: {path: a, column: b}\ntracking: {enabled: true}")
     found = config("-cn job budget=1b dataset=c4")

@@ -139,14 +139,18 @@ def test_a_secret_is_not_recorded_and_must_be_given_again(run):
 
 
 @pytest.mark.slow
-def test_the_records_of_the_first_release_replay(first_release, run, tmp_path):
+@pytest.mark.parametrize("release", ["first_release", "second_release"])
+def test_the_stores_of_each_release_open_and_their_records_replay(release, run, tmp_path, request):
     Path("recipe.yaml").write_text(RECIPE.replace("1.10", "one"))
     Path("steps.yaml").write_text(STEPS.replace(", tracking: {run_name: mine}", ""))
     for name in "shard", "pipeline":
         store = f"sqlite:///{tmp_path}/old.db"
-        first_release(*COMMANDS[name].split(), f"out=old_{name}", f"tracking.uri={store}")
+        request.getfixturevalue(release)(*COMMANDS[name].split(), f"out=old_{name}", f"tracking.uri={store}")
         recorded(store, name)
-        run(f"--config-path saved --config-name {name} out=new_{name}")
+        run(
+            f"--config-path saved --config-name {name} out=new_{name} tracking.uri={store} tracking.enabled=true"
+        )
+        assert "Record:" in run.out
         assert files(f"new_{name}") == files(f"old_{name}")
 
 
