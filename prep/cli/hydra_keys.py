@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,22 +39,22 @@ _SCHEMAS = {"": HydraConf, "job": JobConf, "run": RunDir, "sweep": SweepDir}
 class HydraKeys:
     """The `hydra.*` keys of one job, resolved. They are plain data, so another process can take them."""
 
-    sweep_dir: str | None = None
+    sweep_dir: str | None
     """Set if the user chose `hydra.sweep.dir` for a sweep."""
-    config_dir: str | None = None
+    config_dir: str | None
     """Where the job's config is saved, if anywhere."""
-    saved: dict[str, Any] = field(default_factory=dict)
+    saved: dict[str, Any]
     """The content of hydra.yaml."""
-    env: dict[str, str] = field(default_factory=dict)
-    job_logging: dict[str, Any] | None = None
-    hydra_logging: dict[str, Any] | None = None
-    verbose: tuple[str, ...] = ()
+    env: dict[str, str]
+    job_logging: dict[str, Any] | None
+    hydra_logging: dict[str, Any] | None
+    verbose: tuple[str, ...]
     """The loggers that print debug messages."""
-    launcher: dict[str, Any] | None = None
+    launcher: dict[str, Any] | None
     """None for Hydra's basic launcher."""
-    batch_size: int | None = None
-    multirun: bool = False
-    warnings: tuple[str, ...] = ()
+    batch_size: int | None
+    multirun: bool
+    warnings: tuple[str, ...]
 
 
 def asks_for_sweep(config: DictConfig) -> bool:

@@ -303,7 +303,7 @@ def _pipeline(config: DictConfig, composer: Composer) -> tuple[Request, list[Job
     """Return the request of a pipeline, and its steps."""
     own = {name: value for name, value in unresolved(config).items() if name != "hydra"}
     tasks = {name: find_task(keys["task"]) for name, keys in own["steps"].items() if keys["task"] in NAMES}
-    for key in unknown_keys(own, find_task("pipeline")):
+    for key in unknown_keys(own, known_keys(find_task("pipeline"))):
         if places := [f"steps.{name}.{key}=..." for name, task in tasks.items() if key in known_keys(task)]:
             raise SettingsError(f"In a pipeline, {key} belongs to a step: {' or '.join(places)}")
     values = resolve(config, composer.presets, skip=["steps"])

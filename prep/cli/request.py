@@ -116,16 +116,22 @@ def known_keys(task: Command[Any]) -> set[str]:
     return {"task", *(name for kind in (Common, task.settings) for name, _ in keys_of(kind))}
 
 
-def unknown_keys(values: Mapping[str, Any], task: Command[Any]) -> list[str]:
-    """List the dotted keys of a config that a task does not have."""
-    return list(_unknown(values, known_keys(task)))
+def unknown_keys(values: Mapping[str, Any], known: set[str], prefix: str = "") -> Iterator[str]:
+    """Yield the dotted keys of a config that are not known."""
+    for name, value in values.items():
+        if (dotted := f"{prefix}{name}") in known:
+            continue
+        if isinstance(value, Mapping) and value:
+            yield from unknown_keys(value, known, f"{dotted}.")
+        elif not any(other.startswith(f"{dotted}.") for other in known):
+            yield dotted
 
 
 def check_keys(values: Mapping[str, Any], groups: list[str]) -> Command[Any]:
     """Return the config's task, or raise if the config has a key that the task does not know."""
     task = find_task(typed := values.get("task"))
     known = known_keys(task)
-    for name in unknown_keys(values, task):
+    for name in unknown_keys(values, known):
         meant = sorted(other for other in known if other.endswith(f".{name}"))
         meant += [other for other in _SYNONYMS.get(name, ()) if other in known]
         hint = f" Did you mean {meant[0]}?" if meant else nearest(name, [*known, *groups])
@@ -153,12 +159,12 @@ def parse_request(values: dict[str, Any]) -> Request:
     if common.staging and "://" in common.staging:
         raise SettingsError("staging must be a folder on a file system, not a URL.")
     if "://" in out:
-        job = staged(job, out, Path(common.staging or "outputs/.staging").absolute())
+        _check_url(out)
+        job = job.writing_to(out, Path(common.staging or "outputs/.staging").absolute())
     return Request(task, settings, common, job, values)
 
 
-def staged(job: Job, url: str, staging: Path) -> Job:
-    """Return a job that writes to a URL, through a folder of its own under `staging`."""
+def _check_url(url: str) -> None:
     if is_http(url):
         raise SettingsError(
             "out cannot be an HTTP address. Give a folder, or a URL such as s3://bucket/path."
@@ -168,7 +174,6 @@ def staged(job: Job, url: str, staging: Path) -> Job:
             "out cannot have a query, which would become part of every file's name. Remove all from the `?` on, "
             "and give credentials and options in the environment, as with AWS_PROFILE or AWS_ENDPOINT_URL."
         )
-    return job.writing_to(url, staging)
 
 
 def _typed_for_plugin(task: Command[Any], settings: Any, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -181,22 +186,10 @@ def _typed_for_plugin(task: Command[Any], settings: Any, values: Mapping[str, An
                 f"The key {name} of task={task.name} cannot be stored in a manifest: {error}.\n"
                 "Its parser must return text, a number, a boolean, or a tuple of them."
             ) from None
-    return ({} if values["task"] == task.name else {"task": values["task"]}) | typed_differently(
-        settings, values
-    )
+    reference = {} if values["task"] == task.name else {"task": values["task"]}
+    return reference | typed_differently(settings, values)
 
 
 def _default_out(task: Command[Any], settings: Any) -> str:
     mark = digest(portable([chosen(settings, Role.IDENTITY), chosen(settings, Role.SELECTION)]))[:8]
     return f"outputs/{task.name}/{slug(task.label(settings)) or task.name}-{mark}"
-
-
-def _unknown(values: Mapping[str, Any], known: set[str], prefix: str = "") -> Iterator[str]:
-    for name, value in values.items():
-        dotted = f"{prefix}{name}"
-        if dotted in known:
-            continue
-        if isinstance(value, Mapping) and value:
-            yield from _unknown(value, known, f"{dotted}.")
-        elif not any(other.startswith(f"{dotted}.") for other in known):
-            yield dotted

@@ -12,7 +12,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from prep.cli.request import Request, staged
+from prep.cli.request import Request
 from prep.core import console
 from prep.core.errors import InputError, InputUnavailable, OutputError, PrepError
 from prep.core.names import some
@@ -92,14 +92,12 @@ def attempt(request: Request, recorder: "Recorder | None") -> tuple[Result, Base
     task, started, error = request.task, time.time(), None
     with console.job_log() as job_log, terminable():
         try:
-            with explained(request):
+            with _explained(request):
                 if isinstance(task, Query):
                     result = _answer(task, request)
                 else:
                     assert isinstance(task, Task)
-                    result = (
-                        _dry_run(task, request) if request.common.dry_run else _make(task, request, recorder)
-                    )
+                    result = _make(task, request, recorder) if request.writes else _dry_run(task, request)
         except BaseException as caught:
             error = caught
             # submitit ends a job that it requeues with SystemExit.
@@ -111,7 +109,7 @@ def attempt(request: Request, recorder: "Recorder | None") -> tuple[Result, Base
 
 
 @contextlib.contextmanager
-def explained(request: Request) -> Iterator[None]:
+def _explained(request: Request) -> Iterator[None]:
     """Turn operating system errors into messages that say what to do."""
     try:
         yield
@@ -145,7 +143,7 @@ def _dry_run(task: Task[Any], request: Request) -> Result:
         if job.url:
             import tempfile
 
-            job = staged(job, request.out, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            job = job.writing_to(request.out, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         job.output.catch_up()
         plan = task.plan(request.settings, job)
         console.say("\n".join([f"{task.name}: dry run, nothing is written", *describe_plan(job, plan)]))
@@ -162,7 +160,7 @@ def _make(task: Task[Any], request: Request, recorder: "Recorder | None") -> Res
         begin()
     produced = _produce(task, request, begin)
     seconds = time.monotonic() - started
-    text = summary(task, request.job, produced, seconds)
+    text = _summary(task, request.job, produced, seconds)
     for warning in dict.fromkeys(_warnings(task, produced)):
         log.warning("%s", warning)
     with contextlib.suppress(OSError):  # a closed pipe must not turn finished work into a failure
@@ -173,7 +171,7 @@ def _make(task: Task[Any], request: Request, recorder: "Recorder | None") -> Res
         "waiting" if not produced.complete else "built" if produced.built else "reused",
         [str(manifest.path) for manifest in produced.manifests if produced.complete],
         task.figures_of(produced.manifests),
-        throughput(produced.built, seconds),
+        _throughput(produced.built, seconds),
         log=console.safe(text) + "\n",
     )
 
@@ -209,15 +207,12 @@ def shown_out(job: Job) -> str:
     return job.url or console.short_path(job.out)
 
 
-def summary(task: Task[Any], job: Job, produced: Produced, seconds: float) -> str:
+def _summary(task: Task[Any], job: Job, produced: Produced, seconds: float) -> str:
     name, out = task.name, shown_out(job)
     if not produced.complete:
         missing = some(map(str, produced.missing_ranks), 20)
-        rest = (
-            f"Still missing: rank {missing}. The last one completes"
-            if missing
-            else "Another rank is completing"
-        )
+        rest = f"Still missing: rank {missing}. The last one completes"
+        rest = rest if missing else "Another rank is completing"
         return f"{name}: rank {job.layout.rank} is done after {show_seconds(seconds)}. {rest} {out}."
     files = [entry for manifest in produced.manifests for entry in manifest.files]
     files = sorted(files, key=lambda entry: -entry.bytes) if len(files) > 5 else files
@@ -232,11 +227,10 @@ def summary(task: Task[Any], job: Job, produced: Produced, seconds: float) -> st
     return "\n".join([*tables, f"{name}: {done}", console.aligned(rows)]).rstrip()
 
 
-def throughput(built: Sequence[Manifest], seconds: float) -> dict[str, float]:
+def _throughput(built: Sequence[Manifest], seconds: float) -> dict[str, float]:
     metrics = {"seconds": seconds}
-    # The last rank's own time is not the job's: the others' shares came before or beside it.
-    shares = [rank["seconds"] for manifest in built for rank in manifest.ranks]
-    seconds = max([seconds, *shares])
+    # The last rank's own time is not the job's: the others worked before or beside it.
+    seconds = max([seconds, *(rank["seconds"] for manifest in built for rank in manifest.ranks)])
     if built:
         metrics["bytes_per_second"] = sum(manifest.bytes for manifest in built) / seconds
     if tokens := sum(_tokens(manifest) for manifest in built):

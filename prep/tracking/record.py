@@ -157,9 +157,8 @@ def link_manifest(manifest: Manifest, link: dict[str, str], output: OutputFolder
     """
     output = output or OutputFolder(manifest.folder)
     path = output.folder / manifest.path.name
-    if manifest.tracking == link or not (
-        output.url or path.exists()
-    ):  # locking would create its folder again
+    is_gone = not (output.url or path.exists())  # locking would create its folder again
+    if is_gone or manifest.tracking == link:
         return
     try:
         with folder_lock(output.folder), output.writing():
