@@ -1,5 +1,15 @@
-"""What `datasets` takes for a repository's train split is held against all of the repository's files."""
+"""Hub datasets: all of a repository's files are accounted for, and a stream survives its process's faults."""
 
+import os
+import threading
+import time
+
+import pytest
+
+from prep.stores import retry
+from prep.stores.retry import Cancelled, RemoteError, Scope, Transient
+from prep.text import hub_datasets
+from prep.text.source import Streamed
 from tests.corpora import write_jsonl, write_parquet
 from tests.tasks.test_tokenize_remote import hub, read  # noqa: F401
 
@@ -37,3 +47,40 @@ def test_a_hub_dataset_is_read_in_full_and_without_its_test_split(hub):  # noqa:
     ]
     for (keys, wanted), got in zip(cases, read(hub, *(keys for keys, _ in cases)), strict=True):
         assert got == wanted if isinstance(wanted, list) else "InputError" in got and wanted in got, keys
+
+
+def faulty_stream(streamed, skip, parent):
+    """Run in the child: send one table, and then fail as the split's name says."""
+    if skip == 3:
+        return parent.send(None)
+    parent.send(b"%d" % skip)
+    if streamed.split == "hangs":
+        time.sleep(60)
+    if streamed.split == "dies":
+        os._exit(9)
+    parent.send(Transient("503") if streamed.split == "flaky" else "no such field")
+
+
+@pytest.fixture
+def stream(monkeypatch):
+    monkeypatch.setattr(hub_datasets, "_send_tables", faulty_stream)
+    monkeypatch.setattr(retry, "FIRST_PAUSE", 0)
+    return lambda split: hub_datasets.streamed_tables(Streamed("org/a", None, "0", split, ("hf://a",)))
+
+
+def test_a_stream_goes_on_after_the_tables_that_it_gave_before_a_fault(stream):
+    assert list(stream("flaky")) == [b"0", b"1", b"2"]
+
+
+@pytest.mark.parametrize(("split", "words"), [("dies", "its process died"), ("fails", "no such field")])
+def test_a_stream_that_fails_is_an_error_and_not_its_end(stream, split, words):
+    with pytest.raises(RemoteError, match=words):
+        list(stream(split))
+
+
+def test_a_waiting_stream_ends_when_its_reader_is_cancelled(stream):
+    tables, scope = stream("hangs"), Scope()
+    with scope.entered(), pytest.raises(Cancelled):
+        assert next(tables) == b"0"
+        threading.Timer(0.1, scope.cancel).start()
+        next(tables)
