@@ -87,9 +87,9 @@ class Batch:
     row_lines: Sequence[int] | None = None
     """For records, which may turn out bad later: how many lines of the batch precede each row."""
     file: int | None = None
-    """Set by `RowNumbering`."""
+    """Set by `Corpus.read`."""
     row_numbers: Sequence[int] | None = None
-    """Each row's number in its file. Set by a reader that knows it, else by `RowNumbering`."""
+    """Each row's number in its file. Set by a reader that knows it, else by `Corpus.read`."""
     columns: pa.Table | None = None
     """With `all_columns`: every column, the text's too, in the source's order and types.
 
@@ -139,7 +139,7 @@ class LongText:
     """Yields valid UTF-8, split between characters. Raises InputError at invalid data."""
     source_bytes: int
     file: int | None = None
-    """Set by `RowNumbering`."""
+    """Set by `Corpus.read`."""
 
     def load(self) -> Batch:
         """Read the whole text into a batch of one row."""
@@ -163,23 +163,6 @@ class FileUnit:
     """Starts fetching a remote unit in the background."""
     rows: int | None = None
     """Set if the number of rows is known without reading them."""
-
-
-class RowNumbering:
-    """Gives batches their file and row numbers. Most formats only know these once the earlier rows are counted."""
-
-    def __init__(self, file: int = 0, row: int = 0) -> None:
-        self._file, self._row = file, row
-
-    def number(self, file: int, batch: Batch | LongText) -> Batch | LongText:
-        """Return the batch with its ids. Batches must be passed in source order."""
-        if file != self._file:
-            self._file, self._row = file, 0
-        if isinstance(batch, LongText):
-            return replace(batch, file=file)
-        rows = batch.row_numbers or range(self._row, self._row + len(batch.texts))
-        self._row = rows[-1] + 1 if rows else self._row
-        return replace(batch, file=file, row_numbers=rows)
 
 
 class UnreadableData(Exception):

@@ -1,18 +1,18 @@
-"""Reads all files of a dataset as one sequence of chunks, with positions that a later run can resume from."""
+"""Reads all files of a dataset as one sequence of batches, with positions that a later run can resume from."""
 
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from prep.core.names import printable
 from prep.engine.manifest import digest, portable
-from prep.engine.phases import OrderedUnit, Position
+from prep.engine.phases import Demand, OrderedUnit, Position
 from prep.engine.schedule import in_order
 from prep.stores.retry import Scope
-from prep.text.batch import Batch, ColumnChoice, FileUnit, LongText, ReadOptions, RowNumbering, UnreadableData
+from prep.text.batch import Batch, ColumnChoice, FileUnit, LongText, ReadOptions, UnreadableData
 from prep.text.prefetch import SMALL_FILE, HeadPrefetch, PrefetchWindow
 from prep.text.prose import normalise_name
 from prep.text.readers.detect import SourceChoice, UnclearColumn, choose_for_source, units_of
@@ -34,33 +34,28 @@ class RowPosition(NamedTuple):
     file: int = 0
     rows: int = 0
     """The rows of the file before this point."""
-    piece: int = 0
-    chunk: int = 0
-    """The chunk that starts here. If this and `piece` are 0, the file is read from its start to find the row."""
+    unit: int = 0
+    batch: int = 0
+    """The batch that starts here. If this and `unit` are 0, the file is read from its start to find the row."""
 
 
 def read_units(
-    units: Iterator[OrderedUnit[C]], work: Callable[[C], R], workers: int, demand: Callable[[], int | None]
+    units: Iterator[OrderedUnit[C]], work: Callable[[C], R], workers: int, demand: Demand
 ) -> Generator[tuple[Position, R], None, None]:
-    """Apply `work` to every chunk in threads, and yield each result in order with the position after it.
-
-    `demand` estimates the source bytes still needed after the results taken so far; None means all.
-    """
-
+    """The `Schedule` of a corpus. It prefetches remote units, and cancels their requests when it is closed."""
     scope = Scope()
 
-    def run(chunk: Callable[[], C], after: Position) -> tuple[Position, R]:
+    def run(read: Callable[[], C], after: Position) -> tuple[Position, R]:
         with scope.entered():
-            return after, work(chunk())
+            return after, work(read())
 
     def tasks_of(unit: OrderedUnit[C]) -> Iterator[Callable[[], tuple[Position, R] | None]]:
-        chunks = unit.batches()
-        for index in itertools.count(unit.position.chunk + 1):
+        batches = unit.batches()
+        for count in itertools.count(1):
             with scope.entered():
-                chunk = next(chunks, None)
-            if chunk is None:
-                break
-            yield functools.partial(run, chunk, unit.position._replace(chunk=index))
+                if (read := next(batches, None)) is None:
+                    break
+            yield functools.partial(run, read, unit.after(count).position)
         if window:
             yield lambda: None  # tells the consumer that the unit has ended
 
@@ -84,7 +79,7 @@ def read_units(
 
 
 class Corpus:
-    """The files of a dataset. Small files are read in groups, which share the fixed cost of a chunk."""
+    """The files of a dataset. Small files are read in groups, which share the fixed cost of a batch."""
 
     def __init__(self, files: Sequence[SourceFile], options: ReadOptions) -> None:
         self._has_columns = False
@@ -117,14 +112,13 @@ class Corpus:
 
         `demand` limits how many source bytes are prefetched.
         """
-        file, rows, piece, chunk = start or RowPosition()
+        file, rows, unit, batches = start or RowPosition()
         later = _groups(self.files[file + 1 : stop])
         groups = [range(file, file + 1), *(range(g.start + file + 1, g.stop + file + 1) for g in later)]
-        skip = 0 if piece or chunk else rows
-        numbering = RowNumbering(file, rows - skip)
-        units = self._units(groups, Position(0, piece, chunk))
-        with closing(read_units(units, lambda batches: batches, workers, lambda: demand)) as chunks:
-            for batch in (numbering.number(*each) for _, batches in chunks for each in batches):
+        skip = 0 if unit or batches else rows
+        units = self._units(groups, Position(0, unit, batches))
+        with closing(read_units(units, lambda rows: rows, workers, lambda: demand)) as results:
+            for batch in _numbered((each for _, read in results for each in read), file, rows - skip):
                 count = len(batch.texts) if isinstance(batch, Batch) else 1
                 if not skip:
                     yield batch
@@ -135,7 +129,7 @@ class Corpus:
     def row_position(self, position: Position, file: int, rows: int) -> RowPosition:
         """Convert a position, at which `rows` rows of this file have been read."""
         alone = len(self.groups[position.group]) == 1
-        return RowPosition(file, rows, position.piece, position.chunk) if alone else RowPosition(file, rows)
+        return RowPosition(file, rows, *position[1:]) if alone else RowPosition(file, rows)
 
     def skip_rows(self, count: int, stop: int) -> tuple[RowPosition, int]:
         """Pass over at most `count` rows without reading them, as far as the files before `stop` state their counts.
@@ -145,11 +139,11 @@ class Corpus:
         reached, skipped = (RowPosition(), 0), 0
         for index, file in enumerate(self.files[:stop]):
             first = skipped
-            for number, piece in enumerate(units_of(file, self.options)):
+            for number, unit in enumerate(units_of(file, self.options)):
                 reached = RowPosition(index, skipped - first, number), skipped
-                if piece.rows is None or skipped + piece.rows > count:
+                if unit.rows is None or skipped + unit.rows > count:
                     return reached
-                skipped += piece.rows
+                skipped += unit.rows
         return reached
 
     def _units(self, groups: Sequence[range], start: Position) -> Iterator[OrderedUnit[Rows]]:
@@ -161,15 +155,9 @@ class Corpus:
             if len(group) > 1:
                 found = [OrderedUnit(Position(number), size, functools.partial(self._pack, group), remote)]
             else:
+                units = units_of(self._open(heads, group[0]), self.options)
                 found = [
-                    OrderedUnit(
-                        Position(number, i),
-                        piece.source_bytes,
-                        _tagged(group[0], piece),
-                        remote,
-                        piece.prefetch,
-                    )
-                    for i, piece in enumerate(units_of(self._open(heads, group[0]), self.options))
+                    _ordered(group[0], each, Position(number, i), remote) for i, each in enumerate(units)
                 ]
             for unit in found:
                 size -= unit.source_bytes
@@ -218,13 +206,12 @@ class Corpus:
         heads = HeadPrefetch(self.files, group.stop)
         try:
             for file in group:
-                found = units_of(self._open(heads, file), self.options)
-                for chunk in itertools.chain.from_iterable(piece.batches() for piece in found):
-                    rows = [(file, batch := chunk())]
+                units = units_of(self._open(heads, file), self.options)
+                for batch in (read() for unit in units for read in unit.batches()):
                     if held and (isinstance(batch, LongText) or size >= _PACK_BYTES):
                         yield held.copy
                         held, size = [], 0
-                    held += rows
+                    held.append((file, batch))
                     size += _PACK_BYTES if isinstance(batch, LongText) else batch.texts.nbytes
         except UnclearColumn:
             if held:  # the files before it may fill the budget
@@ -234,8 +221,25 @@ class Corpus:
             yield held.copy
 
 
-def _tagged(file: int, piece: FileUnit) -> Callable[[], Iterator[Callable[[], Rows]]]:
-    return lambda: (functools.partial(lambda chunk: [(file, chunk())], chunk) for chunk in piece.batches())
+def _ordered(file: int, unit: FileUnit, position: Position, remote: bool) -> OrderedUnit[Rows]:
+    def batches() -> Iterator[Callable[[], Rows]]:
+        return (functools.partial(lambda read: [(file, read())], read) for read in unit.batches())
+
+    return OrderedUnit(position, unit.source_bytes, batches, remote, unit.prefetch)
+
+
+def _numbered(
+    batches: Iterable[tuple[int, Batch | LongText]], file: int, row: int
+) -> Iterator[Batch | LongText]:
+    """Give batches their file and row numbers. Most formats only know these once the earlier rows are counted."""
+    for index, batch in batches:
+        file, row = index, row if index == file else 0
+        if isinstance(batch, LongText):
+            yield replace(batch, file=file)
+        else:
+            rows = batch.row_numbers or range(row, row + len(batch.texts))
+            row = rows[-1] + 1 if rows else row
+            yield replace(batch, file=file, row_numbers=rows)
 
 
 def _groups(files: Sequence[SourceFile]) -> list[range]:

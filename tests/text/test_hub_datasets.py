@@ -52,7 +52,8 @@ def test_a_hub_dataset_is_read_in_full_and_without_its_test_split(hub):  # noqa:
 def faulty_stream(streamed, skip, parent):
     """Run in the child: send one table, and then fail as the split's name says."""
     if skip == 3:
-        return parent.send(None)
+        parent.send(None)
+        return
     parent.send(b"%d" % skip)
     if streamed.split == "hangs":
         time.sleep(60)
