@@ -13,6 +13,11 @@ def _near_duplicates_removed(manifest: Manifest) -> Sequence[str] | None:
     return may_be(any(step["documents"] for step in steps if step["reason"] == "near_duplicate"))
 
 
+def _c4_was_skipped(manifest: Manifest) -> Sequence[str] | None:
+    has_rules = any(step["rule"] for step in manifest.stats["funnel"])
+    return may_be("c4" in manifest.settings["filters"] and not has_rules)
+
+
 CORRECTIONS = (
     *SOURCE_CORRECTIONS,
     CLEAN_CORRECTION,
@@ -22,4 +27,5 @@ CORRECTIONS = (
         "boilerplate that a benchmark's items share counted as contamination, and short items were not found",
         lambda manifest: may_be(manifest.settings["against"]),
     ),
+    Correction(6, "c4 edited nothing if no filter had a rule that removes documents", _c4_was_skipped),
 )

@@ -154,6 +154,15 @@ def test_the_stores_of_each_release_open_and_their_records_replay(release, run, 
         assert files(f"new_{name}") == files(f"old_{name}")
 
 
+@pytest.mark.slow
+def test_a_released_record_of_convert_replays(second_release, run):
+    save_file({"weight": np.ones((4, 4), np.float32)}, "in.safetensors")
+    second_release("task=convert", "input=in.safetensors", "variants=bf16", "out=old", "hydra.run.dir=record")
+    assert "engine:" in Path("record/.hydra/config.yaml").read_text()
+    run("--config-path record/.hydra out=new")
+    assert files("new") == files("old")
+
+
 def replayed(job):
     Path("config.yaml").write_text(as_yaml(job.config()))
     presets = Presets(config_name="config.yaml")

@@ -196,3 +196,14 @@ def test_old_near_duplicates_and_contamination_are_decided_again(second_release)
     assert "operators" in faults("sums")[0] and "boilerplate" in faults("quiz")[0] and faults("sound") == []
     [made] = prep.run("clean", dataset={"path": "sums.jsonl"}, dedup="near", out="sums", tracking="none")
     assert made.stats["documents"] == 2
+
+
+@pytest.mark.parametrize("min_sentences, is_rebuilt", [("off", True), (1, False)])
+def test_clean_is_rebuilt_if_c4_skipped_its_edits(second_release, min_sentences, is_rebuilt):
+    write_jsonl("a.jsonl", ["This line is a whole sentence.\nHome | About"])
+    c4 = {"lorem_ipsum": False, "curly_bracket": False, "min_sentences": min_sentences}
+    keys = [f"c4.{name}={value}" for name, value in c4.items()]
+    second_release("task=clean", "dataset.path=a.jsonl", "filters=c4", "out=out", *keys)
+    [made] = prep.run("clean", dataset="a.jsonl", filters="c4", c4=c4, out="out", tracking="none")
+    assert (made.revision >= 6) == is_rebuilt
+    assert pq.read_table("out/kept")["text"].to_pylist() == ["This line is a whole sentence."]
