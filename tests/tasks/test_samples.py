@@ -354,7 +354,8 @@ def test_a_rank_reads_only_its_own_pieces_of_a_large_source(rendered, monkeypatc
     assert len(set(read)) <= Path("chats.jsonl").stat().st_size / 500 / 2 + 2
 
 
-def test_ranks_stop_near_max_samples_and_before_a_bad_row_past_it(rendered):
+def test_ranks_stop_near_max_samples_and_before_a_bad_row_past_it(rendered, monkeypatch):
+    monkeypatch.setattr("prep.engine.schedule._AHEAD", 1)  # or the count would depend on timing
     write("a.jsonl", [*({"messages": chat(n)} for n in range(13)), "{broken", *[{"messages": chat(0)}] * 50])
     for rank in range(2):
         run_rank("a.jsonl", rank, 2, max_samples=25, workers=1)
