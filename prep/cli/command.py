@@ -21,6 +21,7 @@ from prep.cli.hydra_keys import (
     is_multirun,
     job_context,
     restored_logging,
+    without_help,
 )
 from prep.cli.jobs import jobs_of
 from prep.cli.overrides import as_typed, from_python, is_call, rewrite
@@ -141,7 +142,7 @@ def _hydra_keys(config: DictConfig, resolved: bool) -> Any:
     keys["overrides"] = {kind: list(map(as_typed, words)) for kind, words in keys["overrides"].items()}
     if not resolved:  # Hydra's own has the rewritten overrides, secrets included
         keys["job"]["override_dirname"] = ",".join(sorted(keys["overrides"]["task"]))
-    return {name: value for name, value in keys.items() if name not in ("help", "hydra_help")}
+    return without_help(keys)
 
 
 def _in_help_order(values: dict[str, Any]) -> dict[str, Any]:

@@ -239,7 +239,10 @@ def resolve(
     """Check that the task knows every key, and return the job's keys as plain values."""
     with hydra_errors():
         _drop_unused_shard_key(config)
-    values = {name: value for name, value in unresolved(config).items() if name not in ("hydra", *skip)}
+    own = (
+        (str(name), value) for name, value in config.items_ex(resolve=False) if name not in ("hydra", *skip)
+    )
+    values = {name: unresolved(value) if OmegaConf.is_config(value) else value for name, value in own}
     if (task := values.get("task")) or interpolate:
         own_groups = presets.task_groups(str(task)) if task in NAMES else ()
         check_keys(values, sorted({*COMMON_GROUPS, *own_groups, *(presets.groups - BUILT_IN.groups)}))

@@ -13,12 +13,11 @@ from typing import Any
 
 from prep.cli import INFO_TOPICS
 from prep.cli.presets import BUILT_IN, COMMON_GROUPS, CONF, HELP_IS_FIXED, Presets, preset_text, typed_values
-from prep.cli.request import Common
 from prep.core.console import aligned, safe
 from prep.core.errors import SettingsError
 from prep.core.names import natural_key
 from prep.core.settings import Choice, Key, flag, keys_of
-from prep.tasks import NAMES, find_task, plugins, task_names
+from prep.tasks import NAMES, find_task, installed, task_names
 
 _USAGE = """\
 prep prepares what an ML experiment reads.
@@ -81,13 +80,19 @@ def experiment_help(name: str, path: Path) -> str:
 
 def general_help(presets: Presets) -> str:
     tasks = {name: _about(name) for name in NAMES}
-    for each in plugins.installed():  # described without importing them
+    for each in installed():  # described without importing them
         if each.name in NAMES:
             tasks[each.reference] = f"The plugin {each.name} of {each.package}, hidden by the built-in task."
         else:
             tasks[each.name] = f"{each.summary} (plugin: {each.package})".strip()
     experiments = textwrap.indent(textwrap.fill(", ".join(_choices("experiment", presets)), 100), "  ")
     return safe(_USAGE.format(tasks=aligned(tasks), experiments=experiments, flags=aligned(_FLAGS)))
+
+
+def _common() -> Any:
+    from prep.cli.request import Common  # it imports the engine, which the list of tasks does without
+
+    return Common
 
 
 def _about(task: str) -> str:
@@ -101,7 +106,7 @@ def task_help(typed: str, presets: Presets) -> str:
     choices = [(group, ", ".join(_choices(group, presets))) for group in groups]
     tables = {
         "Keys": _described(task.settings),
-        "Keys of every task": _described(Common),
+        "Keys of every task": _described(_common()),
         "Groups, whose presets set several keys": choices,
     }
     width = max(len(name) for rows in tables.values() for name, _ in rows) + 4
@@ -118,7 +123,7 @@ def task_help(typed: str, presets: Presets) -> str:
 
 def key_reference() -> str:
     """Return the page docs/keys.md."""
-    parts = [_REFERENCE, "## Every task", *_tables(Common, COMMON_GROUPS)]
+    parts = [_REFERENCE, "## Every task", *_tables(_common(), COMMON_GROUPS)]
     for task in map(find_task, NAMES):
         parts += [f"## {task.name}", task.about, *_tables(task.settings, BUILT_IN.task_groups(task.name))]
     return "\n\n".join(parts)
@@ -194,7 +199,7 @@ def complete(line: str) -> list[str]:
     keys, groups = {}, ["task", "experiment"]
     if task := presets.task_of(before):
         with contextlib.suppress(SettingsError):  # a mistyped task or a broken plugin
-            keys = dict([*keys_of(Common), *keys_of(find_task(task).settings)])
+            keys = dict([*keys_of(_common()), *keys_of(find_task(task).settings)])
             groups = [*presets.task_groups(task), *COMMON_GROUPS, "hydra/launcher"]
     name, sign, value = word.partition("=")
     if not sign and word.startswith("-"):

@@ -102,7 +102,7 @@ def apply_hydra_keys(
         return HydraKeys(
             sweep_dir=_folder(hydra.sweep.dir) if folders.in_sweep and folders.sweep_dir else None,
             config_dir=os.path.join(output_dir, subdir) if subdir else None,
-            saved={k: v for k, v in unresolved(hydra).items() if subdir and k not in ("help", "hydra_help")},
+            saved=without_help(unresolved(hydra)) if subdir else {},
             env=env,
             job_logging=_logging(config, "job_logging"),
             hydra_logging=_logging(config, "hydra_logging") if launched else None,
@@ -154,6 +154,11 @@ def _set_folders(config: DictConfig, folders: _Folders, position: JobPosition, n
     if takes_outputs and not OmegaConf.is_interpolation(config, "out") and config.get("out") is None:
         config.out = escaped(folder)
     return folder
+
+
+def without_help(hydra: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the long templates of Hydra's help pages."""
+    return {name: value for name, value in hydra.items() if name not in ("help", "hydra_help")}
 
 
 def _verbose_loggers(verbose: Any) -> tuple[str, ...]:

@@ -1,14 +1,23 @@
-"""The registry of tasks. A built-in task is one module here, one file in `conf/task/`, and one line below."""
+"""The registry of tasks. A built-in task is one module here, one file in `conf/task/`, and one line below.
+
+Listing the tasks imports none of them, nor the engine, so that help is quick.
+"""
+
+from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from prep.core.errors import SettingsError, nearest
-from prep.engine.lineage import Revisions
-from prep.tasks import plugins
-from prep.tasks.task import Command, Task
+from prep.core.user_code import REFERENCE, search_working_folder
+
+if TYPE_CHECKING:
+    from prep.engine.lineage import Revisions
+    from prep.tasks.task import Command
 
 NAMES = (
     "clean",
@@ -35,7 +44,7 @@ _loaded_by_reference: dict[str, Command[Any]] = {}
 
 def task_names() -> list[str]:
     """List the built-in tasks, then the installed plugins."""
-    return list(dict.fromkeys([*NAMES, *(each.name for each in plugins.installed())]))
+    return list(dict.fromkeys([*NAMES, *(each.name for each in installed())]))
 
 
 def find_task(typed: object) -> Command[Any]:
@@ -45,13 +54,25 @@ def find_task(typed: object) -> Command[Any]:
     if (name := str(typed)) in NAMES:
         built_in: Command[Any] = importlib.import_module(f"{__name__}.{name}").TASK
         return built_in
+    from prep.tasks.plugins import load
+
     if ":" in name or name.endswith(".py"):
-        if (task := plugins.load_reference(name)).name in NAMES:
+        if not REFERENCE.fullmatch(name):
+            raise SettingsError(
+                f"{name} is not of the form package.module:TASK. For lab/thin.py, write lab.thin:TASK."
+            )
+        search_working_folder()
+        if (task := load(name, f"The plugin {name}")).name in NAMES:
             raise SettingsError(f"The plugin {name} needs another name: {task.name} is a built-in task.")
         _loaded_by_reference[task.name] = task
         return task
-    if plugin := plugins.load_installed(name):
-        return plugin
+    if len(entries := [each for each in installed() if each.name == name]) > 1:
+        raise SettingsError(
+            f"The packages {' and '.join(each.package for each in entries)} both have a task {name}.\n"
+            f"Uninstall one, or name the module, as in task={entries[0].reference}."
+        )
+    if entries:
+        return load(entries[0].reference, f"The plugin {name} of the package {entries[0].package}", name)
     names = task_names()
     is_module = "." in name or os.path.isfile(f"{name}.py")
     hint = f" For a module of your own, write task={name}:TASK." if is_module else nearest(name, names)
@@ -66,10 +87,39 @@ def task_named(name: str) -> Command[Any] | None:
     if name in _loaded_by_reference:
         return _loaded_by_reference[name]
     with contextlib.suppress(SettingsError):
-        return find_task(name) if name in NAMES else plugins.load_installed(name)
+        return None if ":" in name else find_task(name)
     return None
 
 
 def revisions_of(name: str) -> Revisions:
     """Return the corrections of the task that a manifest names."""
-    return Revisions(task.corrections if isinstance(task := task_named(name), Task) else ())
+    from prep.engine.lineage import Revisions
+
+    return Revisions(getattr(task_named(name), "corrections", ()))
+
+
+class Installed(NamedTuple):
+    """An entry point of the group `prep.tasks`."""
+
+    name: str
+    reference: str
+    package: str
+    summary: str
+    """The package's one-line description, which is known without importing it."""
+
+
+def installed() -> tuple[Installed, ...]:
+    """List the installed plugins without importing any."""
+    return _installed(tuple(sys.path))
+
+
+@functools.cache
+def _installed(search_path: tuple[str, ...]) -> tuple[Installed, ...]:
+    from importlib.metadata import entry_points
+
+    found = []
+    for entry in entry_points(group="prep.tasks"):
+        assert entry.dist
+        about = entry.dist.metadata.json
+        found.append(Installed(entry.name, entry.value, str(about["name"]), str(about.get("summary", ""))))
+    return tuple(sorted(found, key=lambda each: (each.name, each.package)))

@@ -1,22 +1,20 @@
-"""Tasks that are not part of prep: loads them by entry point or as `package.module:TASK`, and names their mistakes."""
+"""Tasks that are not part of prep: loads them, names their mistakes, and lists a folder for them."""
 
 import contextlib
 import fnmatch
-import functools
 import json
 import os
 import re
-import sys
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from prep.core.errors import InputError, InputUnavailable, PrepError, SettingsError, not_found
 from prep.core.names import natural_key, printable, some
 from prep.core.settings import Key
-from prep.core.user_code import REFERENCE, describe_error, import_attribute, search_working_folder
+from prep.core.user_code import describe_error, import_attribute
 from prep.engine.job import Job, Target
 from prep.engine.manifest import SUFFIX, FileEntry
 from prep.engine.phases import (
@@ -35,7 +33,6 @@ from prep.engine.stage import Stage
 from prep.stores.files import Input
 from prep.tasks.task import Command, Query, Task
 
-GROUP = "prep.tasks"
 _NAME = re.compile(r"[A-Za-z_][\w-]*", re.ASCII)
 RESERVED_KEYS = {
     *("out", "staging", "force", "dry_run", "workers", "vars", "plugins", "layout", "tracking"),
@@ -44,56 +41,8 @@ RESERVED_KEYS = {
 """The keys of every task, and the names that composing a config takes."""
 
 
-class Installed(NamedTuple):
-    """An entry point of the group `prep.tasks`."""
-
-    name: str
-    reference: str
-    package: str
-    summary: str
-    """The package's one-line description, which is known without importing it."""
-
-
-def installed() -> tuple[Installed, ...]:
-    """List the installed plugins without importing any."""
-    return _installed(tuple(sys.path))
-
-
-@functools.cache
-def _installed(search_path: tuple[str, ...]) -> tuple[Installed, ...]:
-    from importlib.metadata import entry_points
-
-    found = []
-    for entry in entry_points(group=GROUP):
-        assert entry.dist
-        about = entry.dist.metadata.json
-        found.append(Installed(entry.name, entry.value, str(about["name"]), str(about.get("summary", ""))))
-    return tuple(sorted(found, key=lambda each: (each.name, each.package)))
-
-
-def load_installed(name: str) -> Command[Any] | None:
-    """Import the installed task of this name, if there is one."""
-    if not (entries := [each for each in installed() if each.name == name]):
-        return None
-    if len(entries) > 1:
-        raise SettingsError(
-            f"The packages {' and '.join(each.package for each in entries)} both have a task {name}.\n"
-            f"Uninstall one, or name the module, as in task={entries[0].reference}."
-        )
-    return _load(entries[0].reference, f"The plugin {name} of the package {entries[0].package}", name)
-
-
-def load_reference(reference: str) -> Command[Any]:
-    """Import `package.module:TASK`, from an installed package or from the working folder."""
-    if not REFERENCE.fullmatch(reference):
-        raise SettingsError(
-            f"{reference} is not of the form package.module:TASK. For lab/thin.py, write lab.thin:TASK."
-        )
-    search_working_folder()
-    return _load(reference, f"The plugin {reference}")
-
-
-def _load(reference: str, title: str, name: str | None = None) -> Command[Any]:
+def load(reference: str, title: str, name: str | None = None) -> Command[Any]:
+    """Import `package.module:TASK` and check it. `title` is its name in errors, and `name` replaces its own."""
     module, _, attribute = reference.partition(":")
     try:
         task = import_attribute(module, attribute or "TASK")

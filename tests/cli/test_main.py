@@ -50,6 +50,7 @@ def test_help_and_mistakes_import_nothing_heavy(typed):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "prep.cli.main" in imported
     assert not imported & {"mlflow", "torch", "datasets", "pyarrow", "numpy"}
+    assert typed != ["--help"] or not imported & {"hydra", "prep.engine"}
 
 
 @pytest.mark.parametrize(
