@@ -21,6 +21,10 @@ log = logging.getLogger(__name__)
 
 SUFFIX = ".lock"
 _NO_FLOCK = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP}
+RENEWAL_SECONDS = 2.0
+EXPIRY_SECONDS = 12.0
+_LEASES = f"{WORK}/.lease/"
+"""Each taker of an expired lease creates the next number here, so that only one of them succeeds."""
 
 
 class Lock:
@@ -140,12 +144,6 @@ def _warn_of_lock_files() -> None:
     )
 
 
-RENEWAL_SECONDS = 2.0
-EXPIRY_SECONDS = 12.0
-FOLDER = f"{WORK}/.lease/"
-"""Each taker of an expired lease creates the next number here, so that only one of them succeeds."""
-
-
 class Lease:
     """Keeps the jobs of two machines from writing to one URL at the same time.
 
@@ -196,11 +194,11 @@ class Lease:
         if is_new := not found.startswith(self._owner):
             if self._name:
                 self._name, found = self._once_expired(self._name, found)
-            expired, before = self._name, self._store.files(FOLDER).keys()
-            self._name = f"{FOLDER}{int(expired.removeprefix(FOLDER) or 0) + 1:08}"
+            expired, before = self._name, self._store.files(_LEASES).keys()
+            self._name = f"{_LEASES}{int(expired.removeprefix(_LEASES) or 0) + 1:08}"
             if max(before, default="") != expired or not self._store.create(self._name, self._owner):
                 raise self._conflict()
-            overtaken = self._store.files(FOLDER).keys() - before != {self._name}
+            overtaken = self._store.files(_LEASES).keys() - before != {self._name}
             if overtaken or (expired and self._store.read_if_present(expired) not in (None, found)):
                 self._store.delete(self._name)
                 raise self._conflict()
@@ -246,14 +244,14 @@ class Lease:
         if self._renewing.acquire(timeout=RENEWAL_SECONDS):
             with contextlib.suppress(OutputError, OSError):
                 if self._newest()[1].startswith(self._owner):
-                    for name in sorted(self._store.files(FOLDER)):
+                    for name in sorted(self._store.files(_LEASES)):
                         self._store.delete(name)
-                    self._store.remove_empty_folders(FOLDER, WORK)
+                    self._store.remove_empty_folders(_LEASES, WORK)
                 self._token.unlink(missing_ok=True)
             self._renewing.release()
 
     def _newest(self) -> tuple[str, bytes]:
-        name = max(self._store.files(FOLDER), default="")
+        name = max(self._store.files(_LEASES), default="")
         content = self._store.read_if_present(name) if name else None
         return ("", b"") if content is None else (name, content)
 

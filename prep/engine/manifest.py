@@ -154,8 +154,8 @@ class Manifest:
         return {entry.path: entry.version for entry in self.inputs if entry.role == "hub" and entry.version}
 
     def moved(self, path: str) -> str:
-        """Return where a recorded local path is now, if the project was moved as a whole."""
-        return os.path.abspath(str(portable(path, self.cwd)))
+        """Return where a recorded path is now, if the project was moved as a whole. A URL stays."""
+        return path if "://" in path else os.path.abspath(str(portable(path, self.cwd)))
 
     def replaced_since(self, time: str) -> bool:
         """Tell whether a faulty predecessor stood in this artifact's place at the given time."""

@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 REQUEST = "request.json"
 """In a work folder: says whose work it is."""
-# The intent file's name gives the phase: once new files may be in place, nothing is removed again.
+# The intent file's name says how far the commit has come: once new files may be in place, nothing is removed again.
 _REMOVING, _RENAMING = "commit-removing.json", "commit-renaming.json"
 _RECORD = re.compile(rf"{re.escape(WORK)}/[^/]+/({re.escape(REQUEST)}|journal@[\w-]+)")
 

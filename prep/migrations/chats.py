@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from prep.engine.lineage import Correction, all_files, may_be
-from prep.engine.manifest import Manifest, manifests_in, portable
+from prep.engine.manifest import Manifest, manifests_in
 from prep.stores.files import Input
 from prep.stores.hub import ModelFiles
 from prep.text.batch import Batch, ReadOptions
@@ -44,7 +44,7 @@ def _source_schemas(manifest: Manifest) -> "list[pa.Schema] | None":
 
     data, files = [entry for entry in manifest.inputs if entry.role == "data"], []
     for entry in (each for each in data if not SourceFile(each).is_plain_text):
-        paths = (os.path.abspath(portable(entry.path, manifest.cwd)), entry.path)
+        paths = (manifest.moved(entry.path), entry.path)
         found = (Input.of_file(path) for path in paths if os.path.isfile(path))
         if (now := next((each for each in found if each.bytes == entry.bytes), None)) is None:
             return None
@@ -104,7 +104,7 @@ def _packed_for_another_model(manifest: Manifest) -> Sequence[str] | None:
     commit = next((e.version for e in manifest.inputs if e.role == "hub" and e.path.endswith(name)), None)
     if not (commit or any(entry.path.endswith("/config.json") for entry in manifest.inputs)):
         return []
-    folder = HubModel(name, commit).folder if commit else Path(portable(name, manifest.cwd))
+    folder = HubModel(name, commit).folder if commit else Path(manifest.moved(name))
     config = model_json(ModelFiles(name, None, [], folder), "config.json")
     return may_be(not config or why_samples_meet(config))
 

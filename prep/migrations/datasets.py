@@ -8,7 +8,7 @@ from glob import has_magic
 
 from prep.core.settings import is_hub_id
 from prep.engine.lineage import Correction, all_files, may_be
-from prep.engine.manifest import Manifest, portable
+from prep.engine.manifest import Manifest
 from prep.stores.files import Input, is_http
 from prep.text.batch import ReadOptions
 from prep.text.exclusion import Exclusion, expand_path, is_data, splits_in, unnamed_held_out
@@ -62,16 +62,17 @@ def _files_unaccounted_for(manifest: Manifest) -> Sequence[str] | None:
     # A file that was named, and the output of `clean`, leave nothing open.
     settled = {file.path for file in recorded}
     settled |= {file.path.rpartition("/kept/")[0] for file in recorded if file.input.version}
-    pins = {entry.path: entry.version for entry in manifest.inputs if entry.role == "hub" and entry.version}
     exclusion, files = Exclusion(keys.get("exclude", ())), list[SourceFile]()
     for path in (each for typed in _paths(manifest) for each in expand_path(typed)[1]):
         if path in settled or is_hub_id(path) or is_http(path) or _HUB_DATASET.fullmatch(path):
             continue
         if path.startswith("hf://"):
-            files += find_url(path, pins, exclusion) if has_magic(path) or not format_of(path) else []
+            files += (
+                find_url(path, manifest.pins, exclusion) if has_magic(path) or not format_of(path) else []
+            )
         elif not re.search(r"\*[^/]*\.\w+$", path):  # `*.jsonl` says what it is after
             if "://" in path:
-                files += find_url(path, pins, exclusion)
+                files += find_url(path, manifest.pins, exclusion)
             else:
                 files += find_files([_moved(path, manifest)], manifest.folder, exclusion, manifest.task)
     exclusion.refuse_unknown([*files, *(_as_it_is(file, manifest) or file for file in recorded)])
@@ -164,7 +165,7 @@ def _recorded(manifest: Manifest) -> list[SourceFile]:
 
 def _moved(path: str, manifest: Manifest) -> str:
     """Return where a local path or pattern is now, if the project was moved."""
-    moved = os.path.abspath(portable(path, manifest.cwd))
+    moved = manifest.moved(path)
     return moved if os.path.exists(re.split(r"/[^/]*[*?\[]", moved)[0]) else path
 
 

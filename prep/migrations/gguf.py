@@ -1,13 +1,12 @@
 """Finds the files of old extractions that do not hold their tensor's true values."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from prep.core.errors import InputError
 from prep.engine.lineage import Correction, may_be
-from prep.engine.manifest import Manifest, portable
+from prep.engine.manifest import Manifest
 from prep.ggml.header import LAST_SHARED_ID, TYPES
 from prep.ggml.model import GgufModel, find_scales, open_model
 
@@ -45,14 +44,9 @@ def _infos(manifest: Manifest) -> dict[str, dict[str, Any]]:
 
 def _source(manifest: Manifest) -> GgufModel | None:
     """Open the model that an extraction was made from, or return None if it is gone or has changed."""
-    location = manifest.settings["input"]
-    places = (
-        [location] if "://" in location else [location, os.path.abspath(portable(location, manifest.cwd))]
-    )
-    pins = {entry.path: entry.version for entry in manifest.inputs if entry.role == "hub" and entry.version}
-    for place in places:
+    for place in dict.fromkeys([location := manifest.settings["input"], manifest.moved(location)]):
         try:
-            model = open_model(place, pins)
+            model = open_model(place, manifest.pins)
         except InputError:
             continue
         if [entry.bytes for entry in model.inputs] == [entry.bytes for entry in manifest.inputs]:

@@ -1,13 +1,12 @@
 """Finds the hidden states of earlier releases that are, or may be, wrong."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from prep.chat.trainers import STATE
 from prep.core.errors import InputUnavailable
 from prep.engine.lineage import Correction, all_files, may_be
-from prep.engine.manifest import Manifest, portable
+from prep.engine.manifest import Manifest
 from prep.inference.folder import arrow_files, samples_manifest
 from prep.inference.model import WEIGHTS, missing_packages, read_config
 from prep.stores.hub import HubModel, ModelFiles, find_model
@@ -17,7 +16,7 @@ _KEPT = "; a rerun keeps the files if a few rows agree when computed again, or w
 
 def _places(manifest: Manifest, key: str) -> list[Path]:
     """List where a key's folder may be: at its old path, or moved with the project."""
-    return [Path(name := manifest.settings[key]), Path(os.path.abspath(portable(name, manifest.cwd)))]
+    return [Path(name := manifest.settings[key]), Path(manifest.moved(name))]
 
 
 def _model(manifest: Manifest) -> ModelFiles:

@@ -1,11 +1,10 @@
 """The corrections of `tokenize` and `mix`."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
 from prep.engine.lineage import Correction, all_files, makers
-from prep.engine.manifest import Manifest, portable
+from prep.engine.manifest import Manifest
 from prep.tokens.artifact import TokenArtifact
 
 QUICK_TOKENS = 1 << 25
@@ -25,8 +24,7 @@ def _val_in_train(manifest: Manifest) -> Sequence[str] | None:
     if stats["lone_document"]:
         return []
     if _left_out_val(manifest):
-        paths = (os.path.abspath(portable(each.path, manifest.cwd)) for each in manifest.inputs)
-        moved = [replace(each, path=path) for each, path in zip(manifest.inputs, paths, strict=True)]
+        moved = [replace(each, path=manifest.moved(each.path)) for each in manifest.inputs]
         vals = list(map(TokenArtifact, makers(manifest.inputs) or makers(moved)))
         if len(vals) < len(manifest.inputs):
             return None

@@ -16,9 +16,23 @@ from prep.core.names import some
 from prep.core.secrets import redact
 from prep.stores.retry import Backoff, Call, Scope, Transient
 
+_BLOCK = 1 << 20
+_MOST_KEPT_OPEN = 32
+_this_thread = threading.local()
+_FIRST_STEP = 256 << 10
+_STEP = 4 << 20
+_STEPS_AHEAD = 3
+_STEPS_KEPT = 16
+
+CHANGED = "it changed while it was being read. Run again once nothing is writing to it"
+NO_RANGES = " (no ranges)"
+"""Appended to the version of a file served without ranges, because it is divided into other units."""
+
 
 @dataclass(frozen=True, slots=True)
 class Input:
+    """Something that a job reads, with what tells whether it is still the same."""
+
     path: str
     """An absolute path, a URL, or a hub id."""
     role: str = "data"
@@ -61,11 +75,6 @@ def check_unchanged(inputs: Iterable[Input]) -> None:
         )
 
 
-_BLOCK = 1 << 20
-_MOST_KEPT_OPEN = 32
-_this_thread = threading.local()
-
-
 @contextlib.contextmanager
 def files_kept_open() -> Iterator[None]:
     """Keep the files that this thread reads open. The kernel's read-ahead starts anew with each opening."""
@@ -102,11 +111,6 @@ def read_exactly(path: str, start: int, length: int) -> bytes:
     return data
 
 
-def read_head(path: str | os.PathLike[str], length: int = 64) -> bytes:
-    """Return the first bytes of a regular file, and no bytes for anything else (a pipe would block)."""
-    return read_range(path, 0, length) if os.path.isfile(path) else b""
-
-
 @dataclass(frozen=True, slots=True)
 class LocalFile:
     input: Input
@@ -126,16 +130,6 @@ class LocalFile:
 
     def open(self) -> BinaryIO:
         return open(self.input.path, "rb")
-
-
-_FIRST_STEP = 256 << 10
-_STEP = 4 << 20
-_STEPS_AHEAD = 3
-_STEPS_KEPT = 16
-
-CHANGED = "it changed while it was being read. Run again once nothing is writing to it"
-NO_RANGES = " (no ranges)"
-"""Appended to the version of a file served without ranges, because it is divided into other units."""
 
 
 class Transport(Protocol):

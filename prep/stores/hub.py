@@ -20,56 +20,13 @@ from prep.stores import retry
 from prep.stores.files import Input, RemoteFile
 from prep.stores.retry import NoSuchFile, RemoteError, as_transient, retried
 
-_LOG_IN = "run `hf auth login` or set HF_TOKEN"
-
-
-def http_status(error: BaseException) -> int | None:
-    """Return the HTTP status behind a client's error, if the hub answered."""
-    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
-    return next(filter(None, (getattr(each, "status_code", None) for each in responses)), None)
-
-
-def is_missing_file(error: BaseException) -> bool:
-    """Tell whether the repository and the revision exist, but the requested file does not."""
-    from huggingface_hub import errors
-
-    larger = errors.RepositoryNotFoundError, errors.RevisionNotFoundError
-    return http_status(error) == 404 and not isinstance(error, larger)
-
-
-def explain_hub_error(error: BaseException, kind: str, name: str) -> str:
-    """Return the cause and the remedy for an error about the repository `name`, a model or a dataset."""
-    from huggingface_hub import errors
-
-    # `datasets` re-raises the hub's errors under its own types.
-    if any(isinstance(each, errors.GatedRepoError) for each in (error, error.__cause__)):
-        page = f"https://huggingface.co/{'' if kind == 'model' else kind + 's/'}{name}"
-        return f"it is gated. Ask for access at {page}. Accept its terms there, then {_LOG_IN}"
-    if isinstance(error, errors.HFValidationError):
-        return "it is not a valid hub id. Check the spelling"
-    if isinstance(error, errors.RevisionNotFoundError):
-        return "it has no such revision. Name a branch, a tag or a commit"
-    if isinstance(error, errors.RepositoryNotFoundError) or http_status(error) in (401, 403):
-        return f"the hub has no such {kind}. Check the spelling; if it is private or gated, {_LOG_IN}"
-    if is_missing_file(error):
-        return "it has no such file or folder. Check the spelling of the id and the revision"
-    if isinstance(error, errors.LocalEntryNotFoundError):
-        return (
-            "it is not in the Hugging Face cache and cannot be fetched. Run once with a network "
-            "and without HF_HUB_OFFLINE, or point HF_HOME at a cache that has it"
-        )
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        return "HF_HUB_OFFLINE is set. Unset it"
-    if "scripts are no longer supported" in str(error):  # `datasets` raises a bare RuntimeError
-        return "it is a script, and prep runs no remote code. Try dataset.revision=refs/convert/parquet"
-    return f"{one_line(error).rstrip('.')} ({type(error).__name__})"
-
-
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _URL = re.compile(
     r"hf://(?:(dataset|space|model)s/)?([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*))?"
 )
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
 @dataclass(frozen=True)
@@ -143,8 +100,10 @@ class Repository:
         return retried(self.url, attempt, planning=True)
 
     def _translated(self, error: Exception) -> Exception:
-        cause = explain_hub_error(error, self.kind, self.name)
-        return as_transient(error) or (NoSuchFile if is_missing_file(error) else RemoteError)(self.url, cause)
+        cause = _explain_hub_error(error, self.kind, self.name)
+        return as_transient(error) or (NoSuchFile if _is_missing_file(error) else RemoteError)(
+            self.url, cause
+        )
 
 
 def _listing_page(url: str) -> tuple[dict[str, int], str | None]:
@@ -200,9 +159,6 @@ def hub_files(url: str, pins: Mapping[str, str]) -> list[RemoteFile]:
     return matches
 
 
-log = logging.getLogger(__name__)
-
-
 class NotOnHub(InputUnavailable):
     """The repository exists, but has no such file."""
 
@@ -230,8 +186,8 @@ def cached_file(repo: str, name: str, revision: str | None = None) -> Path:
             return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
     except Exception as error:  # the client lets errors of several HTTP libraries through
         source = f"{repo}@{revision}" if revision else repo
-        message = f"Cannot read {name} of {source}: {explain_hub_error(error, 'model', repo)}."
-        raise (NotOnHub if is_missing_file(error) else InputUnavailable)(message) from None
+        message = f"Cannot read {name} of {source}: {_explain_hub_error(error, 'model', repo)}."
+        raise (NotOnHub if _is_missing_file(error) else InputUnavailable)(message) from None
     raise NotOnHub(f"{repo} has no {name}.")
 
 
@@ -375,3 +331,45 @@ def resolve_hub_url(url: str, pins: Mapping[str, str]) -> Input:
         return repository.as_input(repository.commit(revision, pins))
     except RemoteError as error:
         raise InputUnavailable(str(error)) from None
+
+
+def _http_status(error: BaseException) -> int | None:
+    """Return the HTTP status behind a client's error, if the hub answered."""
+    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+    return next(filter(None, (getattr(each, "status_code", None) for each in responses)), None)
+
+
+def _is_missing_file(error: BaseException) -> bool:
+    """Tell whether the repository and the revision exist, but the requested file does not."""
+    from huggingface_hub import errors
+
+    larger = errors.RepositoryNotFoundError, errors.RevisionNotFoundError
+    return _http_status(error) == 404 and not isinstance(error, larger)
+
+
+def _explain_hub_error(error: BaseException, kind: str, name: str) -> str:
+    """Return the cause and the remedy for an error about the repository `name`, a model or a dataset."""
+    from huggingface_hub import errors
+
+    # `datasets` re-raises the hub's errors under its own types.
+    if any(isinstance(each, errors.GatedRepoError) for each in (error, error.__cause__)):
+        page = f"https://huggingface.co/{'' if kind == 'model' else kind + 's/'}{name}"
+        return f"it is gated. Ask for access at {page}. Accept its terms there, then {_LOG_IN}"
+    if isinstance(error, errors.HFValidationError):
+        return "it is not a valid hub id. Check the spelling"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "it has no such revision. Name a branch, a tag or a commit"
+    if isinstance(error, errors.RepositoryNotFoundError) or _http_status(error) in (401, 403):
+        return f"the hub has no such {kind}. Check the spelling; if it is private or gated, {_LOG_IN}"
+    if _is_missing_file(error):
+        return "it has no such file or folder. Check the spelling of the id and the revision"
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        return (
+            "it is not in the Hugging Face cache and cannot be fetched. Run once with a network "
+            "and without HF_HUB_OFFLINE, or point HF_HOME at a cache that has it"
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set. Unset it"
+    if "scripts are no longer supported" in str(error):  # `datasets` raises a bare RuntimeError
+        return "it is a script, and prep runs no remote code. Try dataset.revision=refs/convert/parquet"
+    return f"{one_line(error).rstrip('.')} ({type(error).__name__})"

@@ -16,6 +16,13 @@ from prep.core.secrets import redact
 
 T = TypeVar("T")
 _local = threading.local()
+log = logging.getLogger(__name__)
+
+ATTEMPTS = 10
+FIRST_PAUSE = 0.25
+TIMEOUT = 30.0
+_LONGEST_PAUSE = 30.0
+_LONGEST_REQUESTED_PAUSE = 3600.0
 
 
 class Cancelled(Exception):
@@ -89,15 +96,6 @@ class Call(Generic[T]):
         if self._error:
             raise self._error
         return self._result
-
-
-log = logging.getLogger(__name__)
-
-ATTEMPTS = 10
-FIRST_PAUSE = 0.25
-TIMEOUT = 30.0
-_LONGEST_PAUSE = 30.0
-_LONGEST_REQUESTED_PAUSE = 3600.0
 
 
 class Transient(Exception):
