@@ -62,8 +62,8 @@ class CommandLine:
     def run_all(self, lines):
         """Runs several command lines in one process, which saves their start-up."""
         script = (
-            "import sys, prep.cli.main\n"
-            "for line in sys.argv[1:]: assert prep.cli.main.main([*line.split(), 'tracking=none']) == 0, line"
+            "import sys; from prep.__main__ import main\n"
+            "for line in sys.argv[1:]: assert main([*line.split(), 'tracking=none']) == 0, line"
         )
         lines = [line.replace(" tracking=none", "") for line in lines]
         subprocess.run([sys.executable, "-c", script, *lines], env=os.environ | self.env, check=True)

@@ -7,7 +7,7 @@ from prep.core.settings import Role, key, positive, text
 from prep.engine.build import produce
 from prep.engine.job import Job, Layout, Target
 from prep.engine.lineage import Revisions
-from prep.engine.phases import Outcome, Plan
+from prep.engine.phases import Map, Outcome, Plan, Unit
 from prep.stores.files import Input
 
 
@@ -42,9 +42,9 @@ class Toy:
             build(stages[0], wanted)
             return [Outcome([stages[0].finished(each) for each in wanted], {})]
 
-        def share(stages, layout):
-            build(stages[0], names[layout.rank :: layout.world_size])
-
+        units = Map(
+            lambda: (Unit(each, each, [each]) for each in names), lambda stage, each: build(stage, [each])
+        )
         job = Job(
             "toy",
             Path(out).absolute(),
@@ -53,5 +53,8 @@ class Toy:
             revisions=Revisions(self.corrections),
         )
         return produce(
-            job, Plan([Target(name, settings, [Input.of_file(source)], names, **dict(target))], finish, share)
+            job,
+            Plan(
+                [Target(name, settings, [Input.of_file(source)], names, **dict(target))], finish, units=units
+            ),
         )
