@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from prep.cli.run import run_job
-from prep.core.errors import ConflictError
+from prep.core.errors import ConflictError, PrepError
 from prep.engine import stream, uploads
 from prep.engine.locks import Lease
 from prep.stores import object_stores
@@ -216,3 +216,23 @@ def test_mix_reads_its_inputs_from_a_store(bucket, keys):
     assert [run_job(request(line)).state for _ in range(2)] == ["built", "reused"]
     run_job(request(f"task=mix inputs=s3://{bucket}/a,s3://{bucket}/b out=remote {keys}"))
     assert contents("remote") == contents("local")
+
+
+@pytest.mark.parametrize(
+    ("maker", "reader"), [("tokenize", "task=mix inputs="), ("shard", "task=merge input=")]
+)
+def test_an_artifact_in_a_bucket_is_verified_and_read_by_the_next_task(s3, bucket, cli, maker, reader):
+    make_inputs(maker, "in", 0)
+    hashes = []
+    for root in "local", f"s3://{bucket}":
+        [made] = run_job(request(line_of(maker, "in", f"{root}/out"))).manifests()
+        line = f"{reader}{root}/out out={root}/next"
+        built, reused = (run_job(request(line)) for _ in range(2))
+        assert (built.state, reused.state) == ("built", "reused")
+        hashes.append([entry.sha256 for entry in built.manifests()[0].files])
+    assert hashes[0] == hashes[1]
+    cli("task=verify", f"input=s3://{bucket}")
+    damaged = made.files[0]
+    s3.put_object(Bucket=bucket, Key=f"out/{damaged.path}", Body=bytes(damaged.bytes))
+    with pytest.raises(PrepError):
+        run_job(request(f"task=verify input=s3://{bucket}/out"))
