@@ -83,7 +83,9 @@ def test_the_ranks_of_a_job_are_one_record_with_their_figures(typed, tracked):
     assert main(["-m", *JOB, "out=o", "layout.world_size=3", *typed, *tracked.keys]) == 0
     assert written("o") == expected(ROWS)
     [run] = tracked.runs().values()
-    assert run.data.metrics["rank.0.bytes"] > 0 == run.data.metrics["rank.2.bytes"]
+    # One rank encodes the only unit and one writes the files, so at least one has nothing to do.
+    sizes = [run.data.metrics[f"rank.{rank}.bytes"] for rank in range(3)]
+    assert min(sizes) == 0 and max(sizes) >= Path("o/train.bin").stat().st_size
     assert "Ranks" in tracked.report(run)
 
 
