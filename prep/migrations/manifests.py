@@ -22,6 +22,10 @@ def migrate(body: dict[str, Any]) -> dict[str, Any]:
         for dotted in filter(is_secret, identity):  # which held them unmasked
             table, name = _place_of(dotted, settings)
             identity[dotted] = table[name] = marked(name, identity[dotted])
+        if body["task"] == "mix":
+            body["settings"] = {"skip_tokens": [], "val": "blend"} | settings
+            for each in body["stats"]["inputs"]:
+                each.setdefault("val_held", each["val_tokens"])  # it recorded only what it took
         if body["task"] == "tokenize" and "/" in (keys := settings["tokenizer"])["name"]:
             # Unset, these were the named EOS and no BOS. Today the plan fills in what the tokenizer's files decide.
             for name, value in ("eos", str(body["stats"]["tokenizer"]["eot"])), ("bos", "false"):

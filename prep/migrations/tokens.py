@@ -1,10 +1,13 @@
 """The corrections of `tokenize` and `mix`."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from prep.core.errors import PrepError
 from prep.engine.lineage import Correction, all_files, makers
 from prep.engine.manifest import Manifest
+from prep.tokenizers.lookup import find_tokenizer
 from prep.tokens.artifact import TokenArtifact
 
 QUICK_TOKENS = 1 << 25
@@ -41,3 +44,13 @@ def _val_in_train(manifest: Manifest) -> Sequence[str] | None:
 
 # It does not propagate, since a mix has its own test.
 VAL_IN_TRAIN = Correction(5, "copies of val documents are in train", _val_in_train, propagates=False)
+
+
+def with_special_tokens(manifest: Manifest) -> Manifest:
+    """Add the special tokens that revision 1 did not record. An encoding of tiktoken has none that matter."""
+    name = manifest.stats["tokenizer"]["name"]
+    if "special_tokens" not in manifest.stats and "/" in name:
+        with contextlib.suppress(PrepError):
+            specials = find_tokenizer(name, bos="false").specials._asdict()
+            return replace(manifest, stats=manifest.stats | {"special_tokens": specials})
+    return manifest

@@ -42,7 +42,7 @@ def _similarity(value: Any) -> float:
 
 @dataclass(frozen=True)
 @with_filter_keys
-class Settings:
+class CleanSettings:
     dataset: Dataset = group(Dataset)
     filters: tuple[str, ...] = key(
         (), _filters, f"Filters to apply, in order: {', '.join(FILTERS)} or package.module:function."
@@ -62,7 +62,7 @@ class Settings:
     )
 
 
-def plan(settings: Settings, job: Job) -> Plan:
+def plan(settings: CleanSettings, job: Job) -> Plan:
     for warning in _without_effect(settings):
         log.warning("%s", warning)
     pins = pinned_commits(job.out)
@@ -99,7 +99,7 @@ def plan(settings: Settings, job: Job) -> Plan:
     return Plan([target], finish, phases=phases, describe=describe, libraries=("pyarrow",))
 
 
-def _screen(settings: Settings, source: DatasetFiles, benchmarks: Benchmarks) -> "Screen":
+def _screen(settings: CleanSettings, source: DatasetFiles, benchmarks: Benchmarks) -> "Screen":
     """Put together what is done to each batch: the filters, the search for benchmark items, and the keys."""
     from prep.cleaning.chats import holds_chats
     from prep.cleaning.filter_steps import filter_step, function_step
@@ -128,13 +128,13 @@ def _screen(settings: Settings, source: DatasetFiles, benchmarks: Benchmarks) ->
     return Screen(Corpus(source.files, options), steps, index, method)
 
 
-def _without_effect(settings: Settings) -> Iterator[str]:
+def _without_effect(settings: CleanSettings) -> Iterator[str]:
     if not (settings.filters or settings.against or settings.dedup != "none"):
         yield "Without filters, dedup or against, every row is kept."
     for name, defaults in FILTERS.items():
         if name not in settings.filters and getattr(settings, name) != defaults():
             yield f"The keys {name}.* have no effect without filters={name}."
-    if settings.threshold != Settings.threshold and settings.dedup != "near":
+    if settings.threshold != CleanSettings.threshold and settings.dedup != "near":
         yield "threshold has no effect without dedup=near."
     if settings.against_columns and not settings.against:
         yield "against_columns has no effect without against."
@@ -144,7 +144,7 @@ TASK = Task(
     name="clean",
     about="Filter a corpus, and remove duplicates and benchmark items.",
     example="dataset.path=my/corpus filters=gopher_quality,gopher_repetition dedup=near out=data/clean",
-    settings=Settings,
+    settings=CleanSettings,
     label=lambda settings: settings.dataset.label(),
     plan=plan,
     figures=report.figures,

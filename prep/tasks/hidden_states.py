@@ -61,7 +61,7 @@ def _dtype(value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Settings:
+class HiddenStatesSettings:
     # Not fingerprinted: the Arrow data identifies the samples, wherever they are.
     input: str | None = key(
         None, location, "A folder of samples, from task=samples or from speculators.", Role.FREE
@@ -95,7 +95,7 @@ class Settings:
         False, flag, "Keep the files in `out` that prep cannot trace to the model and layers.", Role.FREE
     )
 
-    def as_in(self, manifest: Manifest) -> "Settings":
+    def as_in(self, manifest: Manifest) -> "HiddenStatesSettings":
         """Fill in the defaults from an old manifest, whose last layer gives the block count without the model."""
         samples = samples_manifest(Path(self.input)) if self.input else None
         try:
@@ -113,7 +113,7 @@ class _Target(Target):
         return Target(self.name, self.settings, unplaced).inputs_digest
 
 
-def plan(settings: Settings, job: Job) -> Plan:
+def plan(settings: HiddenStatesSettings, job: Job) -> Plan:
     if not settings.input:
         raise SettingsError("Say which samples, as in input=data/samples.")
     from prep.inference.inputs import SampleDataset, check_samples
@@ -205,7 +205,7 @@ def plan(settings: Settings, job: Job) -> Plan:
     )
 
 
-def _model_name(settings: Settings, samples: Manifest | None) -> str:
+def _model_name(settings: HiddenStatesSettings, samples: Manifest | None) -> str:
     if settings.model:
         return settings.model
     if samples:
@@ -227,7 +227,7 @@ TASK = Task(
     name="hidden_states",
     about="Compute a target model's hidden states for each sample.",
     example="input=data/samples max_samples=100",
-    settings=Settings,
+    settings=HiddenStatesSettings,
     label=lambda settings: os.path.basename(settings.input or ""),
     plan=plan,
     figures=states_figures,

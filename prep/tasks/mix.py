@@ -15,7 +15,7 @@ from prep.engine.job import Job
 from prep.engine.manifest import SUFFIX, Manifest
 from prep.engine.phases import Outcome, Plan, collect_units
 from prep.engine.stage import Stage
-from prep.migrations.tokens import VAL_IN_TRAIN
+from prep.migrations.tokens import VAL_IN_TRAIN, with_special_tokens
 from prep.stores.paths import AnyPath, path_at
 from prep.tasks.task import Task
 from prep.tokens import report
@@ -38,7 +38,7 @@ def _counts(value: Any) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Settings(TokenFiles):
+class MixSettings(TokenFiles):
     inputs: tuple[str, ...] = key((), list_of(location), "The folders or URLs of finished token artifacts.")
     weights: tuple[float, ...] = key(
         (), list_of(number), "Their shares of tokens. Without any, all is taken."
@@ -72,12 +72,12 @@ class Settings(TokenFiles):
             )
         return replace(super().file_layout(), val_sets=names)
 
-    def decided(self) -> "Settings":
+    def decided(self) -> "MixSettings":
         """Fill in `sample`. Whoever shuffles a part of the inputs expects that part to be random too."""
         takes_a_part = self.tokens or self.skip_tokens or (self.weights and len(self.inputs) > 1)
         return replace(self, sample=self.sample or ("random" if self.shuffle and takes_a_part else "first"))
 
-    def as_in(self, made: Manifest) -> "Settings":
+    def as_in(self, made: Manifest) -> "MixSettings":
         return self.decided()
 
     def folders(self) -> list[AnyPath]:
@@ -96,7 +96,7 @@ class Settings(TokenFiles):
             yield "val=each has no effect: val_tokens=0 writes no val."
 
 
-def plan(settings: Settings, job: Job) -> Plan:
+def plan(settings: MixSettings, job: Job) -> Plan:
     if not settings.inputs:
         raise SettingsError("Say what to mix, as in inputs=data/web,data/code.")
     settings = settings.decided()
@@ -142,7 +142,7 @@ def plan(settings: Settings, job: Job) -> Plan:
     )
 
 
-def label(settings: Settings) -> str:
+def label(settings: MixSettings) -> str:
     names = "-".join(os.path.basename(each)[:16] for each in settings.inputs[:3])
     return f"{names}-{show_count(settings.tokens) if settings.tokens else 'all'}"
 
@@ -151,12 +151,12 @@ TASK = Task(
     name="mix",
     about="Blend, shuffle, cut or convert finished token files.",
     example="inputs=data/web,data/code weights=0.7,0.3 tokens=1M shuffle=true",
-    settings=Settings,
+    settings=MixSettings,
     label=label,
     plan=plan,
     figures=report.figures,
     sections=report.sections,
     accept=lambda settings, manifest: settings.check_width(manifest.stats["tokenizer"]["size"]),
-    warnings=mix_warnings,
+    warnings=lambda manifest: mix_warnings(with_special_tokens(manifest)),
     corrections=(VAL_IN_TRAIN,),
 )

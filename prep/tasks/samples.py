@@ -31,7 +31,7 @@ _DRAWS = 7
 
 
 @dataclass(frozen=True)
-class Settings:
+class SamplesSettings:
     dataset: Dataset = group(Dataset)
     model: str | None = key(
         None, location_or_hub, "The target model, for its tokenizer and chat template: a hub id or a folder."
@@ -54,7 +54,7 @@ class Settings:
     trust_remote_code: bool = key(False, flag, "Let the model's repository run its own code.", Role.FREE)
 
 
-def plan(settings: Settings, job: Job) -> Plan:
+def plan(settings: SamplesSettings, job: Job) -> Plan:
     pins = pinned_commits(job.out)
     model = chat_model(settings.model, settings.chat_template, pins)
     source = settings.dataset.resolve(job, pins)
@@ -105,7 +105,7 @@ TASK = Task(
     name="samples",
     about="Turn chats into the samples that a draft model is trained on.",
     example="dataset.path=my/chats.jsonl model=HuggingFaceTB/SmolLM2-135M-Instruct out=data/samples",
-    settings=Settings,
+    settings=SamplesSettings,
     label=lambda settings: f"{settings.dataset.label()}-{Path(settings.model or '').name}",
     plan=plan,
     figures=lambda manifest: report.samples_figures(manifest) | source_figures(manifest.stats),

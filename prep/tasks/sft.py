@@ -36,7 +36,7 @@ DEFAULT_LENGTH = 4096
 
 
 @dataclass(frozen=True)
-class Settings:
+class SftSettings:
     dataset: Dataset = group(Dataset)
     model: str | None = key(
         None,
@@ -73,12 +73,12 @@ class Settings:
     def may_lose_tokens(self) -> bool:
         return self.max_length is not None or self.too_long is not None
 
-    def as_in(self, made: Manifest | None = None) -> "Settings":
+    def as_in(self, made: Manifest | None = None) -> "SftSettings":
         """Fill in the defaults, so that naming one is the same request."""
         return replace(self, max_length=self.max_length or DEFAULT_LENGTH, too_long=self.too_long or "drop")
 
 
-def plan(given: Settings, job: Job) -> Plan:
+def plan(given: SftSettings, job: Job) -> Plan:
     settings, max_length = given.as_in(), given.max_length or DEFAULT_LENGTH
     trainer = TRAINERS[settings.trainer]
     if not settings.model:
@@ -140,7 +140,7 @@ def plan(given: Settings, job: Job) -> Plan:
     )
 
 
-def _accept(settings: Settings, manifest: Manifest) -> None:
+def _accept(settings: SftSettings, manifest: Manifest) -> None:
     refuse_skipped_rows(settings, manifest)
     if not settings.may_lose_tokens:
         stats = manifest.stats
@@ -153,7 +153,7 @@ TASK = Task(
     name="sft",
     about="Turn chats into token ids and labels for fine-tuning.",
     example="dataset.path=my/chats.jsonl model=HuggingFaceTB/SmolLM2-135M-Instruct pack=true out=data/sft",
-    settings=Settings,
+    settings=SftSettings,
     label=lambda settings: f"{settings.dataset.label()}-{Path(settings.model or '').name}",
     plan=plan,
     figures=report.figures,

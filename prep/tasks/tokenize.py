@@ -18,7 +18,7 @@ from prep.engine.manifest import Manifest
 from prep.engine.phases import Outcome, Phase, Plan, collect_units
 from prep.engine.stage import Stage
 from prep.migrations.datasets import CORRECTIONS
-from prep.migrations.tokens import VAL_IN_TRAIN
+from prep.migrations.tokens import VAL_IN_TRAIN, with_special_tokens
 from prep.tasks.task import Task
 from prep.text.dataset import Dataset, DatasetFiles, is_hub_dataset
 from prep.text.hub_datasets import NoSuchSplit
@@ -72,7 +72,7 @@ class ValDataset(Dataset):
 
 
 @dataclass(frozen=True)
-class Settings(TokenFiles):
+class TokenizeSettings(TokenFiles):
     dataset: Dataset = group(Dataset)
     val_dataset: ValDataset = group(ValDataset)
     tokenizer: TokenizerSettings = group(TokenizerSettings)
@@ -91,7 +91,7 @@ class Settings(TokenFiles):
     def fixed_val(self) -> bool:
         return self.val_dataset != ValDataset()
 
-    def as_in(self, made: Manifest) -> "Settings":
+    def as_in(self, made: Manifest) -> "TokenizeSettings":
         with contextlib.suppress(InputUnavailable):
             return replace(self, tokenizer=self.tokenizer.decided(self.tokenizer.find()))
         own, then = self.tokenizer, made.settings["tokenizer"]
@@ -100,15 +100,15 @@ class Settings(TokenFiles):
     def without_effect(self) -> Iterator[str]:
         yield from super().without_effect()
         for name in ("val_tokens", "val_every") if self.fixed_val else ():
-            if getattr(self, name) != getattr(Settings, name):
+            if getattr(self, name) != getattr(TokenizeSettings, name):
                 yield f"{name} has no effect: all of val_dataset becomes val."
-        if not self.fixed_val and self.val_tokens == 0 and self.val_every != Settings.val_every:
+        if not self.fixed_val and self.val_tokens == 0 and self.val_every != TokenizeSettings.val_every:
             yield "val_every has no effect: val_tokens=0 holds nothing out."
         if self.allow_short and self.tokens is None:
             yield "allow_short has no effect: without a number of tokens, the source cannot be short."
 
 
-def plan(settings: Settings, job: Job) -> Plan:
+def plan(settings: TokenizeSettings, job: Job) -> Plan:
     layout = settings.file_layout()
     settings.warn_of_unused_keys()
     source, val = _sources(settings, job)
@@ -174,7 +174,7 @@ def plan(settings: Settings, job: Job) -> Plan:
     )
 
 
-def _sources(settings: Settings, job: Job) -> tuple[DatasetFiles, DatasetFiles | None]:
+def _sources(settings: TokenizeSettings, job: Job) -> tuple[DatasetFiles, DatasetFiles | None]:
     train, own, pins = settings.dataset, settings.val_dataset, pinned_commits(job.out)
     if not settings.fixed_val:
         return train.resolve(job, pins), None
@@ -189,7 +189,7 @@ def _record_of(source: DatasetFiles) -> "SourceRecord":
     return lambda choice: source.stats(choice)["source"]
 
 
-def _val_corpus(settings: Settings, source: DatasetFiles) -> "Corpus":
+def _val_corpus(settings: TokenizeSettings, source: DatasetFiles) -> "Corpus":
     from prep.text.batch import Batch
     from prep.text.corpus import Corpus
 
@@ -204,7 +204,9 @@ def _val_corpus(settings: Settings, source: DatasetFiles) -> "Corpus":
     return Corpus(source.files, options)
 
 
-def _describe(settings: Settings, files: Sequence[SourceFile], fixed: DatasetFiles | None) -> Iterator[str]:
+def _describe(
+    settings: TokenizeSettings, files: Sequence[SourceFile], fixed: DatasetFiles | None
+) -> Iterator[str]:
     tokens, for_val = settings.tokens, 0 if fixed else settings.val_tokens * settings.val_every
     train = f"{show_count(tokens)} tokens ({show_size(2 * tokens)} at 16 bits)" if tokens else "all"
     val = f"{show_count(settings.val_tokens)} tokens, from one row in {settings.val_every}"
@@ -217,7 +219,7 @@ def _describe(settings: Settings, files: Sequence[SourceFile], fixed: DatasetFil
         yield f"stop   after about {show_count(max(tokens, for_val))} tokens, set by {bound}, of {source}"
 
 
-def accept(settings: Settings, manifest: Manifest) -> None:
+def accept(settings: TokenizeSettings, manifest: Manifest) -> None:
     check_train(settings.tokens, manifest.stats["train"]["tokens"], settings.allow_short)
     settings.check_width(manifest.stats["tokenizer"]["size"])
     refuse_skipped_rows(settings, manifest)
@@ -225,7 +227,7 @@ def accept(settings: Settings, manifest: Manifest) -> None:
         refuse_skipped_rows(settings, replace(manifest, stats=val))
 
 
-def label(settings: Settings) -> str:
+def label(settings: TokenizeSettings) -> str:
     budget = show_count(settings.tokens) if settings.tokens else "all"
     return f"{settings.dataset.label()}-{settings.tokenizer.name.rpartition('/')[2]}-{budget}"
 
@@ -234,12 +236,12 @@ TASK = Task(
     name="tokenize",
     about="Turn text into the token files that a trainer reads.",
     example="dataset.path=my/corpus tokens=10M val_tokens=100k out=data/corpus",
-    settings=Settings,
+    settings=TokenizeSettings,
     label=label,
     plan=plan,
     figures=report.figures,
     sections=report.sections,
     accept=accept,
-    warnings=tokenize_warnings,
+    warnings=lambda manifest: tokenize_warnings(with_special_tokens(manifest)),
     corrections=(*CORRECTIONS, VAL_IN_TRAIN),
 )

@@ -42,6 +42,8 @@ class ReadOptions:
     """What one document of a plain text file is."""
     on_choice: Callable[[ColumnChoice], None] = lambda choice: None
     """Called with the column chosen for each file if `column` is None. It may raise to refuse the choice."""
+    on_strings: Callable[[list[str]], None] = lambda names: None
+    """Is told the columns that could be read as text, before one is chosen."""
     where: Where | None = None
     chats: bool = False
     """Prefer a column of chats, and return rows as JSON records."""

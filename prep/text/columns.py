@@ -52,6 +52,7 @@ def choose(columns: Sequence[Column], options: ReadOptions, title_rows: int | No
         eligible = top
     else:
         eligible = list(columns)
+    options.on_strings(_readable(columns))
     chat = _chat(eligible, wanted) if options.chats else None
     if options.chats and chat is None and wanted is None:
         _refuse_unknown_pair(top)
@@ -102,9 +103,13 @@ def _refuse_unknown_pair(columns: Sequence[Column]) -> None:
         )
 
 
+def _readable(columns: Sequence[Column]) -> list[str]:
+    return [column.name for column in columns if column.kind in (STRING, BINARY)]
+
+
 def _find(columns: Sequence[Column], known: Sequence[Column], wanted: str | None) -> int:
     name = wanted or "text"
-    readable = [column.name for column in known if column.kind in (STRING, BINARY)]
+    readable = _readable(known)
     candidates = (
         f"set dataset.column to one of its string columns: {some(readable, 20)}"
         if readable

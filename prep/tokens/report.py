@@ -62,10 +62,10 @@ def _mix_figures(manifest: Manifest) -> Figures:
         found[f"input {number}"] = (
             f"{share:.1%}, {each['epochs']:.2f} epochs of {os.path.basename(each['path'])}"
         )
-        if settings.get("val") == "each":
+        if settings["val"] == "each":
             found[f"input {number}"] += f", {each['val_tokens']:,} val tokens"
     found |= _left_out(sum(each.get("held_out", 0) for each in stats["inputs"]))
-    if random := settings.get("sample") == "random":
+    if random := settings["sample"] == "random":
         found["sample"] = f"random, with seed {settings['seed']}"
     if settings["tokens"] and (ends := [each["end"] for each in stats["inputs"] if "end" in each]):
         order = f"sample=random seed={settings['seed']}" if random else "sample=first"

@@ -1,4 +1,4 @@
-"""The `stats` in the manifest of a token artifact. Manifests of revision 1 lack the optional keys."""
+"""The `stats` in the manifest of a token artifact."""
 
 from dataclasses import dataclass
 from typing import NotRequired, TypedDict, cast
@@ -16,8 +16,6 @@ class SplitStats(TypedDict):
 
 
 class TokenizerStats(TypedDict):
-    """The first release fails on any further field, so newer ones go in `SpecialTokenStats`."""
-
     name: str
     loadable: str
     version: str
@@ -119,7 +117,7 @@ class MixInputStats(TypedDict):
     skipped_epochs: NotRequired[float]
     end: NotRequired[int]
     """The `skip_tokens` that continues this input in a later mix."""
-    val_held: NotRequired[int]
+    val_held: int
     """The val tokens that the input has, taken or not."""
     held_out: NotRequired[int]
     """The train documents that were left out, since an input's val has them."""
@@ -162,7 +160,7 @@ class TokenizerRecord:
     eot: int
     bos: int | None
     eot_text: str | None = None
-    """None in records of revision 1, which also lack the fields below. `Specials` describes those."""
+    """This and the fields below, which `Specials` describes, are None where they are not known."""
     unk: int | None = None
     named_eos: int | None = None
     named_bos: int | None = None

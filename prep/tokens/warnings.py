@@ -4,14 +4,12 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import contextmanager
 
 from prep.core.errors import InputError, PrepError
 from prep.core.names import some
 from prep.engine.manifest import Manifest
 from prep.text.report import source_warnings
-from prep.tokenizers.lookup import find_tokenizer
 from prep.tokens.formats import FORMATS
 from prep.tokens.stats import MixInputStats, TokenizerRecord, mix_stats, token_stats, tokenize_stats
 
@@ -42,7 +40,7 @@ def naming_val_dataset() -> Iterator[None]:
 
 
 def tokenize_warnings(manifest: Manifest) -> Iterator[str]:
-    stats, settings, vocabulary = tokenize_stats(manifest), manifest.settings, _vocabulary(manifest)
+    stats, settings = tokenize_stats(manifest), manifest.settings
     val, asked, single_document = stats["val"]["tokens"], settings["val_tokens"], stats["lone_document"]
     if "val_dataset" in stats:
         asked = 0
@@ -64,25 +62,13 @@ def tokenize_warnings(manifest: Manifest) -> Iterator[str]:
             "each for the end of a document. Choose a tokenizer.eos that no text encodes to."
         )
     yield from source_warnings(manifest)
-    yield from _id_warnings(manifest, vocabulary)
+    yield from _id_warnings(manifest)
 
 
-def file_warnings(manifest: Manifest) -> Iterator[str]:
+def _id_warnings(manifest: Manifest) -> Iterator[str]:
     """Yield the warnings about the ids, and about what their trainer cannot read."""
-    return _id_warnings(manifest, _vocabulary(manifest))
-
-
-def _vocabulary(manifest: Manifest) -> TokenizerRecord:
-    record = TokenizerRecord.from_stats(token_stats(manifest))
-    # Revision 1 did not record the special tokens. An encoding of tiktoken has none that matter here.
-    if record.eot_text is None and "/" in record.name:
-        with suppress(PrepError):
-            record = replace(record, **find_tokenizer(record.name, bos="false").specials._asdict())
-    return record
-
-
-def _id_warnings(manifest: Manifest, vocabulary: TokenizerRecord) -> Iterator[str]:
     stats = token_stats(manifest)
+    vocabulary = TokenizerRecord.from_stats(stats)
     commonest = stats["commonest"]
     listed = sum(token["count"] for token in commonest["tokens"] if token["id"] == vocabulary.unk)
     share = commonest.get("unknown", listed) / commonest["counted"]
@@ -117,10 +103,10 @@ def mix_warnings(manifest: Manifest) -> Iterator[str]:
     if settings["val_tokens"] != 0:
         yield from (
             _each_val_warnings(manifest)
-            if settings.get("val") == "each"
+            if settings["val"] == "each"
             else _blended_val_warnings(manifest, taken)
         )
-    yield from file_warnings(manifest)
+    yield from _id_warnings(manifest)
 
 
 def _names(inputs: list[MixInputStats]) -> str:
@@ -131,8 +117,7 @@ def _blended_val_warnings(manifest: Manifest, taken: list[MixInputStats]) -> Ite
     val, cap = mix_stats(manifest)["val"]["tokens"], manifest.settings["val_tokens"]
     if cap is not None and val >= cap:
         return
-    # Revision 1 recorded only what it took of each val.
-    held = [each.get("val_held", each["val_tokens"]) for each in taken]
+    held = [each["val_held"] for each in taken]
     weights = [weight for weight in manifest.settings["weights"] if weight]
     lacking = [each for each, tokens in zip(taken, held, strict=True) if not tokens]
     remedy = "Tokenize it with more val_tokens, or pass val=each."

@@ -30,7 +30,7 @@ from prep.engine.job import Job, Layout
 from prep.engine.manifest import Manifest
 from prep.inspection.format import FoundFile
 from prep.inspection.rows import MASKED_SAMPLES
-from prep.tasks.sft import TASK, Settings
+from prep.tasks.sft import TASK, SftSettings
 from prep.text.dataset import Dataset
 from prep.text.readers import framing
 from tests.corpora import write_jsonl
@@ -439,7 +439,9 @@ def test_ranks_that_run_at_once_share_the_writing_of_shards(chats, small_units, 
     )
     phase = rendering.Renderer.phase
     monkeypatch.setattr(rendering.Renderer, "phase", lambda self: (both.wait(), phase(self))[1])
-    settings = Settings(Dataset(path=(os.path.abspath("chats.jsonl"),)), os.path.abspath("tokenizer"), **KEYS)
+    settings = SftSettings(
+        Dataset(path=(os.path.abspath("chats.jsonl"),)), os.path.abspath("tokenizer"), **KEYS
+    )
     jobs = [Job("sft", Path("out").absolute(), layout=Layout(rank, 2)) for rank in range(2)]
     with ThreadPoolExecutor(2) as ranks:
         list(ranks.map(lambda job: produce(job, TASK.plan(settings, job)), jobs))

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -173,10 +174,6 @@ def _text(value: Any, path: Sequence[str] = ()) -> str:
     return "" if value is None else value.decode() if isinstance(value, bytes) else str(value)
 
 
-_OFFERED = re.compile(r"one of its string columns: (.*?)(?: and [\d,]+ more)?(?:\. (?:Did|The) | \(the rest)")
-_NO_STRINGS = "it has no string column"
-
-
 def read_items(name: str, files: Sequence[SourceFile], columns: Sequence[str]) -> Iterator[Items]:
     """Yield one item per row. Without `columns`, the first file that has columns decides."""
     read: Sequence[str] = ()
@@ -228,21 +225,22 @@ def _open(file: SourceFile, columns: Sequence[str]) -> tuple[Iterator[Batch], bo
     """Start to read all columns of a file. Also tell whether the reader found one obvious text column.
 
     A reader insists on a column of text or chats, which need not be among those of the items. If it refuses the
-    first one that is tried, its message offers others.
+    first one that is tried, another string column is tried.
     """
-    first, rest = _start(file, columns[0] if columns else None)
-    cause = first[0].faults[0].cause if first and first[0].columns is None and first[0].faults else ""
-    if offered := _OFFERED.search(cause):
-        by_name = {normalise_name(name): name for name in offered[1].split(", ")}
+    offers: list[list[str]] = []
+    first, rest = _start(file, ReadOptions(columns[0] if columns else None, on_strings=offers.append))
+    refused = bool(first and first[0].columns is None and first[0].faults)
+    if refused and offers and (offered := offers[-1]):
+        by_name = {normalise_name(name): name for name in offered}
         liked = (by_name[name] for name in map(normalise_name, columns or USUAL) if name in by_name)
-        first, rest = _start(file, next(liked, offered[1].split(", ")[0]))
-    elif _NO_STRINGS in cause:
-        first, rest = _start(file, None, chats=True)
-    return itertools.chain(first, rest), not cause
+        first, rest = _start(file, ReadOptions(next(liked, offered[0])))
+    elif refused and offers:
+        first, rest = _start(file, ReadOptions(chats=True))
+    return itertools.chain(first, rest), not refused
 
 
-def _start(file: SourceFile, column: str | None, chats: bool = False) -> tuple[list[Batch], Iterator[Batch]]:
-    options = ReadOptions(column, "line", chats=chats, all_columns=True)
+def _start(file: SourceFile, wanted: ReadOptions) -> tuple[list[Batch], Iterator[Batch]]:
+    options = replace(wanted, document="line", all_columns=True)
     read = (read() for unit in units_of(file, options) for read in unit.batches())
     batches = (each if isinstance(each, Batch) else each.load() for each in read)
     return list(itertools.islice(batches, 1)), batches

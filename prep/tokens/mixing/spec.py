@@ -27,7 +27,7 @@ class MixSpec:
 
     @classmethod
     def from_keys(cls, inputs: Sequence[TokenArtifact], keys: Mapping[str, Any]) -> "MixSpec":
-        """Make the spec from the task's settings, or from a manifest's. The first release had fewer keys."""
+        """Make the spec from the task's settings, or from a manifest's."""
         return cls(
             inputs,
             keys["weights"],
@@ -36,9 +36,9 @@ class MixSpec:
             keys["repeat"],
             keys["dedup"],
             keys["seed"] if keys["shuffle"] else None,
-            keys["seed"] if keys.get("sample") == "random" else None,
-            keys.get("skip_tokens", ()),
-            keys.get("val") == "each",
+            keys["seed"] if keys["sample"] == "random" else None,
+            keys["skip_tokens"],
+            keys["val"] == "each",
         )
 
     def __post_init__(self) -> None:
