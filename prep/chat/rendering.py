@@ -38,7 +38,7 @@ BYTES_PER_PROCESS = 8 << 20
 """A process is started for each so many bytes of input. On less, its start would cost more than it saves."""
 PART_BYTES, PART_SECONDS = 4 << 20, 2.0
 _BATCH_BYTES, _UNIT_BYTES = 512 << 10, 8 << 20
-_UNITS_PER_PIECE = 1 << 32
+_UNITS_PER_SOURCE_UNIT = 1 << 32
 """Leaves room in a position for the numbers of the units that a reader's unit is divided into."""
 
 TRAINED = np.uint32(1 << 31)
@@ -361,13 +361,13 @@ class Renderer:
         return int(lowest[count - 1]) if len(lowest) > count else None
 
     def _units(self, start: Position) -> Iterator[OrderedUnit[_FileRows]]:
-        for unit in self.corpus.units(Position(start.group, start.piece // _UNITS_PER_PIECE)):
+        for unit in self.corpus.units(Position(start.group, start.unit // _UNITS_PER_SOURCE_UNIT)):
             prefetch = unit.prefetch if self._stays_whole(unit) else None
-            first = unit.position.piece * _UNITS_PER_PIECE
+            first = unit.position.unit * _UNITS_PER_SOURCE_UNIT
             for number, (size, batches) in enumerate(self._divided(unit), first):
                 if (position := Position(unit.position.group, number))[:2] >= start[:2]:
                     own = OrderedUnit(position, size, batches, unit.remote, prefetch)
-                    yield own.after(start.chunk) if position[:2] == start[:2] else own
+                    yield own.after(start.batch) if position[:2] == start[:2] else own
 
     def _stays_whole(self, unit: OrderedUnit[Rows]) -> bool:
         """Tell whether a unit is a tiny share of the source, or a small share that takes only seconds."""
@@ -453,7 +453,7 @@ class Renderer:
             while tally.counts["samples"] != budget and (result := next(results, None)):
                 position, batch = result
                 if batch is None:
-                    again = next(self._units(position._replace(chunk=position.chunk - 1)))
+                    again = next(self._units(position._replace(batch=position.batch - 1)))
                     batch = self._render(next(again.batches())())
                 if batch.span.faults and not self._skip_bad:
                     flush()

@@ -198,7 +198,7 @@ def averaging(stage: Stage, files: Sequence[TensorFile[Mean]], weights: Sequence
             for place, (offset, spans) in enumerate(_units(files[group])):
                 if (group, place) >= start[:2]:
                     unit = _ordered(Position(group, place, 0), offset, spans)
-                    yield unit.after(start[2] if (group, place) == start[:2] else 0)
+                    yield unit.after(start.batch if (group, place) == start[:2] else 0)
 
     @files_kept_open()
     def run(batch: tuple[int, list[_MeanSpan]]) -> tuple[int, list[Any]]:

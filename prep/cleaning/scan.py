@@ -108,7 +108,7 @@ def _scan(stage: Stage, screen: Screen, rests: Iterator[_Rest], skip_bad: bool) 
             progress.advance(rest.bytes_before - reached)  # done earlier, or elsewhere
             reached = rest.bytes_before + sum(unit.source_bytes for unit in rest.source_units)
             for unit in (unit for unit in rest.source_units if unit.position[:2] >= rest.start[:2]):
-                yield unit.after(rest.start.chunk) if unit.position[:2] == rest.start[:2] else unit
+                yield unit.after(rest.start.batch) if unit.position[:2] == rest.start[:2] else unit
 
     def end_unit() -> None:
         nonlocal writer

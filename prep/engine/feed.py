@@ -94,11 +94,11 @@ class PartFeed:
             position, number = unit.position, self._places[unit.position[:2]].number
             while (batch := self._parts.after(position)) is not _END:
                 if isinstance(batch, StoredBatch):
-                    position = position._replace(chunk=position.chunk + 1)
+                    position = position._replace(batch=position.batch + 1)
                     yield position, self._fold.load(batch)
                 # A rank may store its last part between the first look and its end.
                 elif not (self._parts.add_new() or wait(number) or self._parts.add_new()):
-                    return itertools.chain([unit.after(position.chunk - unit.position.chunk)], units)
+                    return itertools.chain([unit.after(position.batch - unit.position.batch)], units)
         return iter(())
 
     def _with_stored(self, unit: OrderedUnit[Any]) -> OrderedUnit[Any]:
@@ -237,7 +237,7 @@ class _Parts:
             self._batches.pop(heapq.heappop(self._positions), None)
         while self._unopened and self._unopened[0][0][:2] <= position[:2]:
             self._open(heapq.heappop(self._unopened)[2], position)
-        return self._batches.get(position._replace(chunk=position.chunk + 1))
+        return self._batches.get(position._replace(batch=position.batch + 1))
 
     def split(self, unit: OrderedUnit[Any]) -> tuple[list[StoredBatch], OrderedUnit[Any] | None]:
         """Return the stored batches from a unit's start, and the rest of the unit."""

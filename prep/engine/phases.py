@@ -69,8 +69,8 @@ class Position(NamedTuple):
     """A point between two batches: a group of units, such as a file, a unit of the group, and its batches so far."""
 
     group: int = 0
-    piece: int = 0
-    chunk: int = 0
+    unit: int = 0
+    batch: int = 0
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class OrderedUnit(Generic[T]):
 
     def after(self, count: int) -> Self:
         """Return this unit without its first `count` batches."""
-        position = self.position._replace(chunk=self.position.chunk + count)
+        position = self.position._replace(batch=self.position.batch + count)
         return replace(self, position=position, batches=lambda: itertools.islice(self.batches(), count, None))
 
 

@@ -51,8 +51,8 @@ def _tasks(unit: OrderedUnit[T], work: Callable[[T], R]) -> Iterator[Callable[[]
     def run(batch: Callable[[], T], after: Position) -> tuple[Position, R]:
         return after, work(batch())
 
-    for count, batch in enumerate(unit.batches(), unit.position.chunk + 1):
-        yield functools.partial(run, batch, unit.position._replace(chunk=count))
+    for count, batch in enumerate(unit.batches(), unit.position.batch + 1):
+        yield functools.partial(run, batch, unit.position._replace(batch=count))
 
 
 def in_order(

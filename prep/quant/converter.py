@@ -123,8 +123,8 @@ class Converter:
             return OrderedUnit(Position(0, place, 0), self._bytes(numbers), batches)
 
         def source(start: Position) -> Iterator[OrderedUnit[Any]]:
-            for place in range(start[1], len(starts)):
-                yield unit(place, self._units[place]).after(start[2] if place == start[1] else 0)
+            for place in range(start.unit, len(starts)):
+                yield unit(place, self._units[place]).after(start.batch if place == start.unit else 0)
 
         def consume(feed: Feed) -> list[Outcome]:
             writer = self._writer(files)

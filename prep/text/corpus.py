@@ -164,7 +164,7 @@ class Corpus:
                 if unit.position[:2] >= start[:2]:
                     if remote and len(group) == 1:
                         heads.prefetch_after(group[0], size)
-                    yield unit.after(start.chunk) if unit.position[:2] == start[:2] else unit
+                    yield unit.after(start.batch) if unit.position[:2] == start[:2] else unit
 
     def _open(self, heads: HeadPrefetch, index: int) -> SourceFile:
         file = heads.take(index)

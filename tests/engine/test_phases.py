@@ -68,7 +68,7 @@ class Toy:
             for number in range(start.group, UNITS):
                 batches = [lambda n=number * BATCHES + at: n for at in range(BATCHES)]
                 unit = OrderedUnit(Position(number), BATCHES, batches.__iter__)
-                yield unit.after(start.chunk) if number == start.group else unit
+                yield unit.after(start.batch) if number == start.group else unit
 
         def compute(number):
             self.note(stage, "compute", number)

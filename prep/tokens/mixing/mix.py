@@ -56,7 +56,7 @@ class Mix:
                 assert merge
                 size = sum(merge.costs[section] for section in sections)
                 unit = OrderedUnit(Position(number), size, functools.partial(merge.sorts, sections))
-                yield unit.after(start.chunk) if number == start.group else unit
+                yield unit.after(start.batch) if number == start.group else unit
 
         return Fold(
             f"tokens={self._spec.tokens}",
