@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from prep.core.errors import InputError, InputUnavailable, SettingsError, one_line
-from prep.core.names import printable
+from prep.core.untrusted import printable
 from prep.stores.files import Input
 from prep.stores.hub import HubModel, ModelFiles, find_model
 from prep.tokenizers.tokenizer import Json

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from prep.chat.template import Message, Template
 from prep.chat.turns import BadChat, Chat, Turn
-from prep.core.names import printable
+from prep.core.untrusted import printable
 from prep.text.prose import texts_in
 
 MARKUP = re.compile(r"(</?think>|/(?:no_?)?think\b)")

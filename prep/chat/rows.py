@@ -7,7 +7,7 @@ import numpy as np
 
 from prep.chat.turns import BadChat, Chat, Turn, parse_json, read_tools, read_turns
 from prep.core.arrays import Array
-from prep.core.names import printable, some
+from prep.core.untrusted import printable, some
 from prep.text.prose import parsed
 from prep.text.records import MASK_COLUMNS, holds_turns, role_of
 

@@ -17,7 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from prep.chat.rows import ignoring, quoted
 from prep.chat.turns import BadChat, Chat, Turn
 from prep.core.errors import SettingsError, one_line
-from prep.core.names import printable
+from prep.core.untrusted import printable
 from prep.text.prose import parsed
 from prep.text.records import REASONING_COLUMNS
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from prep.core.names import printable
+from prep.core.untrusted import printable
 from prep.text.prose import is_media_name
 from prep.text.records import REASONING_COLUMNS, ROLES, SURROGATE, describes_turn, exchange_fields, is_null
 

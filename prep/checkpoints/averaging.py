@@ -12,7 +12,7 @@ from prep.checkpoints.model import VOCABULARY, Model, find_companions
 from prep.checkpoints.names import SUFFIX, is_adapter_tensor
 from prep.checkpoints.tokenizer_files import content, id_difference
 from prep.core.errors import InputError
-from prep.core.names import printable, some
+from prep.core.untrusted import printable, some
 
 _COUNTER = re.compile(r"(.*\.)?(num_batches_tracked|n_averaged)")
 

@@ -21,8 +21,8 @@ from prep.core.arrays import Array
 from prep.core.compiled import inline, kernel
 from prep.core.errors import InputError
 from prep.core.memory import keep_freed_blocks
-from prep.core.names import printable
 from prep.core.progress import Progress
+from prep.core.untrusted import printable
 from prep.engine.phases import Feed, Fold, OrderedUnit, Outcome, Position
 from prep.engine.schedule import run_in_order
 from prep.engine.stage import Stage

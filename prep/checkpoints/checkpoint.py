@@ -38,7 +38,7 @@ from prep.checkpoints.readers.states import (
 )
 from prep.checkpoints.readers.torch_files import entries_of
 from prep.core.errors import InputError, InputUnavailable, SettingsError, not_found
-from prep.core.names import natural_key, printable, some, stays_inside
+from prep.core.untrusted import natural_key, printable, some, stays_inside
 from prep.engine.lineage import by_hash
 from prep.engine.manifest import can_be_path
 from prep.stores.files import Input, RemoteFile, is_http

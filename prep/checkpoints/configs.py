@@ -13,7 +13,7 @@ from prep.checkpoints.header import FP8, LAYERS, MARKER, Metadata, Spec
 from prep.checkpoints.model import Model
 from prep.checkpoints.names import is_standard, stem_of, weight_groups, without_variant
 from prep.core.errors import SettingsError
-from prep.core.names import printable
+from prep.core.untrusted import printable
 from prep.engine.output import OutputFolder
 
 CONFIG_KEYS = ("quantization_config", "compression_config")

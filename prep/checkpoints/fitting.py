@@ -47,8 +47,8 @@ from prep.checkpoints.skeletons import (
     from_sizes,
 )
 from prep.core.errors import InputError, SettingsError
-from prep.core.names import natural_key, printable, some
 from prep.core.secrets import redact
+from prep.core.untrusted import natural_key, printable, some
 
 _PEFT = re.compile(r"base_model\.model\..*|.*\.lora_(embedding_)?[AB]\.default(\.weight)?")
 _CALIBRATION = re.compile(r"(.*[._])?(scale|scales|zero_point|amax|scaled_fp8|offset)([._]\w+)?")

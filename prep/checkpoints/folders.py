@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from prep.core.errors import InputError, InputUnavailable
-from prep.core.names import printable
-from prep.core.nesting import check_nesting
 from prep.core.secrets import redact
 from prep.core.signatures import identify_file
+from prep.core.untrusted import check_nesting, printable
 from prep.stores.files import Fetch, File, Input, RemoteFile, read_exactly
 from prep.stores.hub import HubModel
 from prep.stores.store import Place, open_store

@@ -19,9 +19,8 @@ from typing import Any, Protocol, TypeVar
 
 from prep.checkpoints.folders import Blob
 from prep.core.errors import InputError, OutputError
-from prep.core.names import printable, some
-from prep.core.nesting import check_nesting
 from prep.core.signatures import identify_file
+from prep.core.untrusted import check_nesting, printable, some
 
 BITS = (
     {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}

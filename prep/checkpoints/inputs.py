@@ -14,9 +14,9 @@ from prep.checkpoints.names import is_standard, stem_of, wrapper_problem
 from prep.checkpoints.tokenizer_files import tokenizer_in
 from prep.checkpoints.writing import Copy, TensorFile, copying, write_small
 from prep.core.errors import InputError, SettingsError
-from prep.core.names import some, stays_inside
 from prep.core.quantities import show_size
 from prep.core.settings import text
+from prep.core.untrusted import some, stays_inside
 from prep.engine.claim import pinned_commits
 from prep.engine.job import Job, Target
 from prep.engine.phases import Outcome, Plan

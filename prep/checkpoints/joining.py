@@ -10,8 +10,8 @@ from prep.checkpoints.names import unattached_adapter_tensors, weight_groups
 from prep.checkpoints.splitting import REST
 from prep.checkpoints.writing import Copy
 from prep.core.errors import InputError, SettingsError
-from prep.core.names import natural_key, printable, some
-from prep.core.patterns import matches
+from prep.core.settings import matches
+from prep.core.untrusted import natural_key, printable, some
 
 
 @dataclass(frozen=True)

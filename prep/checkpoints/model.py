@@ -23,9 +23,9 @@ from prep.checkpoints.folders import Blob, Folder, HubFolder, read_json, require
 from prep.checkpoints.names import STANDARD_STEMS, SUFFIX, torch_sets
 from prep.checkpoints.readers.states import TOP
 from prep.core.errors import InputError
-from prep.core.names import printable, some
 from prep.core.secrets import redact
 from prep.core.signatures import HTML_PAGE, LFS_POINTER, identify_file
+from prep.core.untrusted import printable, some
 from prep.engine.job import Job
 from prep.engine.manifest import SUFFIX as MANIFEST
 from prep.stores.files import Input

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import PurePosixPath
 
 from prep.checkpoints.header import BITS, S
-from prep.core.names import printable
+from prep.core.untrusted import printable
 
 SUFFIX = ".safetensors"
 INDEX = ".safetensors.index.json"

@@ -8,7 +8,7 @@ import numpy as np
 from prep.checkpoints.header import Tensor
 from prep.core.arrays import Array
 from prep.core.errors import InputError
-from prep.core.names import printable
+from prep.core.untrusted import printable
 
 _NATIVE = {"F64": "float64", "F32": "float32", "F16": "float16", "I8": "int8"}
 _EXTENDED = {

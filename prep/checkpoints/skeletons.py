@@ -35,7 +35,7 @@ from prep.checkpoints.architectures import (
 from prep.checkpoints.checkpoint import Checkpoint
 from prep.checkpoints.header import WIDE_FLOATS, Tensor, same_bytes
 from prep.checkpoints.model import Model
-from prep.core.names import natural_key, printable, some
+from prep.core.untrusted import natural_key, printable, some
 
 log = logging.getLogger(__name__)
 

@@ -22,10 +22,10 @@ from prep.checkpoints.header import (
 from prep.checkpoints.names import weight_groups
 from prep.checkpoints.writing import Copy, SharedTensorsDiffer, TensorFile, copied_file, write_copies
 from prep.core.errors import ConflictError, InputError, SettingsError, nearest
-from prep.core.names import printable, some, stays_inside
 from prep.core.progress import Progress
 from prep.core.settings import as_plain, flag, list_of, location, text
 from prep.core.threads import ordered_map
+from prep.core.untrusted import printable, some, stays_inside
 from prep.engine.phases import Map, Unit
 from prep.engine.stage import Stage
 

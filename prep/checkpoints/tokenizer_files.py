@@ -11,7 +11,7 @@ from prep.checkpoints.checkpoint import locate
 from prep.checkpoints.folders import Blob, read_json, rewritten
 from prep.checkpoints.model import TEMPLATE, TOKENIZER_SETTINGS, VOCABULARY, Model, find_companions
 from prep.core.errors import InputError
-from prep.core.names import printable
+from prep.core.untrusted import printable
 
 Files = Mapping[str, Blob]
 

@@ -30,10 +30,10 @@ from prep.checkpoints.header import (
 )
 from prep.core.errors import InputError
 from prep.core.memory import keep_freed_blocks
-from prep.core.names import natural_key, printable, some
 from prep.core.progress import Progress
 from prep.core.quantities import show_size
 from prep.core.threads import ordered_map
+from prep.core.untrusted import natural_key, printable, some
 from prep.engine.manifest import FileEntry
 from prep.engine.phases import Map, Unit
 from prep.engine.stage import Stage

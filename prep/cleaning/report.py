@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from prep.cleaning.filters import FILTERS
-from prep.core.names import printable, some
 from prep.core.quantities import show_size
 from prep.core.sections import Bars, Cell, Figures, Section, Table
+from prep.core.untrusted import printable, some
 from prep.engine.manifest import Manifest
 from prep.text.report import bad_rows, source_figures, source_warnings
 

@@ -18,8 +18,8 @@ from prep.cleaning.steps import DocumentBatch, Step, rows_of, run_steps
 from prep.cleaning.words import word_hashes
 from prep.core.arrays import Array, text_bytes
 from prep.core.errors import InputError
-from prep.core.names import printable
 from prep.core.quantities import show_size
+from prep.core.untrusted import printable
 from prep.text.arrow import as_arrow, joinable, string_array, with_texts
 from prep.text.batch import Batch, Fault, LongText
 from prep.text.corpus import Corpus, Rows

@@ -14,8 +14,8 @@ from prep.cleaning.schema import KeptColumns, kept_columns
 from prep.cleaning.screen import PASSED, ROW, Screen
 from prep.cleaning.steps import rows_of
 from prep.core.arrays import Array
-from prep.core.names import printable
 from prep.core.secrets import redact
+from prep.core.untrusted import printable
 from prep.engine.manifest import FileEntry
 from prep.engine.phases import Map, Unit
 from prep.engine.stage import Stage

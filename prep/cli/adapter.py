@@ -51,9 +51,9 @@ from prep.cli.presets import (
 )
 from prep.cli.request import Common
 from prep.core.errors import SettingsError, one_line
-from prep.core.names import slug
 from prep.core.replay import escaped, reads_back
 from prep.core.settings import keys_of
+from prep.core.untrusted import slug
 from prep.tasks import find_task, task_names
 
 ONLY_BASIC_SWEEPER = (

@@ -15,8 +15,8 @@ from prep.cli import INFO_TOPICS
 from prep.cli.presets import BUILT_IN, COMMON_GROUPS, CONF, HELP_IS_FIXED, Presets, preset_text, typed_values
 from prep.core.console import aligned, safe
 from prep.core.errors import SettingsError
-from prep.core.names import natural_key
 from prep.core.settings import Choice, Key, flag, keys_of
+from prep.core.untrusted import natural_key
 from prep.tasks import NAMES, find_task, installed, task_names
 
 _USAGE = """\

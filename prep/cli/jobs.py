@@ -33,10 +33,9 @@ from prep.cli.request import Request, known_keys, parse_request, unknown_keys
 from prep.cli.run import Result
 from prep.core import console
 from prep.core.errors import SettingsError, nearest
-from prep.core.lists import unquoted
 from prep.core.memory import loading
 from prep.core.replay import escaped, texts_in
-from prep.core.settings import as_plain, keys_of, location
+from prep.core.settings import as_plain, keys_of, location, unquoted
 from prep.core.yaml_files import read_yaml
 from prep.tasks import NAMES, find_task
 from prep.tasks.task import Task

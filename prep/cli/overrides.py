@@ -14,9 +14,9 @@ from typing import Any
 from prep.cli.presets import BUILT_IN, COMMON_GROUPS, NO_PRESET, SEARCH_PATH, Presets
 from prep.cli.request import Common
 from prep.core.errors import SettingsError, nearest
-from prep.core.lists import list_items, split_commas, unquoted
 from prep.core.quantities import parse_count, parse_size
 from prep.core.secrets import redact, redact_all, redact_script
+from prep.core.settings import list_items, split_commas, unquoted
 from prep.tasks import NAMES, find_task, task_names
 
 JOB_LIMIT = 10_000

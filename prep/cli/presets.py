@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from prep.core.errors import SettingsError
-from prep.core.lists import list_items, unquoted
-from prep.core.settings import keys_of
+from prep.core.settings import keys_of, list_items, unquoted
 from prep.tasks import NAMES, find_task
 
 PACKAGE = Path(__file__).resolve().parent.parent

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from prep.core.errors import SettingsError, nearest
-from prep.core.names import slug
 from prep.core.replay import as_config, escaped, typed_differently
 from prep.core.secrets import redact_all, remember_secrets
 from prep.core.settings import (
@@ -25,6 +24,7 @@ from prep.core.settings import (
     table_of,
     text,
 )
+from prep.core.untrusted import slug
 from prep.engine.job import Job, Layout
 from prep.engine.lineage import Revisions
 from prep.engine.manifest import digest, portable

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any, Literal
 from prep.cli.request import Request
 from prep.core import console
 from prep.core.errors import InputError, InputUnavailable, OutputError, PrepError
-from prep.core.names import some
 from prep.core.quantities import show_seconds, show_size
 from prep.core.secrets import redact_all
 from prep.core.sections import Figures
 from prep.core.signals import terminable
+from prep.core.untrusted import some
 from prep.engine.build import Produced, describe_plan, produce
 from prep.engine.decide import reuse_without_inputs
 from prep.engine.job import Job

@@ -18,9 +18,9 @@ from prep.cli.launch import Launcher, print_error, summary_hidden
 from prep.cli.run import Recorder, Result, attempt, shown_out
 from prep.core import console
 from prep.core.errors import ConflictError, InputError, PrepError
-from prep.core.names import printable, some
 from prep.core.sections import Bars, Section, Table
 from prep.core.signals import terminable
+from prep.core.untrusted import printable, some
 from prep.engine.job import Target
 from prep.tasks.task import Task
 from prep.tracking.entries import cut, metrics_of

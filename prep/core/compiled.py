@@ -1,4 +1,4 @@
-"""Compiles loops with numba. Importing this takes a third of a second, so only large jobs do.
+"""Compiles loops with numba. Importing this takes a third of a second, so it is left to the work that needs it.
 
 It loads cached code through numba's internals. The public `cache=True` adds half a second and 70 MB to every
 process, which is a sixth of the CPU time of quantising 2 GB.

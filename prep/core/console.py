@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from prep.core.names import printable
 from prep.core.secrets import redact
 from prep.core.sections import Table
+from prep.core.untrusted import printable
 
 H = TypeVar("H", bound=logging.Handler)
 

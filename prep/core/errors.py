@@ -5,7 +5,7 @@ import difflib
 import os
 from collections.abc import Iterable
 
-from prep.core.names import printable
+from prep.core.untrusted import printable
 
 
 class PrepError(Exception):

@@ -1,18 +1,56 @@
 """Typed settings: frozen dataclasses whose fields carry their help, their parser and their role."""
 
 import enum
+import fnmatch
+import functools
+import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any, TypeVar
 
 from prep.core.errors import SettingsError, nearest
-from prep.core.lists import list_items, split_commas
-from prep.core.names import printable
 from prep.core.quantities import parse_count, parse_size, show_size
 from prep.core.secrets import MASK, marked, redact_all
+from prep.core.untrusted import printable
+
+
+def list_items(value: str) -> list[str] | None:
+    """Return the items of `[a,b]`, or None for any other text, such as the glob `[ab]*[cd]`."""
+    if not (value.startswith("[") and value.endswith("]")):
+        return None
+    if any(depth < 1 for _, depth in _depths(value[:-1])):
+        return None
+    return split_commas(value[1:-1])
+
+
+def split_commas(value: str) -> list[str]:
+    """Split at commas outside brackets and quotes, and remove the quotes."""
+    cuts = [-1, *(at for at, depth in _depths(value) if depth == 0 and value[at] == ","), len(value)]
+    items = [value[start + 1 : end].strip() for start, end in itertools.pairwise(cuts)]
+    return [unquoted(item) for item in items if item]
+
+
+def unquoted(value: str) -> str:
+    quoted = len(value) > 1 and value[0] in "'\"" and value.find(value[0], 1) == len(value) - 1
+    return value[1:-1] if quoted else value
+
+
+def _depths(value: str) -> Iterator[tuple[int, int]]:
+    """Yield each position outside quotes, with the depth of brackets after it."""
+    depth, quote, previous = 0, "", ","
+    for at, char in enumerate(value):
+        if quote:
+            quote = "" if char == quote else quote
+        elif char in "'\"" and previous in ",[({:":
+            quote = char
+        else:
+            depth += (char in "[({") - (char in "])}")
+            yield at, depth
+        previous = previous if char == " " else char
+
 
 T = TypeVar("T")
 Parser = Callable[[Any], Any]
@@ -234,3 +272,25 @@ def table_of(parse: Parser) -> Parser:
         return table
 
     return parse_table
+
+
+@functools.cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    if pattern.startswith("re:"):
+        return re.compile(pattern.removeprefix("re:"))
+    if "*" in pattern or "?" in pattern:
+        return re.compile(r"\A" + fnmatch.translate(pattern))
+    return re.compile(re.escape(pattern))
+
+
+def parse_pattern(value: Any) -> str:
+    """Parse a pattern over tensor names: a part of the name, a glob on all of it, or `re:` and an expression."""
+    try:
+        _compiled(pattern := text(value))
+    except (re.error, OverflowError, RecursionError) as error:
+        raise SettingsError(f"not a regular expression ({error})") from None
+    return pattern
+
+
+def matches(patterns: Iterable[str], *names: str) -> bool:
+    return any(_compiled(pattern).search(name) for pattern in patterns for name in names)

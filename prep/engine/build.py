@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from prep.core.errors import ConflictError, Damaged, InputUnavailable, OutputError, PrepError
-from prep.core.names import printable, some
 from prep.core.quantities import show_size
 from prep.core.settings import Role, as_plain, chosen
+from prep.core.untrusted import printable, some
 from prep.engine.claim import Claim, has_progress, mark_refused
 from prep.engine.decide import (
     Comparison,

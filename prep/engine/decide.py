@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from prep.core.errors import ConflictError, InputUnavailable
-from prep.core.names import some
 from prep.core.quantities import parse_size
 from prep.core.secrets import MASK, redact
 from prep.core.settings import Role, as_plain, chosen, keys_of, resolved
+from prep.core.untrusted import some
 from prep.engine.claim import Unfinished, published_by, stored_identity
 from prep.engine.job import Job, Target, content_hash
 from prep.engine.lineage import Defect, all_files, owners

@@ -9,10 +9,10 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from prep.core.errors import OutputError
-from prep.core.names import printable
 from prep.core.progress import Progress
 from prep.core.settings import Role, resolved
 from prep.core.threads import ordered_map
+from prep.core.untrusted import printable
 from prep.engine.claim import request_id
 from prep.engine.job import Layout
 from prep.engine.journal import Record

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from prep.core.errors import InputError, InputUnavailable, PrepError
-from prep.core.names import natural_key
+from prep.core.untrusted import natural_key
 from prep.engine.manifest import SUFFIX, FileEntry, Manifest, manifests_in
 from prep.stores.files import Input, RemoteFile, is_http
 from prep.stores.retry import RemoteError

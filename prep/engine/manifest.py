@@ -17,8 +17,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypedDict
 
 from prep.core.errors import InputError
-from prep.core.names import stays_inside
-from prep.core.nesting import check_nesting
+from prep.core.untrusted import check_nesting, stays_inside
 from prep.migrations.manifests import SCHEMA, migrate
 from prep.stores.files import File, Input
 from prep.stores.store import FolderStore, Place, Store, open_store, sha256_of, split

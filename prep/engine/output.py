@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from prep.core.names import slug, stays_inside
 from prep.core.threads import ordered_map
+from prep.core.untrusted import slug, stays_inside
 from prep.engine.locks import Lease, folder_lock, held_locks
 from prep.engine.manifest import OWN_FILE, WORK, FileEntry, Manifest, digest
 from prep.stores.files import File

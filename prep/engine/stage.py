@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from prep.core.errors import OutputError
-from prep.core.names import printable, stays_inside
+from prep.core.untrusted import printable, stays_inside
 from prep.engine.decide import other_artifact_error, unknown_files_error
 from prep.engine.job import Job, Target, Watch
 from prep.engine.journal import Journal, Record, read_journals

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from prep.core.names import printable
+from prep.core.untrusted import printable
 from prep.engine.manifest import FileEntry, Hash
 
 log = logging.getLogger(__name__)

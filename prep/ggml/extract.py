@@ -14,9 +14,9 @@ from threadpoolctl import threadpool_limits
 
 from prep.core.arrays import Array, npy_header
 from prep.core.errors import InputError
-from prep.core.names import printable
 from prep.core.progress import Progress
 from prep.core.threads import ordered_map
+from prep.core.untrusted import printable
 from prep.engine.stage import Stage
 from prep.engine.workfile import WorkFile
 from prep.ggml.decode import decoder

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from prep.core.errors import InputError
-from prep.core.names import printable
 from prep.core.signatures import Signature, identify_file
+from prep.core.untrusted import printable
 from prep.stores.files import File
 
 

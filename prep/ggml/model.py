@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from prep.core.errors import InputError, InputUnavailable, SettingsError, nearest, not_found
-from prep.core.names import natural_key, printable, some
-from prep.core.patterns import matches
+from prep.core.settings import matches
+from prep.core.untrusted import natural_key, printable, some
 from prep.ggml.header import FLOATS, LAST_SHARED_ID, GgufHeader, GgufTensor, read_header
 from prep.stores.files import File, Input, LocalFile
 from prep.stores.hub import resolve_hub_url

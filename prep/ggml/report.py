@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from prep.core.names import some
 from prep.core.quantities import show_size
 from prep.core.sections import Bars, Figures, Section, Table
+from prep.core.untrusted import some
 from prep.engine.manifest import Manifest
 
 _HISTOGRAMS = 48

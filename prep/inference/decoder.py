@@ -14,7 +14,7 @@ import transformers
 from transformers.quantizers.auto import AutoHfQuantizer
 
 from prep.core.errors import InputError, one_line
-from prep.core.names import some
+from prep.core.untrusted import some
 from prep.inference.model import (
     declared_quantisation,
     extra_axis_error,

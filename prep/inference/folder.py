@@ -7,9 +7,9 @@ from pathlib import Path
 
 from prep.chat.trainers import STATE
 from prep.core.errors import InputError, InputUnavailable
-from prep.core.names import some
 from prep.core.quantities import show_size
 from prep.core.sections import Bars, Figures, Section, Table
+from prep.core.untrusted import some
 from prep.engine.manifest import Manifest, manifests_in
 from prep.inference.model import default_layers
 from prep.stores.files import Input

@@ -18,7 +18,7 @@ import pyarrow as pa
 from prep.chat.model import TOKENIZER, read_tokenizer
 from prep.core.arrays import Array
 from prep.core.errors import InputError, PrepError
-from prep.core.names import printable, some
+from prep.core.untrusted import printable, some
 from prep.engine.manifest import Manifest
 from prep.inference.model import Architecture
 from prep.stores.hub import HubModel, ModelFiles, Repository

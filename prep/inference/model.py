@@ -10,7 +10,7 @@ from typing import Any
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import MARKER, Tensor, read_header
 from prep.core.errors import InputError, SettingsError, one_line
-from prep.core.names import some, stays_inside
+from prep.core.untrusted import some, stays_inside
 from prep.stores.hub import ModelFiles
 
 WEIGHTS = ("config.json", "*.safetensors")

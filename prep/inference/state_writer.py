@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from prep.core.errors import ConflictError, InputError, OutputError
-from prep.core.names import printable
 from prep.core.progress import Progress
 from prep.core.threads import ordered_map
+from prep.core.untrusted import printable
 from prep.engine.manifest import Manifest
 from prep.engine.phases import Map, Outcome, Unit
 from prep.engine.stage import Stage

@@ -14,9 +14,9 @@ from typing import Any
 import requests
 
 from prep.core.errors import InputError, InputUnavailable
-from prep.core.names import printable, some
 from prep.core.secrets import redact
 from prep.core.threads import ordered_map
+from prep.core.untrusted import printable, some
 from prep.engine.locks import is_flocked
 from prep.inference.folder import row_of
 from prep.inference.inputs import Row

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from prep.core.errors import InputError, InputUnavailable, not_found
-from prep.core.lists import list_items
-from prep.core.names import printable, some
 from prep.core.secrets import MASK
-from prep.core.settings import is_hub_id
+from prep.core.settings import is_hub_id, list_items
+from prep.core.untrusted import printable, some
 from prep.engine import locks
 from prep.engine.claim import published_by, stored_request
 from prep.engine.job import content_hash

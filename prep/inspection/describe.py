@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from prep.core.errors import InputError
-from prep.core.names import printable
 from prep.core.quantities import show_size
 from prep.core.sections import Table
 from prep.core.signatures import identify_file
+from prep.core.untrusted import printable
 from prep.engine.lineage import owner_of
 from prep.engine.manifest import SUFFIX, Manifest
 from prep.inspection import artifact

@@ -16,9 +16,9 @@ from prep.checkpoints.model import Model
 from prep.checkpoints.numbers import to_float32
 from prep.core.arrays import Array
 from prep.core.errors import InputError
-from prep.core.names import natural_key, printable
 from prep.core.progress import Progress
 from prep.core.threads import ordered_map
+from prep.core.untrusted import natural_key, printable
 from prep.ggml.decode import decoder
 from prep.ggml.header import GgufTensor
 from prep.ggml.model import GgufModel

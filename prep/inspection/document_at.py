@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from prep.core.errors import InputError, PrepError, SettingsError
-from prep.core.names import printable, some
 from prep.core.secrets import redact
+from prep.core.untrusted import printable, some
 from prep.engine.lineage import owner_of
 from prep.engine.manifest import SUFFIX, Manifest
 from prep.inspection.artifact import existing_path, file_states, folder_of

@@ -15,9 +15,9 @@ import numpy as np
 
 from prep.chat.trainers import STATE
 from prep.core.errors import InputError, PrepError
-from prep.core.names import natural_key, printable
 from prep.core.progress import Progress
 from prep.core.threads import ordered_map, prefetched
+from prep.core.untrusted import natural_key, printable
 from prep.engine.lineage import owner_of
 from prep.engine.manifest import SUFFIX, FileEntry, Manifest, hash_like, manifests_in
 from prep.inspection.artifact import existing_path, path_of, unfinished_work, walk

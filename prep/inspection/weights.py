@@ -40,7 +40,7 @@ from prep.checkpoints.readers.pickles import UnsupportedCheckpoint
 from prep.checkpoints.readers.states import Entry, NoSingleState, candidates, state_at
 from prep.checkpoints.readers.torch_files import entries_of
 from prep.core.errors import InputError, SettingsError
-from prep.core.names import some
+from prep.core.untrusted import some
 from prep.ggml.decode import decoder
 from prep.ggml.header import GgufTensor, Skipped
 from prep.ggml.header import read_header as read_gguf_header

@@ -14,7 +14,7 @@ from prep.checkpoints.checkpoint import Checkpoint
 from prep.checkpoints.header import BITS, FP8, MARKER, WIDE_FLOATS, Tensor
 from prep.checkpoints.names import is_standard
 from prep.core.errors import InputError
-from prep.core.names import printable, some
+from prep.core.untrusted import printable, some
 from prep.quant.encodings import (
     PACKED,
     ROLES,

@@ -11,7 +11,7 @@ import numpy as np
 from prep.checkpoints.numbers import cast_float32
 from prep.core.arrays import Array
 from prep.core.memory import keep_freed_blocks
-from prep.core.names import printable
+from prep.core.untrusted import printable
 from prep.quant.decoding import Rows
 from prep.quant.variant_plan import Unquantisable, VariantPlan
 from prep.quant.variants import Quantised

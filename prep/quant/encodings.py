@@ -11,7 +11,7 @@ from prep.checkpoints.architectures import Shape
 from prep.checkpoints.checkpoint import Checkpoint
 from prep.checkpoints.header import FP8, MARKER, WIDE_FLOATS, Tensor, listed_layers, match_layers
 from prep.core.errors import InputError
-from prep.core.names import printable, some
+from prep.core.untrusted import printable, some
 from prep.quant.weights import PACKED_E2M1, SCALE_TILE, Encoding, IntegerScheme, Packing, QuantConfig
 
 ROLES = {

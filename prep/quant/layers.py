@@ -26,8 +26,8 @@ from prep.checkpoints.configs import CONFIG_DTYPES, stated_dtype
 from prep.checkpoints.header import BITS, WIDE_FLOATS
 from prep.checkpoints.model import Model
 from prep.core.errors import SettingsError
-from prep.core.names import printable, some
-from prep.core.patterns import matches
+from prep.core.settings import matches
+from prep.core.untrusted import printable, some
 from prep.quant.weights import Weight
 
 log = logging.getLogger(__name__)

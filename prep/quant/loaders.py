@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from prep.checkpoints.architectures import DECODERS, IN_BLOCK, Config, last_word, listed_for
 from prep.core.errors import SettingsError
-from prep.core.names import printable, some
+from prep.core.untrusted import printable, some
 from prep.quant.layers import (
     INCLUDED,
     LayerChoice,

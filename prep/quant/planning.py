@@ -31,7 +31,6 @@ from prep.checkpoints.names import SUFFIX, index_name, shard_patterns
 from prep.checkpoints.skeletons import with_true_ties
 from prep.checkpoints.tokenizer_files import is_tokenizer_file, token_ids, with_files_of
 from prep.core.errors import InputError, SettingsError
-from prep.core.patterns import matches, parse_pattern
 from prep.core.quantities import parse_size
 from prep.core.secrets import redact
 from prep.core.settings import (
@@ -40,8 +39,10 @@ from prep.core.settings import (
     key,
     list_of,
     location_or_hub,
+    matches,
     number,
     one_of,
+    parse_pattern,
     positive,
     set_of,
     text,

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from prep.checkpoints.names import index_name, mmgp_warnings
-from prep.core.names import some
 from prep.core.quantities import show_size
 from prep.core.sections import Bars, Figures, Section, Table
+from prep.core.untrusted import some
 from prep.engine.manifest import Manifest
 from prep.quant.variants import VARIANTS
 

@@ -12,7 +12,7 @@ from prep.checkpoints.header import LAYERS, Spec
 from prep.checkpoints.names import SUFFIX, shard_names
 from prep.checkpoints.writing import TensorFile, pack
 from prep.core.errors import InputError
-from prep.core.names import some
+from prep.core.untrusted import some
 from prep.quant.layers import LayerChoice, expert_groups, fused_groups
 from prep.quant.loaders import quantization_config, unignorable
 from prep.quant.variants import GROUP_SIZES, VARIANTS, Variant, WeightLayout

@@ -14,7 +14,7 @@ from prep.checkpoints.folders import read_json
 from prep.checkpoints.header import FP8, WIDE_FLOATS, Tensor
 from prep.checkpoints.model import Model
 from prep.core.errors import InputError
-from prep.core.names import printable
+from prep.core.untrusted import printable
 from prep.stores.files import Input
 
 SCALE_TILE = (128, 4)

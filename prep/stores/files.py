@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, Protocol, cast
 
 from prep.core.errors import InputError, InputUnavailable
-from prep.core.names import some
 from prep.core.secrets import redact
+from prep.core.untrusted import some
 from prep.stores.retry import Backoff, Call, Scope, Transient
 
 _BLOCK = 1 << 20

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from prep.core.errors import InputError
-from prep.core.names import printable
 from prep.core.secrets import redact
+from prep.core.untrusted import printable
 
 T = TypeVar("T")
 _local = threading.local()

@@ -25,8 +25,8 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from prep.core.errors import InputUnavailable, OutputError
-from prep.core.names import printable
 from prep.core.secrets import redact
+from prep.core.untrusted import printable
 from prep.stores import object_stores
 from prep.stores.files import File, Input, LocalFile, RemoteFile, is_http, without_query
 from prep.stores.retry import NoSuchFile, RemoteError, retried

@@ -39,9 +39,9 @@ from prep.checkpoints.skeletons import with_ties_alike
 from prep.checkpoints.tokenizer_files import with_files_of
 from prep.checkpoints.writing import TensorFile
 from prep.core.errors import InputError, SettingsError
-from prep.core.names import printable, some
 from prep.core.sections import Figures, Section, Table
 from prep.core.settings import key, list_of, location_or_hub, number, text
+from prep.core.untrusted import printable, some
 from prep.engine.job import Job
 from prep.engine.manifest import Manifest
 from prep.engine.phases import Phase, Plan

@@ -15,7 +15,7 @@ from prep.checkpoints.inputs import (
 from prep.checkpoints.model import Model
 from prep.checkpoints.writing import write_small
 from prep.core.errors import ConflictError, InputError, SettingsError
-from prep.core.names import printable
+from prep.core.untrusted import printable
 from prep.engine.decide import Survey
 from prep.engine.job import Job
 from prep.engine.manifest import Manifest, manifests_in

@@ -17,11 +17,11 @@ from prep.checkpoints.inputs import (
 from prep.checkpoints.model import Model
 from prep.checkpoints.skeletons import with_heads_alike
 from prep.core.errors import InputError, SettingsError
-from prep.core.names import printable, some
 from prep.core.secrets import redact
 from prep.core.sections import Cell, Table
 from prep.core.settings import flag, key, list_of, location_or_hub, number, text
 from prep.core.signatures import Signature
+from prep.core.untrusted import printable, some
 from prep.engine.job import Job
 from prep.ggml import model as gguf
 from prep.stores.paths import head_of, path_at

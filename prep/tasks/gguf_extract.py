@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from prep.core.errors import InputError, SettingsError
-from prep.core.names import printable, some
-from prep.core.patterns import matches, parse_pattern
 from prep.core.quantities import show_size
-from prep.core.settings import Role, flag, key, list_of, location, one_of
+from prep.core.settings import Role, flag, key, list_of, location, matches, one_of, parse_pattern
+from prep.core.untrusted import printable, some
 from prep.engine.claim import pinned_commits
 from prep.engine.job import Job, Target
 from prep.engine.manifest import Manifest

@@ -26,9 +26,8 @@ from prep.checkpoints.names import SUFFIX
 from prep.checkpoints.splitting import REST
 from prep.checkpoints.writing import Copy, TensorFile, copied_file
 from prep.core.errors import InputError, SettingsError
-from prep.core.names import printable
-from prep.core.patterns import parse_pattern
-from prep.core.settings import key, list_of, location_or_hub, one_of, parse_settings, text
+from prep.core.settings import key, list_of, location_or_hub, one_of, parse_pattern, parse_settings, text
+from prep.core.untrusted import printable
 from prep.engine.job import Job
 from prep.engine.manifest import Manifest
 from prep.engine.phases import Plan

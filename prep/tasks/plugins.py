@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from prep.core.errors import InputError, InputUnavailable, PrepError, SettingsError, not_found
-from prep.core.names import natural_key, printable, some
 from prep.core.settings import Key
+from prep.core.untrusted import natural_key, printable, some
 from prep.core.user_code import describe_error, import_attribute
 from prep.engine.job import Job, Target
 from prep.engine.manifest import SUFFIX, FileEntry

@@ -11,9 +11,9 @@ from prep.chat import report
 from prep.chat.model import chat_model, model_json, why_samples_meet
 from prep.chat.trainers import TEMPLATE, TRAINERS
 from prep.core.errors import SettingsError
-from prep.core.names import printable
 from prep.core.quantities import parse_count
 from prep.core.settings import Role, flag, group, key, location, location_or_hub, one_of, positive
+from prep.core.untrusted import printable
 from prep.engine.claim import pinned_commits
 from prep.engine.job import Job, Target
 from prep.engine.manifest import Manifest

@@ -31,8 +31,8 @@ from prep.checkpoints.splitting import (
 )
 from prep.checkpoints.writing import Copy, SharedTensorsDiffer, TensorFile, copying, write_small
 from prep.core.errors import InputUnavailable, SettingsError
-from prep.core.names import slug
 from prep.core.settings import Role, key, list_of, location_or_hub, set_of, text
+from prep.core.untrusted import slug
 from prep.engine.job import Job, Target
 from prep.engine.phases import Outcome, Plan
 from prep.engine.stage import Stage

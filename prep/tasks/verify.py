@@ -3,8 +3,8 @@
 import functools
 import os
 
-from prep.core.names import printable
 from prep.core.quantities import show_seconds, show_size
+from prep.core.untrusted import printable
 from prep.engine.job import Job
 from prep.engine.lineage import Revisions
 from prep.tasks import revisions_of, task_named

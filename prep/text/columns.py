@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from prep.core.errors import nearest
-from prep.core.names import printable, some
+from prep.core.untrusted import printable, some
 from prep.text.batch import ColumnChoice, ReadOptions, UnreadableData
 from prep.text.prose import normalise_name
 from prep.text.records import (

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from prep.core.names import printable
+from prep.core.untrusted import printable
 from prep.engine.manifest import digest, portable
 from prep.engine.phases import Demand, OrderedUnit, Position
 from prep.engine.schedule import in_order

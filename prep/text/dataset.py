@@ -14,8 +14,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, get_args
 
 from prep.core.errors import InputError, InputUnavailable, SettingsError
-from prep.core.lists import split_commas
-from prep.core.names import printable, some
 from prep.core.secrets import redact
 from prep.core.settings import (
     is_hub_id,
@@ -25,8 +23,10 @@ from prep.core.settings import (
     location_or_hub,
     one_of,
     parse_settings,
+    split_commas,
     text,
 )
+from prep.core.untrusted import printable, some
 from prep.engine.job import Job
 from prep.engine.lineage import owner_of
 from prep.engine.manifest import Manifest, portable

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from prep.core.errors import InputError, SettingsError
-from prep.core.names import printable, some
 from prep.core.secrets import redact
+from prep.core.untrusted import printable, some
 from prep.engine.manifest import portable
 from prep.stores.files import without_query
 from prep.text.formats import is_code, is_markup

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from prep.core.errors import InputError, InputUnavailable, not_found
-from prep.core.names import natural_key, printable, some, stays_inside
 from prep.core.secrets import redact
+from prep.core.untrusted import natural_key, printable, some, stays_inside
 from prep.engine.lineage import find
 from prep.engine.manifest import SUFFIX, Manifest, manifests_in
 from prep.stores.files import Input, is_http, without_query

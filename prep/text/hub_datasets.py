@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from prep.core.errors import SettingsError, nearest, one_line
-from prep.core.names import printable, some
+from prep.core.untrusted import printable, some
 from prep.stores.files import Input, RemoteFile
 from prep.stores.hub import Repository, parse_hub_url
 from prep.stores.retry import Backoff, RemoteError, Scope, Transient, as_transient

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NotRequired, Protocol, TypedDict
 
 from prep.core.errors import InputError
-from prep.core.names import printable, some
 from prep.core.secrets import redact
 from prep.core.sections import Figures, Table
+from prep.core.untrusted import printable, some
 from prep.engine.manifest import Manifest
 from prep.text.batch import Fault
 from prep.text.source import SourceFile

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
 from prep.core.errors import InputError, InputUnavailable
-from prep.core.names import printable
+from prep.core.untrusted import printable
 from prep.engine.manifest import FileEntry, Manifest
 from prep.stores.files import Fetch, Input, RemoteFile, read_range, without_query
 from prep.text.formats import TextFormat, format_of

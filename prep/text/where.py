@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from prep.core.errors import InputError, SettingsError, nearest
-from prep.core.names import printable, some
 from prep.core.secrets import redact
+from prep.core.untrusted import printable, some
 
 Kind = Literal["number", "string", "boolean", "any"]
 Constant = float | str | bool

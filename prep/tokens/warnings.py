@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from prep.core.errors import InputError, PrepError
-from prep.core.names import some
+from prep.core.untrusted import some
 from prep.engine.manifest import Manifest
 from prep.text.report import source_warnings
 from prep.tokens.formats import FORMATS

@@ -15,7 +15,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
-from prep.core.names import slug
+from prep.core.untrusted import slug
 from prep.tracking.entries import HOLDS, RunEnd, RunStart
 from prep.tracking.settings import sqlite_path, sqlite_uri
 

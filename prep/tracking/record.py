@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from prep.core.errors import PrepError, one_line
-from prep.core.names import printable
 from prep.core.replay import as_yaml
 from prep.core.secrets import redact
+from prep.core.untrusted import printable
 from prep.engine.lineage import makers
 from prep.engine.locks import folder_lock
 from prep.engine.manifest import Manifest

@@ -11,10 +11,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from prep.core.names import printable
 from prep.core.quantities import show_count, show_size
 from prep.core.secrets import redact
 from prep.core.sections import Bars, Figures, Section, Table
+from prep.core.untrusted import printable
 from prep.engine.manifest import Manifest
 from prep.tracking import entries
 

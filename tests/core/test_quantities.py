@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prep import PrepError
-from prep.core.names import natural_key
 from prep.core.quantities import parse_count, parse_size
 from prep.core.secrets import redact
+from prep.core.untrusted import natural_key
 
 
 @pytest.mark.parametrize("typed", ["3e9", "3B", "3b", "3000M", "3_000_000_000", 3e9, "0.003T", "3000000k"])

@@ -20,8 +20,8 @@ from prep.checkpoints.readers.pickles import (
     read_pickle,
 )
 from prep.core.errors import InputError, one_line
-from prep.core.names import printable
 from prep.core.signatures import Signature
+from prep.core.untrusted import printable
 
 STORAGE_TYPES = {
     "DoubleStorage": ("float64", 8),

@@ -23,8 +23,8 @@ from prep.checkpoints.readers.pickles import (
 from prep.checkpoints.readers.states import Entry, EntryKind, Path
 from prep.checkpoints.readers.torch_files import as_counts, is_tensor, safetensors_type, tensor_of, width_of
 from prep.core.errors import InputError, InputUnavailable
-from prep.core.names import natural_key, printable, some, stays_inside
 from prep.core.signatures import Signature, identify_file
+from prep.core.untrusted import natural_key, printable, some, stays_inside
 from prep.engine.manifest import can_be_path
 
 _OPERATIONS_PER_FILE = 1 << 19

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prep.core.errors import InputError, one_line
-from prep.core.names import printable
+from prep.core.untrusted import printable
 
 MOST_BYTES = 1 << 28
 MOST_OPERATIONS = 1 << 24

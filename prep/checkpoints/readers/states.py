@@ -11,7 +11,7 @@ from prep.checkpoints.folders import Folder, StoreFolder
 from prep.checkpoints.header import Metadata, Tensor
 from prep.checkpoints.names import SHARD
 from prep.core.errors import InputError, SettingsError, nearest
-from prep.core.names import printable, some
+from prep.core.untrusted import printable, some
 from prep.stores.store import open_store, split
 
 Path = tuple[str, ...]

@@ -24,7 +24,7 @@ from prep.checkpoints.readers.pickles import (
     as_key,
 )
 from prep.checkpoints.readers.states import Entry, EntryKind, Path
-from prep.core.names import printable
+from prep.core.untrusted import printable
 
 _DTYPES = {
     "float64": "F64",

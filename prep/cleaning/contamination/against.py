@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from prep.core.errors import PrepError, SettingsError, nearest
-from prep.core.names import printable, some
 from prep.core.secrets import redact
 from prep.core.settings import is_hub_id, keys_of, list_of, parse_settings, set_of, text
+from prep.core.untrusted import printable, some
 from prep.engine.job import Job
 from prep.stores.files import Input, without_query
 from prep.text.dataset import Dataset, DatasetFiles

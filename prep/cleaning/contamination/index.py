@@ -23,7 +23,7 @@ from prep.cleaning.steps import DocumentBatch, Step, Verdict
 from prep.cleaning.words import STEP, WORD_MASK, word_hashes
 from prep.core.arrays import Array, Ragged, bounds_of, utf8_rows
 from prep.core.errors import InputError
-from prep.core.names import printable, some
+from prep.core.untrusted import printable, some
 
 SHORTEST, LONGEST = 3, 15
 """The words of a question that is matched in this way."""

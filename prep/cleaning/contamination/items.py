@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from prep.core.errors import InputError, nearest
-from prep.core.names import printable, some
 from prep.core.secrets import redact
+from prep.core.untrusted import printable, some
 from prep.text.batch import Batch, ReadOptions
 from prep.text.prose import normalise_name
 from prep.text.readers.detect import units_of

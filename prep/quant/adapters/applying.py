@@ -12,7 +12,7 @@ from prep.checkpoints.header import BITS, WIDE_FLOATS, Tensor, same_bytes
 from prep.checkpoints.numbers import to_float32
 from prep.core.arrays import Array
 from prep.core.errors import InputError
-from prep.core.names import printable
+from prep.core.untrusted import printable
 from prep.quant.adapters.config import AdapterConfig
 from prep.quant.weights import RANK_STEP, TILE, Update, Weight
 

@@ -19,7 +19,7 @@ from prep.checkpoints.architectures import (
 from prep.checkpoints.header import FP8, WIDE_FLOATS, Tensor
 from prep.checkpoints.skeletons import INSTALL, Loaded, Skeleton, can_ask_transformers, ties_of
 from prep.core.errors import InputError
-from prep.core.names import natural_key, printable, some
+from prep.core.untrusted import natural_key, printable, some
 from prep.quant.adapters.applying import MATRICES, of_expert, same_values, same_weights
 from prep.quant.adapters.reading import Adapter, Change, Finder, Saved, refused
 from prep.quant.weights import Update, Weight

@@ -14,8 +14,8 @@ from prep.checkpoints.folders import Blob, Folder, StoreFolder
 from prep.checkpoints.model import ADAPTER_CONFIG, LICENCE, find_companions, is_output, is_transformer
 from prep.checkpoints.names import SUFFIX, TORCH_SUFFIXES, is_adapter_tensor
 from prep.core.errors import InputError
-from prep.core.names import printable, some
-from prep.core.patterns import matches
+from prep.core.settings import matches
+from prep.core.untrusted import printable, some
 from prep.engine.manifest import SUFFIX as MANIFEST
 from prep.engine.manifest import manifests_in
 

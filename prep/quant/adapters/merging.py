@@ -25,7 +25,7 @@ from prep.checkpoints.tokenizer_files import (
     with_files_of,
 )
 from prep.core.errors import InputError
-from prep.core.names import printable, some
+from prep.core.untrusted import printable, some
 from prep.quant.adapters.attaching import Attacher
 from prep.quant.adapters.reading import Adapter, read_adapter
 from prep.quant.weights import Merged, Weight

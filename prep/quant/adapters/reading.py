@@ -15,7 +15,7 @@ from prep.checkpoints.model import ADAPTER_CONFIG
 from prep.checkpoints.numbers import to_float32
 from prep.checkpoints.skeletons import Skeleton
 from prep.core.errors import InputError
-from prep.core.names import printable, some
+from prep.core.untrusted import printable, some
 from prep.quant.adapters.applying import STACK, parameter_of
 from prep.quant.adapters.config import (
     DIFFUSERS_SETTINGS,

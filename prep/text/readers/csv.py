@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.csv as pv
 
 from prep.core.arrays import Array, arrow_bytes
-from prep.core.names import some
+from prep.core.untrusted import some
 from prep.text import arrow
 from prep.text.batch import Batch, FileUnit, LazyBatch, ReadOptions, UnreadableData, catching_unit
 from prep.text.columns import NUMERALS, STRING, Column, choose

@@ -12,9 +12,9 @@ from functools import partial
 from typing import cast
 
 from prep.core.errors import InputError
-from prep.core.names import printable, some
 from prep.core.secrets import redact
 from prep.core.signatures import Signature
+from prep.core.untrusted import printable, some
 from prep.text.batch import Batch, ColumnChoice, FileUnit, ReadOptions, UnreadableData, fault_batch
 from prep.text.formats import FORMATS, TextFormat, format_by_magic, is_code, suffixes_of
 from prep.text.prose import holds_text, is_text_name, looks_like_header, normalise_name

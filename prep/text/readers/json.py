@@ -21,7 +21,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json as pj
 
-from prep.core.names import printable, some
+from prep.core.untrusted import printable, some
 from prep.text import arrow
 from prep.text.batch import Batch, FileUnit, ReadOptions, UnreadableData
 from prep.text.columns import NESTING, NULL, RECORDS, STRING, Column, choose

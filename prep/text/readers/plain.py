@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from prep.core.arrays import bounds_of
 from prep.core.errors import InputError
-from prep.core.names import printable
+from prep.core.untrusted import printable
 from prep.text import arrow
 from prep.text.batch import (
     NOT_UTF8,

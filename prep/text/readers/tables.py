@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from prep.core.names import printable
 from prep.core.signatures import Signature
+from prep.core.untrusted import printable
 from prep.text.arrow import column_at, is_valid, string_array
 from prep.text.batch import (
     Batch,

@@ -1,9 +1,10 @@
-"""Sorts, escapes and checks names that come from files and cannot be trusted."""
+"""Sorts, escapes and checks what comes from files and cannot be trusted: names, and the depth of JSON data."""
 
 import itertools
 import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath, PureWindowsPath
+from typing import Any
 
 _PLAIN_NAME = re.compile(r"\w[\w.-]*")
 
@@ -40,3 +41,19 @@ def some(names: Iterable[str], limit: int = 5) -> str:
     shown = ", ".join(map(printable, itertools.islice(rest, limit)))
     more = sum(1 for _ in rest)
     return f"{shown} and {more:,} more" if more else shown
+
+
+NESTING = 64
+
+
+def check_nesting(value: Any) -> None:
+    """Raise ValueError if data is nested too deeply, as the parser does for other faults. Later code is recursive."""
+    level = [value]
+    for _ in range(NESTING + 1):
+        inside = [
+            each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)
+        ]
+        if not inside:
+            return
+        level = list(itertools.chain.from_iterable(inside))
+    raise ValueError(f"nested more than {NESTING} deep")
