@@ -10,7 +10,7 @@ from benchmarks.measure import Bench, Command, Row
 
 
 def rows(bench: Bench) -> Iterator[Row]:
-    yield from two_ranks(bench, "tokenize", f"dataset.path={corpus.first_files(bench, corpus.FILES // 2)}")
+    yield from two_ranks(bench, "tokenize", f"dataset.path={corpus.parquet(bench)}")
 
 
 def two_ranks(bench: Bench, task: str, *keys: str) -> Iterator[Row]:

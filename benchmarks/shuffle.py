@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import prep
 from benchmarks import corpus
 from benchmarks.measure import Bench, Row
+from benchmarks.ranks import two_ranks
 
 
 def rows(bench: Bench) -> Iterator[Row]:
@@ -29,6 +30,8 @@ def _long_documents(bench: Bench) -> Iterator[Row]:
     case, beside = f"shuffle of {bench.scale:g}B tokens", f"cp and sync, {copy.seconds:.1f} s"
     yield Row(case, f"{ours.seconds:.1f} s", beside, ours.seconds / copy.seconds, "× the time", at_most=5)
     yield Row(f"{case}, memory", f"{ours.megabytes:.0f} MB", "", ours.megabytes, "MB", at_most=500)
+    thrice = f"tokens={3 * count}", "repeat=true", "sample=first"
+    yield from two_ranks(bench, "mix", f"inputs={tokens}", "shuffle=true", "format=llmc", *thrice)
 
 
 def _short_documents(bench: Bench) -> Iterator[Row]:
