@@ -83,10 +83,12 @@ class Converter:
         return [self._outcome(variant) for variant in range(len(self._plans))]
 
     def _by_shards(self, files: Sequence[_File]) -> Map[list[_File]]:
-        """A unit is a shard of the first variant, with those of the others that begin among its weights."""
+        """A unit is a shard of the first variant, with those of the others whose middle is among its weights."""
         starts, groups = [file.numbers.start for file in self._files[0]], [[file] for file in self._files[0]]
         for file in files[len(groups) :]:
-            groups[bisect.bisect_right(starts, file.numbers.start) - 1].append(file)
+            groups[bisect.bisect_right(starts, (file.numbers.start + file.numbers.stop) // 2) - 1].append(
+                file
+            )
         units = [Unit(group[0].content.name, group, [group[0].content.name]) for group in groups]
         return Map(
             lambda: units,
