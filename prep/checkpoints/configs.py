@@ -97,16 +97,15 @@ def passes_for_plain(
     return without_quantization(config) == config and not any(map(CONFIG_FILE.search, beside))
 
 
-def check_layout(
-    path: str, specs: Sequence[Spec], metadata: Metadata, companions: Mapping[str, Blob], out: OutputFolder
-) -> None:
-    """Refuse to write a file that passes for a plain model."""
-    folder = path.rpartition("/")[0]
+def configs_in(folder: str, companions: Mapping[str, Blob], out: OutputFolder) -> dict[str, Blob]:
+    """Return the configs that a folder of `out` holds, and the companions that it is going to hold, by name."""
     there = (name for name in out.listdir(folder)[0] if name.endswith("config.json"))
-    beside = {name: Blob.of(file) for name in there if (file := out.stat(posixpath.join(folder, name)))}
-    beside |= {
-        name.rpartition("/")[2]: b for name, b in companions.items() if name.rpartition("/")[0] == folder
-    }
+    found = {name: Blob.of(file) for name in there if (file := out.stat(posixpath.join(folder, name)))}
+    return found | {posixpath.basename(n): b for n, b in companions.items() if posixpath.dirname(n) == folder}
+
+
+def check_layout(path: str, specs: Sequence[Spec], metadata: Metadata, beside: Mapping[str, Blob]) -> None:
+    """Refuse to write a file that passes for a plain model."""
     if passes_for_plain(path, specs, metadata, beside):
         raise SettingsError(
             f"{printable(path)} would hold quantised weights beside a config.json that does not describe them. "

@@ -1,12 +1,14 @@
 """What the checkpoint tasks share: opening their `input`, and the figures on what they read and left out."""
 
+import functools
 import os
+import posixpath
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from prep.checkpoints.architectures import vllm_ignores_head
 from prep.checkpoints.checkpoint import Checkpoint, StateChoice
-from prep.checkpoints.configs import check_layout
+from prep.checkpoints.configs import check_layout, configs_in
 from prep.checkpoints.fitting import fitted, with_base_model
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.model import Companions, Model, open_model, unused_selection
@@ -173,8 +175,9 @@ def unread_by_vllm(model: Model) -> dict[str, Any]:
 
 
 def check_layouts(files: Sequence[TensorFile[Copy]], companions: Mapping[str, Blob], job: Job) -> None:
+    beside = functools.cache(lambda folder: configs_in(folder, companions, job.output))
     for file in files:
-        check_layout(file.name, file.specs, file.metadata, companions, job.output)
+        check_layout(file.name, file.specs, file.metadata, beside(posixpath.dirname(file.name)))
 
 
 def described(files: Sequence[TensorFile[Any]]) -> Iterator[str]:

@@ -264,7 +264,9 @@ class Stage:
                 path.unlink(missing_ok=True)
 
     def discard_all(self) -> None:
-        """Delete all work of a request that has proved impossible. Call this only in the finishing step."""
+        """Delete all work of a request that has proved impossible, unless other ranks may be using it."""
+        if self.job.layout.world_size > 1:
+            return
         self.close()
         for path in self.folder.glob("*@*"):
             path.unlink(missing_ok=True)
