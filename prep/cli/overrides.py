@@ -16,7 +16,7 @@ from prep.cli.request import Common
 from prep.core.errors import SettingsError, nearest
 from prep.core.quantities import parse_count, parse_size
 from prep.core.secrets import redact, redact_all, redact_script
-from prep.core.settings import list_items, split_commas, unquoted
+from prep.core.settings import Choice, keys_of, list_items, split_commas, unquoted
 from prep.tasks import NAMES, find_task, task_names
 
 JOB_LIMIT = 10_000
@@ -110,6 +110,8 @@ def _job_override(name: str, value: str, presets: Presets, sweep: bool, task: st
         options = text if call else ",".join(NO_PRESET if each == "null" else _value(each) for each in values)
         return f"{'+' * own_group}{name}={options}"  # a group that is in no defaults list must be appended
     if name not in SHORTHAND:
+        if set(values) <= set(_words_of(name, task)):  # such as a token format that has no preset
+            return f"++{LISTED}.{name}={text}"
         if name == "experiment" and unknown[0] in NAMES:
             raise SettingsError(f"{unknown[0]} is a task, not an experiment: prep task={unknown[0]} ...")
         if task in NAMES and not own_group and name not in (*COMMON_GROUPS, *presets.task_groups(task)):
@@ -139,6 +141,12 @@ def _is_plain_key(name: str, task: str | None, presets: Presets) -> bool:
     if name in presets.task_groups(task):
         return False
     return any(each.name == name and "key" in each.metadata for kind in kinds for each in fields(kind))
+
+
+def _words_of(name: str, task: str | None) -> Sequence[str]:
+    """Return the words that a built-in task's key takes, if it is a choice."""
+    spec = dict(keys_of(find_task(task).settings)).get(name) if task in NAMES else None
+    return spec.parse.words if spec and isinstance(spec.parse, Choice) else ()
 
 
 def _value_in(typed: str, value: str) -> str:

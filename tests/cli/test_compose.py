@@ -252,3 +252,11 @@ def test_any_other_unknown_key_is_an_error(typed, message, capsys):
 
 def test_a_table_has_dotted_names_and_no_nulls():
     assert table_of(text)({"a": {"b": 1, "c": None}, "d": True}) == {"a.b": "1", "d": "true"}
+
+
+def test_a_token_format_needs_no_preset(run, rows, monkeypatch):
+    options = Presets.options
+    monkeypatch.setattr(Presets, "options", lambda *args: [each for each in options(*args) if each != "npy"])
+    run(f"-m {JOB} val_tokens=0 format=npy,llmc 'out=${{format}}'")
+    assert list(Path("npy").glob("*.npy")) and list(Path("llmc").glob("*.bin"))
+    assert "no format called nyp" in run.refuses(f"{JOB} format=nyp")
