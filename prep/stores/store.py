@@ -345,6 +345,10 @@ class WebStore(Store):
             return self._on_hub.get(name)
         return next(iter(files_at(self.locate(name), missing_ok=True)), None)
 
+    def create(self, name: str, content: bytes) -> bool:
+        # Every writer begins with this, to take its lease.
+        raise OutputError(f"{printable(str(self))} can only be read")
+
     @functools.cached_property
     def _on_hub(self) -> dict[str, RemoteFile]:
         from prep.stores.hub import parse_hub_url

@@ -14,6 +14,7 @@ from prep.engine.manifest import Manifest
 from prep.tracking.record import link_manifest
 from tests.corpora import texts, write_jsonl
 from tests.inspection.made import described, faults, model
+from tests.servers import FileServer
 from tests.tracking.conftest import eventually, free_port
 
 JOB = ["task=tokenize", "dataset=in.jsonl"]
@@ -172,3 +173,10 @@ def test_a_replaced_deleted_or_unwritable_manifest_is_left_alone(caplog):
 def test_an_earlier_release_says_that_the_manifest_is_newer(tracked, first_release):
     tracked(*JOB, "out=o")
     assert "from a newer prep" in first_release.run(*JOB, "out=o").stderr
+
+
+def test_sync_records_an_artifact_on_a_web_server_and_says_that_it_cannot_link_it(cli):
+    cli("task=tokenize", f"dataset.path={write_jsonl('a.jsonl', texts(20))}", "val_tokens=0", "out=made")
+    with FileServer(".") as server:
+        done = cli("task=sync", f"input={server.url}/made/tokens.prep.json", "tracking=local")
+    assert "recorded 1 of 1" in done.stdout and "can only be read" in done.stderr
