@@ -37,6 +37,7 @@ from prep.core.memory import loading
 from prep.core.replay import escaped, texts_in
 from prep.core.settings import as_plain, keys_of, location, unquoted
 from prep.core.yaml_files import read_yaml
+from prep.stores.files import refuse_url
 from prep.tasks import NAMES, find_task
 from prep.tasks.task import Task
 
@@ -286,6 +287,7 @@ def _read_steps(path: Path) -> dict[str, Any]:
     try:
         body = read_yaml(path)
     except OSError as error:
+        refuse_url(path)
         raise SettingsError(f"Cannot read the steps in {path}: {error.strerror}.") from None
     if isinstance(body, dict) and "steps" in body:
         if extra := [name for name in body if name != "steps" and (name, body[name]) != ("task", "pipeline")]:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from prep.core.errors import SettingsError, nearest
-from prep.core.replay import as_config, escaped, typed_differently
-from prep.core.secrets import redact_all, remember_secrets
+from prep.core.replay import as_config, escaped, map_texts, typed_differently
+from prep.core.secrets import redact, redact_all, remember_secrets
 from prep.core.settings import (
     Role,
     as_plain,
@@ -85,7 +85,7 @@ class Request:
 
     @property
     def label(self) -> str:
-        return slug(self.task.label(self.settings)) or self.task.name
+        return _label(self.task, self.settings, self.values)
 
     @property
     def out(self) -> str:
@@ -146,13 +146,11 @@ def parse_request(values: dict[str, Any]) -> Request:
     task = check_keys(values, [])
     shared = {each.name for each in fields(Common)}
     common = parse_settings(Common, {name: value for name, value in values.items() if name in shared})
-    settings = parse_settings(task.settings, {n: v for n, v in values.items() if n not in {*shared, "task"}})
+    settings = _settings(task, values)
     for reference in common.plugins:
         find_task(reference)
     typed = {} if values["task"] in NAMES else _typed_for_plugin(task, settings, values)
-    out = (
-        common.out or (isinstance(task, Task) and task.default_out(settings)) or _default_out(task, settings)
-    )
+    out = common.out or _default_out(task, settings, values)
     workers = common.workers or common.layout.cpus()
     revisions = Revisions(task.corrections if isinstance(task, Task) else ())
     job = Job(task.name, Path(out).absolute(), workers, common.force, common.layout, revisions, typed=typed)
@@ -162,6 +160,17 @@ def parse_request(values: dict[str, Any]) -> Request:
         _check_url(out)
         job = job.writing_to(out, Path(common.staging or "outputs/.staging").absolute())
     return Request(task, settings, common, job, values)
+
+
+def _settings(task: Command[Any], values: Mapping[str, Any]) -> Any:
+    shared = {"task", *(each.name for each in fields(Common))}
+    return parse_settings(task.settings, {name: each for name, each in values.items() if name not in shared})
+
+
+def _label(task: Command[Any], settings: Any, values: Mapping[str, Any]) -> str:
+    """Name a job. URLs are masked first, since no later mask would recognise a query within a name."""
+    masked = map_texts(values, lambda each: redact(each) if "://" in each else each)
+    return slug(task.label(settings if masked == values else _settings(task, masked))) or task.name
 
 
 def _check_url(url: str) -> None:
@@ -190,6 +199,8 @@ def _typed_for_plugin(task: Command[Any], settings: Any, values: Mapping[str, An
     return reference | typed_differently(settings, values)
 
 
-def _default_out(task: Command[Any], settings: Any) -> str:
+def _default_out(task: Command[Any], settings: Any, values: Mapping[str, Any]) -> str:
+    if isinstance(task, Task) and (beside_input := task.default_out(settings)):
+        return beside_input
     mark = digest(portable([chosen(settings, Role.IDENTITY), chosen(settings, Role.SELECTION)]))[:8]
-    return f"outputs/{task.name}/{slug(task.label(settings)) or task.name}-{mark}"
+    return f"outputs/{task.name}/{_label(task, settings, values)}-{mark}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import re
 import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -48,6 +49,7 @@ class Input:
         try:
             status = os.stat(path)
         except OSError as error:
+            refuse_url(path)
             raise InputUnavailable(f"Cannot read {path}: {error.strerror}.") from None
         return cls(os.path.abspath(path), role, status.st_size, status.st_mtime_ns)
 
@@ -195,6 +197,13 @@ class Fetch:
 
 def is_http(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
+
+
+def refuse_url(path: str | Path) -> None:
+    """Raise if a missing local path is a URL. `Path` has made one slash of its two, so no mask would find it."""
+    if found := re.fullmatch(r"(\w{2,}):/+(.*)", str(path), re.DOTALL):
+        shown = redact(f"{found[1]}://{found[2]}")
+        raise InputUnavailable(f"{shown} is a URL, and only a local path is read here. Download it first.")
 
 
 def without_query(url: str) -> str:

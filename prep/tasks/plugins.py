@@ -30,7 +30,7 @@ from prep.engine.phases import (
     collect_units,
 )
 from prep.engine.stage import Stage
-from prep.stores.files import Input
+from prep.stores.files import Input, refuse_url
 from prep.tasks.task import Command, Query, Task
 
 _NAME = re.compile(r"[A-Za-z_][\w-]*", re.ASCII)
@@ -121,7 +121,8 @@ def _plan_faults(plan: Any) -> Iterator[str]:
         yield f"plan returned {type(plan).__name__}, not a Plan"
     if not _is_list_of(plan.targets, Target):
         yield "Plan takes a list of targets, as in Plan([target], ...)"
-    if not isinstance(plan.units, Map | Mapping | None) or not callable(plan.finish):
+    by_position = isinstance(plan.describe, Map | Mapping | Sequence)
+    if not isinstance(plan.units, Map | Mapping | None) or not callable(plan.finish) or by_position:
         yield "Plan takes its units as units=Map(source, run), or as phases=[...]"
     if not (isinstance(plan.phases, Sequence) and all(map(callable, plan.phases))):
         yield "the phases of a Plan must be a list of functions, such as [lambda stages: Map(source, run)]"
@@ -158,6 +159,7 @@ class _PhaseChecks:
         self._require(
             callable(phase.run or phase.run_many), "a Map needs a function that does a unit: Map(source, run)"
         )
+        self._require(not isinstance(phase.run_many, int), "a Map takes its total as total=...")
 
         def source() -> Iterator[Unit[Any]]:
             for unit in phase.source():
@@ -270,6 +272,7 @@ def files_in(folder: str | Path, pattern: str, job: Job) -> list[Path]:
     """
     root, out = Path(folder), job.out.resolve()
     if not root.exists():
+        refuse_url(root)
         raise not_found(root)
     if not root.is_dir():
         raise InputError(f"{printable(str(root))} is a file. Name a folder.")

@@ -1,15 +1,20 @@
 """No file that prep, Hydra or MLflow writes holds a secret."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from prep.api import InputError, files_in
 from prep.core.errors import ConflictError
 from prep.core.secrets import is_secret, redact, redact_all, redact_script
 from prep.core.settings import key, text
+from tests.conftest import ROOT
 from tests.corpora import texts, write_jsonl
 from tests.engine import toy
+from tests.servers import FileServer
 
 SECRET = "Zq7/MadeUp+Value"
 
@@ -136,3 +141,27 @@ def test_a_masked_key_that_shapes_the_bytes_still_tells_requests_apart(monkeypat
     with pytest.raises(ConflictError, match="salt_key was") as refusal:
         toy.Toy().run(salt_key="hunter3")
     assert "hunter" not in str(refusal.value) and "To reuse" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "keys, message",
+    [
+        ("task=mix inputs={url}", "mix reads"),
+        ("task=sft dataset=./a.jsonl model={url}", "Cannot read"),
+        ("task=prep_thin:TASK input={url}", "only a local path"),
+        ("task=pipeline steps={url}", "only a local path"),
+    ],
+)
+def test_a_url_leaves_no_secret_in_the_name_of_a_run_or_in_an_error(cli, keys, message):
+    write_jsonl("a.jsonl", texts(20))
+    shutil.copy(ROOT / "examples/prep-thin/prep_thin.py", ".")
+    with FileServer(".") as server:
+        url = server.url.replace("://", "://me:MadeUp@") + "/a.jsonl?sig=MadeUp/MadeUp"
+        said = cli.fails(*keys.format(url=url).split(), "tracking=local")
+    assert message in said and "MadeUp" not in said + str(list(Path().rglob("*")))
+    assert holding("MadeUp") == []
+
+
+def test_files_in_refuses_a_url_without_showing_its_secrets():
+    with pytest.raises(InputError, match=r"^s3://\*\*\*@bucket/raw is a URL"):
+        files_in("s3://me:MadeUp@bucket/raw", "*", SimpleNamespace(out=Path("out")))

@@ -244,6 +244,8 @@ def test_a_mistake_in_a_plugin_is_named(old, new, message, run):
         ("return Plan(", "Plan(", "plan returned NoneType"),
         ("Plan([target]", "Plan(target", "a list of targets"),
         ("units=units", "units", "units=Map("),
+        ("units=units", "list, units", "units=Map("),
+        ("total=len(", "len(", "total=..."),
         ("Input.of_file(source)", "source", "a list of Input"),
         ("Input.of_file(source)", "Input.of_file(source.parent)", "is a folder"),
         ("files=names", "files=sources", "each a str"),
