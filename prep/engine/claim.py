@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import platform
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -164,18 +165,21 @@ class Claim:
         }
         (self.folder / f"{self._rank_name(layout.rank)}.done").write_text(json.dumps(figures))
         self._rank.release()
-        missing = sorted(set(range(layout.world_size)) - (self.done_ranks() - self.running_ranks()))
+        running = self.ranks_among(locks.held_locks(self.folder))
+        missing = sorted(set(range(layout.world_size)) - (self.done_ranks() - running))
         if not missing and not self._finishing.acquire():
             raise ConflictError(
                 f"Another prep job is already finishing {self.target.name} in {self.job.location}."
             )
         return missing
 
-    def running_ranks(self) -> set[int]:
-        return self._ranks_among(set(locks.held_locks(self.folder)))
+    def ranks_among(self, names: Iterable[str]) -> set[int]:
+        """Return the ranks that these locks or marks belong to."""
+        found = set(names)
+        return {rank for rank in range(self.job.layout.world_size) if self._rank_name(rank) in found}
 
     def done_ranks(self) -> set[int]:
-        return self._ranks_among({path.stem for path in self.folder.glob("*.done")})
+        return self.ranks_among(path.stem for path in self.folder.glob("*.done"))
 
     def team_lock(self, role: str) -> locks.Lock:
         """Return the lock for a role that one rank of this job takes."""
@@ -210,9 +214,6 @@ class Claim:
             if alone and not kept and not locks.held_locks(self.folder):
                 self.clear()
             self.folder.rmdir()
-
-    def _ranks_among(self, names: set[str]) -> set[int]:
-        return {rank for rank in range(self.job.layout.world_size) if self._rank_name(rank) in names}
 
     def _rank_name(self, rank: int) -> str:
         return f"{self._team}-rank-{rank}"

@@ -34,8 +34,7 @@ def complete(phase: Phase, stage: Stage, stages: Sequence[Stage]) -> None:
         run_remaining(stage, phase)
         return
     outcomes = folded(phase, stages) or consume(phase, stages, _own_feed(stage, phase))
-    for each, outcome in zip(stages, outcomes, strict=True):
-        writing = writing_map(outcome, stages)
+    for (each, writing), outcome in zip(writing_maps(outcomes, stages), outcomes, strict=True):
         written = iter(_collect(each, writing, run_rank_share(each, writing))[0])
         each.unit_files += [next(written) if e.path.startswith(PLACES) else e for e in outcome.files]
         each.unit_results[phase.key] = outcome.stats
@@ -157,37 +156,46 @@ def _fold_key(fold: Fold[Any, Any], stage: Stage) -> str:
     return digest([fold.key, request_id(stage.job, stage.target), resolved(stage.target.settings, Role.FREE)])
 
 
-def writing_map(outcome: Outcome, stages: Sequence[Stage]) -> Map[FileEntry]:
-    """Return the Map that writes the files for which a Fold has only assigned places."""
-    units = [Unit(f"{e.path} {e.sha256}", e) for e in outcome.files if e.path.startswith(PLACES)]
-    discard_used_parts = _part_collector(stages)
+def writing_maps(outcomes: Sequence[Outcome], stages: Sequence[Stage]) -> list[tuple[Stage, Map[FileEntry]]]:
+    """Return for each stage the Map that writes the files for which a Fold has only assigned places."""
+    units = {
+        stage: [Unit(f"{e.path} {e.sha256}", e) for e in outcome.files if e.path.startswith(PLACES)]
+        for stage, outcome in zip(stages, outcomes, strict=True)
+    }
+    discard_used_parts = _part_collector(stages[0], units)
 
     def write(stage: Stage, places: FileEntry) -> None:
         discard_used_parts()
         write_places(stage, places, stages[0])
 
-    return Map(lambda: units, write, total=len(units), label="Writing")
+    return [(stage, Map(own.copy, write, total=len(own), label="Writing")) for stage, own in units.items()]
 
 
-def _part_collector(stages: Sequence[Stage]) -> Callable[[], None]:
+def _part_collector(holder: Stage, units: dict[Stage, list[Unit[FileEntry]]]) -> Callable[[], None]:
     """Return a function that deletes the parts whose files are all written, so that the disk holds each byte once."""
-    stages[0].catch_up()
+    holder.catch_up()
     users, used = defaultdict[str, set[tuple[str, str]]](set), defaultdict[tuple[str, str], list[str]](list)
-    for record in stages[0].records("use"):
+    for record in holder.records("use"):
         users[record["part"]].add(file := (record["target"], record["file"]))
         used[file].append(record["part"])
-    seen, lock = dict.fromkeys(stages, 0), threading.Lock()
+    # By key, since an earlier attempt may have written a file of the same name from other places.
+    names = {unit.key: unit.item.path.removeprefix(PLACES) for own in units.values() for unit in own}
+    # A rerun with a larger budget or more input appends to the files that were open at the last checkpoint.
+    for stage in units:
+        for record in stage.records("checkpoint")[-1:]:
+            for name in record["open"]:
+                used.pop((stage.target.name, name.removeprefix(PLACES)), None)
+    seen, lock = dict.fromkeys(units, 0), threading.Lock()
 
     def discard() -> None:
         with lock:
-            for stage in stages:
+            for stage in units:
                 stage.catch_up()
                 for record in stage.records("unit")[seen[stage] :]:
                     seen[stage] += 1
-                    for file in ((stage.target.name, name) for name in record["files"]):
-                        for part in used.pop(file, ()):
-                            users[part].discard(file)
-                            if not users[part]:
-                                stages[0].discard(part)
+                    for part in used.pop(file := (stage.target.name, names.get(record["key"], "")), ()):
+                        users[part].discard(file)
+                        if not users[part]:
+                            holder.discard(part)
 
     return discard

@@ -54,7 +54,7 @@ class PartFeed:
         self._places: dict[tuple[int, int], _UnitPlace] = {}
 
     def stream(self, stage: Stage) -> Stream:
-        return Stream(stage, self._defers)
+        return Stream(stage, self._defers, self._stage)
 
     def results(
         self, start: Position, demand: Demand = lambda: None, run: Callable[[Any], Any] | None = None
@@ -73,12 +73,12 @@ class PartFeed:
 
     def passed(self, position: Position) -> None:
         if place := self._places.get(position[:2]):
-            self._stage.record("passed", fold=_name(self._fold), position=position, place=place)
+            name, version = _name(self._fold), self._fold.version(position)
+            self._stage.record("passed", fold=name, position=position, place=place, version=version)
         for key in [key for key in list(self._places) if key < position[:2]]:
             del self._places[key]
-        if not (
-            self._defers or self._stage.records("use")
-        ):  # else they hold bytes that are still to be written
+        # Parts that have been given places hold bytes that are still to be written.
+        if not (self._defers or self._stage.records("places")):
             self._parts.discard_through(position)
 
     def _units(self, start: Position) -> Iterator[OrderedUnit[Any]]:
@@ -283,8 +283,10 @@ def _placed(
 
 
 def _passed(stage: Stage, fold: Fold[Any, Any]) -> list[dict[str, Any]]:
+    """List the consumers' records of their checkpoints, less those that a changed input has made useless."""
     name = _name(fold)
-    return [record for record in stage.records("passed") if record["fold"] == name]
+    own = (record for record in stage.records("passed") if record["fold"] == name)
+    return [record for record in own if record["version"] == fold.version(Position(*record["position"]))]
 
 
 def _name(fold: Fold[Any, Any]) -> str:

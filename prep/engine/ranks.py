@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from prep.core.errors import Damaged
 from prep.core.progress import Progress
 from prep.engine import executor
 from prep.engine.claim import Claim
@@ -67,14 +68,14 @@ class Team:
     def map(self, maps: Sequence[tuple[Stage, Map[Any]]], is_last: bool) -> None:
         """Do this rank's units. Unless nothing follows, wait for the others', and see to it that none is missing."""
         for stage, units in maps:
-            executor.run_rank_share(stage, units, self._share)
+            self._run(stage, units, self._share)
         if is_last:
             return
         self._meet()
         for stage, units in maps:
             if not executor.is_complete(stage, units):
                 with self._holding("rest"):
-                    executor.run_rank_share(stage, units)
+                    self._run(stage, units, Layout())
 
     def fold(self, fold: Fold[Any, Any], is_last: bool) -> None:
         """Compute this rank's units, and consume the results of all if no other rank does."""
@@ -99,8 +100,24 @@ class Team:
         self._meet()  # the consumer takes this to mean that we store no more parts
         with self._holding("rest"):
             outcomes = executor.folded(fold, self._stages) or self._consume_alone(fold)
-        pairs = zip(self._stages, outcomes, strict=True)
-        self.map([(stage, executor.writing_map(each, self._stages)) for stage, each in pairs], is_last)
+        self.map(executor.writing_maps(outcomes, self._stages), is_last)
+
+    def _run(self, stage: Stage, units: Map[Any], share: Layout) -> None:
+        """Do a share of a Map.
+
+        Shares overlap if a rank ends or comes back while others divide a phase. Whoever is first to write a file
+        from places deletes its parts, so those are damaged only if no unit has been finished meanwhile.
+        """
+        while True:
+            known = len(stage.records("unit"))
+            try:
+                executor.run_rank_share(stage, units, share)
+                return
+            except Damaged:
+                stage.stopping.clear()
+                self._refresh()
+                if len(stage.records("unit")) == known:
+                    raise
 
     def _try_to_consume(self, lock: Lock, share: "_FoldShare") -> bool:
         """Become the consumer if there is none, and every other rank is running or done."""
@@ -108,7 +125,7 @@ class Team:
             if not lock.acquire():
                 return False
             try:
-                self._running()
+                self._running(held_locks(self._stage.folder))
             except _RankMissing:
                 share.announce(consuming=False)
                 lock.release()
@@ -124,7 +141,7 @@ class Team:
         if executor.folded(fold, self._stages):
             return
         with folder_lock(self._stage.job.out):
-            alone = self._running() == [self._layout.rank]
+            alone = self._running(held_locks(self._stage.folder)) == [self._layout.rank]
         if alone:
             self._consume_alone(fold)
             return
@@ -135,8 +152,9 @@ class Team:
             if own.done():
                 own.result()
                 with folder_lock(self._stage.job.out):
-                    if self._behind(self._meetings + 1) == {self._layout.rank}:
-                        self._running()
+                    held = held_locks(self._stage.folder)
+                    if self._behind(held, self._meetings + 1) == {self._layout.rank}:
+                        self._running(held)
                         return False
             _pause(time.monotonic() - started)
             return True
@@ -164,27 +182,26 @@ class Team:
             self._arrived.acquire()
 
         def all_arrived() -> bool:
-            running = self._running()
+            running = self._running(held := held_locks(self._stage.folder))
             self._share = Layout(running.index(self._layout.rank), len(running))
-            return not self._behind(self._meetings)
+            return not self._behind(held, self._meetings)
 
         self._poll(all_arrived)
         self._refresh()
 
-    def _running(self) -> list[int]:
-        """List the running ranks. Raise unless all others are done."""
-        running = self._claim.running_ranks() | {self._layout.rank}
+    def _running(self, held: list[str]) -> list[int]:
+        """List the running ranks, given the held locks. Raise unless all others are done."""
+        running = self._claim.ranks_among(held) | {self._layout.rank}
         if len(running | self._claim.done_ranks()) < self._layout.world_size:
             raise _RankMissing
         return sorted(running)
 
-    def _behind(self, meeting: int) -> set[int]:
+    def _behind(self, held: list[str], meeting: int) -> set[int]:
         """Return the running ranks that have not reached a meeting."""
         prefix = self._claim.team_lock("at-").path.stem
-        held = [name for name in held_locks(self._stage.folder) if name.startswith(prefix)]
-        places = [name.removeprefix(prefix).split("-") for name in held]
+        places = [name.removeprefix(prefix).split("-") for name in held if name.startswith(prefix)]
         arrived = {int(rank) for number, rank in places if int(number) >= meeting}
-        return (self._claim.running_ranks() | {self._layout.rank}) - arrived
+        return (self._claim.ranks_among(held) | {self._layout.rank}) - arrived
 
     @contextlib.contextmanager
     def _holding(self, role: str) -> Iterator[None]:

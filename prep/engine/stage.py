@@ -178,9 +178,9 @@ class Stage:
 
     def finished(self, name: str) -> FileEntry | None:
         """Return the file of that name if this or an earlier attempt finished it and it is intact."""
-        if name not in self._files:
+        if (found := self._files.get(name)) is None:
             return None
-        entry, work = self._files[name]
+        entry, work = found
         if name in self._checked:
             return entry
         intact = entry.checked(self.folder, work) if work else self._checks.checked(entry)
@@ -297,7 +297,9 @@ class Stage:
         if not stays_inside(name):
             raise OutputError(f"Refusing to write {printable(name)}: it would lie outside {self.job.out}.")
         self._checked.discard(name)
-        if self._files.pop(name, None):
+        # Another process's work file stays on record, in case this attempt at it fails.
+        if name in self._files and self._files[name][1] in (None, self._work_path(name).name):
+            del self._files[name]
             self._replaceable.add(name)
         file = (kind or self._file_type(name))(
             name, self._work_path(name), prefix, self._new_hash, self.job.workers

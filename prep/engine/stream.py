@@ -6,6 +6,7 @@ rank can then write the file from that list. Each entry is a line of JSON, follo
 
 import functools
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from prep.engine.journal import Record
 from prep.engine.manifest import FileEntry, digest
 from prep.engine.stage import Stage
-from prep.engine.workfile import WorkFile
+from prep.engine.workfile import Prefix, WorkFile
 
 if TYPE_CHECKING:
     import numpy as np
@@ -47,8 +48,9 @@ def checkpoints(stage: Stage, usable: Callable[[Record], bool]) -> list[Record]:
 class Stream:
     """A set of growing files. Checkpoints carry hashes, so they need no fsync: a lost one is skipped on resume."""
 
-    def __init__(self, stage: Stage, defers: bool = False) -> None:
-        self.stage, self._defers = stage, defers
+    def __init__(self, stage: Stage, defers: bool = False, holder: Stage | None = None) -> None:
+        """`holder` is the stage that has the parts, if that is another."""
+        self.stage, self._defers, self._holder = stage, defers, holder or stage
         self._uses: set[tuple[str, str]] = set()
         self.closed: list[FileEntry] = []
         self._open: dict[str, WorkFile] = {}
@@ -95,11 +97,11 @@ class Stream:
             self.file(name).rewrite_start(data)
 
     def read(self, name: str) -> bytes:
-        """Return all that was appended to a small file. Its parts must be in this stream's stage."""
+        """Return all that was appended to a small file."""
         (file := self.file(self._actual(name))).flush()
         if file.name == name:
             return file.path.read_bytes()
-        return b"".join(make() for _, _, make in _entries(file.path, self.stage))
+        return b"".join(make() for _, _, make in _entries(file.path, self._holder))
 
     def _actual(self, name: str) -> str:
         """Return the name under which a file is open. An earlier attempt may have begun it either way."""
@@ -158,6 +160,8 @@ class Stream:
         for name, (size, sha256) in checkpoint["open"].items():
             if (prefix := self.stage.find_prefix(name, size, sha256)) is None:
                 return None
+            if name.startswith(PLACES) and not all(map(self._holder.finished, _parts_in(prefix))):
+                return None  # they were deleted once the file had been written
             prefixes[name] = prefix
         self._open = {name: self.stage.take_over(name, prefix) for name, prefix in prefixes.items()}
         self.closed, self._chain, self._step = closed[::-1], checkpoint["closed"], checkpoint["step"]
@@ -179,6 +183,14 @@ def write_places(stage: Stage, places: FileEntry, holder: Stage) -> None:
 def _add_entry(places: WorkFile, entry: Record, data: Any) -> None:
     places.write(json.dumps(entry | {"bytes": memoryview(data).nbytes}).encode() + b"\n")
     places.write(data)
+
+
+def _parts_in(places: Prefix) -> Iterator[str]:
+    with open(places.path, "rb") as file:
+        while file.tell() < places.size:
+            entry = json.loads(file.readline())
+            file.seek(entry["bytes"], os.SEEK_CUR)
+            yield from entry.get("from", ())[:1]
 
 
 def _entries(path: Path, holder: Stage) -> Iterator[tuple[Record, int, Callable[[], Any]]]:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import random
+import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,11 +12,13 @@ import numpy as np
 import pytest
 
 from prep.core.errors import Damaged
-from prep.engine import feed, parts, stream
+from prep.core.settings import Role, key, positive
+from prep.engine import executor, feed, parts, ranks, stream
 from prep.engine.build import produce
 from prep.engine.job import Job, Layout, Target
 from prep.engine.phases import Fold, Map, OrderedUnit, Outcome, Plan, Position, Unit
 from prep.engine.stage import Stage
+from prep.stores.files import Input
 from tests.corpora import contents
 from tests.engine.together import at_once
 from tests.engine.toy import Settings
@@ -43,16 +46,26 @@ def expected(batches=UNITS * BATCHES):
     return files | {f"{n}.txt": f"{n * n} {batches}".encode() for n in range(4)}
 
 
+@dataclass(frozen=True)
+class Budget:
+    batches: int | None = key(None, positive, "Batches to join.", Role.SELECTION)
+
+
 @dataclass
 class Toy:
     budget: int | None = None
     dies_at: tuple | None = None
+    version: int = 0
+    """Stands for the inputs. No result or checkpoint of another version is used."""
     did: list = field(default_factory=list)
 
     def note(self, stage, *step):
         if step == self.dies_at:
             raise KeyboardInterrupt
         self.did.append((*step, stage.job.layout.rank))
+
+    def can_resume(self, cursor):
+        return cursor["version"] == self.version and cursor["count"] <= (self.budget or UNITS * BATCHES)
 
     def squares(self, stages):
         def square(stage, n):
@@ -76,7 +89,7 @@ class Toy:
 
         def consume(feed):
             files = feed.stream(stage)
-            cursor = files.resume(lambda cursor: True) or {"position": (), "count": 0}
+            cursor = files.resume(self.can_resume) or {"position": (), "count": 0}
             count = cursor["count"]
             with contextlib.closing(feed.results(Position(*cursor["position"]))) as results:
                 for position, result in itertools.islice(results, self.budget and self.budget - count):
@@ -84,8 +97,10 @@ class Toy:
                     files.append(name := f"{count // PER_FILE}.bin", result)
                     if (count := count + 1) % PER_FILE == 0:
                         files.close(name)
-                    files.checkpoint({"position": position, "count": count})
+                    files.checkpoint({"position": position, "count": count, "version": self.version})
                     feed.passed(position)
+            if count % PER_FILE:
+                files.close(f"{count // PER_FILE}.bin")
             return [Outcome(files.closed, {"batches": count})]
 
         return Fold(
@@ -99,6 +114,7 @@ class Toy:
             shares_writing=True,
             budget=self.budget,
             measure=lambda result: (1, 1),
+            version=lambda position: self.version,
         )
 
     def labels(self, stages):
@@ -111,8 +127,9 @@ class Toy:
         return Map(lambda: (Unit(f"label {n}", n) for n in range(4)), label)
 
     def run(self, rank=0, world=1, workers=1):
+        inputs = [Input("numbers", role="hub", version=str(self.version))]
         plan = Plan(
-            [Target("toy", Settings(), [], patterns=["*.txt", "*.bin"])],
+            [Target("toy", Budget(self.budget), inputs, patterns=["*.txt", "*.bin"], tracks_inputs=True)],
             lambda stages: [Outcome(stages[0].unit_files, {})],
             phases=[self.squares, self.joining, self.labels],
         )
@@ -171,6 +188,98 @@ def test_any_number_of_ranks_finishes_what_a_death_left(step, again, monkeypatch
     at_once(monkeypatch, again, lambda rank: second.run(rank, again))
     assert contents("out") == expected()
     assert first.times("consume") + second.times("consume") == UNITS * BATCHES
+
+
+def die_while_writing(toy, monkeypatch):
+    """Leave the Fold of two ranks complete, and the first files of each written."""
+    write = executor.write_places
+
+    def write_some(stage, places, holder):
+        if int(Path(places.path).stem) >= 4:
+            raise KeyboardInterrupt
+        write(stage, places, holder)
+
+    def run(rank):
+        with contextlib.suppress(KeyboardInterrupt):
+            toy.run(rank, 2)
+        return rank == 0
+
+    with monkeypatch.context() as patch:
+        patch.setattr(executor, "write_places", write_some)
+        at_once(monkeypatch, 2, run)
+
+
+def test_files_written_from_an_earlier_input_do_not_cost_the_new_parts(monkeypatch):
+    die_while_writing(Toy(), monkeypatch)
+    toy = Toy(version=1)
+    at_once(monkeypatch, 2, lambda rank: toy.run(rank, 2))
+    assert contents("out") == expected()
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_file_is_not_resumed_from_places_whose_parts_are_gone(world, monkeypatch):
+    die_while_writing(Toy(), monkeypatch)
+    toy = Toy(budget=4)
+    at_once(monkeypatch, world, lambda rank: toy.run(rank, world))
+    assert contents("out") == expected(4)
+
+
+def test_a_larger_budget_goes_on_in_a_file_that_ranks_have_written(monkeypatch):
+    def run_until_labels(rank):
+        with contextlib.suppress(KeyboardInterrupt):
+            Toy(budget=2 * PER_FILE + 4, dies_at=("label", rank)).run(rank, 2)
+        return rank == 0
+
+    collector = executor._part_collector
+
+    def collecting_at_once(holder, units):
+        discard = collector(holder, units)
+        holder.on_close(discard)
+        return discard
+
+    with monkeypatch.context() as patch:
+        patch.setattr(executor, "_part_collector", collecting_at_once)
+        at_once(monkeypatch, 2, run_until_labels)
+    toy = Toy()
+    assert toy.run() and contents("out") == expected()
+    assert toy.times("consume") == UNITS * BATCHES - (2 * PER_FILE + 4)
+
+
+def test_ranks_share_the_work_again_after_an_input_has_changed(monkeypatch):
+    with pytest.raises(KeyboardInterrupt):
+        Toy(dies_at=("consume", 70)).run()
+    toy = Toy(version=1)
+    at_once(monkeypatch, 2, lambda rank: toy.run(rank, 2))
+    assert contents("out") == expected() and toy.ranks_that("compute") - toy.ranks_that("consume")
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_a_rank_goes_on_when_another_has_written_its_file_and_deleted_the_parts(slow, monkeypatch):
+    """Shares overlap when a rank ends or comes back between the moments at which two others divide the files."""
+    write, meet = executor.write_places, ranks.Team._meet
+    has_begun, is_overtaken = threading.Event(), threading.Event()
+
+    def meet_and_take_all(team):
+        meet(team)
+        if team._meetings == 2:
+            team._share = Layout()
+
+    def write_in_turn(stage, places, holder):
+        if stage.job.layout.rank == slow:
+            has_begun.set()
+            assert is_overtaken.wait(60)
+            stage.catch_up()
+        else:
+            assert has_begun.wait(60)
+            if places.path.endswith("7.bin"):
+                is_overtaken.set()
+        write(stage, places, holder)
+
+    monkeypatch.setattr(ranks.Team, "_meet", meet_and_take_all)
+    monkeypatch.setattr(executor, "write_places", write_in_turn)
+    toy = Toy()
+    at_once(monkeypatch, 2, lambda rank: toy.run(rank, 2))
+    assert contents("out") == expected()
 
 
 @pytest.fixture
