@@ -78,7 +78,7 @@ def _collect(
 
 
 def _run(stage: Stage, units: Map[T], chosen: Iterable[Unit[T]], total: int | None) -> dict[str, Record]:
-    records = _unit_records(stage)
+    records, parts = _unit_records(stage), _earlier_parts(stage)
 
     def is_done(unit: Unit[T]) -> bool:
         return _finished_files(stage, unit, records) is not None
@@ -95,7 +95,8 @@ def _run(stage: Stage, units: Map[T], chosen: Iterable[Unit[T]], total: int | No
             with stage.kept_by_this_thread() as names:
                 result = units.run(stage, unit.item)
             if not unit.files:
-                records[unit.key] = _record(stage, unit.key, filter(None, map(stage.finished, names)), result)
+                files = filter(None, map(stage.finished, names))
+                records[unit.key] = _record(stage, unit.key, files, result, parts)
         progress.advance(1)
 
     threads = max(1, min(stage.job.workers, units.threads or stage.job.workers, total or stage.job.workers))
@@ -109,23 +110,40 @@ def _run(stage: Stage, units: Map[T], chosen: Iterable[Unit[T]], total: int | No
     return records
 
 
-def _record(stage: Stage, key: str, files: Iterable[FileEntry], result: Any) -> Record:
-    record = {"key": key, "files": {entry.path: entry.sha256 for entry in files}, "result": result}
+def _record(stage: Stage, key: str, files: Iterable[FileEntry], result: Any, parts: str) -> Record:
+    kept = list(files)
+    record = {"key": key, "files": {entry.path: _version(entry) for entry in kept}, "result": result}
+    if not all(entry.sha256 for entry in kept):
+        record["after"] = parts
     stage.record("unit", **record)
     return dict(json.loads(json.dumps(record)))
 
 
 def _unit_records(stage: Stage) -> dict[str, Record]:
-    return {record["key"]: record for record in stage.records("unit")}
+    records, parts = {record["key"]: record for record in stage.records("unit")}, _earlier_parts(stage)
+    return {key: record for key, record in records.items() if record.get("after", parts) == parts}
+
+
+def _earlier_parts(stage: Stage) -> str:
+    """Hash the list of the earlier phases' parts. A later part may point into them, and they may be cut anew."""
+    return digest([[entry.path, entry.bytes] for entry in stage.unit_files if not entry.sha256])
+
+
+def _version(entry: FileEntry) -> str | int:
+    """A part has no hash. Its size tells it from one of the same name that was cut elsewhere."""
+    return entry.sha256 or entry.bytes
 
 
 def _finished_files(stage: Stage, unit: Unit[Any], records: dict[str, Record]) -> list[FileEntry] | None:
     """Return a unit's files, or None if it has not run or one of them is damaged or replaced."""
     if not unit.files and unit.key not in records:
         return None
-    hashes = dict.fromkeys(unit.files) or records[unit.key]["files"]
-    entries = [e for name in hashes if (e := stage.finished(name)) and hashes[name] in (None, e.sha256)]
-    return entries if len(entries) == len(hashes) else None
+    entries = []
+    for name, version in (dict.fromkeys(unit.files) or records[unit.key]["files"]).items():
+        if (entry := stage.finished(name)) is None or version not in (None, _version(entry)):
+            return None
+        entries.append(entry)
+    return entries
 
 
 def folded(fold: Fold[Any, Any], stages: Sequence[Stage]) -> list[Outcome] | None:
@@ -140,10 +158,11 @@ def folded(fold: Fold[Any, Any], stages: Sequence[Stage]) -> list[Outcome] | Non
 
 
 def consume(fold: Fold[Any, Any], stages: Sequence[Stage], feed: Feed) -> list[Outcome]:
-    return [
-        Outcome(outcome.files, _record(stage, _fold_key(fold, stage), outcome.files, outcome.stats)["result"])
-        for stage, outcome in zip(stages, fold.consume(feed), strict=True)
-    ]
+    outcomes = []
+    for stage, each in zip(stages, fold.consume(feed), strict=True):
+        record = _record(stage, _fold_key(fold, stage), each.files, each.stats, _earlier_parts(stage))
+        outcomes.append(Outcome(each.files, record["result"]))
+    return outcomes
 
 
 def _own_feed(stage: Stage, fold: Fold[Any, Any]) -> "PartFeed":

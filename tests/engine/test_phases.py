@@ -17,7 +17,7 @@ from prep.engine import executor, feed, parts, ranks, stream
 from prep.engine.build import produce
 from prep.engine.job import Job, Layout, Target
 from prep.engine.phases import Fold, Map, OrderedUnit, Outcome, Plan, Position, Unit
-from prep.engine.stage import Stage
+from prep.engine.stage import Stage, work_stem
 from prep.stores.files import Input
 from tests.corpora import contents
 from tests.engine.together import at_once
@@ -280,6 +280,67 @@ def test_a_rank_goes_on_when_another_has_written_its_file_and_deleted_the_parts(
     toy = Toy()
     at_once(monkeypatch, 2, lambda rank: toy.run(rank, 2))
     assert contents("out") == expected()
+
+
+def run_with_cuts(cuts, dies_in):
+    """Store ten letters in parts that end at `cuts`, note in another part where the sixth lies, and write it."""
+    letters = b"abcdefghij"
+
+    def die_if(step):
+        if step == dies_in:
+            raise KeyboardInterrupt
+
+    def storing(stages):
+        def consume(feed):
+            entries, start = [], 0
+            while start < len(letters):
+                if not (entry := stages[0].finished(f"from {start}")):
+                    part = parts.PartWriter(stages[0], f"from {start}")
+                    part.add(letters=letters[start : (stop := min(cut for cut in cuts if cut > start))])
+                    entry = part.close(stop=stop)
+                    die_if("storing")
+                entries.append(entry)
+                start = entry.info["stop"]
+            return [Outcome(entries, {})]
+
+        return Fold("letters", lambda start: [], lambda batch: batch, consume)
+
+    def stored(stage):
+        return [parts.read_part(stage, entry)[0] for entry in stage.unit_files]
+
+    def find(stage, _):
+        sizes = [len(batch.array("letters")) for batch in stored(stage)]
+        part = parts.PartWriter(stage, "place")
+        part.add([(number, at) for number, size in enumerate(sizes) for at in range(size)][5])
+        part.close()
+
+    def write(stage, _):
+        die_if("writing")
+        *batches, place = stored(stage)
+        file = stage.create("sixth.txt")
+        file.write(batches[place.data[0]].array("letters").read()[place.data[1] :][:1])
+        stage.keep(file)
+
+    def one_unit(run):
+        return lambda stages: Map(lambda: [Unit(run.__name__, None)], run)
+
+    plan = Plan(
+        [Target("toy", Settings(), [], ["sixth.txt"])], phases=[storing, *map(one_unit, [find, write])]
+    )
+    with pytest.raises(KeyboardInterrupt) if dies_in else contextlib.nullcontext():
+        produce(Job("toy", Path("out").absolute()), plan)
+
+
+@pytest.mark.parametrize("dies_again", [False, True])
+def test_nothing_points_into_parts_that_were_cut_anew_after_damage(dies_again):
+    run_with_cuts([4, 10], "writing")
+    [first] = Path("out/.prep/toy").glob(f"{work_stem('from 0')}@*")
+    first.write_bytes(b"")
+    if dies_again:
+        next(Path("out/.prep/toy").glob(f"{work_stem('place')}@*")).unlink()
+        run_with_cuts([2, 10], "storing")
+    run_with_cuts([2, 10], None)
+    assert contents("out") == {"sixth.txt": b"f"}
 
 
 @pytest.fixture
