@@ -52,6 +52,8 @@ class PartFeed:
         self._stage, self._fold, self._wait, self._defers = stage, fold, wait, defers
         self._parts = _Parts(stage, fold)
         self._places: dict[tuple[int, int], _UnitPlace] = {}
+        self._witnesses = [PartWriter(stage, f"witness/{stage.process}").close().path] if defers else []
+        """An empty part that is lost with the others, without which a checkpoint of places is of no use."""
 
     def stream(self, stage: Stage) -> Stream:
         return Stream(stage, self._defers, self._stage)
@@ -74,7 +76,9 @@ class PartFeed:
     def passed(self, position: Position) -> None:
         if place := self._places.get(position[:2]):
             name, version = _name(self._fold), self._fold.version(position)
-            self._stage.record("passed", fold=name, position=position, place=place, version=version)
+            self._stage.record(
+                "passed", fold=name, position=position, place=place, version=version, needs=self._witnesses
+            )
         for key in [key for key in list(self._places) if key < position[:2]]:
             del self._places[key]
         # Parts that have been given places hold bytes that are still to be written.
@@ -283,10 +287,15 @@ def _placed(
 
 
 def _passed(stage: Stage, fold: Fold[Any, Any]) -> list[dict[str, Any]]:
-    """List the consumers' records of their checkpoints, less those that a changed input has made useless."""
+    """List the consumers' records of their checkpoints, less those that a changed input or lost parts void."""
     name = _name(fold)
-    own = (record for record in stage.records("passed") if record["fold"] == name)
-    return [record for record in own if record["version"] == fold.version(Position(*record["position"]))]
+    return [
+        record
+        for record in stage.records("passed")
+        if record["fold"] == name
+        and record["version"] == fold.version(Position(*record["position"]))
+        and all(map(stage.finished, record["needs"]))
+    ]
 
 
 def _name(fold: Fold[Any, Any]) -> str:

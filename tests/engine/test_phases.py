@@ -253,6 +253,17 @@ def test_ranks_share_the_work_again_after_an_input_has_changed(monkeypatch):
     assert contents("out") == expected() and toy.ranks_that("compute") - toy.ranks_that("consume")
 
 
+def test_ranks_share_the_work_again_after_its_parts_are_lost(monkeypatch):
+    """As after damage, or on a machine that has only the journals from a store."""
+    die_while_writing(Toy(), monkeypatch)
+    for path in Path("out/.prep/toy").glob("*@*"):
+        if not path.name.startswith("journal"):
+            path.unlink()
+    toy = Toy()
+    at_once(monkeypatch, 2, lambda rank: toy.run(rank, 2))
+    assert contents("out") == expected() and toy.ranks_that("compute") - toy.ranks_that("consume")
+
+
 @pytest.mark.parametrize("slow", [0, 1])
 def test_a_rank_goes_on_when_another_has_written_its_file_and_deleted_the_parts(slow, monkeypatch):
     """Shares overlap when a rank ends or comes back between the moments at which two others divide the files."""
