@@ -14,7 +14,8 @@ from typing import Any
 from prep.core.errors import InputError, InputUnavailable, SettingsError, one_line
 from prep.core.untrusted import printable
 from prep.stores.files import Input
-from prep.stores.hub import HubModel, ModelFiles, find_model
+from prep.stores.hub import HubModel
+from prep.stores.mirror import ModelFiles, find_model
 from prep.tokenizers.tokenizer import Json
 
 TOKENIZER = (
@@ -37,8 +38,8 @@ class ChatModel:
     @property
     def inputs(self) -> list[Input]:
         """Everything that shapes the ids and masks."""
-        paths = [] if self.files.commit else [self.files.folder / name for name in _ALSO_READ]
-        more = [Input.of_file(path, "model") for path in paths if path.is_file()]
+        names = () if self.files.commit else _ALSO_READ
+        more = [self.files.input_of(name) for name in names if (self.files.folder / name).is_file()]
         return [*self.files.inputs, *filter(None, [self.template]), *more]
 
     def template_text(self) -> str | None:
@@ -209,7 +210,9 @@ def _load(model: ModelFiles, trust_remote_code: bool, why: str) -> SavedTokenize
 
     try:
         loaded: Any = AutoTokenizer.from_pretrained(
-            model.name, revision=model.commit, trust_remote_code=trust_remote_code
+            model.folder if model.remote else model.name,
+            revision=model.commit,
+            trust_remote_code=trust_remote_code,
         )
     except Exception as error:  # transformers raises many kinds
         raise InputError(f"Cannot load the tokenizer of {model.name}: {printable(one_line(error))}") from None

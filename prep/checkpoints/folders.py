@@ -14,7 +14,7 @@ from prep.core.errors import InputError, InputUnavailable
 from prep.core.secrets import redact
 from prep.core.signatures import identify_file
 from prep.core.untrusted import check_nesting, printable
-from prep.stores.files import Fetch, File, Input, RemoteFile, read_exactly
+from prep.stores.files import Fetch, File, Input, RemoteFile, is_http, read_exactly
 from prep.stores.hub import HubModel
 from prep.stores.store import Place, open_store
 
@@ -102,7 +102,7 @@ class Folder(Protocol):
 
 
 class StoreFolder:
-    """A folder on this machine or at a URL. A web server lists nothing, so there it has only the file `named`."""
+    """A folder on this machine or at a URL. A web server lists nothing, so its `names` are those `named`."""
 
     def __init__(self, place: Place, named: Mapping[str, File] = {}) -> None:
         self.store = open_store(place)
@@ -114,7 +114,9 @@ class StoreFolder:
         return StoreFolder(self.store.at(name))
 
     def blob(self, name: str) -> Blob | None:
-        may_exist = self.store.path or name in self.names or name.partition("/")[0] in self.subfolders
+        # A web server is not asked for optional configs: many answer 403 for a file that they lack.
+        is_asked = self.store.path or (is_http(self.store.location) and not name.endswith(".json"))
+        may_exist = is_asked or name in self.names or name.partition("/")[0] in self.subfolders
         if name not in self._blobs and may_exist and (file := self.store.stat(name)):
             self._blobs[name] = Blob.of(file)
         return self._blobs.get(name)

@@ -35,6 +35,8 @@ _HARMLESS_AFTER = {
 _GENERATED = re.compile(r"(?=.*\d)\w[\w/+=.-]{11,}")
 """What looks like a generated key. Another password may be an ordinary word, and occur in a path by chance."""
 _remembered: set[str] = set()
+# What `Path` makes of a URL. With any scheme this would also match `host:/folder` and lists of paths.
+_ONE_SLASH = re.compile(r"(?i)\b(?:https?|s3a?|gc?s|az|abfss?|s?ftp|ssh|smb|hdfs|hf):/(?!/)")
 # Both patterns also match a URL without a secret, or each `://` inside it would start the search anew.
 _LOGIN = r"[^/\s:@]+:(?!\d+/)[^\s,]*"
 _USER = re.compile(rf"(?<=://)(?:({_LOGIN}@|[^/\s]+@)|{_LOGIN}(?=://))")
@@ -77,9 +79,11 @@ def redact(text: str) -> str:
     """Return a text with its secrets masked."""
     for secret in tuple(_remembered):
         text = text.replace(secret, MASK)
-    if "://" in text:
-        text = _USER.sub(lambda found: f"{MASK}@" if found[1] else found[0], text)
-        text = _QUERY.sub(_without_query, text)
+    if ":/" in text:
+        restored = _ONE_SLASH.sub(r"\g<0>/", text)
+        masked = _USER.sub(lambda found: f"{MASK}@" if found[1] else found[0], restored)
+        masked = _QUERY.sub(_without_query, masked)
+        text = text if masked == restored else masked
     if "=" in text:
         text = _PARAMETER.sub(rf"\1{MASK}", text)
     return _HUB_TOKEN.sub(MASK, text) if "hf_" in text else text

@@ -12,7 +12,7 @@ from pathlib import Path
 from prep.core.errors import InputError, InputUnavailable, PrepError
 from prep.core.untrusted import natural_key
 from prep.engine.manifest import SUFFIX, FileEntry, Manifest, manifests_in
-from prep.stores.files import Input, RemoteFile, is_http
+from prep.stores.files import Input, RemoteFile, is_http, without_query
 from prep.stores.retry import RemoteError
 from prep.stores.store import Place, Store, files_at, open_store, split
 
@@ -39,7 +39,7 @@ def folders_below(root: Place, unreadable: Callable[[OSError], None]) -> Iterato
 
 def manifest_paths(root: str | Path) -> Iterator[str]:
     """Yield the paths or URLs of the manifests at any depth below a folder, or the one that `root` names."""
-    if str(root).endswith(SUFFIX) and not os.path.isdir(root):
+    if without_query(str(root)).endswith(SUFFIX) and not os.path.isdir(root):
         yield str(root)
     for store, names in folders_below(root, lambda error: None):
         yield from (store.locate(name) for name in sorted(names) if name.endswith(SUFFIX))

@@ -19,7 +19,7 @@ from typing import Any, Protocol, TypedDict
 from prep.core.errors import InputError
 from prep.core.untrusted import check_nesting, stays_inside
 from prep.migrations.manifests import SCHEMA, migrate
-from prep.stores.files import File, Input
+from prep.stores.files import File, Input, without_query
 from prep.stores.store import FolderStore, Place, Store, open_store, sha256_of, split
 
 WORK = ".prep"
@@ -216,9 +216,10 @@ class Manifest:
     def read(cls, location: str | Path) -> "Manifest":
         """Read the manifest at a path or URL. Raise FileNotFoundError or DamagedManifest."""
         folder, name = split(location)
-        store, stem = open_store(folder), name.removesuffix("json")
+        store, bare = open_store(folder), split(without_query(str(location)))[1]
+        stem = bare.removesuffix("json")
         lists = [store.stat(f"{stem}{key}.jsonl") for key in _LISTS]
-        return _parse(store.location, name, store.read(name), tuple(file and file.input for file in lists))
+        return _parse(store.location, bare, store.read(name), tuple(file and file.input for file in lists))
 
     def _validate(self) -> None:
         """Check what the types cannot say."""

@@ -25,7 +25,7 @@ from prep.inference.model import (
 )
 from prep.inference.payload import StatesSpec
 from prep.stores.files import Input
-from prep.stores.hub import ModelFiles
+from prep.stores.mirror import ModelFiles
 
 log = logging.getLogger(__name__)
 
@@ -66,10 +66,11 @@ def _is_misloaded(folder: Path, files: Sequence[Input]) -> bool:
 
 
 def _load(model: ModelFiles, **options: Any) -> tuple[Any, dict[str, Any]]:
+    source = model.loadable()
     try:
         with _quiet():
             loaded, report = transformers.AutoModel.from_pretrained(
-                model.name, revision=model.commit, use_safetensors=True, output_loading_info=True, **options
+                source, revision=model.commit, use_safetensors=True, output_loading_info=True, **options
             )
     except Exception as error:  # transformers raises many kinds
         raise InputError(f"Cannot load {model.name}: {one_line(error, 500)}") from None

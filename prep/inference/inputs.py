@@ -7,7 +7,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +21,8 @@ from prep.core.errors import InputError, PrepError
 from prep.core.untrusted import printable, some
 from prep.engine.manifest import Manifest
 from prep.inference.model import Architecture
-from prep.stores.hub import HubModel, ModelFiles, Repository
+from prep.stores.hub import HubModel, Repository
+from prep.stores.mirror import ModelFiles, find_model
 from prep.stores.paths import AnyPath
 from prep.text.prose import is_media_name, parsed
 from prep.text.records import CHAT_COLUMNS
@@ -294,6 +295,14 @@ def _maker(made: Manifest) -> ModelFiles | None:
     name = made.settings["model"]
     if commit := next((e.version for e in made.inputs if e.path == Repository("model", name).url), None):
         return ModelFiles(name, commit, [], HubModel(name, commit).folder)
+    if "://" in name:
+        with suppress(PrepError):
+            now, recorded = (
+                find_model(name, "tokenizer_config.json", TOKENIZER, {}),
+                [e.to_json() for e in made.inputs],
+            )
+            return now if all(each.to_json() in recorded for each in now.inputs) else None
+        return None
     folder = Path(name)
     files = [
         e for e in made.inputs if Path(e.path).parent == folder and any(map(Path(e.path).match, TOKENIZER))

@@ -11,7 +11,7 @@ from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import MARKER, Tensor, read_header
 from prep.core.errors import InputError, SettingsError, one_line
 from prep.core.untrusted import some, stays_inside
-from prep.stores.hub import ModelFiles
+from prep.stores.mirror import ModelFiles
 
 WEIGHTS = ("config.json", "*.safetensors")
 DTYPE_CODES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}

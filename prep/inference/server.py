@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from prep.core.errors import InputError, SettingsError
 from prep.core.quantities import parse_count
 from prep.core.settings import Role, key, list_of, number, one_of, positive, text
-from prep.stores.hub import ModelFiles
+from prep.stores.mirror import ModelFiles
 
 if TYPE_CHECKING:
     from prep.core.arrays import Array

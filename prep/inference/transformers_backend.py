@@ -26,7 +26,7 @@ from prep.inference.devices import (
 )
 from prep.inference.inputs import Row
 from prep.inference.payload import FP8, FP8_MAX, MIN_SCALE, SOURCE, Accept, BadPayload, Payload, StatesSpec
-from prep.stores.hub import ModelFiles
+from prep.stores.mirror import ModelFiles
 
 PrefixGroup = list[Row]
 """A row, and then the rows that are prefixes of it. In a causal model they share its states."""

@@ -20,12 +20,11 @@ from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import read_header
 from prep.core.arrays import Array
 from prep.core.errors import InputError, PrepError
-from prep.engine.manifest import WORK, Manifest
-from prep.inference.folder import REQUESTED_ROWS, payload_name, row_of
+from prep.engine.manifest import Manifest
+from prep.inference.folder import STATES, data_names, payload_name, requested_rows, row_of
 from prep.inspection.artifact import file_states, folder_of, state_of
 from prep.inspection.format import Description, Findings, FoundFile, ReadKeys, finite_spans, reading_manifest
 from prep.inspection.tokens import tokenizer_of, vocabulary_size
-from prep.stores.files import RemoteFile
 from prep.stores.paths import AnyPath, file_at, path_at
 
 if TYPE_CHECKING:
@@ -57,12 +56,7 @@ def is_data_file(file: FoundFile) -> bool:
 
 def _data_files(folder: AnyPath) -> list[AnyPath]:
     """List the Arrow files of a folder that holds samples."""
-    from prep.text.files import saved_names
-    from prep.text.source import SourceFile
-
-    state = file_at(folder / STATE)
-    source = SourceFile(state.input, state if isinstance(state, RemoteFile) else None)
-    return [folder / name for name in saved_names(source, has_info=True) or ()]
+    return [folder / name for name in data_names(folder) or ()]
 
 
 def _open(paths: Sequence[AnyPath], rows: float = math.inf) -> "SampleDataset":
@@ -172,10 +166,10 @@ def _batch_faults(
 def describe_states(folder: FoundFile, files: Mapping[str, str | None]) -> Description | None:
     """Describe a folder from its file names, sizes and one header."""
     path = folder.path
-    if _requested_rows(path) is None and all(row_of(name) is None for name in files):
+    if requested_rows(path) is None and all(row_of(name) is None for name in files):
         return None
     rows = _rows_in(path)
-    found = {"kind": "hidden_states", "rows": len(rows), "missing_rows": _missing_rows(path, rows)}
+    found = {"kind": STATES, "rows": len(rows), "missing_rows": _missing_rows(path, rows)}
     if not rows:
         return found
     first = _open_payload(path / payload_name(rows[0]))
@@ -191,7 +185,7 @@ def describe_states(folder: FoundFile, files: Mapping[str, str | None]) -> Descr
 
 
 def describe_unfinished_states(folder: FoundFile) -> Description:
-    unfinished = folder.path.is_dir() and _requested_rows(folder.path) is not None
+    unfinished = folder.path.is_dir() and requested_rows(folder.path) is not None
     return {"missing_rows": _missing_rows(folder.path, _rows_in(folder.path))} if unfinished else {}
 
 
@@ -199,17 +193,9 @@ def _rows_in(folder: AnyPath) -> list[int]:
     return sorted(row for path in folder.iterdir() if (row := row_of(path.name)) is not None)
 
 
-def _requested_rows(folder: AnyPath) -> int | None:
-    """Return how many rows the unfinished job in a folder was asked for, if there is such a job."""
-    try:
-        return int((folder / WORK / "hidden_states" / REQUESTED_ROWS).read_bytes())
-    except (OSError, ValueError):
-        return None
-
-
 def _missing_rows(folder: AnyPath, rows: Sequence[int]) -> int:
     """Count the rows without a file, out of those requested, else all samples, else up to the last file."""
-    wanted = _requested_rows(folder)
+    wanted = requested_rows(folder)
     if wanted is None and (samples := _samples_of(folder, None)):
         with contextlib.suppress(InputError):  # the hidden states can still be described
             wanted = len(_open(_data_files(samples)))
@@ -228,7 +214,7 @@ def _open_payload(path: AnyPath) -> "Payload":
 def _samples_of(folder: AnyPath, manifest: Manifest | None) -> AnyPath | None:
     """Find the samples of some hidden states: at the path in the manifest, or else in the parent folder."""
     named = [path_at(manifest.settings["input"])] if manifest else []
-    inside = manifest is None or manifest.folder.name == "hidden_states"
+    inside = manifest is None or manifest.folder.name == STATES
     places = [*named, folder.parent] if inside else named
     return next((place for place in places if _holds_samples(place)), None)
 

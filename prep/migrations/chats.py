@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from prep.engine.lineage import Correction, all_files, may_be
 from prep.engine.manifest import Manifest, manifests_in
 from prep.stores.files import Input
-from prep.stores.hub import ModelFiles
+from prep.stores.mirror import ModelFiles
 from prep.text.batch import Batch, ReadOptions
 from prep.text.source import SourceFile
 

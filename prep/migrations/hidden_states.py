@@ -9,7 +9,8 @@ from prep.engine.lineage import Correction, all_files, may_be
 from prep.engine.manifest import Manifest
 from prep.inference.folder import arrow_files, samples_manifest
 from prep.inference.model import WEIGHTS, missing_packages, read_config
-from prep.stores.hub import HubModel, ModelFiles, find_model
+from prep.stores.hub import HubModel
+from prep.stores.mirror import ModelFiles, find_model
 
 _KEPT = "; a rerun keeps the files if a few rows agree when computed again, or with trust_files=true"
 

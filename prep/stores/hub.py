@@ -3,12 +3,10 @@
 import contextlib
 import functools
 import glob
-import hashlib
-import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -284,44 +282,6 @@ def _all_files(repository: Repository, commit: str) -> dict[str, RemoteFile]:
         if repository.commit(None, {}) != commit:
             raise
         return repository.files(commit, "", "main")  # some mirrors of the hub list only a branch
-
-
-@dataclass(frozen=True)
-class ModelFiles:
-    """A local or hub model, in the form that transformers and a manifest need."""
-
-    name: str
-    commit: str | None
-    """None for a local model."""
-    inputs: Sequence[Input]
-    folder: Path
-
-    @property
-    def config(self) -> Path:
-        return self.folder / "config.json"
-
-    @property
-    def version(self) -> str:
-        """The commit, or for a local model a hash of the names, sizes and times of its files."""
-        files = [(os.path.basename(each.path), each.bytes, each.mtime_ns) for each in self.inputs]
-        return self.commit or hashlib.sha256(json.dumps(files).encode()).hexdigest()[:40]
-
-
-def find_model(name: str, required: str, patterns: Sequence[str], pins: Mapping[str, str]) -> ModelFiles:
-    """Resolve an absolute path or a hub id to a model that has the file `required`.
-
-    The inputs of a local model are its files that match `patterns`. A cached hub model needs no network.
-    """
-    if not os.path.isabs(name):
-        model = HubModel.with_file(name, required, pins.get(Repository("model", name).url))
-        return ModelFiles(name, model.commit, [model.input], model.folder)
-    folder = Path(name)
-    if not (folder / required).is_file():
-        raise InputUnavailable(
-            f"{folder} is not a model folder: it has no {required}. A hub id is written org/name."
-        )
-    paths = sorted({path for pattern in patterns for path in folder.glob(pattern)})
-    return ModelFiles(name, None, [Input.of_file(path, "model") for path in paths], folder)
 
 
 def resolve_hub_url(url: str, pins: Mapping[str, str]) -> Input:

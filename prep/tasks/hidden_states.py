@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from prep.core.errors import InputError, SettingsError
@@ -32,6 +31,7 @@ from prep.engine.phases import Map, Plan
 from prep.engine.stage import Stage
 from prep.inference.folder import (
     REQUESTED_ROWS,
+    STATES,
     arrow_files,
     payload_name,
     samples_manifest,
@@ -44,7 +44,8 @@ from prep.inference.model import DTYPE_CODES, WEIGHTS, Architecture, check_model
 from prep.inference.server import BackendSettings, NeededServer, backend_warnings
 from prep.inspection.format import Inspection, Keys
 from prep.migrations.hidden_states import CORRECTIONS
-from prep.stores.hub import find_model
+from prep.stores.mirror import find_model
+from prep.stores.paths import path_at
 from prep.stores.store import write_atomic
 from prep.tasks.task import Task
 
@@ -97,7 +98,7 @@ class HiddenStatesSettings:
 
     def as_in(self, manifest: Manifest) -> "HiddenStatesSettings":
         """Fill in the defaults from an old manifest, whose last layer gives the block count without the model."""
-        samples = samples_manifest(Path(self.input)) if self.input else None
+        samples = samples_manifest(path_at(self.input)) if self.input else None
         try:
             layers = Architecture(manifest.identity["layers"][-1], 0, None, None).layers(self.layers)
             return replace(self, model=self.model or (samples or manifest).settings["model"], layers=layers)
@@ -120,12 +121,13 @@ def plan(settings: HiddenStatesSettings, job: Job) -> Plan:
     from prep.inference.payload import StatesSpec
     from prep.inference.state_writer import StateWriter
 
-    (paths, inputs), made = arrow_files(Path(settings.input)), samples_manifest(Path(settings.input))
+    folder = path_at(settings.input)
+    (paths, inputs), made = arrow_files(folder), samples_manifest(folder)
     model = find_model(_model_name(settings, made), "config.json", WEIGHTS, pinned_commits(job.out))
     architecture, samples = Architecture.of(model.config, settings.trust_remote_code), SampleDataset(paths)
     check_model_files(model)
     if not (count := min(settings.max_samples or len(samples), len(samples))):
-        raise InputError(f"{settings.input} has no rows.")
+        raise InputError(f"{folder} has no rows.")
     layers, lengths = architecture.layers(settings.layers), samples.lengths[:count]
     spec = StatesSpec(
         model.name, model.version, layers, architecture.hidden_size, DTYPE_CODES[settings.dtype], settings.fp8
@@ -194,7 +196,7 @@ def plan(settings: HiddenStatesSettings, job: Job) -> Plan:
         list(map(payload_name, range(count))),
     )
     target = _Target(
-        "hidden_states", requested, [*inputs, *model.inputs], names, size=size, additive=True, adopts=True
+        STATES, requested, [*inputs, *model.inputs], names, size=size, additive=True, adopts=True
     )
     return Plan(
         [target],
@@ -234,6 +236,6 @@ TASK = Task(
     sections=states_sections,
     warnings=states_warnings,
     corrections=CORRECTIONS,
-    default_out=lambda settings: settings.input and os.path.join(settings.input, "hidden_states"),
+    default_out=lambda settings: settings.input and os.path.join(settings.input, STATES),
     inspection=Inspection(rebuild_keys=_rebuild_keys),
 )

@@ -20,6 +20,8 @@ from prep.core.secrets import redact
 from prep.core.settings import is_hub_id, key, location, text
 from prep.stores.files import Input
 from prep.stores.hub import HubModel, NotOnHub, cached_file
+from prep.stores.mirror import mirror
+from prep.stores.paths import AnyPath, file_at, find_file, location_of, path_at
 from prep.stores.store import sha256_of
 from prep.tokenizers.tokenizer import (
     GPT2_REPO,
@@ -99,15 +101,13 @@ _ENCODINGS = re.compile(r"gpt2|\w+k_(base|edit|harmony)")
 
 
 def tokenizer_name(name: str) -> str:
-    """Make a path absolute, and keep an encoding or hub id as it is. A folder named gpt2 must be `./gpt2`."""
+    """Make a path absolute, and keep an encoding, a hub id or a URL. A folder named gpt2 must be `./gpt2`."""
     if _ENCODINGS.fullmatch(name):
         return name
     named = is_hub_id(name.partition("@")[0]) or re.fullmatch(r"\w[\w.-]*", name)
     if named and not os.path.lexists(name) and not name.endswith((".json", ".model")):
         return name
-    if "://" in name:
-        raise SettingsError("a tokenizer is not read from a URL. Give its hub id, or download it")
-    return location(name)
+    return location_of(path_at(location(name)))
 
 
 def find_tokenizer(name: str, eos: str | None = None, bos: str | None = None) -> FoundTokenizer:
@@ -117,7 +117,7 @@ def find_tokenizer(name: str, eos: str | None = None, bos: str | None = None) ->
     By default they are its end of text, and the BOS that it would add.
     """
     name = tokenizer_name(name)
-    found = _describe(name)
+    found, name = _describe(name), redact(name)
     end_of_text = found.end_of_text or (lambda: found.eos)
     last = end_of_text() if eos is None else _token("eos", eos, name, found)
     first, added = _bos(bos, name, found), next(iter(found.prefix), None)
@@ -163,8 +163,8 @@ def _loaded(found: _Description) -> Tokenizer:
 
 
 def _describe(name: str) -> _Description:
-    if os.path.isabs(name):
-        return _on_disk(Path(name))
+    if os.path.isabs(name) or "://" in name:
+        return _in_folder(path_at(name))
     repo, _, revision = name.partition("@")
     return _on_hub(repo, revision or None) if "/" in repo else _find_encoding(name)
 
@@ -242,6 +242,7 @@ def _load(encoding: Any) -> Tokenizer:
 
 _NAME = "tokenizer.json"
 _CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json")
+_TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _CONVERT = (
     "prep reads no slow or sentencepiece tokenizer. transformers converts one, for tokenizer.name=FOLDER:\n"
     "  AutoTokenizer.from_pretrained({!r}).save_pretrained('FOLDER')"
@@ -261,16 +262,19 @@ def _on_hub(repo: str, revision: str | None) -> _Description:
     return _read(model.file(_NAME), repo, model.optional_file)
 
 
-def _on_disk(given: Path) -> _Description:
-    if not given.exists():
-        raise InputUnavailable(f"There is no tokenizer at {given}. Give a folder or a {_NAME}.")
-    path = given / _NAME if given.is_dir() else given
+def _in_folder(given: AnyPath) -> _Description:
+    # A web server does not say what is a folder.
+    is_folder = given.is_dir() if isinstance(given, Path) else not given.is_file()
+    path = given / _NAME if is_folder else given
     if not path.exists() or path.suffix == ".model":
-        folder = str(path.parent)
-        raise InputError(f"{given} is not and has no {_NAME}.\n{_CONVERT.format(folder)}")
-    if path.name != _NAME:  # the files beside it may be another tokenizer's
-        return _read(path, str(path), lambda _: None)
-    return _read(path, str(path.parent), lambda name: p if (p := path.with_name(name)).exists() else None)
+        if not given.exists():
+            raise InputUnavailable(f"There is no tokenizer at {given}. Give a folder or a {_NAME}.")
+        raise InputError(f"{given} is not and has no {_NAME}.\n{_CONVERT.format(str(path.parent))}")
+    # The files beside one of another name may be another tokenizer's.
+    loadable, others = (path.parent, (*_CONFIGS, *_TEMPLATES)) if path.name == _NAME else (path, ())
+    beside = {name: file for name in others if (file := find_file(path.with_name(name)))}
+    local = path if isinstance(path, Path) else mirror(beside | {_NAME: file_at(path)}) / _NAME
+    return _read(local, str(loadable), lambda name: local.with_name(name) if name in beside else None)
 
 
 @loading()
@@ -306,7 +310,7 @@ def _read(path: Path, loadable: str, beside: Callable[[str], Path | None]) -> _D
         return [number for number in numbers if isinstance(number, int) and 0 <= number < size]
 
     def in_template(token: str) -> bool:
-        files = filter(None, map(beside, ("chat_template.jinja", "chat_template.json")))
+        files = filter(None, map(beside, _TEMPLATES))
         own = config(_CONFIGS[0]).get("chat_template")
         template = str(own or "".join(each.read_text("utf-8", "replace") for each in files))
         return token in template or "eos_token" in template
