@@ -312,7 +312,7 @@ def _explain_hub_error(error: BaseException, kind: str, name: str) -> str:
     from huggingface_hub import errors
 
     # `datasets` re-raises the hub's errors under its own types.
-    if any(isinstance(each, errors.GatedRepoError) for each in (error, error.__cause__)):
+    if any(isinstance(each, errors.GatedRepoError) for each in (error, error.__context__)):
         page = f"https://huggingface.co/{'' if kind == 'model' else kind + 's/'}{name}"
         return f"it is gated. Ask for access at {page}. Accept its terms there, then {_LOG_IN}"
     if isinstance(error, errors.HFValidationError):

@@ -331,7 +331,7 @@ def _datatrove_warnings(manifest: Manifest, tokenizer: TokenizerRecord) -> Itera
     problem = (
         f"nanotron loads the tokenizer that .ds.metadata names with transformers, which cannot load {name}."
     )
-    if os.path.isabs(name) and name.endswith(".json"):
+    if "://" in name or (os.path.isabs(name) and name.endswith(".json")):
         yield f"{problem} Save it in a folder as tokenizer.json, and give that folder as tokenizer.name."
     elif "/" not in name and not os.path.isabs(name):
         command = shlex.join([sys.executable, "-m", "prep.tokens.encoding.export", name])
