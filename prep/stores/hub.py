@@ -311,8 +311,8 @@ def _explain_hub_error(error: BaseException, kind: str, name: str) -> str:
     """Return the cause and the remedy for an error about the repository `name`, a model or a dataset."""
     from huggingface_hub import errors
 
-    # `datasets` re-raises the hub's errors under its own types.
-    if any(isinstance(each, errors.GatedRepoError) for each in (error, error.__context__)):
+    # `datasets` raises one type for a gated and a missing dataset, and drops the cause.
+    if isinstance(error, errors.GatedRepoError) or "gated dataset" in str(error):
         page = f"https://huggingface.co/{'' if kind == 'model' else kind + 's/'}{name}"
         return f"it is gated. Ask for access at {page}. Accept its terms there, then {_LOG_IN}"
     if isinstance(error, errors.HFValidationError):
