@@ -151,6 +151,6 @@ def test_the_shards_of_an_index_on_a_web_server_are_merged():
 
 def test_a_url_that_went_through_path_is_masked():
     assert redact(str(Path("http://me:HUSH@host/a?sig=HUSH"))) == "http://***@host/a?***"
-    assert redact(str(Path("/work", "s3://me:HUSH@bucket/a"))) == "/work/s3://***@bucket/a"
-    for harmless in "/work/s3:/bucket/a", "/usr/bin:/bin:/home/me@lab", "me@host:/a@b":
+    assert redact(str(Path("/data", "s3://me:HUSH@bucket/a"))) == "/data/s3://***@bucket/a"
+    for harmless in "/data/s3:/bucket/a", "/usr/bin:/bin:/home/me@lab", "me@host:/a@b":
         assert redact(harmless) == harmless
