@@ -81,6 +81,11 @@ class Stage:
         self._checks.forget_failures()
         self.catch_up()
 
+    def replace_previous(self, previous: Manifest) -> None:
+        """Take the finished artifact's files from another reading of its manifest, where no journal has them."""
+        self.previous, newer = previous, self._checked.union(self._file_names)
+        self._files |= {entry.path: (entry, None) for entry in previous.files if entry.path not in newer}
+
     def catch_up(self) -> None:
         """Read the journals' new records."""
         with self._reading_journals:

@@ -267,7 +267,7 @@ class Adoption:
         if not defects or any(defect.certain for defect in defects):
             return
         doubtful = [entry.path for entry in distrusted.files if not stage.finished(entry.path)]
-        stage.previous = Manifest.read(distrusted.path)
+        stage.replace_previous(Manifest.read(distrusted.path))
         stage.refresh()
         if self.trust_files or not (difference := self.compare_finished(doubtful, doubtful=True)):
             why = "trust_files is set" if self.trust_files else "the rows that were computed again agree"
@@ -275,7 +275,7 @@ class Adoption:
         elif stage.job.force:
             for name in doubtful:
                 stage.discard(name)
-            stage.previous = distrusted
+            stage.replace_previous(distrusted)
             stage.refresh()
         else:
             raise ConflictError(

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from joblib.externals.loky import get_reusable_executor
 
 from tests.corpora import contents, texts, write_jsonl
 from tests.stores.conftest import bucket, s3  # noqa: F401
@@ -37,6 +38,7 @@ def download(s3, bucket, prefix):
 
 @pytest.mark.parametrize("keys", ["", "-m layout.world_size=2", "hydra/launcher=joblib"])
 def test_a_pipeline_writes_the_same_bytes_to_a_url_and_is_reused_on_another_machine(run, s3, bucket, keys):
+    get_reusable_executor().shutdown()  # workers of an earlier test would lack this server's address
     run(f"{PIPELINE} out=local")
     assert "3 built, 1 answered" in run(f"{PIPELINE} out=s3://{bucket}/run/ {keys}")
     assert contents(download(s3, bucket, "run")) == contents("local")
