@@ -184,11 +184,16 @@ def positive(value: Any) -> int:
     return count
 
 
-def number(value: Any) -> float:
+def float_or_nan(value: Any) -> float:
+    """Read a number, and leave it to the caller's check of its range to refuse anything else."""
     try:
-        result = float(text(value))
+        return float(text(value))
     except ValueError:
-        result = math.nan
+        return math.nan
+
+
+def number(value: Any) -> float:
+    result = float_or_nan(value)
     if not 0 <= result < math.inf:
         raise SettingsError("expected a number that is not negative")
     return result

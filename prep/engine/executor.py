@@ -6,7 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from prep.core.errors import OutputError
 from prep.core.progress import Progress
@@ -21,9 +21,6 @@ from prep.engine.phases import Feed, Fold, Map, Outcome, Phase, Unit
 from prep.engine.stage import Stage
 from prep.engine.stream import PLACES, write_places
 
-if TYPE_CHECKING:
-    from prep.engine.feed import PartFeed
-
 T = TypeVar("T")
 _ALONE = Layout()
 
@@ -33,7 +30,9 @@ def complete(phase: Phase, stage: Stage, stages: Sequence[Stage]) -> None:
     if isinstance(phase, Map):
         run_remaining(stage, phase)
         return
-    outcomes = folded(phase, stages) or consume(phase, stages, _own_feed(stage, phase))
+    from prep.engine.feed import PartFeed  # it needs numpy
+
+    outcomes = folded(phase, stages) or consume(phase, stages, PartFeed(stage, phase))
     for (each, writing), outcome in zip(writing_maps(outcomes, stages), outcomes, strict=True):
         written = iter(_collect(each, writing, run_rank_share(each, writing))[0])
         each.unit_files += [next(written) if e.path.startswith(PLACES) else e for e in outcome.files]
@@ -163,12 +162,6 @@ def consume(fold: Fold[Any, Any], stages: Sequence[Stage], feed: Feed) -> list[O
         record = _record(stage, _fold_key(fold, stage), each.files, each.stats, _earlier_parts(stage))
         outcomes.append(Outcome(each.files, record["result"]))
     return outcomes
-
-
-def _own_feed(stage: Stage, fold: Fold[Any, Any]) -> "PartFeed":
-    from prep.engine.feed import PartFeed  # it needs numpy
-
-    return PartFeed(stage, fold)
 
 
 def _fold_key(fold: Fold[Any, Any], stage: Stage) -> str:

@@ -36,6 +36,7 @@ from prep.core.secrets import redact
 from prep.core.settings import (
     Role,
     flag,
+    float_or_nan,
     key,
     list_of,
     location_or_hub,
@@ -78,10 +79,7 @@ def _group_size(value: Any) -> int:
 
 
 def _signed_number(value: Any) -> float:
-    try:
-        result = float(text(value))
-    except ValueError:
-        result = math.nan
+    result = float_or_nan(value)
     if not math.isfinite(result):
         raise SettingsError("expected a number")
     return result
