@@ -197,7 +197,8 @@ class ChatEncoder:
 
     `train_on` is `assistant`, `last` or `all`. `per_turn` gives the samples of a draft model: one for each reply,
     trained to the end of what the template writes, and no EOS after plain text. With it, a reply of a long chat
-    that begins past `max_length` tokens may be returned as a sample without tokens.
+    that begins past `max_length` tokens may be returned as a sample without tokens. `eos_after_text` is
+    false for plain text that is only read, not trained on.
     """
 
     def __init__(
@@ -206,6 +207,7 @@ class ChatEncoder:
         *,
         train_on: str = "assistant",
         per_turn: bool = False,
+        eos_after_text: bool = True,
         trust_remote_code: bool = False,
         expected_bytes: int | None = None,
         max_length: int | None = None,
@@ -213,6 +215,7 @@ class ChatEncoder:
         template, files = model.template_text(), read_tokenizer(model.files, trust_remote_code)
         self._name, self._train_on = model.files.name, train_on
         self._per_turn, self._max_length = per_turn, max_length
+        self._eos_after_text = eos_after_text and not per_turn
         self._vocabulary = vocabulary = SpanTokenizer(files, self._name, expected_bytes or 0)
         self.vocab_size = vocabulary.size
         named = {name: vocabulary.id_of(token) for name, token in files.named.items()}
@@ -389,7 +392,7 @@ class ChatEncoder:
         for own in map(ids.row, range(len(texts))):
             has_bos = own[: len(vocabulary.leading)].tolist() == vocabulary.leading
             leading, trailing = [] if has_bos else vocabulary.leading, vocabulary.trailing
-            if not self._per_turn and not {*own[-1:].tolist(), *trailing} & {*self.stop_ids}:
+            if self._eos_after_text and not {*own[-1:].tolist(), *trailing} & {*self.stop_ids}:
                 trailing = [*trailing, self.eos_id]
             whole = np.concatenate([np.asarray(part, np.uint32) for part in (leading, own, trailing)])
             samples.append(Sample(whole, np.ones(len(whole), bool)))

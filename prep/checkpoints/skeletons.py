@@ -164,7 +164,7 @@ def built_by_transformers(config: Config) -> "Loaded | None":
 def _built(text: str) -> "Loaded | None":
     config = json.loads(text)
     try:
-        with _quietly():
+        with quietly():
             return Loaded(config, class_of(config) or classes_for(config)[0])
     except Exception as error:  # a newer class, a missing library, or a broken installation
         log.debug("transformers cannot build %s: %r", config.get("model_type"), error)
@@ -172,7 +172,7 @@ def _built(text: str) -> "Loaded | None":
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Keep transformers' reports on missing weights, and its progress bars, off the terminal."""
     theirs = importlib.import_module("transformers.utils.logging")
     level, bars = theirs.get_verbosity(), theirs.is_progress_bar_enabled()
@@ -213,15 +213,15 @@ class Loaded(Skeleton):
 
         self._config, self._name = config, name
         with torch.device("meta"):
-            self._model = getattr(transformers, name)._from_config(_config_object(config, name))
-        self._state, ties = self._model.state_dict(), dict[str, list[str]]()
-        for target, source in self._model.get_expanded_tied_weights_keys(all_submodels=True).items():
+            self.model = getattr(transformers, name)._from_config(_config_object(config, name))
+        self._state, ties = self.model.state_dict(), dict[str, list[str]]()
+        for target, source in self.model.get_expanded_tied_weights_keys(all_submodels=True).items():
             group = next((each for each in ties.values() if source in each), None)
             (group or ties.setdefault(source, [source])).append(target)
         shapes = {key: tuple(tensor.shape) for key, tensor in self._state.items() if torch.is_tensor(tensor)}
         super().__init__(f"transformers' {name}", shapes, list(ties.values()))
-        self.trunk = f"{self._model.base_model_prefix}."
-        steps = get_model_conversion_mapping(self._model)
+        self.trunk = f"{self.model.base_model_prefix}."
+        steps = get_model_conversion_mapping(self.model)
         self._steps: list[Any] = [
             [each for each in steps if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
         ]
@@ -269,17 +269,17 @@ class Loaded(Skeleton):
 
     def is_transposed(self, name: str) -> bool:
         """Tell whether a stack of experts is marked as having a row for each input."""
-        return bool(getattr(self._model.get_submodule(name.rpartition(".")[0]), "is_transposed", False))
+        return bool(getattr(self.model.get_submodule(name.rpartition(".")[0]), "is_transposed", False))
 
     def can_untie(self) -> bool:
         """T5 and its relatives take the setting to say whether to scale their output."""
-        with _quietly():
+        with quietly():
             configs = [
                 _config_object(with_settings(self._config, {TIE: tied}), self._name) for tied in (True, False)
             ]
         tied, untied = (set(each.to_json_string(use_diff=False).splitlines()) for each in configs)
         alone = tied != untied and all(TIE in line for line in tied ^ untied)
-        return alone and TIE not in inspect.getsource(type(self._model).forward)
+        return alone and TIE not in inspect.getsource(type(self.model).forward)
 
     def compare(self, shapes: Shapes) -> Misfit:
         import torch
@@ -287,9 +287,9 @@ class Loaded(Skeleton):
         state = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
         keys = {"device_map": "meta", "ignore_mismatched_sizes": True, "use_kernels": False}
         try:
-            with _quietly():
+            with quietly():
                 config = _config_object(self._config, self._name)
-                _, found = type(self._model).from_pretrained(
+                _, found = type(self.model).from_pretrained(
                     None, config=config, state_dict=state, output_loading_info=True, **keys
                 )
         except Exception as error:  # as when some of the experts to stack are missing

@@ -1,0 +1,45 @@
+"""A model as the runner takes it: transformers' config and names, and a way to read each weight's values."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from prep.checkpoints.architectures import Config, Shapes
+from prep.core.arrays import Array
+from prep.quant.weights import Weight
+
+_VALUES_AT_ONCE = 1 << 18
+"""Keeps the temporary arrays of decoding in the cache."""
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    shown: str
+    config: Config
+    shapes: Shapes = field(repr=False)
+    read: Callable[[str], Array] = field(repr=False)
+    """Returns a new array of a weight's values, dequantised and with any adapters merged. Floats are float32."""
+
+    @classmethod
+    def of(cls, shown: str, config: Config, weights: Sequence[Weight]) -> "StoredModel":
+        """Take the weights that `convert` would write."""
+        named: Mapping[str, Weight] = {weight.name: weight for weight in weights}
+        shapes = {name: weight.shape for name, weight in named.items()}
+        return cls(shown, config, shapes, lambda name: values_of(named[name]))
+
+
+def values_of(weight: Weight) -> Array:
+    import numpy as np
+
+    from prep.checkpoints.header import BITS
+    from prep.quant.decoding import Rows
+
+    if not weight.floating:
+        kind = "?" if weight.dtype == "BOOL" else f"<{weight.dtype[0].lower()}{BITS[weight.dtype] // 8}"
+        return np.frombuffer(weight.tensor.read(), kind).reshape(weight.shape).copy()
+    rows = Rows(weight)
+    values, step = np.empty((rows.count, rows.width), np.float32), max(1, _VALUES_AT_ONCE // rows.width)
+    with np.errstate(all="ignore"):
+        for start in range(0, rows.count, step):
+            stop = min(start + step, rows.count)
+            rows.decode(rows.raw(start, stop), start, values[start:stop])
+    return values.reshape(weight.shape)

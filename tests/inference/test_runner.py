@@ -1,0 +1,77 @@
+"""The runner gives the logits of plain transformers, with one block in memory."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from prep.checkpoints.model import open_model
+from prep.core.errors import InputError
+from prep.inference.runner import Runner
+from prep.inference.stored import StoredModel
+from prep.quant.accounting import weights_of
+
+SIZES = {
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+}
+WINDOW = {"head_dim": 8, "sliding_window": 4}
+FAMILIES = {
+    "llama": {"tie_word_embeddings": True},
+    "gemma2": WINDOW | {"final_logit_softcapping": 2.0},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gpt2": {},
+}
+MORE_FAMILIES = {
+    "gemma3_text": WINDOW | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    "mixtral": {"num_local_experts": 4},
+    "phi3": {},
+    "cohere": {},
+    "gpt_neox": {},
+    "bloom": {},
+    "opt": {"ffn_dim": 64, "word_embed_proj_dim": 16},
+    "gpt_oss": WINDOW | {"num_local_experts": 4},
+    "mamba": {},
+}
+
+
+def saved(folder, family, **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SIZES | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(folder)
+    checkpoint = open_model(str(folder)).only
+    return model, StoredModel.of("the model", checkpoint.read_config(), weights_of(checkpoint))
+
+
+@pytest.mark.parametrize(
+    "family", [*FAMILIES, *(pytest.param(each, marks=pytest.mark.slow) for each in MORE_FAMILIES)]
+)
+def test_blocks_run_one_at_a_time_give_the_logits_of_transformers(tmp_path, family):
+    model, stored = saved(tmp_path, family, **(FAMILIES | MORE_FAMILIES)[family])
+    runner, ids = Runner(stored), np.random.default_rng(0).integers(1, 96, (2, 12))
+    hidden, arguments = runner.embed(list(ids))
+    for number in range(3):
+        with runner.loaded(number):
+            held = [not any(each.is_meta for each in block.parameters()) for block in runner.blocks]
+            assert held == [each == number for each in range(3)]
+            hidden = runner.run(number, hidden, arguments)
+    with torch.no_grad():
+        expected = model(torch.from_numpy(ids)).logits
+    torch.testing.assert_close(runner.logits(hidden), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(runner.logits(hidden[:1, 5:9]), expected[:1, 5:9], atol=1e-4, rtol=1e-4)
+
+
+def test_weights_that_do_not_fit_the_config_are_refused(tmp_path):
+    _, stored = saved(tmp_path, "llama")
+    for blocks, cause in (2, "would be ignored"), (4, "would be random"):
+        with pytest.raises(InputError, match=cause):
+            Runner(
+                StoredModel("m", {**stored.config, "num_hidden_layers": blocks}, stored.shapes, stored.read)
+            )
