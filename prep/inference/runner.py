@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate import init_empty_weights
+from accelerate import init_empty_weights  # type: ignore[import-untyped]
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
@@ -184,7 +184,7 @@ class Runner:
         config = LoadStateDictConfig(
             device_map={"": self.device},
             dtype=self._dtype,
-            weight_mapping=get_model_conversion_mapping(self.model),
+            weight_mapping=get_model_conversion_mapping(self.model),  # type: ignore[arg-type]
         )
         with quietly():
             convert_and_load_state_dict_in_model(self.model, state, config)
