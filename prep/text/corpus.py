@@ -3,10 +3,12 @@
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
+from prep.core.processes import Pool
 from prep.core.untrusted import printable
 from prep.engine.manifest import digest, portable
 from prep.engine.phases import Demand, OrderedUnit, Position
@@ -26,6 +28,7 @@ Rows = list[tuple[int, Batch | LongText]]
 
 _PACK_BYTES = 4 << 20
 _PACK_FILES = 1024
+_pool = ContextVar[Pool[None] | None]("pool", default=None)
 
 
 class RowPosition(NamedTuple):
@@ -44,15 +47,23 @@ def read_units(
 ) -> Generator[tuple[Position, R], None, None]:
     """The `Schedule` of a corpus. It prefetches remote units, and cancels their requests when it is closed."""
     scope = Scope()
+    # Work that holds the GIL in this process would stall the threads that feed the others.
+    pool = Pool(type(None), workers, in_process=False) if workers > 1 else None
+
+    @contextmanager
+    def reading() -> Iterator[None]:
+        _pool.set(pool)  # the thread is the schedule's own
+        with scope.entered():
+            yield
 
     def run(read: Callable[[], C], after: Position) -> tuple[Position, R]:
-        with scope.entered():
+        with reading():
             return after, work(read())
 
     def tasks_of(unit: OrderedUnit[C]) -> Iterator[Callable[[], tuple[Position, R] | None]]:
         batches = unit.batches()
         for count in itertools.count(1):
-            with scope.entered():
+            with reading():
                 if (read := next(batches, None)) is None:
                     break
             yield functools.partial(run, read, unit.after(count).position)
@@ -76,6 +87,14 @@ def read_units(
         results.close()
         if window:
             window.join()
+        if pool:
+            pool.close()
+
+
+def in_process_pool(function: Callable[[C], R], argument: C) -> R:
+    """Return `function(argument)` for a reader that holds the GIL. With several workers, a child runs it."""
+    pool = _pool.get()
+    return pool.call(lambda _, argument: function(argument), argument) if pool else function(argument)
 
 
 class Corpus:

@@ -77,6 +77,11 @@ class DatasetFiles:
     skipped: list[str] = field(default_factory=list)
     linked: list[str] = field(default_factory=list)
 
+    @property
+    def libraries(self) -> list[str]:
+        """List the distributions whose versions shape the files' text."""
+        return sorted({name for file in self.files if file.format for name in file.format.libraries})
+
     def stats(self, choice: "SourceChoice | None") -> dict[str, SourceStats]:
         """Return the manifest's record of what was chosen and what was left out."""
         record: SourceStats = {"hubs": self.hubs}

@@ -22,6 +22,8 @@ class TextFormat:
     """Whether to prefetch the end of a remote file."""
     hub_builder: str | None = None
     """The builder of `datasets` that gives the same rows, so that prep can read its files directly."""
+    libraries: tuple[str, ...] = ()
+    """The distributions whose versions shape the text."""
 
 
 FORMATS = {
@@ -33,11 +35,7 @@ FORMATS = {
     ),
     "tar": TextFormat("a tar archive", magic=Signature.TAR.pattern, remedy="unpack it and name the folder"),
     "pdf": TextFormat("a PDF", magic=Signature.PDF.pattern, remedy="extract its text first"),
-    "warc": TextFormat(
-        "an archive of web pages (WARC, WET or ARC), which prep does not read",
-        magic=rb"\s*(WARC/\d+\.\d+\r?\n|filedesc://)",
-        remedy="extract the pages' text to parquet or JSON Lines",
-    ),
+    "arc": TextFormat("an ARC archive of web pages", magic=rb"\s*filedesc://", remedy="convert it to WARC"),
     "parquet": TextFormat(
         "parquet",
         "prep.text.readers.tables:parquet_units",
@@ -67,6 +65,20 @@ FORMATS = {
         ("txt", "text", "md", "markdown", "rst"),
         has_columns=False,
         hub_builder="text",
+    ),
+    "warc": TextFormat(
+        "WARC",
+        "prep.text.readers.crawls:warc_units",
+        ("warc", "wet"),
+        rb"\s*WARC/\d+\.\d+\r?\n",
+        libraries=("fastwarc", "resiliparse"),
+    ),
+    "html": TextFormat(
+        "HTML",
+        "prep.text.readers.crawls:html_units",
+        ("html", "htm", "xhtml"),
+        has_columns=False,
+        libraries=("resiliparse",),
     ),
 }
 _BY_SUFFIX = {suffix: each for each in FORMATS.values() for suffix in each.suffixes}

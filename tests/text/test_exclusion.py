@@ -133,7 +133,7 @@ def test_a_saved_dataset_is_read_by_its_state_and_its_splits_must_be_chosen(data
     assert found(f"{data}/train") == found(data, exclude="unsupervised") == ["train/b.arrow", "train/a.arrow"]
 
 
-@pytest.mark.parametrize("name", ["b.part", "b", "sub/b.pdf", "b.warc.gz", "b.jsonl.bak", "b.png", "b.py"])
+@pytest.mark.parametrize("name", ["b.part", "b", "sub/b.pdf", "b.arc.gz", "b.jsonl.bak", "b.png", "b.py"])
 def test_a_file_of_unknown_type_is_refused_until_it_is_excluded_or_named(data, name):
     make(f"a.jsonl {name}")
     for path in data, f"{data}/*":

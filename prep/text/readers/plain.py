@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -27,6 +27,7 @@ from prep.text.batch import (
 from prep.text.formats import is_code, is_markup
 from prep.text.readers import framing
 from prep.text.readers.framing import ByteCounter, Content, unix_lines
+from prep.text.source import SourceFile
 
 LONG_TEXT = 16 << 20
 
@@ -36,11 +37,7 @@ _TO_LAST_END_OF_TEXT = re.compile(rb".*\n<\|endoftext\|>[ \t\r]*\n", re.DOTALL)
 
 
 def plain_units(content: Content, options: ReadOptions) -> list[FileUnit]:
-    if options.where:
-        raise options.where.error("plain text has no columns")
-
-    def with_columns(batch: Batch) -> Batch:
-        return replace(batch, columns=pa.table({"text": batch.texts})) if options.all_columns else batch
+    with_columns = file_columns(content.file, options)
 
     def decode(data: bytes, source_bytes: int) -> Batch:
         return with_columns(_decode(data, source_bytes, paragraphs=options.document == "paragraph"))
@@ -59,6 +56,17 @@ def plain_units(content: Content, options: ReadOptions) -> list[FileUnit]:
     # The head is dropped and read again, so that memory does not grow with many small files.
     content = replace(content, head=b"")
     return [catching_unit(lambda: [whole], content.file.size)]
+
+
+def file_columns(file: SourceFile, options: ReadOptions) -> Callable[[Batch], Batch]:
+    """Return the function that gives its columns to a batch from a file that has none of its own."""
+    if options.where:
+        raise options.where.error("plain text has no columns")
+
+    def with_columns(batch: Batch) -> Batch:
+        return replace(batch, columns=pa.table({"text": batch.texts})) if options.all_columns else batch
+
+    return with_columns
 
 
 def has_delimiters(content: Content) -> bool:

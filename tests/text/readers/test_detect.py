@@ -125,11 +125,10 @@ def test_a_long_text_streams_whole_characters(tmp_path, monkeypatch):
 WET = b"WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: 5\r\n\r\nHello\r\n\r\n" * 2
 
 
-@pytest.mark.parametrize("document", ["file", "line"])
 @pytest.mark.parametrize("name", ["a.warc", "a.warc.wet.gz", "a.txt", "a.jsonl", "a.csv.gz", "crawl"])
-def test_an_archive_of_pages_is_refused_whatever_its_name(tmp_path, name, document):
+def test_an_archive_of_pages_is_read_whatever_its_name(tmp_path, name):
     content = gzip.compress(WET) if name.endswith(".gz") else WET
-    assert "archive of web pages" in cause(tmp_path / name, content, document=document)
+    assert texts_of(tmp_path / name, content) == ["Hello", "Hello"]
 
 
 @pytest.mark.parametrize(
@@ -161,7 +160,7 @@ def test_a_collection_is_not_one_document(tmp_path, name, content, words):
         ("a.txt", "A text that quotes <|endoftext|> in a line.\n"),
         ("a.md", "```\n<|endoftext|>\n```\n"),
         ("pom.xml", '<?xml version="1.0"?>\n<project><name>a</name></project>'),
-        ("a.html", "<!DOCTYPE html><html><body><article>a</article><article>b</article></body></html>"),
+        ("a.vue", "<!DOCTYPE html><html><body><article>a</article><article>b</article></body></html>"),
         ("a.py", 'text, size = "a", 1\n'),
         ("a.js", '["a", "b"].forEach(print)\n'),
     ],

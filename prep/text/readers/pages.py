@@ -1,0 +1,173 @@
+"""Turns WARC records and HTML into text, through FastWARC and Resiliparse.
+
+Both hold the GIL, so this runs in child processes. It imports little, so that they start quickly.
+"""
+
+import codecs
+import io
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from prep.core.errors import PrepError, one_line
+
+try:
+    from fastwarc.warc import WarcRecord, WarcRecordType
+    from resiliparse.extract.html2text import extract_plain_text
+    from resiliparse.parse.encoding import bytes_to_str, detect_encoding, detect_mime, map_encoding_to_html5
+except ImportError:
+    raise PrepError(
+        "Reading WARC, WET and HTML files needs FastWARC and Resiliparse. "
+        "Run `make setup` in a checkout, or pip install '/path/to/prep[crawl]'."
+    ) from None
+
+PAGE_LIMIT = 16 << 20
+DEPTH_LIMIT = 4096
+"""The parser's time grows with the square of the depth: a megabyte of `<div>` would take ten minutes."""
+
+_TOO_LARGE = f"the page is larger than {PAGE_LIMIT >> 20} MiB"
+_HTML_TYPES = ("text/html", "application/xhtml+xml")
+_NESTING_TAG = re.compile(
+    rb"<(\\?/|)(div|font|center|blockquote|[uod]l|table|section|article|aside|nav|main|pre|fieldset)[\s>]",
+    re.IGNORECASE,
+)
+_MARKUP = re.compile(rb"(\xef\xbb\xbf)?\s*<")
+_BINARY = re.compile(rb"%PDF-|\x1f\x8b|\xff\xd8\xff|\x89PNG|GIF8[79]a|PK\x03\x04")
+_UTF16_MARKS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+
+
+class Page(NamedTuple):
+    text: bytes = b""
+    """Valid UTF-8."""
+    url: str | None = None
+    date: str | None = None
+    fault: str | None = None
+    """Why it is a bad row."""
+
+
+class _BadPage(Exception):
+    """The message is the cause."""
+
+
+def html_page(data: bytes) -> Page:
+    try:
+        return Page(_main_text(data, None))
+    except _BadPage as error:
+        return Page(fault=str(error))
+
+
+def warc_pages(records: Sequence[bytes | Page]) -> list[Page]:
+    """Read whole records, and leave out those that are no pages. A `Page` among them stands for a broken one."""
+    pages = (each if isinstance(each, Page) else _warc_page(each) for each in records)
+    return [page for page in pages if page is not None]
+
+
+def _warc_page(data: bytes) -> Page | None:
+    url = date = None
+    try:
+        record = _record(data)
+        url, date = record.headers.get("WARC-Target-URI"), record.headers.get("WARC-Date")
+        url = url and url.removeprefix("<").removesuffix(">")  # as wget writes it
+        text = _record_text(record, data)
+    except (_BadPage, OSError) as error:
+        return Page(b"", url, date, one_line(error))
+    return None if text is None else Page(text, url, date)
+
+
+def _record(data: bytes) -> WarcRecord:
+    return WarcRecord.from_reader(io.BytesIO(data), quirks_mode=True)
+
+
+def _record_text(record: WarcRecord, data: bytes) -> bytes | None:
+    """Return the text of a page or of a WET file's record, and None for any other record."""
+    kind, headers = record.record_type, record.headers
+    if "WARC-Type" not in headers:
+        raise _BadPage("the record has no WARC-Type")
+    if kind not in (WarcRecordType.response, WarcRecordType.resource, WarcRecordType.conversion):
+        return None
+    declared, is_encoded = headers.get("Content-Type", ""), False
+    if kind == WarcRecordType.response and record.is_http:
+        record.parse_http("none", quirks_mode=True)
+        http = record.http_headers
+        if http.status_code is None:
+            raise _BadPage("the record holds no HTTP response")
+        if http.status_code not in (200, 203):
+            return None
+        declared = http.get("Content-Type", "")
+        is_encoded = "Content-Encoding" in http or "Transfer-Encoding" in http
+    media, _, parameters = (declared or "").lower().partition(";")
+    media = headers.get("WARC-Identified-Payload-Type") or media.strip()
+    is_text = kind == WarcRecordType.conversion and media in ("text/plain", "")
+    if media and not is_text and media not in _HTML_TYPES:
+        return None
+    is_whole = record.content_length <= PAGE_LIMIT
+    body = _decompressed(data) if is_encoded and is_whole else record.reader.read()
+    if not (media or is_text or detect_mime(body) in _HTML_TYPES):
+        return None
+    if not is_whole:
+        raise _BadPage(_TOO_LARGE)
+    if "WARC-Segment-Number" in headers:
+        raise _BadPage("the page is divided among several records")
+    charset = parameters.partition("charset=")[2].partition(";")[0].strip("\"' ")
+    return _decoded(body, charset).encode() if is_text else _main_text(body, charset)
+
+
+def _decompressed(data: bytes) -> bytes:
+    """Undo a response's HTTP encodings. Some crawlers have done so, and kept the headers that name them."""
+    for encodings in "all", "content", "transfer", "none":
+        with suppress(OSError):
+            record = _record(data)
+            record.parse_http(encodings, quirks_mode=True)
+            body = bytearray()
+            while len(body) <= PAGE_LIMIT and (block := record.reader.read(1 << 16)):
+                body += block
+            if encodings in ("all", "content") or _MARKUP.match(body):
+                return bytes(body)
+    raise _BadPage("the page's HTTP compression is damaged or unknown")
+
+
+def _main_text(html: bytes, charset: str | None) -> bytes:
+    if len(html) > PAGE_LIMIT:
+        raise _BadPage(_TOO_LARGE)
+    if _BINARY.match(html) or b"\0" * 8 in html[:1024]:
+        raise _BadPage("it is binary data, not HTML")
+    if _is_too_deep(html):
+        raise _BadPage(f"the page's elements are nested more than {DEPTH_LIMIT:,} deep")
+    return extract_plain_text(_decoded(html, charset), main_content=True, alt_texts=False).encode()
+
+
+def _is_too_deep(html: bytes) -> bool:
+    """Count the elements that are open after each block, since the parser cannot be stopped."""
+    if len(html) < 4 * DEPTH_LIMIT or html.count(b"<") <= DEPTH_LIMIT:
+        return False
+    open_now, block = Counter[bytes](), 2 * DEPTH_LIMIT
+    for start in range(0, len(html), block):
+        for (slash, name), count in Counter(_NESTING_TAG.findall(html, start, start + block)).items():
+            open_now[name.lower()] += -count if slash else count
+        if (open_now := +open_now).total() > DEPTH_LIMIT:
+            return True
+    return False
+
+
+def _decoded(data: bytes, charset: str | None) -> str:
+    """Decode by the byte-order mark, as UTF-8 if the bytes are that, as declared, or else as detected."""
+    encoding = _UTF16_MARKS.get(data[:2])
+    # Servers often name another encoding for UTF-8. ISO-2022 and UTF-16 would pass for it.
+    if not (encoding or b"\x1b" in data or b"\0" in data[:16]) and (text := _as_utf8(data)) is not None:
+        return text.removeprefix("\ufeff")
+    encoding = encoding or map_encoding_to_html5(charset or "", fallback_utf8=False)
+    for from_html_meta in True, False:
+        if encoding in (None, "utf-8"):
+            encoding = detect_encoding(data, from_html_meta=from_html_meta)
+    return bytes_to_str(data, encoding or "utf-8", errors="replace", fallback_encodings=())
+
+
+def _as_utf8(data: bytes) -> str | None:
+    """Decode UTF-8, which may be cut off in a character or have a few stray bytes. Return None for anything else."""
+    text = codecs.utf_8_decode(data, "replace", False)[0]
+    if "\ufffd" not in text:
+        return text
+    invalid = text.count("\ufffd") - data.count("\ufffd".encode())
+    return text if 4 * invalid <= len(text) - len(text.encode("ascii", "ignore")) else None
