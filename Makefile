@@ -63,7 +63,7 @@ $(BIN)/python:
 
 .venv/.all: pyproject.toml pins.txt | $(BIN)/python
 	@echo "Installing prep and every extra into .venv; the first time takes a few minutes."
-	$(INSTALL) --editable '.[torch,dev]'
+	$(INSTALL) --editable '.[torch,crawl,dev]'
 	$(BIN)/python -m compileall -q prep
 	@touch $@ .venv/.base
 

@@ -10,6 +10,7 @@ from benchmarks.measure import Bench
 
 NAMES = [
     "clean",
+    "crawl",
     "tokenize",
     "tokenizer_families",
     "serial",

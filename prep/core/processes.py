@@ -153,13 +153,16 @@ class Pool(Generic[T]):
     A call runs in this process if no other does. A child is started only when all others are busy.
     """
 
-    def __init__(self, build: Callable[[], T], limit: int) -> None:
-        """`build` makes the object, once in each process. It may be a closure, or come from the user's script."""
-        self._build = build
+    def __init__(self, build: Callable[[], T], limit: int, in_process: bool = True) -> None:
+        """`build` makes the object, once in each process. It may be a closure, or come from the user's script.
+
+        Without `in_process`, every call runs in a child.
+        """
+        self._build, self._in_process = build, in_process
         self.limit = limit
         """The most children."""
         self._children: list[Child] = []
-        self._idle: list[Child | None] = [None]
+        self._idle: list[Child | None] = [None] * in_process
         self._returned = threading.Condition()
 
     @functools.cached_property
@@ -195,7 +198,7 @@ class Pool(Generic[T]):
             vars(self).pop("local", None)
         while self._children:
             self._children.pop().close()
-        self._idle = [None]
+        self._idle = [None] * self._in_process
 
 
 def _serve(build: bytes, connection: Connection) -> None:

@@ -169,7 +169,7 @@ def plan(settings: TokenizeSettings, job: Job) -> Plan:
         [target],
         finish,
         describe=lambda: _describe(settings, files, val),
-        libraries=("tiktoken", "tokenizers", "gigatoken", "numba", "pyarrow"),
+        libraries=("tiktoken", "tokenizers", "gigatoken", "numba", "pyarrow", *source.libraries),
         phases=[encode],
     )
 

@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from contextvars import ContextVar
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -18,6 +17,7 @@ from prep.text.batch import Batch, ColumnChoice, FileUnit, LongText, ReadOptions
 from prep.text.prefetch import SMALL_FILE, HeadPrefetch, PrefetchWindow
 from prep.text.prose import normalise_name
 from prep.text.readers.detect import SourceChoice, UnclearColumn, choose_for_source, units_of
+from prep.text.readers.framing import POOL
 from prep.text.records import CHAT_COLUMNS
 from prep.text.source import SourceFile
 
@@ -28,7 +28,6 @@ Rows = list[tuple[int, Batch | LongText]]
 
 _PACK_BYTES = 4 << 20
 _PACK_FILES = 1024
-_pool = ContextVar[Pool[None] | None]("pool", default=None)
 
 
 class RowPosition(NamedTuple):
@@ -52,7 +51,7 @@ def read_units(
 
     @contextmanager
     def reading() -> Iterator[None]:
-        _pool.set(pool)  # the thread is the schedule's own
+        POOL.set(pool)  # the thread is the schedule's own
         with scope.entered():
             yield
 
@@ -89,12 +88,6 @@ def read_units(
             window.join()
         if pool:
             pool.close()
-
-
-def in_process_pool(function: Callable[[C], R], argument: C) -> R:
-    """Return `function(argument)` for a reader that holds the GIL. With several workers, a child runs it."""
-    pool = _pool.get()
-    return pool.call(lambda _, argument: function(argument), argument) if pool else function(argument)
 
 
 class Corpus:

@@ -20,10 +20,9 @@ from prep.core.untrusted import printable
 from prep.text.arrow import string_array, strings
 from prep.text.batch import Batch, Fault, FileUnit, LazyBatch, ReadOptions, UnreadableData, catching_unit
 from prep.text.columns import STRING, Column, choose
-from prep.text.corpus import in_process_pool
 from prep.text.readers import framing
 from prep.text.readers.filters import filtered, table_columns
-from prep.text.readers.framing import ByteCounter, Content
+from prep.text.readers.framing import ByteCounter, Content, in_process_pool
 from prep.text.readers.pages import PAGE_LIMIT, Page, html_page, warc_pages
 from prep.text.readers.plain import file_columns
 
@@ -166,7 +165,7 @@ def _gzip_runs(content: Content, counter: ByteCounter) -> Iterator[Iterator[byte
                     elif starved and not member.eof:
                         yield unchecked[:-8]
                         raise EOFError("it is cut off")
-            except (igzip_lib.IsalError, EOFError) as error:
+            except framing.DAMAGED as error:
                 data = b"".join(fed)[1:]
                 while _GZIP not in data and (more := read()):
                     data = data[-2:] + more

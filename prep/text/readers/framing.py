@@ -9,6 +9,7 @@ import io
 import lzma
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from backports import zstd
 from isal import igzip_lib
 
 from prep.core.arrays import Array
+from prep.core.processes import Pool
 from prep.core.signatures import Signature
 from prep.text.arrow import is_valid, string_array
 from prep.text.batch import NOT_UTF8, Batch, Fault, FileUnit, LazyBatch, UnreadableData, catching_unit
@@ -36,6 +38,8 @@ ROW_LIMIT = 1 << 30
 OVERLAP = 1 << 16
 """How far past its end a byte range is read, to finish its last line."""
 SPACE = " \t\r\n"
+POOL = ContextVar[Pool[None] | None]("pool", default=None)
+"""The child processes of the reading that this thread is part of."""
 
 _TOO_LONG = "a row is longer than 1 GiB; split it, or look for a missing line break or closing quote"
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
@@ -45,7 +49,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     # Large dumps are made with `zstd --long=31`, which the default window refuses.
     "zstd": partial(zstd.ZstdDecompressor, options={zstd.DecompressionParameter.window_log_max: 31}),
 }
-_DAMAGED: tuple[Any, ...] = OSError, EOFError, lzma.LZMAError, zstd.ZstdError, igzip_lib.IsalError
+DAMAGED: tuple[Any, ...] = OSError, EOFError, lzma.LZMAError, zstd.ZstdError, igzip_lib.IsalError
 _ENCODINGS = {
     codecs.BOM_UTF32_LE: "UTF-32-LE",
     codecs.BOM_UTF32_BE: "UTF-32-BE",
@@ -140,7 +144,7 @@ def _inflate(read: Callable[[], bytes], compression: str, size: int) -> Iterator
             starved = member.needs_input and not (data := data or read())
             try:
                 block = member.decompress(data, size)
-            except _DAMAGED as error:
+            except DAMAGED as error:
                 raise UnreadableData(
                     f"the {compression} data is damaged ({error}), perhaps before this row too; "
                     "download or write the file again"
@@ -290,6 +294,12 @@ def bounds(data: bytes, breaks: Array) -> Array:
     """Return the offsets of the rows that end at these line breaks, and of any unterminated last row."""
     offsets = np.concatenate([np.zeros(1, np.int64), breaks + 1])
     return offsets if offsets[-1] == len(data) else np.append(offsets, len(data))
+
+
+def in_process_pool(function: Callable[[T], R], argument: T) -> R:
+    """Return `function(argument)` for a reader that holds the GIL. With several workers, a child runs it."""
+    pool = POOL.get()
+    return pool.call(lambda _, argument: function(argument), argument) if pool else function(argument)
 
 
 class BadRow(Exception):
