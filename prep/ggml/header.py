@@ -34,6 +34,7 @@ TYPES = {
         34: ("TQ1_0", 256, 54), 35: ("TQ2_0", 256, 66), 39: ("MXFP4", 32, 17), 40: ("NVFP4", 64, 36),
     }.items()
 }  # fmt: skip
+TYPE_IDS = {kind.name: number for number, kind in TYPES.items()}
 
 FLOATS = frozenset({0, 1, 30})
 """The ids of F32, F16 and BF16, which mean the same in every fork."""
@@ -41,8 +42,8 @@ LAST_SHARED_ID = 30
 """Forks number their own types from the next free id, so only higher ids are ambiguous."""
 
 
-_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+STRING, ARRAY = 8, 9
 _DIMENSIONS = 5
 _COUNT_LIMIT = 1 << 20
 """The most tensors, and the most metadata keys, in one header."""
@@ -197,23 +198,23 @@ class _Cursor:
         return self._bytes(length).decode(errors="backslashreplace")
 
     def value(self, kind: int, depth: int = 0) -> Any:
-        if kind in _SCALARS:
-            return self.take(_SCALARS[kind])[0]
-        if kind == _STRING:
+        if kind in SCALARS:
+            return self.take(SCALARS[kind])[0]
+        if kind == STRING:
             (length,) = self.take("Q")
             return (
                 self._skip(length, 1) if length > _KEPT_TEXT else self._bytes(length).decode(errors="replace")
             )
-        if kind != _ARRAY or depth > _NESTING:
+        if kind != ARRAY or depth > _NESTING:
             raise self.error(f"has a damaged header: a value of type {kind} before byte {self.position:,}")
         kind, count = self.take("IQ")
-        if kind in _SCALARS and count > _KEPT_ITEMS:
-            return self._skip(count, struct.calcsize("<" + _SCALARS[kind]))
-        self.check_count(count, 1 if kind in _SCALARS else 8, "array items", _ITEM_LIMIT - self._items)
+        if kind in SCALARS and count > _KEPT_ITEMS:
+            return self._skip(count, struct.calcsize("<" + SCALARS[kind]))
+        self.check_count(count, 1 if kind in SCALARS else 8, "array items", _ITEM_LIMIT - self._items)
         self._items += count
         if count <= _KEPT_ITEMS:
             return [self.value(kind, depth + 1) for _ in range(count)]
-        if kind == _STRING:
+        if kind == STRING:
             self._skip_strings(count)
         else:
             for _ in range(count):
