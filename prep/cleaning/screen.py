@@ -14,10 +14,11 @@ from prep.cleaning.chats import Record, chat_texts, comparable, exact_forms, rea
 from prep.cleaning.contamination.index import CONTAMINATION, Index
 from prep.cleaning.minhash import Keys, Method
 from prep.cleaning.schema import source_metadata
-from prep.cleaning.steps import DocumentBatch, Step, rows_of, run_steps
+from prep.cleaning.steps import DocumentBatch, Step, Verdict, rows_of, run_steps
+from prep.cleaning.tally import Tally, column_tally
 from prep.cleaning.words import word_hashes
 from prep.core.arrays import Array, text_bytes
-from prep.core.errors import InputError
+from prep.core.errors import InputError, PrepError
 from prep.core.quantities import show_size
 from prep.core.untrusted import printable
 from prep.text.arrow import as_arrow, joinable, string_array, with_texts
@@ -63,7 +64,7 @@ class Screened:
     found: Array = field(default_factory=lambda: np.empty(0, np.int64))
     """The benchmark items that these rows hold."""
     examples: list[Example] = field(default_factory=list)
-    unspaced: int = 0
+    tally: Tally = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,30 @@ class Screen:
         """Return the fields of each batch's `RowSpan`, with `first_row` if its reader knows that, and the rows."""
         batches = [(file, self._checked(file, _loaded(each))) for file, each in rows]
         spans = [_span(file, batch) for file, batch in batches]
-        return spans, [self._screen(*each) for each in _regrouped([batch for _, batch in batches])]
+        try:
+            return spans, [self._screen(*each) for each in _regrouped([batch for _, batch in batches])]
+        except PrepError as error:
+            if not any(step.conceal for step in self.steps):
+                raise
+            error.args = (self._concealed(str(error)),)  # a user's function may quote a text
+            raise error from None
+
+    def _concealed(self, message: str) -> str:
+        return self._without_private(message.encode(errors="replace")).decode()
+
+    def _without_private(self, text: bytes) -> bytes:
+        for conceal in filter(None, (step.conceal for step in self.steps)):
+            text = conceal(text)
+        return text
+
+    def _shown(self, texts: pa.LargeStringArray, row: int) -> bytes:
+        """Return as much of a text as an example is chosen from."""
+        return self._without_private(text_bytes(texts[row : row + 1]).values[:SEARCHED_BYTES].tobytes())
 
     def _checked(self, file: int, batch: Batch) -> Batch:
+        if batch.faults:
+            faults = tuple(replace(each, cause=self._concealed(each.cause)) for each in batch.faults)
+            batch = replace(batch, faults=faults)
         if batch.columns is None:
             return batch
         if self.corpus.options.chats and not batch.records and len(batch.texts):
@@ -114,14 +136,15 @@ class Screen:
         if chats := read_chats(batch.texts) if batch.records else []:
             batch = replace(batch, texts=chat_texts(chats))
         table["size"][read] = text_bytes(batch.texts).sizes
-        if any(step.reason != CONTAMINATION for step in self.steps):
-            done.unspaced = unspaced_rows(batch.texts)
 
         verdict = run_steps(self.steps, documents := DocumentBatch(batch))
         table["code"][read] = np.where(verdict.rules, verdict.rules + (FIRST_RULE - 1), PASSED)
         for name, values in verdict.columns.items():
             table[name][read] = values
         done.found, done.examples = verdict.found, list(self._examples(table, read, batch.texts))
+        done.tally = self._tally(verdict, documents, batch.texts)
+        if any(step.reason != CONTAMINATION for step in self.steps):
+            done.tally["unspaced"] = {"counts": {"rows": unspaced_rows(batch.texts)}}
         if not len(passed := read[documents.rows]):
             return done
 
@@ -136,16 +159,27 @@ class Screen:
                 made = method.keys(text_bytes(batch.texts), words, text_groups(batch, self.corpus.options))
             for stored, values in zip(keys, made, strict=True):
                 stored[passed] = values
+        batch = replace(batch, columns=documents.annotated(batch.columns))
         done.data, table["text_at"][passed], table["text_size"][passed] = _serialised(batch)
         return done
+
+    def _tally(self, verdict: Verdict, documents: DocumentBatch, texts: pa.LargeStringArray) -> Tally:
+        def example(rows: Array, at: int) -> str:
+            return excerpt(self._shown(texts, int(rows[at])))
+
+        tally: Tally = {title: {"counts": dict(counts)} for title, counts in verdict.counts.items()}
+        for name, (rows, values) in documents.annotations.items():
+            if found := column_tally(values, functools.partial(example, rows)):
+                tally[name] = found
+        return tally
 
     def _examples(self, table: Array, read: Array, texts: pa.LargeStringArray) -> Iterator[Example]:
         codes = table["code"][read]
         for code in sorted(set(codes.tolist()) - {PASSED}):
             for at in np.flatnonzero(codes == code)[:EXAMPLES].tolist():
-                text = text_bytes(texts[at : at + 1]).values[:SEARCHED_BYTES].tobytes()
+                text = self._shown(texts, at)
                 if self.index and self.reasons[code][0] == CONTAMINATION:
-                    item = self.index.excerpt(int(table["item"][read[at]]))
+                    item = self._concealed(self.index.excerpt(int(table["item"][read[at]])))
                     yield code, int(read[at]), {"text": excerpt(text, _place_of(item, text)), "item": item}
                 else:
                     yield code, int(read[at]), {"text": excerpt(text)}

@@ -21,6 +21,7 @@ from prep.cleaning.screen import (
     Screen,
     excerpt,
 )
+from prep.cleaning.tally import Tally, merged
 from prep.cleaning.writing import SourceSurvey, duplicates_in
 from prep.core.arrays import Array
 
@@ -31,7 +32,7 @@ def gather_stats(parts: ScannedParts, screen: Screen, survey: SourceSurvey) -> d
     reasons = [*screen.reasons, (screen.method.reason if screen.method else "", None)]
     documents, sizes = np.zeros((2, len(reasons)), int)
     duplicate_code = len(reasons) - 1
-    examples, kept_bytes, empty, unspaced = dict[int, list[dict[str, Any]]](), 0, 0, 0
+    examples, kept_bytes, empty, tally = dict[int, list[dict[str, Any]]](), 0, 0, Tally()
     for part in parts:
         table, notes = part.array("table", ROW), part.notes()
         codes = np.where(duplicates_in(part, screen), duplicate_code, table["code"])
@@ -39,7 +40,7 @@ def gather_stats(parts: ScannedParts, screen: Screen, survey: SourceSurvey) -> d
         sizes += np.bincount(codes, table["size"], len(reasons)).astype(int)
         kept_bytes += int(table["kept_size"][codes == PASSED].sum())
         empty += int(np.count_nonzero((table["size"] == 0) & (codes != WHERE) & (codes != BAD_ROW)))
-        unspaced += notes["unspaced"]
+        tally = merged(tally, notes["tally"])
         for code, row, example in notes["examples"]:
             if len(shown := examples.setdefault(code, [])) < EXAMPLES:
                 shown.append({"place": survey.place(part.start + row), **example})
@@ -68,7 +69,8 @@ def gather_stats(parts: ScannedParts, screen: Screen, survey: SourceSurvey) -> d
             }
             for code in order
         ],
-        "unspaced": unspaced,
+        "unspaced": tally.pop("unspaced", {"counts": {}})["counts"].get("rows", 0),
+        "tally": tally,
         "columns_as_json": survey.columns.as_text,
         "columns_renamed": survey.columns.renamed,
     }

@@ -29,6 +29,10 @@ class Verdict(NamedTuple):
     columns: Mapping[str, Array] = {}
     found: Array = np.empty(0, np.int64)
     """The benchmark items that any of the documents holds."""
+    annotations: Mapping[str, pa.Array] = {}
+    """New columns for the kept files. `columns` are for the record of removed rows."""
+    counts: Mapping[str, Mapping[str, int]] = {}
+    """For the summary: by a title that is no column's name, how often the Step met each thing."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Step:
     judge: Callable[["DocumentBatch"], Verdict]
     """It is called on several threads at once, and with at least one document."""
     edits: bool = False
+    conceal: Callable[[bytes], bytes] | None = None
+    """Takes out of a text what this Step keeps out of examples and messages."""
 
 
 class DocumentBatch:
@@ -47,6 +53,8 @@ class DocumentBatch:
     def __init__(self, batch: Batch) -> None:
         self.rows = np.arange(len(batch.texts))
         """Their numbers in the batch."""
+        self.annotations: dict[str, tuple[Array, pa.Array]] = {}
+        """Each new column, after the rows that it has values for."""
         self._batch, self._is_edited = batch, False
         # Each form is kept with the rows that it was made for.
         self._texts = self.rows, batch.texts
@@ -61,13 +69,31 @@ class DocumentBatch:
 
     @property
     def columns(self) -> pa.RecordBatch:
-        """All columns of the source, with the edits."""
-        table = rows_of(self._batch.columns, self.rows)
+        """All columns of the source, with the edits and the annotations."""
+        table = self.annotated(rows_of(self._batch.columns, self.rows))
         if self._is_edited:
             table = with_texts(table, self._batch.text_column, self.texts)
         return pa.RecordBatch.from_arrays(
             [each.combine_chunks() for each in table.columns], schema=table.schema
         )
+
+    @property
+    def source_columns(self) -> pa.Table:
+        """The columns as they were read, with the rows that have been removed since."""
+        return self._batch.columns
+
+    def annotation(self, name: str) -> pa.Array:
+        rows, values = self.annotations[name]
+        return values.take(as_arrow(np.searchsorted(rows, self.rows)))
+
+    def annotated(self, table: pa.Table) -> pa.Table:
+        """Append the annotations to the columns of these rows. A column of the same name becomes `original_NAME`."""
+        if self.annotations.keys() & table.column_names:
+            names = [f"original_{each}" if each in self.annotations else each for each in table.column_names]
+            table = table.rename_columns(names)
+        for name in self.annotations:
+            table = table.append_column(name, self.annotation(name))
+        return table
 
     @property
     def tagged(self) -> TaggedTexts:
@@ -78,7 +104,8 @@ class DocumentBatch:
         return self._form(Ragged, lambda texts: word_hashes(text_bytes(texts)))
 
     def follow(self, verdict: Verdict) -> None:
-        """Take on a Step's edits, and leave out the rows that it removes."""
+        """Take on a Step's edits and annotations, and leave out the rows that it removes."""
+        self.annotations |= {name: (self.rows, values) for name, values in verdict.annotations.items()}
         if verdict.texts is not None:
             assert not self._batch.records, "the text of a chat cannot be edited"
             self._texts, self._is_edited = (self.rows, verdict.texts), True
@@ -106,6 +133,7 @@ def run_steps(steps: Sequence[Step], documents: DocumentBatch) -> Verdict:
     """Run Steps in order, each on what the others left. The rules of the joint verdict are numbered through."""
     rules, earlier = np.zeros(len(documents.rows), np.uint16), 0
     columns, found, given = dict[str, Array](), [np.empty(0, np.int64)], documents.rows
+    counts: dict[str, Mapping[str, int]] = {}
     for step in steps:
         if not len(rows := np.searchsorted(given, documents.rows)):
             break
@@ -116,4 +144,5 @@ def run_steps(steps: Sequence[Step], documents: DocumentBatch) -> Verdict:
         for name, values in verdict.columns.items():
             columns.setdefault(name, np.zeros(len(rules), values.dtype))[rows] = values
         found.append(verdict.found)
-    return Verdict(rules, columns=columns, found=np.concatenate(found))
+        counts = {**verdict.counts, **counts}
+    return Verdict(rules, columns=columns, found=np.concatenate(found), counts=counts)
