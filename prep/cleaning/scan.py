@@ -23,6 +23,7 @@ from numpy.typing import DTypeLike
 
 from prep.cleaning.minhash import HASHES, first_copies
 from prep.cleaning.screen import EXAMPLES, ROW, Screen, Screened
+from prep.cleaning.tally import merged
 from prep.core.arrays import Array
 from prep.core.errors import Damaged, InputError
 from prep.core.memory import keep_freed_blocks
@@ -156,7 +157,7 @@ class ScanWriter:
     def __init__(self, stage: Stage, name: str) -> None:
         self.rows = self.text_bytes = 0
         self._part, self._batches, self._shown = PartWriter(stage, name), list[Screened](), Counter[int]()
-        self._notes: dict[str, Any] = {"spans": [], "schemas": {}, "examples": [], "unspaced": 0}
+        self._notes: dict[str, Any] = {"spans": [], "schemas": {}, "examples": [], "tally": {}}
 
     def add(self, spans: list[dict[str, Any]], batches: list[Screened]) -> None:
         self._notes["spans"] += spans
@@ -171,7 +172,7 @@ class ScanWriter:
                 self._shown[code] += 1
                 if self._shown[code] <= EXAMPLES:
                     self._notes["examples"].append([code, self.rows + row, example])
-            self._notes["unspaced"] += each.unspaced
+            self._notes["tally"] = merged(self._notes["tally"], each.tally)
             self._batches.append(replace(each, data=b""))
             self.rows += len(each.table)
             self.text_bytes += int(each.table["size"].sum())
