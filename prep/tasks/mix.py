@@ -13,7 +13,7 @@ from prep.core.quantities import parse_count, show_count
 from prep.core.settings import Role, flag, key, list_of, location, number, one_of, or_all, positive
 from prep.engine.job import Job
 from prep.engine.manifest import SUFFIX, Manifest
-from prep.engine.phases import Outcome, Plan, collect_units
+from prep.engine.phases import Outcome, Phase, Plan
 from prep.engine.stage import Stage
 from prep.migrations.tokens import VAL_IN_TRAIN, with_special_tokens
 from prep.stores.paths import AnyPath, path_at
@@ -120,10 +120,16 @@ def plan(settings: MixSettings, job: Job) -> Plan:
 
         return Mix(stage, spec, layout)
 
-    def finish(stages: Sequence[Stage]) -> list[Outcome]:
-        from prep.tokens.output import with_examples
+    def index(stages: Sequence[Stage]) -> Phase:
+        from prep.tokens.companions import companion_phase
 
-        return [with_examples(stages[0], collect_units(stages)[0], *mix(stages[0]).tokenizer)]
+        return companion_phase(stages[0], layout, spec.inputs[0].vocabulary)
+
+    def finish(stages: Sequence[Stage]) -> list[Outcome]:
+        from prep.tokens.output import finished_tokens
+
+        stats = stages[0].unit_results[f"tokens={spec.tokens}"]
+        return [finished_tokens(stages[0], stats, layout, *mix(stages[0]).tokenizer)]
 
     def describe() -> Iterator[str]:
         for artifact, part in zip(spec.inputs, spec.shares, strict=True):
@@ -138,6 +144,7 @@ def plan(settings: MixSettings, job: Job) -> Plan:
         phases=[
             lambda stages: mix(stages[0]).train.first_pass(),
             lambda stages: mix(stages[0]).second_pass(),
+            *[index] * bool(layout.spec.companions),
         ],
     )
 

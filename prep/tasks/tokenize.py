@@ -15,7 +15,7 @@ from prep.core.settings import Role, flag, group, key, keys_of, one_of, or_all, 
 from prep.engine.claim import pinned_commits
 from prep.engine.job import Job
 from prep.engine.manifest import Manifest
-from prep.engine.phases import Outcome, Phase, Plan, collect_units
+from prep.engine.phases import Outcome, Phase, Plan
 from prep.engine.stage import Stage
 from prep.migrations.datasets import CORRECTIONS
 from prep.migrations.tokens import VAL_IN_TRAIN, with_special_tokens
@@ -152,25 +152,31 @@ def plan(settings: TokenizeSettings, job: Job) -> Plan:
             val_corpus=_val_corpus(settings, val) if val else None,
         )
 
+    key = f"engine={settings.engine}"
+
     def encode(stages: Sequence[Stage]) -> Phase:
         with loading():
             from prep.tokens.tokenize import encoding_phase
 
-        key = f"engine={settings.engine}"
         return encoding_phase(stages[0], spec(), key, _record_of(source), _record_of(val) if val else None)
 
-    def finish(stages: Sequence[Stage]) -> list[Outcome]:
-        from prep.tokens.output import with_examples
+    def index(stages: Sequence[Stage]) -> Phase:
+        from prep.tokens.companions import companion_phase
 
-        [written] = collect_units(stages)
-        return [with_examples(stages[0], written, spec().vocabulary, spec().encoder.tokenizer.decode)]
+        return companion_phase(stages[0], layout, spec().vocabulary)
+
+    def finish(stages: Sequence[Stage]) -> list[Outcome]:
+        from prep.tokens.output import finished_tokens
+
+        stats, decode = stages[0].unit_results[key], spec().encoder.tokenizer.decode
+        return [finished_tokens(stages[0], stats, layout, spec().vocabulary, decode)]
 
     return Plan(
         [target],
         finish,
         describe=lambda: _describe(settings, files, val),
         libraries=("tiktoken", "tokenizers", "gigatoken", "numba", "pyarrow", *source.libraries),
-        phases=[encode],
+        phases=[encode, index] if layout.spec.companions else [encode],
     )
 
 

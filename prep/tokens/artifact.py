@@ -48,11 +48,8 @@ class TokenArtifact:
             else (path if path.is_dir() else path.parent) / f"{NAME}{SUFFIX}"
         )
         if not found.exists():
-            state = (
-                "is unfinished: run its job again" if (found.parent / ".prep").exists() else "has no manifest"
-            )
             raise InputError(
-                f"{found.parent} {state}. mix reads what task=tokenize or task=mix has finished."
+                f"{found.parent} {_content_of(found.parent)}. mix reads what task=tokenize or task=mix has finished."
             )
         artifact = cls(Manifest.read(location_of(found)))
         if "tokenizer" not in artifact.manifest.stats:
@@ -93,6 +90,16 @@ class TokenArtifact:
         ids = files.read(start + shift, stop + shift)
         # A packed format has no EOT after the last document.
         return np.append(ids, ids.dtype.type(self.vocabulary.eot)) if len(ids) < stop - start else ids
+
+
+def _content_of(folder: AnyPath) -> str:
+    """Say what a folder without finished tokens holds."""
+    if (folder / ".prep" / NAME).exists():
+        return "is unfinished: run its job again"
+    others = sorted(location_of(each) for each in folder.iterdir() if each.name.endswith(SUFFIX))
+    if tasks := [Manifest.read(each).task for each in others[:1]]:
+        return f"is from task={tasks[0]}" + ", which blends chats itself, by `sources`" * (tasks[0] == "sft")
+    return "has no manifest"
 
 
 Decode = Callable[[Sequence[int]], str]

@@ -43,21 +43,24 @@ class SplitCounts:
     lengths: list[int] = field(default_factory=list)
     """Entry i counts the documents of 2**i to 2**(i+1) - 1 tokens."""
 
-    def add(self, lengths: Array, text_bytes: int) -> None:
-        self.documents += len(lengths)
-        self.tokens += int(lengths.sum())
-        self.text_bytes += text_bytes
-        counts = np.bincount(np.frexp(lengths)[1]).tolist()[1:]
-        self.lengths = list(map(sum, itertools.zip_longest(self.lengths, counts, fillvalue=0)))
+    @classmethod
+    def of(cls, lengths: Array, text_bytes: int = 0) -> "SplitCounts":
+        return cls(
+            len(lengths), int(lengths.sum()), text_bytes, np.bincount(np.frexp(lengths)[1]).tolist()[1:]
+        )
+
+    def include(self, other: "SplitCounts") -> None:
+        self.documents += other.documents
+        self.tokens += other.tokens
+        self.text_bytes += other.text_bytes
+        self.lengths = list(map(sum, itertools.zip_longest(self.lengths, other.lengths, fillvalue=0)))
 
     @classmethod
     def total(cls, parts: Sequence["SplitCounts"]) -> "SplitCounts":
-        return cls(
-            sum(each.documents for each in parts),
-            sum(each.tokens for each in parts),
-            sum(each.text_bytes for each in parts),
-            list(map(sum, itertools.zip_longest(*(each.lengths for each in parts), fillvalue=0))),
-        )
+        total = cls()
+        for part in parts:
+            total.include(part)
+        return total
 
 
 class Assignment(NamedTuple):

@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     import numpy as np
 
     from prep.core.arrays import Array
-    from prep.tokenizers.documents import Ids
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,9 @@ class TokenShard:
     """A finished shard, from which its companions are written."""
 
     name: str
-    lengths: Ids
+    documents: int
+    lengths: Callable[[], Iterator[Array]]
+    """Yields those of the documents, batch by batch."""
     tokens: int
     dtype: np.dtype[Any]
     vocabulary: TokenizerRecord
@@ -106,7 +107,7 @@ class TokenShard:
         from prep.tokenizers.documents import blocks
 
         before = 0
-        for lengths in blocks(self.lengths, 1 << 16):
+        for lengths in (block for batch in self.lengths() for block in blocks(batch, 1 << 16)):
             ends = before + lengths.cumsum(dtype="<i8")
             yield ends - lengths, ends
             before = int(ends[-1])
@@ -249,7 +250,7 @@ _IDX_CODES = {name: code for code, name in _IDX_DTYPES.items()}
 def _megatron_index(shard: TokenShard) -> Iterator[Any]:
     import numpy as np
 
-    count = len(shard.lengths)
+    count = shard.documents
     yield _IDX_HEADER.pack(*_IDX_MAGIC_AND_VERSION, _IDX_CODES[shard.dtype.name], count, count + 1)
     for starts, ends in shard.spans():
         if (ends - starts).max() >= 2**31:

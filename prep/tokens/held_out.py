@@ -120,10 +120,13 @@ class SeenTexts:
         self._sets: dict[str, HashSet] = {}
         for name in [_VAL_LOG, *[_READ_LOG] * val_open]:
             self._sets[name] = hashes = HashSet(stream.stage.folder, 64 if name == _VAL_LOG else 8)
-            with open((log := stream.file(name)).path, "rb") as file:
-                for block in blocks(FileIds(file, np.dtype(np.uint64), 0, log.size // 8), 1 << 19):
-                    hashes.add(block)
+            for block in self._logged(name):
+                hashes.add(block)
         stream.stage.on_close(self._close)
+
+    def of_val(self) -> tuple[str, Iterator[Array]]:
+        """Return a digest of val's hashes, and the hashes."""
+        return self._stream.file(_VAL_LOG).sha256(), self._logged(_VAL_LOG)
 
     def were_read(self, hashes: Array) -> Array:
         return self._sets[_READ_LOG].holds(hashes)
@@ -139,6 +142,10 @@ class SeenTexts:
         elif _READ_LOG in self._sets:
             self._sets.pop(_READ_LOG).close()
             self._stream.drop(_READ_LOG)
+
+    def _logged(self, name: str) -> Iterator[Array]:
+        with open((log := self._stream.file(name)).path, "rb") as file:
+            yield from blocks(FileIds(file, np.dtype(np.uint64), 0, log.size // 8), 1 << 19)
 
     def _close(self) -> None:
         for hashes in self._sets.values():

@@ -13,10 +13,10 @@ from prep.engine.manifest import FileEntry
 from prep.engine.phases import Outcome
 from prep.engine.stage import Stage
 from prep.engine.stream import PLACES, Stream
-from prep.tokenizers.documents import Documents, FileIds, Ids, blocks
+from prep.tokenizers.documents import Documents, FileIds, Ids, as_array, blocks
 from prep.tokens.artifact import SplitFiles, first_documents, most_common_tokens
+from prep.tokens.companions import with_companions
 from prep.tokens.cut import SplitCounts
-from prep.tokens.formats import TokenShard
 from prep.tokens.layout import SPLITS, TokenLayout, split_of
 from prep.tokens.offset_index import OffsetIndexWriter
 from prep.tokens.stats import SplitStats, TokenizerRecord, TokenStats
@@ -67,7 +67,7 @@ class WholeDocumentWriter(SplitWriter):
         while len(lengths):
             count, size = len(lengths), len(ids)
             if limit is not None and self.held + size > limit:
-                ends = np.cumsum(lengths)
+                ends = np.cumsum(lengths := as_array(lengths))
                 count = int(np.searchsorted(ends, limit - self.held, "right"))
                 if count == 0 and self.held:
                     self._close_shard()
@@ -76,7 +76,7 @@ class WholeDocumentWriter(SplitWriter):
                 size = int(ends[count - 1])
             self._append(self._name, ids[:size])
             if self.layout.spec.companions:
-                self.stream.file(self._lengths_name).write(lengths[:count])
+                self.stream.append(self._lengths_name, lengths[:count])
             self.held, ids, lengths = self.held + size, ids[size:], lengths[count:]
 
     def close(self) -> None:
@@ -93,15 +93,10 @@ class WholeDocumentWriter(SplitWriter):
         return f"{self._name}.lengths"
 
     def _close_shard(self) -> None:
-        if names := self.layout.companions(self._name):
-            scratch = self.stream.close(self._lengths_name)
-            with open(self.stream.stage.path_of(scratch.path), "rb") as file:
-                lengths = FileIds(file, np.dtype(np.int64), 0, scratch.bytes // 8)
-                shard = TokenShard(self._name, lengths, self.held, self.dtype, self.vocabulary)
-                for name, companion in zip(names, self.layout.spec.companions, strict=True):
-                    for data in companion.content(shard):
-                        self.stream.file(name).write(data)
-                    self.stream.close(name, {"split": self.split})
+        if self.layout.spec.companions:
+            self.stream.close(
+                self._lengths_name, {"split": self.split, "lengths_of": self._name, "total": self.held}
+            )
         self._seal(self._name, self.held)
         self.shard, self.held = self.shard + 1, 0
 
@@ -174,7 +169,7 @@ class TokenOutput:
         """Start writing, or resume from the `state()` that was saved in the stream's checkpoint."""
         self._stream, self._layout, self._vocabulary = stream, layout, vocabulary
         self.counts = {part: SplitCounts(**state[part]) if state else SplitCounts() for part in layout.parts}
-        self._stray_eots: int = state["stray_eots"] if state else 0
+        self.stray_eots: int = state["stray_eots"] if state else 0
         self.index = OffsetIndexWriter(stream, self.counts["train"].tokens)
         kind: Callable[..., SplitWriter] = PackedWriter if layout.spec.packed else WholeDocumentWriter
         self._writers = {
@@ -182,19 +177,17 @@ class TokenOutput:
             for part in layout.parts
         }
 
-    def write(self, part: str, runs: Sequence[Documents], text_bytes: int = 0) -> None:
+    def write(self, part: str, runs: Sequence[Documents], counts: SplitCounts) -> None:
+        """Append documents. Their lengths may be a `StoredArray`, which is read only where a shard ends."""
         for documents in runs:
             self._writers[part].write(documents)
-            self._stray_eots += (
-                0 if documents.no_stray_eots else count_stray_eots(documents, self._vocabulary)
-            )
-        if runs:
-            self.counts[part].add(np.concatenate([documents.lengths for documents in runs]), text_bytes)
+            self.stray_eots += 0 if documents.no_stray_eots else count_stray_eots(documents, self._vocabulary)
+        self.counts[part].include(counts)
 
     def state(self) -> Record:
         writers = {part: [writer.shard, writer.held] for part, writer in self._writers.items()}
         counts = {part: asdict(count) for part, count in self.counts.items()}
-        return {**counts, "stray_eots": self._stray_eots, "writers": writers}
+        return {**counts, "stray_eots": self.stray_eots, "writers": writers}
 
     def close(self, single_document: bool) -> tuple[list[FileEntry], TokenStats]:
         """Finish the files, and return them in the order of publication with the stats less the examples."""
@@ -219,7 +212,7 @@ class TokenOutput:
             "dtype": dtype.name,
             "tokenizer": vocabulary.tokenizer_stats(),
             "special_tokens": vocabulary.special_token_stats(),
-            "stray_eots": self._stray_eots,
+            "stray_eots": self.stray_eots,
         }
         if index := self.index.close():
             stats["offset_index"] = index
@@ -238,14 +231,18 @@ def count_stray_eots(documents: Documents, vocabulary: TokenizerRecord) -> int:
     return max(0, found - int(np.count_nonzero(documents.lengths)) * (1 + (vocabulary.bos == vocabulary.eot)))
 
 
-def with_examples(
-    stage: Stage, written: Outcome, vocabulary: TokenizerRecord, decode: Callable[[Sequence[int]], str]
+def finished_tokens(
+    stage: Stage,
+    stats: Record,
+    layout: TokenLayout,
+    vocabulary: TokenizerRecord,
+    decode: Callable[[Sequence[int]], str],
 ) -> Outcome:
-    """Add to the stats what the report shows of the finished files."""
-    dtype = np.dtype(written.stats["dtype"])
-    read = {split: SplitFiles(written.files, split, dtype, stage.path_of, stage.read) for split in SPLITS}
+    """Return the files to publish, and the stats with what the report shows of those files."""
+    files, dtype = with_companions([each for each in stage.unit_files if each.sha256], layout), stats["dtype"]
+    read = {split: SplitFiles(files, split, dtype, stage.path_of, stage.read) for split in SPLITS}
     examples = {
         "commonest": most_common_tokens(read["train"], decode, vocabulary.unk),
         "first_documents": {split: first_documents(read[split], decode, vocabulary.eot) for split in SPLITS},
     }
-    return Outcome(written.files, written.stats | examples)
+    return Outcome(files, stats | examples)

@@ -65,6 +65,8 @@ def _mix_figures(manifest: Manifest) -> Figures:
         if settings["val"] == "each":
             found[f"input {number}"] += f", {each['val_tokens']:,} val tokens"
     found |= _left_out(sum(each.get("held_out", 0) for each in stats["inputs"]))
+    if settings["dedup"]:
+        found["duplicates"] = f"{sum(each['duplicates'] for each in stats['inputs']):,} removed"
     if random := settings["sample"] == "random":
         found["sample"] = f"random, with seed {settings['seed']}"
     if settings["tokens"] and (ends := [each["end"] for each in stats["inputs"] if "end" in each]):

@@ -2,10 +2,11 @@
 
 import functools
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,8 +21,9 @@ from prep.text.corpus import Corpus, Rows, read_units
 from prep.text.readers.detect import SourceChoice
 from prep.text.report import RowCounts, SourceStats
 from prep.tokenizers.documents import Documents
-from prep.tokens.cut import Cut, cut_single_document
+from prep.tokens.cut import Cut, SplitCounts, cut_single_document
 from prep.tokens.encoding.rows import EncodedRows, TokenizeSpec, encode_batch, encode_long_row, encode_rows
+from prep.tokens.encoding.stored import RowStore, StoredRows, share_val
 from prep.tokens.held_out import SeenTexts
 from prep.tokens.offset_index import IndexEntry
 from prep.tokens.output import TokenOutput
@@ -36,15 +38,16 @@ SourceRecord = Callable[[SourceChoice | None], SourceStats]
 
 def encoding_phase(
     stage: Stage, spec: TokenizeSpec, key: str, source: SourceRecord, val_source: SourceRecord | None
-) -> Fold[Rows, EncodedRows]:
+) -> Fold[Rows, Any]:
     """Return the phase that encodes batches of rows anywhere, and assigns them to the splits in order."""
+    store = RowStore(stage, spec)
     return Fold(
         key,
         spec.corpus.units,
         functools.partial(encode_batch, spec, stage.folder),
         lambda feed: [Tokenization(stage, spec, feed).run(source, val_source)],
-        EncodedRows.store,
-        lambda batch: EncodedRows.load(batch, spec.encoder.dtype),
+        store.store,
+        store.load,
         spec.corpus.size,
         shares_writing=spec.layout.limit is not None,
         budget=spec.budget.to_read(),
@@ -89,7 +92,10 @@ class Tokenization:
 
         def blocks() -> Blocks:
             for position, rows in batches:
-                yield position, self._encode_in_order(rows, progress)
+                if not isinstance(rows, StoredRows):
+                    yield position, self._encode_in_order(rows, progress)
+                elif not self._place_by_counts(position, rows):
+                    yield position, rows.read()
 
         with progress, closing(batches):
             self._consume(blocks())
@@ -166,6 +172,31 @@ class Tokenization:
         self._write("val", block, choice.val)
         self._write("train", block, choice.train)
         self._cut.advance(choice, block.hashes)
+        self._move_to(position)
+
+    def _place_by_counts(self, position: Position, block: StoredRows) -> bool:
+        """Give a whole block to train without a look at its rows, if its counts allow that."""
+        cut, counts, rows = self._cut, block.counts, self._row_counts
+        if cut.val_open or self._first_blocks is not None:
+            return False
+        val, room = self._shared_val, (cut.budget.tokens or math.inf) - cut.train.tokens
+        if not counts or counts.val != val or counts.train.tokens >= room:
+            return False
+        rows.add(block.spans, np.empty(0), block.rows, self._spec.corpus.files, self._spec.skip_bad)
+        rows.empty += counts.empty
+        rows.filtered += counts.filtered
+        self._output.write("train", [block.train()], counts.train)
+        self._output.stray_eots += counts.stray_eots
+        cut.rows += block.rows
+        cut.copies += counts.copies
+        self._move_to(position)
+        return True
+
+    @functools.cached_property
+    def _shared_val(self) -> str:
+        return share_val(self._stage, *self._cut.texts.of_val()) if self._cut.texts else ""
+
+    def _move_to(self, position: Position) -> None:
         self._position = position
         if self._progress:
             self._progress.done = self._done()
@@ -178,7 +209,8 @@ class Tokenization:
         self._row_counts.add(block.spans, block.sizes, read, self._spec.corpus.files, self._spec.skip_bad)
 
     def _write(self, split: str, block: EncodedRows, rows: Array) -> None:
-        self._output.write(split, block.documents.take(rows), int(block.sizes[rows].sum()))
+        counts = SplitCounts.of(block.documents.lengths[rows], int(block.sizes[rows].sum()))
+        self._output.write(split, block.documents.take(rows), counts)
 
     def _hold_back(
         self, held: list[tuple[Position, EncodedRows]], position: Position, block: EncodedRows
@@ -210,7 +242,8 @@ class Tokenization:
                 part = Documents(
                     block.documents.ids[span], np.array([size], np.int64), span.stop == block.tokens
                 )
-                self._output.write(split, [part], int(block.sizes.max()) * size // block.tokens)
+                counts = SplitCounts.of(part.lengths, int(block.sizes.max()) * size // block.tokens)
+                self._output.write(split, [part], counts)
 
     def _done(self) -> int:
         budget = self._cut.budget

@@ -46,7 +46,8 @@ def tokenize_warnings(manifest: Manifest) -> Iterator[str]:
         asked = 0
         if bad := stats["val_dataset"]["rows"]["bad"]:
             yield f"{bad:,} bad row(s) of val_dataset were skipped. See {manifest.path}."
-    if val < asked:
+    # The default is a cap, which a small corpus is not expected to reach.
+    if val < (asked if "val_tokens" in manifest.identity else min(asked, NEARLY_EMPTY)):
         share = (
             "the last tenth of the one document"
             if single_document

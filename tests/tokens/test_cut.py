@@ -11,7 +11,7 @@ from prep.engine.job import Job, Target
 from prep.engine.stage import Stage
 from prep.engine.stream import Stream
 from prep.tokenizers.documents import Documents, as_array
-from prep.tokens.cut import Budget, Cut
+from prep.tokens.cut import Budget, Cut, SplitCounts
 from prep.tokens.held_out import SeenTexts
 from tests.corpora import cut_documents
 
@@ -49,7 +49,7 @@ def test_the_cut_equals_a_plain_loop_however_rows_are_batched(batches, tokens, v
             choice = cut.choose(lengths, hashes)
             for split, chosen in ("val", choice.val), ("train", choice.train):
                 ours[split] += [i for run in documents.take(chosen) for i in as_array(run.ids).tolist()]
-                getattr(cut, split).add(lengths[chosen], 0)
+                getattr(cut, split).include(SplitCounts.of(lengths[chosen]))
             cut.advance(choice, hashes)
     rows = [text for batch in batches for text in batch]
     plain = cut_documents(rows, tokens, val_tokens, val_every, encode=encode, eot=-1)

@@ -14,7 +14,6 @@ import xxhash
 from prep.core.arrays import Array, arrow_bytes, text_bytes
 from prep.core.errors import InputError
 from prep.engine.journal import Record
-from prep.engine.parts import StoredBatch
 from prep.text.batch import Batch, Fault, LongText
 from prep.text.corpus import Corpus, Rows
 from prep.text.report import FILTERED, RowSpan
@@ -77,20 +76,6 @@ class EncodedRows:
     @property
     def source_bytes(self) -> int:
         return sum(span.source_bytes for span in self.spans)
-
-    def store(self) -> tuple[Any, dict[str, Any]]:
-        documents = self.documents
-        table = np.concatenate([documents.lengths, self.sizes, self.hashes.view(np.int64)])
-        data = [[dataclasses.asdict(span) for span in self.spans], documents.no_stray_eots]
-        return data, {"table": table, "ids": blocks(documents.ids)}
-
-    @classmethod
-    def load(cls, batch: StoredBatch, dtype: np.dtype[Any]) -> "EncodedRows":
-        """Read the table of a stored block. Its ids stay in their part until they are written."""
-        spans = [RowSpan(**s | {"faults": tuple(Fault(**f) for f in s["faults"])}) for s in batch.data[0]]
-        rows, table = sum(span.rows for span in spans), batch.array("table", np.int64).read()
-        documents = Documents(batch.array("ids", dtype), table[:rows], no_stray_eots=batch.data[1])
-        return cls(spans, table[rows : 2 * rows], documents, table[2 * rows :].view(np.uint64))
 
 
 def encode_batch(spec: TokenizeSpec, scratch: Path, rows: Rows) -> EncodedRows:

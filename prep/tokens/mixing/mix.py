@@ -23,7 +23,7 @@ from prep.engine.stage import Stage
 from prep.tokenizers.documents import Documents
 from prep.tokenizers.lookup import find_tokenizer
 from prep.tokens import offset_index
-from prep.tokens.cut import fits_budget
+from prep.tokens.cut import SplitCounts, fits_budget
 from prep.tokens.layout import TokenLayout
 from prep.tokens.mixing import shuffle
 from prep.tokens.mixing.reading import IdBatch
@@ -140,7 +140,7 @@ def _after(batches: Iterator[IdBatch], documents: int) -> Iterator[IdBatch]:
 
 def _put(output: TokenOutput, part: str, batch: Documents) -> None:
     tokens, documents, step = output.counts[part].tokens, output.counts[part].documents, offset_index.STEP
-    output.write(part, [batch])
+    output.write(part, [batch], SplitCounts.of(batch.lengths))
     if part == "train":
         # The first boundary after each step, so that the index does not depend on the batches.
         ends = tokens + batch.lengths.cumsum()
