@@ -43,6 +43,9 @@ class MixSettings(TokenFiles):
     weights: tuple[float, ...] = key(
         (), list_of(number), "Their shares of tokens. Without any, all is taken."
     )
+    epochs: tuple[float, ...] = key(
+        (), list_of(number), "How often each input is read, in place of `weights`. One number is for all."
+    )
     tokens: int | None = key(None, or_all(positive), "Train tokens to write, or `all`.", Role.SELECTION)
     sample: str | None = key(
         None,
@@ -75,6 +78,7 @@ class MixSettings(TokenFiles):
     def decided(self) -> "MixSettings":
         """Fill in `sample`. Whoever shuffles a part of the inputs expects that part to be random too."""
         takes_a_part = self.tokens or self.skip_tokens or (self.weights and len(self.inputs) > 1)
+        takes_a_part = takes_a_part or any(each % 1 for each in self.epochs)
         return replace(self, sample=self.sample or ("random" if self.shuffle and takes_a_part else "first"))
 
     def as_in(self, made: Manifest) -> "MixSettings":
@@ -88,7 +92,9 @@ class MixSettings(TokenFiles):
         yield from super().without_effect()
         if self.seed and not self.shuffle and self.sample == "first":
             yield "seed has no effect without shuffle=true or sample=random."
-        if self.repeat and self.tokens is None:
+        if self.repeat and self.epochs:
+            yield "repeat has no effect: epochs says how often each input is read."
+        elif self.repeat and self.tokens is None:
             yield "repeat has no effect without a number of tokens."
         if self.weights and len(self.inputs) == 1:
             yield "weights has no effect: there is one input."

@@ -95,12 +95,13 @@ def check_train(tokens: int | None, train: int, allow_short: bool) -> None:
 
 def mix_warnings(manifest: Manifest) -> Iterator[str]:
     settings, inputs = manifest.settings, mix_stats(manifest)["inputs"]
-    weights = settings["weights"] or [1] * len(inputs)
+    weights = _weights(manifest) or [1] * len(inputs)
     taken = [each for each, weight in zip(inputs, weights, strict=True) if weight]
     if again := [
         e for e in taken if e.get("skipped_epochs") and e["epochs"] + e["skipped_epochs"] > 1.000_001
     ]:
-        yield f"repeat=true reads {_names(again)} again, so documents that skip_tokens left out are in train."
+        cause = "epochs" if settings.get("epochs") else "repeat=true"
+        yield f"{cause} reads {_names(again)} again, so documents that skip_tokens left out are in train."
     if settings["val_tokens"] != 0:
         yield from (
             _each_val_warnings(manifest)
@@ -108,6 +109,12 @@ def mix_warnings(manifest: Manifest) -> Iterator[str]:
             else _blended_val_warnings(manifest, taken)
         )
     yield from _id_warnings(manifest)
+
+
+def _weights(manifest: Manifest) -> list[float]:
+    """Return the shares that a mix was asked to keep, if any."""
+    taken: list[float] = [each["tokens"] for each in mix_stats(manifest)["inputs"]]
+    return taken if manifest.settings.get("epochs") else manifest.settings["weights"]
 
 
 def _names(inputs: list[MixInputStats]) -> str:
@@ -119,7 +126,7 @@ def _blended_val_warnings(manifest: Manifest, taken: list[MixInputStats]) -> Ite
     if cap is not None and val >= cap:
         return
     held = [each["val_held"] for each in taken]
-    weights = [weight for weight in manifest.settings["weights"] if weight]
+    weights = [weight for weight in _weights(manifest) if weight]
     lacking = [each for each, tokens in zip(taken, held, strict=True) if not tokens]
     remedy = "Tokenize it with more val_tokens, or pass val=each."
     if not val and len(lacking) == len(taken):

@@ -1,4 +1,5 @@
 import itertools
+import json
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +50,15 @@ def test_without_weights_everything_is_taken(pair):
         assert sorted(documents("out", split)) == sorted(pair[0][split] + pair[1][split])
 
 
+def test_epochs_say_how_often_each_document_is_taken(pair):
+    mix(["a", "b"], epochs=[1, 3])
+    assert sorted(documents("out", "train")) == sorted(pair[0]["train"] + 3 * pair[1]["train"])
+    mix("b", "part", epochs=1.5)
+    found, once = documents("part", "train"), pair[1]["train"]
+    assert found == (2 * once)[: len(found)]
+    assert sum(map(len, found[:-1])) < 1.5 * sum(map(len, once)) <= sum(map(len, found))
+
+
 def test_a_small_input_is_an_error_unless_it_may_repeat(pair):
     with pytest.raises(PrepError, match=r"(?s)b is too small.*repeat=true"):
         mix(["a", "b"], weights=[1, 1], tokens=80_000)
@@ -86,10 +96,13 @@ def test_a_shuffle_spans_the_output_and_depends_on_the_seed_alone(pair, monkeypa
     assert abs(np.corrcoef([before.index(each) for each in found], range(len(found)))[0, 1]) < 0.1
 
 
-def test_dedup_drops_repeats_and_what_val_holds():
+def test_dedup_drops_repeats_and_what_val_holds(capsys):
     rows = texts(300)
     first, second = made("a", rows + rows[:50]), made("b", rows[5:])
     mix(["a", "b"], dedup=True)
+    in_val = [*map(tuple, first["val"] + second["val"])]
+    others = [each for each in map(tuple, first["train"] + second["train"]) if each not in in_val]
+    assert f"{len(in_val + others) - len(set(in_val + others))} removed" in capsys.readouterr().out
     val, train = (list(map(tuple, documents("out", split))) for split in ("val", "train"))
     assert sorted(val) == sorted(set(map(tuple, first["val"] + second["val"])))
     assert sorted(train) == sorted(set(map(tuple, first["train"] + second["train"])) - set(val))
@@ -127,11 +140,18 @@ def test_inputs_that_cannot_be_mixed_are_refused(pair):
     tokenize("a.jsonl", "roberta", tokenizer="FacebookAI/roberta-base")
     tokenize("a.jsonl", "dots", tokenizer={"eos": 13})
     Path("empty").mkdir()
+    Path("chats").mkdir()
+    manifest = json.loads(Path("a/tokens.prep.json").read_text())
+    Path("chats/sft.prep.json").write_text(json.dumps(manifest | {"task": "sft"}))
     for inputs, keys, message in [
         (["a", "roberta"], {}, "different tokenizers"),
         (["dots"], {}, "cannot be told apart"),
         (["a", "b"], {"weights": [1]}, "2 inputs but 1 weights"),
+        (["a", "b"], {"weights": [1, 1], "epochs": 2}, "not both"),
+        (["a", "b"], {"epochs": [1, 2, 3]}, "2 inputs but 3 epochs"),
+        (["a"], {"epochs": 2, "tokens": "1M"}, "raise epochs"),
         (["a", "empty"], {}, "no manifest"),
+        (["chats"], {}, "is from task=sft"),
         (["a"], {"out": "a", "force": True, "tokens": 5}, "never overwritten"),
     ]:
         with pytest.raises(PrepError, match=message):

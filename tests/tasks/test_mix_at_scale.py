@@ -81,6 +81,11 @@ def random_keys(rng, count):
     skips = [
         rng.choice([0, rng.randrange(300), rng.randrange(3000)]) for _ in range(rng.choice([0, 1, count]))
     ]
+    if rng.random() < 0.3:
+        keys |= {
+            "weights": [],
+            "epochs": [2.5, *rng.choices([0, 0.3, 1, 2], k=count - 1)][:: rng.choice([1, -1])],
+        }
     return keys | {"skip_tokens": skips if any(skips) else []}
 
 
@@ -96,13 +101,15 @@ def test_any_mix_equals_the_plain_one(corpora, overlapping, seed, monkeypatch):
     try:
         stats = mix(inputs, workers=rng.choice([1, 3]), **keys).stats
     except PrepError as error:
-        assert re.search("too small for its share|leaves nothing|inputs give", str(error))
+        assert re.search("too small for its share|leaves nothing|inputs give|epochs give", str(error))
         with contextlib.suppress(
             TooSmall
         ):  # else the plain mix must end because the skip has used up an input
             counts = plain_mix([corpora[each] for each in inputs], keys)[2]
             held = [sum(map(len, corpora[each]["train"])) for each in inputs]
-            assert any(own["skipped"] == size for own, size in zip(counts, held, strict=True))
+            assert "epochs" in keys or any(
+                own["skipped"] == size for own, size in zip(counts, held, strict=True)
+            )
         return
     vals, train, counts = plain_mix([corpora[each] for each in inputs], keys)
     assert documents("out", "train") == [list(document) for *_, document in train]

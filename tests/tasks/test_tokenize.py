@@ -104,6 +104,9 @@ def test_an_empty_train_is_an_error(rows, keys):
 def test_a_short_val_only_warns(capsys):
     tokenize(write_jsonl("in.jsonl", texts(5)))
     assert "warning: val is short" in capsys.readouterr().err
+    for keys in {}, {"val_tokens": "1M"}:
+        tokenize(write_jsonl("more.jsonl", texts(200)), f"out{len(keys)}", val_every=2, **keys)
+        assert ("val is short" in capsys.readouterr().err) == bool(keys)
 
 
 @pytest.mark.parametrize("keys", [{}, {"val_tokens": 50}, {"tokens": 70}, {"val_tokens": 0, "tokens": 1}])

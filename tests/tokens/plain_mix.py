@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from math import inf
 
 import numpy as np
 
@@ -14,15 +15,20 @@ def _shuffled(items, seed):
     return [items[at] for at in np.argsort(np.random.PCG64(seed).random_raw(len(items)), kind="stable")]
 
 
-def _blend(inputs, weights, total, when_empty, seen, skip=(), in_val=()):
+def _blend(inputs, weights, total, when_empty, seen, skip=(), in_val=(), epochs=()):
     """Return the places taken, as (input, number, document), and each input's counts."""
     counts, given, reading = [Counter() for _ in inputs], [0] * len(inputs), [bool(each) for each in weights]
     tag = object()
 
     def read(number):
-        for _ in itertools.count() if when_empty == "repeat" else [0]:
+        whole, part = divmod(epochs[number] if epochs else 1, 1)
+        rest = round(part * sum(len(document) for _, document in inputs[number]))
+        for left in itertools.repeat(inf) if when_empty == "repeat" else [inf] * int(whole) + [rest]:
             fresh = False
             for place, document in inputs[number]:
+                if left <= 0:
+                    return
+                left -= len(document)
                 owner = (tag, number, place)
                 held_out = document in in_val
                 first = not held_out and (seen is None or seen.setdefault(document, owner) == owner)
@@ -67,19 +73,20 @@ def plain_mix(inputs, keys):
     seen, seed = {} if keys.get("dedup") else None, keys.get("seed", 0)
     val, train = ([list(enumerate(map(tuple, each[split]))) for each in inputs] for split in ("val", "train"))
     val_sizes, sizes = ([sum(map(len, each[split])) for each in inputs] for split in ("val", "train"))
-    groups = [([each], [1]) for each in val] if keys.get("val") == "each" else [(val, weights or val_sizes)]
-    blends = [
-        _blend(*group, keys.get("val_tokens"), "stop" if weights else "go on", seen) for group in groups
-    ]
+    epochs = keys.get("epochs", ())
+    shares = [size * count for size, count in zip(sizes, epochs, strict=True)] if epochs else weights
+    groups = [([each], [1]) for each in val] if keys.get("val") == "each" else [(val, shares or val_sizes)]
+    blends = [_blend(*group, keys.get("val_tokens"), "stop" if shares else "go on", seen) for group in groups]
     vals, val_counts = [taken for taken, _ in blends], [own for _, counts in blends for own in counts]
     if keys.get("sample") == "random":
         train = [_shuffled(each, [seed, size, len(each)]) for each, size in zip(train, sizes, strict=True)]
+    sizes = shares if epochs else sizes
     if len(skip) > 1 and any(left := [max(0, size - each) for size, each in zip(sizes, skip, strict=True)]):
         sizes = left
     when_empty = "go on" if not weights else "fail" if tokens else "stop"
-    when_empty = "repeat" if tokens and keys.get("repeat") else when_empty
+    when_empty = "repeat" if tokens and keys.get("repeat") and not epochs else when_empty
     in_val = {document for each in val for _, document in each}
-    taken, counts = _blend(train, weights or sizes, tokens, when_empty, seen, skip, in_val)
+    taken, counts = _blend(train, weights or sizes, tokens, when_empty, seen, skip, in_val, epochs)
     if sum(len(document) for *_, document in taken) < (tokens or 1):
         raise TooSmall
     for own, of_val in zip(counts, val_counts, strict=True):

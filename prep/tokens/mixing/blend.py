@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,7 @@ from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.tokens.mixing import reading
 from prep.tokens.mixing.reading import IdBatch, joined
-
-WhenEmpty = Literal["go on", "stop", "fail", "repeat"]
+from prep.tokens.mixing.spec import Epochs, WhenEmpty
 
 
 class TooFewHashes(Exception):
@@ -37,6 +36,7 @@ class BlendSource:
     """Tells which of a range of documents are no duplicates, as far as that is known."""
     in_val: Callable[[IdBatch], Array] | None = None
     """Tells which documents of a batch are left out, since a val has them."""
+    epochs: Epochs = Epochs()  # noqa: RUF009
     given: int = 0
     """The tokens that count towards its priority. Unlike `tokens`, these include what the blend skipped."""
     passed: int = 0
@@ -94,7 +94,7 @@ def blend(
     # An input of little weight may still have many duplicates to pass, so it too reads a fair amount at once.
     shares = [max(source.weight / weight, 0.25 / len(sources)) for source in sources]
     queues = [
-        _Waiting(number, source, math.ceil(tokens * share) + 1, when_empty == "repeat")
+        _Waiting(number, source, math.ceil(tokens * share) + 1)
         for number, (source, share) in enumerate(zip(sources, shares, strict=True))
     ]
     weighted = [queue for queue in queues if queue.source.weight]
@@ -112,14 +112,14 @@ def blend(
 class _Waiting:
     """The documents of one source that have been read and not yet taken."""
 
-    def __init__(self, number: int, source: BlendSource, block: int, repeat: bool) -> None:
+    def __init__(self, number: int, source: BlendSource, block: int) -> None:
         self.number, self.source, self._block = number, source, block
         self.sizes = np.empty(0, np.int64)
         """The documents' lengths, and 0 for one that is left out."""
         self._in_val = np.empty(0, bool)
         self.ended = self.unchecked = False
         self._batch, self._tokens = IdBatch(self.sizes, self.sizes), 0
-        self._coming = self._epochs(repeat)
+        self._coming = self._epochs()
 
     def fill(self) -> None:
         held = [(self._batch, self.sizes, self._in_val)] if len(self.sizes) else []
@@ -164,10 +164,11 @@ class _Waiting:
             raise TooFewHashes
         self.source.given = 0
 
-    def _epochs(self, repeat: bool) -> Iterator[tuple[IdBatch, Array, Array]]:
-        for _ in itertools.count() if repeat else range(1):
-            first, fresh = 0, False
-            for batch in self.source.read(self._block):
+    def _epochs(self) -> Iterator[tuple[IdBatch, Array, Array]]:
+        whole, rest = self.source.epochs
+        for epoch in itertools.takewhile(lambda epoch: epoch < whole + bool(rest), itertools.count()):
+            first, fresh, batches = 0, False, self.source.read(self._block)
+            for batch in batches if epoch < whole else reading.first_tokens(batches, rest):
                 sizes, count = batch.lengths, len(batch.lengths)
                 if self.source.kept:
                     kept = self.source.kept(first, count)
@@ -223,8 +224,11 @@ def _check_end(queue: _Waiting, when_empty: WhenEmpty) -> None:
         raise TooFewHashes
     if when_empty != "stop":
         source = queue.source
-        raise InputError(
-            f"{source.name} is too small for its share: without {source.duplicates:,} duplicates and "
-            f"{source.held_out:,} copies of val it has {source.given:,} tokens.\n"
-            "Lower tokens or its weight, or pass repeat=true."
-        )
+        raise too_small(source.name, source.given, source.duplicates, source.held_out)
+
+
+def too_small(name: str, tokens: int, duplicates: int, held_out: int) -> InputError:
+    return InputError(
+        f"{name} is too small for its share: without {duplicates:,} duplicates and "
+        f"{held_out:,} copies of val it has {tokens:,} tokens.\nLower tokens or its weight, or pass repeat=true."
+    )

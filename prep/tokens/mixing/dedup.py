@@ -7,8 +7,10 @@ hold goes to the one that reads it first, which depends on what each has kept so
 
 import contextlib
 import heapq
+import math
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -20,7 +22,7 @@ from prep.engine.manifest import FileEntry
 from prep.engine.parts import PartWriter, read_part
 from prep.engine.sorting import ALL_KEYS, Records, Run, TemporaryFile
 from prep.engine.stage import Stage
-from prep.tokens.mixing.reading import IdBatch
+from prep.tokens.mixing.reading import IdBatch, first_tokens
 
 _AT_ONCE = 1 << 12
 
@@ -36,10 +38,7 @@ def hash_rows(batch: IdBatch) -> Array:
 
 
 def hash_start(batches: Iterator[IdBatch], tokens: int) -> Iterator[Array]:
-    """Hash batches until they hold at least `tokens`."""
-    while tokens > 0 and (batch := next(batches, None)):
-        tokens -= len(batch.ids)
-        yield hash_rows(batch)
+    return map(hash_rows, first_tokens(batches, tokens))
 
 
 def write_hashes(stage: Stage, name: str, batches: Iterable[IdBatch]) -> None:
@@ -59,6 +58,15 @@ CLAIMS_IN_MEMORY = 32 << 20
 
 # A document's label is one of these, or the positive number of a content that several streams hold.
 _UNIQUE, _DUPLICATE = 0, -1
+
+
+class Entrant(NamedTuple):
+    """How a blend reads a stream."""
+
+    weight: float
+    skip: int = 0
+    stop: float = math.inf
+    """The tokens after which no document of it is read."""
 
 
 class Duplicates:
@@ -90,10 +98,10 @@ class Duplicates:
             file = self._files.enter_context(contextlib.closing(TemporaryFile(self._folder)))
             self._claims = _BytesOnDisk(file, size)
 
-    def decide(self, streams: Sequence[int], weights: Sequence[float], skips: Sequence[int]) -> None:
-        """Give each shared content to the stream that reads it first, in a blend with these weights and skips."""
+    def decide(self, streams: Sequence[int], entrants: Sequence["Entrant"]) -> None:
+        """Give each shared content to the stream that reads it first, in a blend of these."""
         block = max(1, BLOCK // len(streams))
-        turns = [self._turns(*each, block) for each in zip(streams, weights, skips, strict=True)]
+        turns = [self._turns(*each, block) for each in zip(streams, entrants, strict=True)]
         # The merge resumes a stream when its turn has come, and the stream then decides one document.
         for _ in heapq.merge(*turns) if self._contents else ():
             pass
@@ -169,15 +177,15 @@ class Duplicates:
             table[part[:, 0] - first, 1] = part[:, 1]
             self._table.write(table, 16 * first)
 
-    def _turns(self, stream: int, weight: float, skip: int, block: int) -> Iterator[tuple[float, int]]:
+    def _turns(self, stream: int, entrant: "Entrant", block: int) -> Iterator[tuple[float, int]]:
         """Yield the blend's priority before deciding each shared document. Skipped ones are decided at once."""
-        claims, given, read = self._claims, 0, 0
+        claims, given, read, (weight, skip, stop) = self._claims, 0, 0, entrant
         for first, table in self._blocks(stream, 0, block):
             lengths, labels = table.T
-            blended = read + lengths.cumsum() - lengths >= skip
+            blended = (starts := read + lengths.cumsum() - lengths) >= skip
             sizes = lengths * blended
             unique = (sizes * (labels == _UNIQUE)).cumsum()
-            shared = np.flatnonzero((labels > 0) & (~blended | bool(weight)))
+            shared = np.flatnonzero((labels > 0) & (~blended | bool(weight)) & (starts < stop))
             columns, lost = (shared, labels[shared], sizes[shared], unique[shared]), []
             for index, content, size, before in zip(*(each.tolist() for each in columns), strict=True):
                 if size:

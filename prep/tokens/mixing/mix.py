@@ -158,8 +158,7 @@ def _check(spec: MixSpec, output: TokenOutput, held_out: bool) -> None:
         causes = {"their duplicates": spec.dedup, "copies of val": held_out, "skip_tokens": spec.skip}
         less = " and ".join(cause for cause, applies in causes.items() if applies)
         raise InputError(
-            f"{f'Without {less}, the' if less else 'The'} inputs give {train:,} train tokens.\n"
-            "Lower tokens, or pass repeat=true."
+            f"{f'Without {less}, the' if less else 'The'} inputs give {train:,} train tokens.\n{spec.remedy}"
         )
 
 

@@ -48,7 +48,7 @@ def find_origin(spec: MixSpec, output: TrainDocuments, document: Location) -> Mi
     origin: MixOrigin | None
     if spec.single_document:
         origin = MixOrigin(0, sum(spec.skip))
-    elif spec.sample_seed is None and not (dropped_some or held_out):
+    elif spec.sample_seed is None and not (dropped_some or held_out or spec.epochs):
         blend = OrderedBlend(spec, selection.splits(spec, "train", ids.dtype))
         origin = MixOrigin(*blend.locate(_place_in_blend(spec, output, document)))
     else:

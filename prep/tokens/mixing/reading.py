@@ -45,6 +45,14 @@ def joined(batches: Sequence[IdBatch]) -> IdBatch:
     return batches[0] if len(batches) == 1 else IdBatch(*map(np.concatenate, zip(*batches, strict=True)))
 
 
+def first_tokens(batches: Iterator[IdBatch], tokens: int) -> Iterator[IdBatch]:
+    """Yield the documents that start within the first `tokens`."""
+    while tokens > 0 and (batch := next(batches, None)):
+        ends = batch.lengths.cumsum()
+        yield batch.split(int(np.searchsorted(ends, tokens)) + 1)[0]
+        tokens -= int(ends[-1])
+
+
 BLOCK = 1 << 20
 """The tokens read at once, of all inputs together."""
 UNIT_TOKENS = 1 << 24

@@ -14,8 +14,8 @@ from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.tokens.artifact import TokenArtifact
 from prep.tokens.mixing import reading
-from prep.tokens.mixing.blend import BlendSource, TooFewHashes, WhenEmpty, Window, blend
-from prep.tokens.mixing.dedup import Duplicates, hash_rows
+from prep.tokens.mixing.blend import BlendSource, TooFewHashes, Window, blend
+from prep.tokens.mixing.dedup import Duplicates, Entrant, hash_rows
 from prep.tokens.mixing.reading import IdBatch, InputSplit, ValDocuments
 from prep.tokens.mixing.spec import MixSpec
 
@@ -39,6 +39,11 @@ def tokens_to_read(spec: MixSpec, attempt: int = 0) -> list[int]:
     return [math.ceil((share * spec.train_tokens + skipped) * margin) for share, skipped in each]
 
 
+def entrants(spec: MixSpec) -> list[Entrant]:
+    each = zip(spec.train_weights, spec.skip_of_each, spec.epochs_of_each, strict=True)
+    return [Entrant(weight, skip, math.inf if whole else rest) for weight, skip, (whole, rest) in each]
+
+
 def sample_seed(seed: int, artifact: TokenArtifact) -> list[int]:
     """Return the seed of an input's random order. It is the same in every mix, so that phases do not overlap."""
     return [seed, artifact.tokens("train"), artifact.stats["train"]["documents"]]
@@ -58,10 +63,10 @@ class MixSelection:
             ]
 
         sizes = [1 if spec.val_each else artifact.tokens("val") for artifact in spec.inputs]
-        self.val = sources("val", sizes if spec.val_each else spec.weights or sizes)
+        self.val = sources("val", sizes if spec.val_each else spec.val_weights or sizes)
         self.train = sources("train", spec.train_weights)
-        for source in self.train:
-            source.in_val = val.among if val else None
+        for source, epochs in zip(self.train, spec.epochs_of_each, strict=True):
+            source.in_val, source.epochs = val.among if val else None, epochs
         if spec.single_document:
             self.train[0].skipped = self.train[0].skipped_unique = sum(spec.skip)
 
@@ -80,8 +85,8 @@ class MixSelection:
     def _val_blend(self, numbers: list[int]) -> Generator[IdBatch, None, None]:
         sources = [self.val[number] for number in numbers]
         if self._duplicates:
-            self._duplicates.decide(numbers, [each.weight for each in sources], [0] * len(sources))
-        windows = blend(sources, self._spec.val_tokens, "stop" if self._spec.weights else "go on")
+            self._duplicates.decide(numbers, [Entrant(each.weight) for each in sources])
+        windows = blend(sources, self._spec.val_tokens, "stop" if self._spec.val_weights else "go on")
         yield from map(Window.documents, windows)
         for number, source in zip(numbers, sources, strict=True):
             if self._duplicates and source.weight:
@@ -93,10 +98,9 @@ class MixSelection:
         if self._duplicates:
             for number in range(count) if self._holds_out else ():
                 self._duplicates.claim(number)
-            self._duplicates.decide(range(count, 2 * count), spec.train_weights, spec.skip_of_each)
-        when_empty: WhenEmpty = "go on" if not spec.weights else "fail" if spec.tokens else "stop"
+            self._duplicates.decide(range(count, 2 * count), entrants(spec))
         skip = () if spec.single_document else spec.skip
-        yield from blend(self.train, spec.tokens, "repeat" if spec.repeats else when_empty, skip)
+        yield from blend(self.train, spec.tokens, spec.when_empty, skip)
 
 
 def select(

@@ -191,7 +191,7 @@ def _seekable(spec: MixSpec, splits: list[reading.InputSplit]) -> tuple[OrderedB
     lone = any(artifact.stats["lone_document"] for artifact in spec.inputs)
     # What is skipped is not read, and a copy of val there would move the start.
     unchecked = len(spec.skip) == 1 and any(artifact.tokens("val") for artifact in spec.inputs)
-    if spec.seed is None or spec.sample_seed is not None or spec.dedup or lone or unchecked:
+    if spec.seed is None or spec.sample_seed is not None or spec.dedup or lone or unchecked or spec.epochs:
         return None
     ordered = OrderedBlend(spec, splits)
     end = ordered.end()
