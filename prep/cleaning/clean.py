@@ -3,17 +3,18 @@
 import functools
 import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from prep.cleaning.duplicates import compare_map, decide_map, sort_map
+from prep.cleaning.decisions import Decisions
+from prep.cleaning.duplicates import find_duplicates
 from prep.cleaning.report import amount, by_reason, documents_of
-from prep.cleaning.scan import ScannedParts, SourceUnits, scan_map
+from prep.cleaning.scan import ScannedParts, scan_map
 from prep.cleaning.screen import Screen
-from prep.cleaning.stats import gather_stats
+from prep.cleaning.stats import count_rows, gather_stats
 from prep.cleaning.writing import SourceSurvey, take_survey, write_map, written_files
 from prep.engine.executor import run_remaining
 from prep.engine.job import Job, Target
@@ -22,7 +23,7 @@ from prep.engine.stage import Stage
 from prep.text.corpus import Corpus, Rows
 
 _SAMPLES = 8
-_NOTHING = Map[Any](tuple)
+_NOTHING = Map[Any](tuple, total=0)
 
 
 @dataclass
@@ -30,35 +31,43 @@ class Cleaner:
     stage: Stage
     screen: Screen
     skip_bad: bool
+    sample: Sequence[OrderedUnit[Rows]] | None = None
+    """What a dry run reads in place of the source. It writes no files."""
+
+    def __post_init__(self) -> None:
+        self._coming, self._made, self._totals = self.phases(), list[Map[Any]](), list[str]()
+
+    def phase(self, number: int) -> Map[Any]:
+        """Return a phase, given that those before it are complete. Beyond the last, they are empty."""
+        self._made += itertools.islice(self._coming, max(0, number + 1 - len(self._made)))
+        return self._made[number] if number < len(self._made) else _NOTHING
+
+    def phases(self) -> Iterator[Map[Any]]:
+        def source_units() -> Iterable[OrderedUnit[Rows]]:
+            return self.screen.corpus.units(Position()) if self.sample is None else self.sample
+
+        yield scan_map(self.stage, self.screen, source_units, self.skip_bad)
+        method, decisions = self.screen.method, Decisions()
+        if method:
+            decisions = yield from find_duplicates(self.parts, method)
+        self._totals = yield from count_rows(self.parts, self.screen, decisions)
+        if self.sample is None:
+            yield write_map(self.parts, self.screen, functools.cache(lambda: self.survey(False)), decisions)
 
     @functools.cached_property
-    def scanned(self) -> tuple[ScannedParts, SourceSurvey]:
-        parts = ScannedParts(self.stage)
-        return parts, take_survey(parts, self.screen.corpus, self.skip_bad, warn=False)
+    def parts(self) -> ScannedParts:
+        return ScannedParts(self.stage)
 
-    def scan(self, source_units: SourceUnits | None = None) -> Map[Any]:
-        source_units = source_units or functools.partial(self.screen.corpus.units, Position())
-        return scan_map(self.stage, self.screen, source_units, self.skip_bad)
+    def survey(self, warn: bool) -> SourceSurvey:
+        return take_survey(self.parts, self.screen.corpus, self.skip_bad, warn)
 
-    def sort(self) -> Map[Any]:
-        return sort_map(self.scanned[0], self.screen.method) if self.screen.method else _NOTHING
-
-    def compare(self) -> Map[Any]:
-        return compare_map(self.scanned[0], self.screen.method) if self.screen.method else _NOTHING
-
-    def decide(self) -> Map[Any]:
-        return decide_map(self.scanned[0], self.screen.method) if self.screen.method else _NOTHING
-
-    def write(self) -> Map[Any]:
-        parts, survey = self.scanned
-        return write_map(parts, self.screen, survey)
+    def stats(self, survey: SourceSurvey) -> dict[str, Any]:
+        return gather_stats(self.parts, self.screen, survey, self._totals)
 
     def outcome(self) -> Outcome:
-        parts = self.scanned[0]
-        survey = take_survey(
-            parts, self.screen.corpus, self.skip_bad
-        )  # again, so that one process warns of bad rows
-        return Outcome(written_files(self.stage, survey), gather_stats(parts, self.screen, survey))
+        assert self._made and next(self._coming, None) is None, "the plan has too few phases"
+        survey = self.survey(warn=True)  # again, so that one process warns of bad rows
+        return Outcome(written_files(self.stage, survey), self.stats(survey))
 
 
 def estimate_funnel(job: Job, target: Target, screen: Screen, skip_bad: bool) -> Iterator[str]:
@@ -67,12 +76,11 @@ def estimate_funnel(job: Job, target: Target, screen: Screen, skip_bad: bool) ->
         trial, sample = Job(job.task, Path(folder), job.workers), _sample(screen.corpus)
         trial.work_folder(target.name).mkdir(parents=True)
         with closing(Stage(trial, target)) as stage:
-            cleaner = Cleaner(stage, screen, skip_bad)
-            run_remaining(stage, cleaner.scan(lambda: sample))
-            for phase in cleaner.sort, cleaner.compare, cleaner.decide:
-                run_remaining(stage, phase())
-            parts, survey = cleaner.scanned
-            stats = gather_stats(parts, screen, survey)
+            cleaner = Cleaner(stage, screen, skip_bad, sample)
+            for phase in cleaner.phases():
+                run_remaining(stage, phase)
+            parts, survey = cleaner.parts, cleaner.survey(warn=False)
+            stats = cleaner.stats(survey)
     read, scale = max(1, parts.rows), max(1.0, screen.corpus.size / max(1, survey.reading.source_bytes))
     if streamed := any(file.streamed for file in screen.corpus.files):  # `datasets` tells no position
         scale = 1.0

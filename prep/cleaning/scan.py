@@ -5,12 +5,9 @@ for each `Screened` with rows that passed, and a last one whose arrays describe 
 """
 
 import base64
-import bisect
 import functools
 import itertools
 import json
-import os
-import struct
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -28,8 +25,8 @@ from prep.core.arrays import Array
 from prep.core.errors import Damaged, InputError
 from prep.core.memory import keep_freed_blocks
 from prep.core.progress import Progress
-from prep.engine.manifest import FileEntry
-from prep.engine.parts import PartWriter, StoredArray, checksum, read_part
+from prep.engine.manifest import FileEntry, digest
+from prep.engine.parts import PartWriter, StoredBatch, read_part
 from prep.engine.phases import Map, OrderedUnit, Position, Unit
 from prep.engine.stage import Stage
 from prep.text.arrow import with_texts
@@ -143,10 +140,11 @@ def _refuse_bad_row(corpus: Corpus, file: int, cause: str, workers: int) -> None
     raise InputError(f"{corpus.files[file].name}: {cause}")
 
 
-DECISION = np.dtype([("kept_row", "<i8"), ("similarity", "<f4")])
-"""For each row, the kept row that it duplicates, or else its own number."""
 _PREFIX = "scanned-"
-_OPEN_FILES = 128
+_WINDOW, _WINDOWS = 4 << 20, 40
+"""What is fetched at once of the texts in an object store, and how many such ranges are kept: a whole part's."""
+PROFILE = np.dtype([("row", "<i8"), ("text_at", "<u8"), ("text_size", "<u4"), ("sketch", f"V{HASHES}")])
+"""What another part needs of a row, to estimate a similarity and to ask for its text."""
 
 
 def _part_name(unit: int, number: int) -> str:
@@ -187,10 +185,28 @@ class ScanWriter:
             table["first_copy"] = first = first_copies(hashes)
             # Only these rows are sorted: those that are compared, less the part's own copies.
             distinct = np.flatnonzero((first == np.arange(self.rows)) & hashes.any(axis=1))
-            arrays |= {"distinct": distinct, "hashes": hashes[distinct], "sketches": sketches}
-            arrays |= {f"band-{band}": values[distinct] for band, values in enumerate(bands.T)}
+            keyed = np.column_stack([hashes[distinct], distinct.astype(np.uint64)])
+            arrays |= {"hashes": keyed, "bands": bands[distinct], "sketches": sketches}
         self._part.add(**arrays)
-        self._part.close(rows=self.rows, following=following)
+        self._part.close(
+            rows=self.rows,
+            following=following,
+            spans=_joined(self._notes["spans"]),
+            bad=sum(len(span["faults"]) for span in self._notes["spans"]),
+            schemas=digest(list(self._notes["schemas"])),
+        )
+
+
+def _joined(spans: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Join the spans that continue each other, and leave out their faults, so that they fit in the journal."""
+    joined = list[dict[str, Any]]()
+    for span in spans:
+        last = joined[-1] if joined and joined[-1]["file"] == span["file"] else None
+        if last and (span["first_row"] is None or span["first_row"] - last["rows"] == last["first_row"]):
+            last.update({name: last[name] + span[name] for name in ("rows", "lines", "source_bytes")})
+        else:
+            joined.append(span | {"faults": []})
+    return joined
 
 
 @dataclass(frozen=True)
@@ -202,104 +218,80 @@ class ScannedPart:
     """The number of its first row, counted through the whole source."""
     rows: int
 
+    @functools.cached_property
+    def _described(self) -> StoredBatch:
+        return read_part(self.stage, self.entry)[-1]
+
     def array(self, name: str, dtype: DTypeLike = np.uint64) -> Array:
         """Read one of the arrays that `ScanWriter.close` stored. Keys that a part lacks are empty."""
-        batch = read_part(self.stage, self.entry)[-1]
+        batch = self._described
         return batch.array(name, dtype).read() if name in batch.places else np.empty(0, dtype)
 
     def notes(self) -> dict[str, Any]:
         return dict(json.loads(self.array("notes", np.uint8).tobytes()))
 
+    def hashes(self) -> Array:
+        """Return the two halves of the hash and the number of each row that is compared, less the part's own copies."""
+        return self.array("hashes").reshape(-1, 3) + np.array([0, 0, self.start], np.uint64)
+
+    def profiles(self) -> Array:
+        table, found = self.array("table", ROW), np.zeros(self.rows, PROFILE)
+        found["row"], found["sketch"] = (
+            self.start + np.arange(self.rows),
+            self.array("sketches", f"V{HASHES}"),
+        )
+        found["text_at"], found["text_size"] = table["text_at"], table["text_size"]
+        return found
+
     def passed_rows(self) -> Iterator[tuple[pa.Table, str]]:
         """Yield the rows that passed the screen, with the name of their text column."""
-        self.array("sketches", np.uint8)  # `Lookup` cannot check what it reads, so every byte is checked here
         for batch in read_part(self.stage, self.entry)[:-1]:
             text_column, records = batch.data
             table = pa.ipc.open_stream(pa.py_buffer(batch.array("rows").read())).read_all()
             columns, texts = table.remove_column(table.num_columns - 1), table.columns[-1].chunk(0)
             yield columns if records else with_texts(columns, text_column, texts), text_column
 
-    @functools.cached_property
-    def offsets(self) -> tuple[int, int]:
-        """Where the table and the sketches lie in the file."""
-        batch = read_part(self.stage, self.entry)[-1]
-        return batch.array("table").offset, batch.array("sketches").offset
+    def text_reader(self) -> Callable[[int, int], bytes]:
+        """Return a function that reads a text, given its offset and size. `passed_rows` checks these bytes later."""
+        whole = StoredBatch(self.stage, self.entry.path, None, {"all": (0, self.entry.bytes)}).array("all")
 
-    @property
-    def decisions_name(self) -> str:
-        return f"decisions-{self.number}"
+        @functools.lru_cache(_WINDOWS)
+        def window(start: int) -> memoryview:
+            return memoryview(whole.read_unchecked(start, min(_WINDOW, len(whole) - start)))
 
-    def store_decisions(self, decisions: Array) -> None:
-        part = PartWriter(self.stage, self.decisions_name)
-        part.add(decisions=decisions)
-        part.close(checksum=checksum([decisions.view(np.uint8)]))
+        def read(at: int, size: int) -> bytes:
+            if not self.stage.job.url or size >= _WINDOW:
+                return whole.read_unchecked(at, size)
+            starts = range(at - at % _WINDOW, at + size, _WINDOW)
+            return b"".join(window(start)[max(0, at - start) : at + size - start] for start in starts)
 
-    def decisions(self) -> Array:
-        return stored_array(self.stage, self.decisions_name, "decisions", DECISION).read()
+        return read
 
 
-def stored_array(stage: Stage, part: str, name: str, dtype: DTypeLike) -> StoredArray:
-    """Find an array in a part of an earlier phase."""
+def stored_batch(stage: Stage, part: str) -> StoredBatch:
+    """Open the only batch of a part of an earlier phase."""
     if (entry := stage.finished(part)) is None:
         raise Damaged
-    return next(batch for batch in read_part(stage, entry) if name in batch.places).array(name, dtype)
+    return read_part(stage, entry)[0]
 
 
 class ScannedParts(list[ScannedPart]):
     """All parts of a complete scan, in source order."""
 
     def __init__(self, stage: Stage) -> None:
-        self.stage, self.bounds = stage, [0]
+        self.stage, self.rows = stage, 0
         for entry in stage.unit_files:
             if entry.info and entry.path.startswith(_PREFIX):
-                self.append(ScannedPart(stage, entry, len(self), self.bounds[-1], entry.info["rows"]))
-                self.bounds.append(self.bounds[-1] + entry.info["rows"])
-        self.rows = self.bounds[-1]
+                self.append(ScannedPart(stage, entry, len(self), self.rows, entry.info["rows"]))
+                self.rows += entry.info["rows"]
+        self._starts = np.array([part.start for part in self], np.int64)
 
-    def holding(self, row: int) -> ScannedPart:
-        return self[bisect.bisect_right(self.bounds, row) - 1]
+    def numbers_of(self, rows: Array) -> Array:
+        """Return the number of the part that holds each row."""
+        return np.searchsorted(self._starts, rows.astype(np.int64), "right") - 1
 
-
-class Lookup:
-    """Reads what is stored of single rows. These reads are too small for a part's checksums to cover."""
-
-    def __init__(self, parts: ScannedParts) -> None:
-        self._parts, self._descriptors = parts, dict[str, int]()
-
-    def text(self, row: int, limit: int | None = None) -> bytes:
-        part = self._parts.holding(row)
-        name, table = part.entry.path, part.offsets[0]
-        start, size = struct.unpack("<QI", self._read(name, table + (row - part.start) * ROW.itemsize, 12))
-        if start + size > table:
-            raise Damaged
-        text = self._read(name, start, min(size, limit or size))
-        try:
-            _ = limit or text.isascii() or text.decode()  # the kernels trust their input
-        except UnicodeDecodeError:
-            raise Damaged from None
-        return text
-
-    def sketch(self, row: int) -> bytes:
-        part = self._parts.holding(row)
-        return self._read(part.entry.path, part.offsets[1] + (row - part.start) * HASHES, HASHES)
-
-    def decision(self, row: int) -> tuple[int, float]:
-        part = self._parts.holding(row)
-        at = (row - part.start) * DECISION.itemsize
-        kept_row, similarity = struct.unpack("<qf", self._read(part.decisions_name, at, DECISION.itemsize))
-        if not 0 <= kept_row <= row:
-            raise Damaged
-        return kept_row, similarity
-
-    def close(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
-
-    def _read(self, name: str, start: int, size: int) -> bytes:
-        if name not in self._descriptors:
-            if len(self._descriptors) == _OPEN_FILES:
-                self.close()
-            self._descriptors[name] = os.open(self._parts.stage.path_of(name), os.O_RDONLY)
-        if len(data := os.pread(self._descriptors[name], size, start)) < size:
-            raise Damaged
-        return data
+    def text(self, row: int, limit: int) -> bytes:
+        """Read the beginning of one row's text."""
+        part = self[int(self.numbers_of(np.array([row]))[0])]
+        [own] = part._described.array("table", ROW)[row - part.start :][:1].read()
+        return part.text_reader()(int(own["text_at"]), min(limit, int(own["text_size"])))

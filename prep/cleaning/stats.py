@@ -1,15 +1,20 @@
-"""Gathers the figures and the examples of a job for its manifest."""
+"""Gathers the figures and the examples of a job for its manifest.
 
-import contextlib
-import heapq
+Units count a few parts each and store their totals, and further Maps add those up until one is left.
+"""
+
+import functools
+import itertools
+import operator
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from prep.cleaning.duplicates import sorted_by_key
-from prep.cleaning.scan import Lookup, ScannedParts
+from prep.cleaning.decisions import Decisions, duplicates_in
+from prep.cleaning.scan import ScannedPart, ScannedParts, stored_batch
 from prep.cleaning.screen import (
     BAD_ROW,
     EXAMPLES,
@@ -21,40 +26,128 @@ from prep.cleaning.screen import (
     Screen,
     excerpt,
 )
-from prep.cleaning.tally import Tally, merged
-from prep.cleaning.writing import SourceSurvey, duplicates_in
+from prep.cleaning.tally import merged
+from prep.cleaning.writing import SourceSurvey
 from prep.core.arrays import Array
+from prep.engine.parts import PartWriter
+from prep.engine.sorted_parts import Phases, Slice, Sort, SortedPart, read_ahead, run_units
+from prep.engine.sorting import Records
+from prep.engine.stage import Stage
 
+GROUP = 32
+"""The parts, or the totals, that a unit adds up."""
 _PAIRS, _CLUSTERS = 6, 10
 
+Totals = dict[str, Any]
+"""JSON data about consecutive rows. Numbers, and lists and tables of them, are added. `_JOINS` has the others."""
+_JOINS: dict[str, Callable[[Any, Any], Any]] = {
+    "examples": lambda a, b: {code: [*a.get(code, []), *b.get(code, [])][:EXAMPLES] for code in a | b},
+    "tally": merged,
+    "found": lambda a, b: sorted({*a, *b}),
+    "pairs": lambda a, b: sorted([*a, *b], key=operator.itemgetter(2))[:_PAIRS],
+    "largest": lambda a, b: sorted([*a, *b])[:_CLUSTERS],
+}
 
-def gather_stats(parts: ScannedParts, screen: Screen, survey: SourceSurvey) -> dict[str, Any]:
+
+def _added(first: Any, second: Any) -> Any:
+    if isinstance(first, dict):
+        both = first.keys() & second.keys()
+        return first | second | {name: _JOINS.get(name, _added)(first[name], second[name]) for name in both}
+    return list(map(_added, first, second)) if isinstance(first, list) else first + second
+
+
+def count_rows(parts: ScannedParts, screen: Screen, decisions: Decisions) -> Phases[list[str]]:
+    """Count all rows and clusters, and return the names of the few parts whose totals are left to add."""
+    stage, by_kept = parts.stage, Sort(parts.stage, "clusters", 2)
+
+    def count(name: str, group: Sequence[ScannedPart]) -> tuple[str, SortedPart | None]:
+        totals, copies = Totals(), list[Records]()
+        for own, clusters in read_ahead(stage, lambda part: _count(part, screen, decisions.of(part)), group):
+            totals = _added(totals, own)
+            copies.append(Records(clusters))
+        return _store(stage, name, totals), by_kept.store(f"{name}-clusters", copies)
+
+    def add(name: str, names: Sequence[str]) -> str:
+        return _store(stage, name, _total(stage, names))
+
+    counted = yield from run_units(stage, "counted", _grouped(parts), count, "Counting")
+    slices = (yield from by_kept.merged((each for _, each in counted), readers=0)).slices()
+    names = [name for name, _ in counted]
+    names += yield from by_kept.units(
+        "clusters", slices, lambda name, own: _store(stage, name, _clusters(own))
+    )
+    for level in itertools.count():
+        if len(names) <= GROUP:
+            break
+        names = yield from run_units(stage, f"added-{level}", _grouped(names), add, "Counting")
+    return names
+
+
+def _grouped(items: Sequence[Any]) -> list[Sequence[Any]]:
+    return [items[at : at + GROUP] for at in range(0, len(items), GROUP)]
+
+
+def _store(stage: Stage, name: str, totals: Totals) -> str:
+    part = PartWriter(stage, name)
+    part.add(totals)
+    return part.close().path
+
+
+def _total(stage: Stage, names: Sequence[str]) -> Totals:
+    return functools.reduce(_added, read_ahead(stage, lambda name: stored_batch(stage, name).data, names), {})
+
+
+def _count(part: ScannedPart, screen: Screen, decisions: Array) -> tuple[Totals, Array]:
+    """Count a part's rows. Also return each kept row that it has duplicates of, with their number."""
+    table, notes, duplicate = part.array("table", ROW), part.notes(), duplicates_in(part, decisions)
+    codes, examples = np.where(duplicate, len(screen.reasons), table["code"]), dict[str, list[Any]]()
+    for code, row, example in notes["examples"]:
+        examples.setdefault(str(code), []).append([part.start + row, example])
+    rows = np.flatnonzero(duplicate)
+    rows = rows[np.argsort(decisions["similarity"][rows], kind="stable")]
+    kept, first, copies = np.unique(decisions["kept_row"][rows], return_index=True, return_counts=True)
+    totals = {
+        "documents": np.bincount(codes, minlength=len(screen.reasons) + 1).tolist(),
+        "sizes": np.bincount(codes, table["size"], len(screen.reasons) + 1).astype(int).tolist(),
+        "kept_bytes": int(table["kept_size"][codes == PASSED].sum()),
+        "empty": int(np.count_nonzero((table["size"] == 0) & (codes != WHERE) & (codes != BAD_ROW))),
+        "tally": notes["tally"],
+        "examples": examples,
+        "found": part.array("found", np.int64).tolist(),
+        # The least similar pairs are the ones to check a threshold by.
+        "pairs": [
+            [part.start + row, *decisions[row].item()] for row in rows[np.sort(first)[:_PAIRS]].tolist()
+        ],
+    }
+    return totals, np.column_stack([kept, copies]).astype(np.uint64)
+
+
+def _clusters(own: Slice) -> Totals:
+    table = own.records().rows.view(np.int64)
+    kept, starts = np.unique(table[:, 0], return_index=True)
+    copies = np.add.reduceat(table[:, 1], starts)
+    top = np.argsort(-copies, kind="stable")[:_CLUSTERS]
+    return {"clusters": len(kept), "largest": np.column_stack([-copies[top], kept[top]]).tolist()}
+
+
+def gather_stats(
+    parts: ScannedParts, screen: Screen, survey: SourceSurvey, names: Sequence[str]
+) -> dict[str, Any]:
     reasons = [*screen.reasons, (screen.method.reason if screen.method else "", None)]
-    documents, sizes = np.zeros((2, len(reasons)), int)
-    duplicate_code = len(reasons) - 1
-    examples, kept_bytes, empty, tally = dict[int, list[dict[str, Any]]](), 0, 0, Tally()
-    for part in parts:
-        table, notes = part.array("table", ROW), part.notes()
-        codes = np.where(duplicates_in(part, screen), duplicate_code, table["code"])
-        documents += np.bincount(codes, minlength=len(reasons))
-        sizes += np.bincount(codes, table["size"], len(reasons)).astype(int)
-        kept_bytes += int(table["kept_size"][codes == PASSED].sum())
-        empty += int(np.count_nonzero((table["size"] == 0) & (codes != WHERE) & (codes != BAD_ROW)))
-        tally = merged(tally, notes["tally"])
-        for code, row, example in notes["examples"]:
-            if len(shown := examples.setdefault(code, [])) < EXAMPLES:
-                shown.append({"place": survey.place(part.start + row), **example})
+    duplicate_code, totals = len(reasons) - 1, defaultdict[str, Any](int, _total(parts.stage, names))
+    documents, sizes = (np.zeros(len(reasons), int) + totals[name] for name in ("documents", "sizes"))
+    tally = totals.get("tally", {})
     order = [code for code in (BAD_ROW, WHERE) if documents[code]] + list(range(FIRST_RULE, duplicate_code))
     order += [duplicate_code] * bool(screen.method)
     stats = {
         "documents": int(documents[PASSED]),
-        "text_bytes": kept_bytes,
+        "text_bytes": totals["kept_bytes"],
         "removed": parts.rows - int(documents[PASSED]),
         "source_text_bytes": int(sizes.sum()),
-        "edited_bytes": int(sizes[PASSED]) - kept_bytes,
+        "edited_bytes": int(sizes[PASSED]) - totals["kept_bytes"],
         "rows": {
             "read": parts.rows,
-            "empty": empty,
+            "empty": totals["empty"],
             "filtered": int(documents[WHERE]),
             "bad": survey.reading.bad,
         },
@@ -65,7 +158,10 @@ def gather_stats(parts: ScannedParts, screen: Screen, survey: SourceSurvey) -> d
                 "rule": reasons[code][1],
                 "documents": int(documents[code]),
                 "bytes": int(sizes[code]),
-                "examples": examples.get(code, []),
+                "examples": [
+                    {"place": survey.place(row), **example}
+                    for row, example in totals.get("examples", {}).get(str(code), [])
+                ],
             }
             for code in order
         ],
@@ -75,63 +171,34 @@ def gather_stats(parts: ScannedParts, screen: Screen, survey: SourceSurvey) -> d
         "columns_renamed": survey.columns.renamed,
     }
     if screen.index:
-        stats["benchmarks"] = _benchmarks(parts, screen)
+        listed, items = screen.index.benchmarks, np.array(totals.get("found", []), np.int64)
+        found = np.bincount(screen.index.locate(items)[0], minlength=len(listed)).tolist()
+        stats["benchmarks"] = [{**each, "found": count} for each, count in zip(listed, found, strict=True)]
     if screen.method:
-        stats["duplicates"] = _duplicates(parts, screen, survey)
+        stats["duplicates"] = _duplicates(parts, screen, survey, totals)
     return stats
 
 
-def _benchmarks(parts: ScannedParts, screen: Screen) -> list[dict[str, Any]]:
-    assert screen.index
-    listed, items = screen.index.benchmarks, np.empty(0, np.int64)
-    for part in parts:
-        items = np.union1d(items, part.array("found", np.int64))
-    found = np.bincount(screen.index.locate(items)[0], minlength=len(listed)).tolist()
-    return [{**each, "found": count} for each, count in zip(listed, found, strict=True)]
+def _duplicates(parts: ScannedParts, screen: Screen, survey: SourceSurvey, totals: Totals) -> dict[str, Any]:
+    text_of = functools.cache(lambda row: parts.text(row, SEARCHED_BYTES))
 
+    def shown(row: int, beside: int) -> dict[str, str]:
+        text, other = text_of(row), text_of(beside)
+        return {"place": survey.place(row), "text": excerpt(text, _first_difference(text, other))}
 
-def _duplicates(parts: ScannedParts, screen: Screen, survey: SourceSurvey) -> dict[str, Any]:
-    pairs: list[tuple[Any, ...]] = []
-
-    def counts() -> Iterator[Array]:
-        for part in parts:
-            rows = np.flatnonzero(duplicates_in(part, screen))
-            decisions = part.decisions()[rows]
-            order = np.argsort(decisions["similarity"], kind="stable")
-            rows, decisions = rows[order], decisions[order]
-            kept, first, copies = np.unique(decisions["kept_row"], return_index=True, return_counts=True)
-            # The least similar pairs are the ones to check a threshold by.
-            lowest = np.sort(first)[:_PAIRS]
-            found = [(part.start + int(rows[at]), *decisions[at].item()) for at in lowest]
-            pairs[:] = sorted([*pairs, *found], key=lambda pair: pair[2])[:_PAIRS]
-            yield np.column_stack([kept, copies]).astype(np.uint64)
-
-    clusters, largest = 0, list[tuple[int, int]]()
-    for table in sorted_by_key(parts.stage, counts(), range(parts.rows)):
-        kept, starts = np.unique(table[:, 0], return_index=True)
-        copies = np.add.reduceat(table[:, 1], starts).astype(np.int64)
-        top = np.argsort(-copies, kind="stable")[:_CLUSTERS]
-        clusters += len(kept)
-        largest = heapq.nsmallest(
-            _CLUSTERS, [*largest, *zip((-copies[top]).tolist(), kept[top].tolist(), strict=True)]
-        )
-    with contextlib.closing(Lookup(parts)) as lookup:
-
-        def shown(row: int, beside: int) -> dict[str, str]:
-            text, other = (lookup.text(each, SEARCHED_BYTES) for each in (row, beside))
-            return {"place": survey.place(row), "text": excerpt(text, _first_difference(text, other))}
-
-        assert screen.method
-        bands = screen.method.bands
-        return {
-            **({"bands": bands.number, "hashes_per_band": bands.hashes} if bands else {}),
-            "clusters": clusters,
-            "pairs": [
-                {"removed": shown(row, kept), "kept": shown(kept, row), "similarity": round(similarity, 3)}
-                for row, kept, similarity in pairs
-            ],
-            "largest": [{"documents": 1 - copies, **shown(row, row)} for copies, row in largest],
-        }
+    assert screen.method
+    bands = screen.method.bands
+    return {
+        **({"bands": bands.number, "hashes_per_band": bands.hashes} if bands else {}),
+        "clusters": totals["clusters"],
+        "pairs": [
+            {"removed": shown(row, kept), "kept": shown(kept, row), "similarity": round(similarity, 3)}
+            for row, kept, similarity in totals.get("pairs", [])
+        ],
+        "largest": [
+            {"documents": 1 - copies, **shown(row, row)} for copies, row in totals.get("largest", [])
+        ],
+    }
 
 
 def _first_difference(first: bytes, second: bytes) -> int:

@@ -2,13 +2,14 @@
 
 import base64
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from prep.cleaning.contamination.index import CONTAMINATION
+from prep.cleaning.decisions import Decisions, duplicates_in
 from prep.cleaning.scan import ScannedPart, ScannedParts
 from prep.cleaning.schema import KeptColumns, kept_columns
 from prep.cleaning.screen import PASSED, ROW, Screen
@@ -23,7 +24,7 @@ from prep.stores.files import without_query
 from prep.text.arrow import as_arrow, string_array
 from prep.text.batch import Fault
 from prep.text.corpus import Corpus
-from prep.text.report import RowCounts, RowSpan
+from prep.text.report import LISTED_BAD_ROWS, RowCounts, RowSpan
 from prep.text.writer import ParquetWriter, write_empty
 
 
@@ -49,12 +50,20 @@ class SourceSurvey:
 
 
 def take_survey(parts: ScannedParts, corpus: Corpus, skip_bad: bool, warn: bool = True) -> SourceSurvey:
-    """Read the notes of all parts. Raise at a bad row, unless `skip_bad`: an earlier attempt may have skipped it."""
+    """Survey the parts from the journal. Only those with new columns or with the first bad rows are read.
+
+    Raise at a bad row, unless `skip_bad`: an earlier attempt may have skipped it.
+    """
     reading, schemas, stretches = RowCounts(), dict[str, None](), list[tuple[int, int, int]]()
-    row, following = 0, (-1, 0)
-    for notes in (part.notes() for part in parts):
-        schemas |= dict.fromkeys(notes["schemas"])
-        for each in notes["spans"]:
+    row, following, seen = 0, (-1, 0), set[str]()
+    for part in parts:
+        info = part.entry.info or {}
+        if info["schemas"] not in seen:
+            seen.add(info["schemas"])
+            schemas |= dict.fromkeys(part.notes()["schemas"])
+        is_listed = info["bad"] and reading.bad < LISTED_BAD_ROWS
+        reading.bad += 0 if is_listed else info["bad"]
+        for each in (part.notes() if is_listed else info)["spans"]:
             file, rows, first = each["file"], each["rows"], each["first_row"]
             faults = tuple(Fault(**fault) for fault in each["faults"])
             span = RowSpan(file, rows, each["lines"], each["source_bytes"], faults)
@@ -93,25 +102,17 @@ REMOVED = pa.schema(
 )
 
 
-def duplicates_in(part: ScannedPart, screen: Screen) -> Array:
-    """Tell for each row of a part whether it is a duplicate."""
-    if screen.method is None:
-        return np.zeros(part.rows, bool)
-    return np.asarray(part.decisions()["kept_row"] != part.start + np.arange(part.rows))
-
-
-def write_map(parts: ScannedParts, screen: Screen, survey: SourceSurvey) -> Map[ScannedPart]:
+def write_map(
+    parts: ScannedParts, screen: Screen, survey: Callable[[], SourceSurvey], decisions: Decisions
+) -> Map[ScannedPart]:
     digits = max(5, len(str(len(parts))))
 
     def unit(part: ScannedPart) -> Unit[ScannedPart]:
         # Damage to a part may have led to wrong decisions. If those that replace them differ, so does the key.
-        decisions = parts.stage.finished(part.decisions_name)
-        return Unit(
-            f"write {part.number} {decisions and decisions.info and decisions.info['checksum']}", part
-        )
+        return Unit(f"write {part.number} {decisions.checksum(part)}", part)
 
     def write(stage: Stage, part: ScannedPart) -> None:
-        _write_part(stage, f"part-{part.number:0{digits}d}", part, screen, survey)
+        _write_part(stage, f"part-{part.number:0{digits}d}", part, screen, survey(), decisions.of(part))
 
     return Map(lambda: map(unit, parts), write, total=len(parts), label="Writing")
 
@@ -125,8 +126,10 @@ def written_files(stage: Stage, survey: SourceSurvey) -> list[FileEntry]:
     return files
 
 
-def _write_part(stage: Stage, stem: str, part: ScannedPart, screen: Screen, survey: SourceSurvey) -> None:
-    table, duplicate, common = part.array("table", ROW), duplicates_in(part, screen), survey.columns
+def _write_part(
+    stage: Stage, stem: str, part: ScannedPart, screen: Screen, survey: SourceSurvey, decisions: Array
+) -> None:
+    table, duplicate, common = part.array("table", ROW), duplicates_in(part, decisions), survey.columns
     passed, done = np.flatnonzero(table["code"] == PASSED), 0
     with ParquetWriter(stage, f"kept/{stem}", common.schema.metadata) as writer:
         for columns, text_column in part.passed_rows():
@@ -135,12 +138,13 @@ def _write_part(stage: Stage, stem: str, part: ScannedPart, screen: Screen, surv
             conformed = common.conformed(rows_of(columns, kept), text_column)
             writer.write_documents(conformed, common.text, survey.origins(part.start + rows[kept]))
     with ParquetWriter(stage, f"removed/{stem}") as writer:
-        writer.write_table(_record(part, screen, survey, table, duplicate))
+        writer.write_table(_record(part, screen, survey, table, decisions))
 
 
 def _record(
-    part: ScannedPart, screen: Screen, survey: SourceSurvey, table: Array, duplicate: Array
+    part: ScannedPart, screen: Screen, survey: SourceSurvey, table: Array, decisions: Array
 ) -> pa.Table:
+    duplicate = duplicates_in(part, decisions)
     removed = np.flatnonzero(duplicate | (table["code"] != PASSED))
     table, duplicate, rows = table[removed], duplicate[removed], part.start + removed
     reasons, rules = map(list, zip(*screen.reasons, strict=True))
@@ -154,7 +158,7 @@ def _record(
         "file_row": as_arrow(file_rows),
     }
     if screen.method:
-        decisions = part.decisions()[removed[duplicate]]
+        decisions = decisions[removed[duplicate]]
         files, file_rows = survey.origins(decisions["kept_row"]).T
         details = {
             "kept_row": as_arrow(decisions["kept_row"]),

@@ -28,7 +28,8 @@ _ALONE = Layout()
 def complete(phase: Phase, stage: Stage, stages: Sequence[Stage]) -> None:
     """Do what is missing of a phase, whose journal is in `stage`, and add its files and results to the stages."""
     if isinstance(phase, Map):
-        run_remaining(stage, phase)
+        if phase.total != 0:
+            run_remaining(stage, phase)
         return
     from prep.engine.feed import PartFeed  # it needs numpy
 

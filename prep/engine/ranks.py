@@ -38,10 +38,10 @@ def run_as_rank(phases: Sequence[Callable[[], tuple[Phase, Stage]]], stages: Seq
         for make in phases:
             phase, stage = make()
             is_last = done == len(phases) - 1
-            if isinstance(phase, Map):
-                team.map([(stage, phase)], is_last)
-            else:
+            if isinstance(phase, Fold):
                 team.fold(phase, is_last)
+            elif phase.total != 0:  # ranks need not meet over an empty one
+                team.map([(stage, phase)], is_last)
             if is_last:
                 break
             executor.complete(phase, stage, stages)

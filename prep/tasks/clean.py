@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from prep.cleaning.screen import Screen
 
 log = logging.getLogger(__name__)
+
+_PHASES = 340
+"""Enough for every round of near dedup on a billion parts. Those that a job does not need are empty."""
 
 
 def _filters(value: Any) -> tuple[str, ...]:
@@ -89,13 +92,10 @@ def plan(settings: CleanSettings, job: Job) -> Plan:
 
         return estimate_funnel(job, target, _screen(settings, source, benchmarks), skip_bad)
 
-    phases: list[Callable[[Sequence[Stage]], Phase]] = [
-        lambda stages: cleaner(stages[0]).scan(),
-        lambda stages: cleaner(stages[0]).sort(),
-        lambda stages: cleaner(stages[0]).compare(),
-        lambda stages: cleaner(stages[0]).decide(),
-        lambda stages: cleaner(stages[0]).write(),
-    ]
+    def phase(number: int, stages: Sequence[Stage]) -> Phase:
+        return cleaner(stages[0]).phase(number)
+
+    phases = [functools.partial(phase, number) for number in range(_PHASES)]
     return Plan([target], finish, phases=phases, describe=describe, libraries=("pyarrow",))
 
 

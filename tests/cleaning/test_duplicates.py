@@ -1,4 +1,5 @@
 import random
+from collections import Counter, defaultdict
 from unittest import mock
 
 import numpy as np
@@ -6,12 +7,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prep.cleaning import duplicates as confirm
-from prep.cleaning import minhash, scan
+from prep.cleaning import decisions as confirm
+from prep.cleaning import duplicates as rounds
+from prep.cleaning import minhash, scan, stats
 from prep.cleaning.minhash import bands_for, signatures
-from prep.cleaning.words import mixed
-from prep.core.arrays import Ragged, bounds_of
-from prep.engine import sorting
+from prep.cleaning.words import mixed, word_hashes
+from prep.core.arrays import Ragged, bounds_of, utf8_rows
+from prep.engine import executor, sorted_parts
+from prep.engine.stage import Stage
+from prep.text import corpus
 from tests.cleaning.made import (  # noqa: F401
     clean,
     duplicates,
@@ -23,9 +27,10 @@ from tests.cleaning.made import (  # noqa: F401
     similarity,
     small_units,
 )
-from tests.corpora import contents, write_jsonl
+from tests.corpora import write_jsonl
 
 # ruff: noqa: F811
+ROWS_PER_PART = 10
 
 
 @given(st.lists(st.integers(0, 40), max_size=5))
@@ -163,7 +168,7 @@ def test_copies_are_found_among_pages_that_share_a_template(monkeypatch):
 
 def test_a_huge_cluster_takes_one_comparison_for_each_member(small_units, monkeypatch):
     monkeypatch.setattr(scan, "PART_BYTES", 100_000)
-    monkeypatch.setattr(sorting, "RUN_BYTES", 30_000)
+    monkeypatch.setattr(sorted_parts, "SLICE_BYTES", 60_000)
     compared, jaccard = [], confirm.jaccard
     monkeypatch.setattr(confirm, "jaccard", lambda a, b: compared.append(1) or jaccard(a, b))
     text = page(random.Random(0), 40)
@@ -173,25 +178,89 @@ def test_a_huge_cluster_takes_one_comparison_for_each_member(small_units, monkey
     assert [each["documents"] for each in made.stats["duplicates"]["largest"]] == [1500]
 
 
-def test_the_serial_phase_compares_no_texts_unless_a_candidate_is_itself_a_duplicate(
-    small_units, monkeypatch
-):
-    rng, decide = random.Random(0), confirm._decisions
-    originals = [page(rng) for _ in range(100)]
-    write_jsonl("in/rows.jsonl", [*originals, *(edited(rng, text, 0.95) for text in originals * 2)])
+def decided_in_order(rows, threshold):
+    """Decide row by row in one pass, from buckets in a dict and similarities of Python sets."""
+    texts = utf8_rows(rows)
+    keys = minhash.Method(threshold, bands_for(threshold)).keys(texts, word_hashes(texts))
+    kept_for, first_copy, buckets, in_part = [], {}, defaultdict(list), set()
+    for row, text in enumerate(rows):
+        in_part = in_part if row % ROWS_PER_PART else set()  # a part's own copies enter no bucket
+        own = [] if text in in_part else [buckets[band] for band in enumerate(keys.bands[row].tolist())]
+        if (first := first_copy.setdefault(text, row)) < row:
+            kept_for.append(kept_for[first])
+        else:
+            others = {kept_for[each] for bucket in own for each in bucket[:1] + bucket[-2:]}
+            equal = {each: int((keys.sketches[each] == keys.sketches[row]).sum()) for each in others}
+            likely = sorted(others, key=lambda each: (-equal[each], each))[:8]
+            likely = sorted(each for each in likely if equal[each] >= (threshold - 0.12) * 128)
+            kept_for.append(next((n for n in likely if similarity(rows[n], text) >= threshold), row))
+        in_part.add(text)
+        for bucket in own:
+            bucket.append(row)
+    return {row: other for row, other in enumerate(kept_for) if row != other}
 
-    def without_comparing(*arguments):
-        with mock.patch.object(confirm, "jaccard", side_effect=AssertionError):
-            return decide(*arguments)
 
-    monkeypatch.setattr(confirm, "_decisions", without_comparing)
-    clean(dedup="near")
-    assert duplicates() == {row: row % 100 for row in range(100, 300)}
+def write_in_parts(monkeypatch, rows):
+    monkeypatch.setattr(corpus, "SMALL_FILE", 0)
+    monkeypatch.setattr(scan, "UNIT_BYTES", 1)
+    for at in range(0, len(rows), ROWS_PER_PART):
+        write_jsonl(f"in/{at:05}.jsonl", rows[at : at + ROWS_PER_PART])
 
 
-def test_the_bytes_do_not_depend_on_how_much_is_sorted_at_once(small_units, monkeypatch):
-    write_jsonl("in/rows.jsonl", pages_with_copies(300))
-    clean(out="one", dedup="near", workers=1)
-    monkeypatch.setattr(sorting, "RUN_BYTES", 3000)
-    clean(dedup="near", workers=3)
-    assert contents("out") == contents("one")
+def tangled(rng, count):
+    """Chains in and out of order, a cluster, pages that share a template, and copies of all of those."""
+    words, template, rows = page(rng, 4 * count + 60).split(), page(rng, 45), []
+    makers = [
+        lambda: " ".join(words[len(rows) : len(rows) + 60]),
+        lambda: " ".join(words[(at := 2 * count + rng.randrange(count // 2)) : at + 60]),
+        lambda: f"{template} {page(rng, rng.randint(1, 9))}",
+        lambda: edited(rng, rng.choice(rows), rng.choice([1, 1, 0.9, 0.8])) if rows else page(rng),
+    ]
+    weights = [rng.random() for _ in makers]
+    while len(rows) < count:
+        rows.append(rng.choices(makers, weights)[0]())
+    return rows
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 24))]
+)
+def test_tiny_partitions_give_the_result_of_deciding_in_order(monkeypatch, seed):
+    rng = random.Random(seed)
+    rows, threshold = tangled(rng, 140), rng.choice([0.7, 0.8, 0.8])
+    write_in_parts(monkeypatch, rows)
+    monkeypatch.setattr(sorted_parts, "SLICE_BYTES", rng.choice([5000, 20_000]))
+    monkeypatch.setattr(sorted_parts, "FAN_IN", rng.choice([3, 5]))
+    monkeypatch.setattr(stats, "GROUP", 3)
+    monkeypatch.setattr(rounds, "ROUNDS", [24, 0, 2, 3][seed % 4])
+    made, right = clean(dedup="near", threshold=threshold, workers=1), decided_in_order(rows, threshold)
+    assert duplicates() == right
+    for each in removed():
+        assert each["similarity"] == pytest.approx(similarity(rows[each["row"]], rows[each["kept_row"]]))
+    found, sizes = made.stats["duplicates"], sorted(Counter(right.values()).values(), reverse=True)
+    assert (
+        found["clusters"] == len(sizes) and [each["documents"] - 1 for each in found["largest"]] == sizes[:10]
+    )
+
+
+def test_clusters_settle_in_rounds_and_no_unit_opens_more_parts_as_the_corpus_grows(monkeypatch):
+    rng, opened, read, run = random.Random(0), [set()], Stage.read, executor._record
+    pages = [page(rng, 60) for _ in range(3)]
+    write_in_parts(monkeypatch, [f"{pages[at % 3]} {at % 250}" for at in range(400)])
+    monkeypatch.setattr(sorted_parts, "SLICE_BYTES", 20_000)
+    monkeypatch.setattr(sorted_parts, "FAN_IN", 3)
+    monkeypatch.setattr(stats, "GROUP", 3)
+    monkeypatch.setattr(rounds.Rounds, "_sweep", None)
+    monkeypatch.setattr(Stage, "read", lambda self, name, *at: opened[-1].add(name) or read(self, name, *at))
+    monkeypatch.setattr(executor, "_record", lambda *arguments: opened.append(set()) or run(*arguments))
+    clean(dedup="near", workers=1)
+    assert duplicates() == {at: at % 3 for at in range(3, 400)}
+    assert max(map(len, opened[:-1])) <= 12
+
+
+def test_texts_in_an_object_store_are_read_in_large_ranges(monkeypatch):
+    data, requests = random.Random(0).randbytes(1000), []
+    stage = mock.Mock(read=lambda name, at, size: requests.append(at) or data[at : at + size])
+    monkeypatch.setattr(scan, "_WINDOW", 300)
+    read = scan.ScannedPart(stage, mock.Mock(bytes=len(data)), 0, 0, 0).text_reader()
+    assert all(read(at, 50) == data[at : at + 50] for at in range(951)) and requests == [0, 300, 600, 900]

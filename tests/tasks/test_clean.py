@@ -13,8 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prep.cleaning import duplicates as deciding
-from prep.cleaning import scan, screen, writing
+from prep.cleaning import candidates, decisions, scan, screen, stats, writing
 from prep.cli.main import main
 from prep.core.errors import Damaged, InputError, OutputError, SettingsError
 from prep.engine.manifest import Manifest
@@ -301,9 +300,9 @@ def interrupt(monkeypatch, owner, name, calls):
     "owner, name",
     [
         (scan.ScanWriter, "close"),
-        (deciding, "_neighbours"),
-        (deciding, "_pairs"),
-        (scan.ScannedPart, "store_decisions"),
+        (candidates.Candidates, "pairs"),
+        (decisions.Decider, "take_updates"),
+        (stats, "_count"),
         (writing, "_write_part"),
     ],
 )
@@ -319,7 +318,7 @@ def test_an_interrupted_job_keeps_its_parts_and_ends_with_the_same_bytes(
 
 
 def test_a_part_that_a_power_cut_damaged_is_noticed(source, monkeypatch):
-    interrupt(monkeypatch, scan.ScannedPart, "store_decisions", 0)
+    interrupt(monkeypatch, candidates.Candidates, "pairs", 0)
     victim = max(Path("out/.prep/clean").glob("*@*"), key=lambda path: b"text" in path.read_bytes()[:200])
     shutil.copy2(victim, "times")
     with open(victim, "r+b") as file:
@@ -341,7 +340,7 @@ def test_files_that_rest_on_a_damaged_part_are_written_again(source, monkeypatch
         write(stage, stem, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(OutputError, match="damaged"):
-        patch.setattr(scan.Lookup, "sketch", lambda self, row: random.randbytes(128))
+        patch.setattr(decisions, "jaccard", lambda first, second: (0, False))
         patch.setattr(writing, "_write_part", write_until_damage_shows)
         clean(dedup="near")
     clean(dedup="near"), clean(out="one", dedup="near")
