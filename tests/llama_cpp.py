@@ -94,3 +94,76 @@ def write_smollm2(path, blocks=30):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+class _ModelParameters(ctypes.Structure):
+    _fields_ = (("words", ctypes.c_uint64 * 9),)
+
+
+class _ContextParameters(ctypes.Structure):
+    _fields_ = (("numbers", ctypes.c_int32 * 40),)
+
+
+class _Batch(ctypes.Structure):
+    _fields_ = (("count", ctypes.c_int32), ("arrays", ctypes.c_void_p * 6))
+
+
+_QUIET = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(lambda *_: None)
+
+
+@functools.cache
+def _llama():
+    library = ctypes.CDLL(str(next((HOME / "lib").glob("libllama.*"))))
+    library.llama_log_set(_QUIET, None)
+    library.ggml_backend_load_all_from_path(bytes(HOME / "bin"))
+    library.llama_backend_init()
+    pointers = ("model_load_from_file", "init_from_model", "model_get_vocab", "model_chat_template")
+    for name in pointers:
+        getattr(library, f"llama_{name}").restype = ctypes.c_void_p
+    library.llama_model_default_params.restype = _ModelParameters
+    library.llama_context_default_params.restype = _ContextParameters
+    library.llama_batch_get_one.restype = _Batch
+    library.llama_get_logits_ith.restype = ctypes.POINTER(ctypes.c_float)
+    library.llama_vocab_is_eog.restype = ctypes.c_bool
+    return library
+
+
+class Loaded:
+    """A GGUF model in libllama."""
+
+    def __init__(self, path):
+        self._library = library = _llama()
+        self._model = ctypes.c_void_p(
+            library.llama_model_load_from_file(bytes(Path(path)), library.llama_model_default_params())
+        )
+        assert self._model, f"llama.cpp does not load {path}"
+        self._vocabulary = ctypes.c_void_p(library.llama_model_get_vocab(self._model))
+
+    def ids(self, text):
+        data = text.encode()
+        found = (ctypes.c_int32 * (len(data) + 64))()
+        return found[
+            : self._library.llama_tokenize(self._vocabulary, data, len(data), found, len(found), 1, 1)
+        ]
+
+    def piece(self, token):
+        found = ctypes.create_string_buffer(256)
+        return found[: self._library.llama_token_to_piece(self._vocabulary, token, found, len(found), 0, 1)]
+
+    def stops_at(self, token):
+        return self._library.llama_vocab_is_eog(self._vocabulary, token)
+
+    def template(self, name=None):
+        return ctypes.string_at(self._library.llama_model_chat_template(self._model, name)).decode()
+
+    def logits(self, ids):
+        """Decode one token after another on one thread, and return the logits after each."""
+        library, parameters = self._library, self._library.llama_context_default_params()
+        parameters.numbers[0], parameters.numbers[5], parameters.numbers[6] = 256, 1, 1  # context and threads
+        context = ctypes.c_void_p(library.llama_init_from_model(self._model, parameters))
+        size, rows = library.llama_vocab_n_tokens(self._vocabulary), []
+        for token in map(ctypes.c_int32, ids):
+            assert library.llama_decode(context, library.llama_batch_get_one(ctypes.byref(token), 1)) == 0
+            rows.append(np.ctypeslib.as_array(library.llama_get_logits_ith(context, -1), [size]).copy())
+        library.llama_free(context)
+        return np.stack(rows)

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prep.checkpoints.architectures import class_of, stated, with_settings
@@ -130,8 +130,8 @@ def _with_special_tokens(model: Model, old: Files, generation_is_new: bool) -> M
     ids, old_ids, tokens, old_tokens = (
         token_ids(files),
         token_ids(old),
-        _special_tokens(files),
-        _special_tokens(old),
+        special_tokens(files),
+        special_tokens(old),
     )
     changed = {
         f"{role}_id": ids[token]
@@ -153,10 +153,10 @@ def _with_special_tokens(model: Model, old: Files, generation_is_new: bool) -> M
     if not generation_is_new:  # an id that now means another token is no longer a stop
         lost = {number for token, number in old_ids.items() if number in before and ids.get(token) != number}
         stops = [each for each in before if each not in lost]
-    template = _template(files)
+    template, old_template = (chat_templates(each).get("default") for each in (files, old))
     ends = (
         tokens.get("eos_token"),
-        _end_of_turn(template, tokens) if template and template != _template(old) else None,
+        end_of_turn(template, tokens) if template and template != old_template else None,
     )
     stops = [
         *dict.fromkeys(ids[each] for each in ends if each and each in ids and ids[each] not in stops),
@@ -172,7 +172,7 @@ def _with_special_tokens(model: Model, old: Files, generation_is_new: bool) -> M
     return model.with_files(model.companions.files | {GENERATION: blob})
 
 
-def _special_tokens(files: Files) -> dict[str, str]:
+def special_tokens(files: Files) -> dict[str, str]:
     """Read the tokens that begin, end and pad a text. Older releases of transformers wrote them in two files."""
     bodies = [read_json(files[name]) for name in ("special_tokens_map.json", _SETTINGS) if name in files]
     if len(bodies) == 2 and "added_tokens_decoder" not in bodies[1]:
@@ -188,34 +188,40 @@ def _special_tokens(files: Files) -> dict[str, str]:
     }
 
 
-def _template(files: Files) -> str | None:
-    if blob := files.get("chat_template.jinja"):
-        return content(blob).decode(errors="replace")
+def chat_templates(files: Files) -> dict[str, str]:
+    """Return the chat templates by name. The usual one is `default`."""
+    if names := [path for path in files if TEMPLATE.fullmatch(path) and path.endswith(".jinja")]:
+        texts = {path: content(files[path]).decode("utf-8-sig", errors="replace") for path in names}
+        return {
+            "default" if "/" not in path else path.rpartition("/")[2].removesuffix(".jinja"): text
+            for path, text in texts.items()
+        }
     bodies = (read_json(files[name]) for name in (_SETTINGS, "chat_template.json") if name in files)
     found = next(filter(None, (body.get("chat_template") for body in bodies)), None)
-    if isinstance(found, list):
-        found = next(
-            (
-                each.get("template")
-                for each in found
-                if isinstance(each, dict) and each.get("name") == "default"
-            ),
-            None,
-        )
-    return found if isinstance(found, str) else None
+    listed = found if isinstance(found, list) else [{"name": "default", "template": found}]
+    return {
+        str(each.get("name")): each["template"]
+        for each in listed
+        if isinstance(each, dict) and isinstance(each.get("template"), str)
+    }
 
 
-def _end_of_turn(template: str, tokens: Mapping[str, str]) -> str | None:
-    """Return the marker that a template puts right after a reply, which the model was trained to end with."""
+def rendered_chat(template: str, messages: Sequence[Mapping[str, str]], **variables: Any) -> str | None:
+    """Render a chat to learn what a template writes. Return None if it fails, as a template may in any way."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    messages = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": _REPLY}]
     source = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", template)
-    with contextlib.suppress(Exception):  # a template may raise anything, and then the EOS alone is known
+    with contextlib.suppress(Exception):
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        text = environment.from_string(source).render(messages=messages, strftime_now=str, **tokens)
-        found = re.match(r"\s*(<[^<>\s]+>|\[[^\[\]\s]+\])", text.partition(_REPLY)[2])
-        return found[1] if found else None
+        return environment.from_string(source).render(messages=messages, strftime_now=str, **variables)
     return None
+
+
+def end_of_turn(template: str, tokens: Mapping[str, str]) -> str | None:
+    """Return the marker that a template puts right after a reply, which the model was trained to end with."""
+    messages = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": _REPLY}]
+    text = rendered_chat(template, messages, **tokens) or ""
+    found = re.match(r"\s*(<[^<>\s]+>|\[[^\[\]\s]+\])", text.partition(_REPLY)[2])
+    return found[1] if found else None

@@ -76,8 +76,8 @@ class Placement:
         halves = (self.head_size // 2, 2) if back else (2, self.head_size // 2)
         return rows.reshape(-1, *halves, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
 
-    def to_gguf(self, rows: Array) -> Array:
-        return self.reordered((rows + self.offset) * self.factor if self.changes_values else rows)
+    def scaled(self, rows: Array) -> Array:
+        return (rows + self.offset) * self.factor if self.changes_values else rows
 
     def to_transformers(self, rows: Array) -> Array:
         return self.reordered(rows / self.factor - self.offset if self.changes_values else rows, back=True)

@@ -51,6 +51,7 @@ from prep.core.settings import (
 from prep.engine.claim import pinned_commits
 from prep.engine.job import Job, Target
 from prep.engine.manifest import Manifest
+from prep.ggml.mixes import MIXES
 from prep.quant.accounting import weights_of
 from prep.quant.layers import Cast, LayerChoice, Rule, float_type, plan_cast
 from prep.quant.loaders import check_global_scales
@@ -68,6 +69,7 @@ _NAME_ENDING = re.compile(
 )
 """What an input's stem loses in its outputs' names. Those of an `_fp16` source keep that."""
 _UNCHECKED = "To write the weights as they are all the same, add check_fit=false."
+_ALL_VARIANTS = (*VARIANTS, *MIXES)
 _DEFAULT_SCALES = (1.0,)
 _PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.safetensors")
 
@@ -89,7 +91,10 @@ def _signed_number(value: Any) -> float:
 class ConvertSettings:
     input: str | None = key(None, location_or_hub, INPUT_HELP)
     variants: tuple[str, ...] = key(
-        DEFAULT_VARIANTS, set_of(one_of(*VARIANTS)), f"Any of {', '.join(VARIANTS)}.", Role.SELECTION
+        DEFAULT_VARIANTS,
+        set_of(one_of(*_ALL_VARIANTS)),
+        f"Any of {', '.join(_ALL_VARIANTS)}.",
+        Role.SELECTION,
     )
     name: str | None = key(
         None, file_stem, "The outputs' stem. By default the input's, less a trailing _<variant>."
@@ -129,15 +134,27 @@ class ConvertSettings:
     )
 
     @property
+    def safetensors_variants(self) -> list[str]:
+        return [each for each in self.variants if each in VARIANTS]
+
+    @property
+    def gguf_variants(self) -> list[str]:
+        return [each for each in self.variants if each in MIXES]
+
+    @property
     def quantises(self) -> bool:
-        return not all(VARIANTS[each].is_plain for each in self.variants)
+        """Whether a variant in safetensors does."""
+        return not all(VARIANTS[each].is_plain for each in self.safetensors_variants)
 
     def as_model(self, variant: str) -> bool:
         """Tell whether a variant is written as a model folder."""
-        return self.save_as == "model" or VARIANTS[variant].is_served
+        return variant in VARIANTS and (self.save_as == "model" or VARIANTS[variant].is_served)
 
     def of(self, variant: str) -> "ConvertSettings":
         """Return one artifact's settings. Of the keys that choose layers, only `exclude` concerns a cast."""
+        if variant in MIXES:
+            unused: dict[str, Any] = {"group_size": None, "include": (), "like": None, "max_error": None}
+            return replace(self, variants=(variant,), save_as="files", **unused)
         kind = VARIANTS[variant]
         own = replace(
             self,
@@ -150,6 +167,8 @@ class ConvertSettings:
 
     def as_in(self, made: Manifest) -> "ConvertSettings":
         """With the input out of reach, the manifest has the group size, and says if `exclude` changed a cast."""
+        if self.gguf_variants:
+            return self
         chooses = self.group_size is None and VARIANTS[self.variants[0]].takes_group_size
         if chooses and ("group_size" in made.stats or "misfits" not in made.stats):
             return replace(self, group_size=made.stats.get("group_size", GROUP_SIZE))
@@ -167,10 +186,13 @@ class PlannedArtifact:
 def as_trained(settings: ConvertSettings, model: Model, job: Job, thorough: bool) -> Model:
     """Make the weights and the config fit each other, if they are to be loaded together."""
     together = bool(settings.base_model) or any(map(settings.as_model, settings.variants))
+    # GGUF has its own table of every weight, and so needs no word from transformers.
+    thorough &= together and bool(settings.safetensors_variants)
+    together |= bool(settings.gguf_variants)
     if together and settings.check_fit:
         model = fitted(model, _UNCHECKED, thorough and not model.is_pipeline)
     if together or model.checkpoints[0].origin.is_state_dict:
-        model = with_true_ties(model, ask=thorough and together and settings.check_fit)
+        model = with_true_ties(model, ask=thorough and settings.check_fit)
     if settings.base_model and not settings.tokenizer:
         # The tokenizer that training saved knows the tokens that it added.
         own = find_companions(locate(settings.input or "", pinned_commits(job.out))[0]).files
@@ -193,14 +215,16 @@ def with_adapters(settings: ConvertSettings, model: Model, weights: list[Weight]
     if tokenizer:
         stats = merged.stats | {"tokenizer": f"from {redact(str(settings.tokenizer))}"}
         merged = replace(merged, model=with_files_of(merged.model, tokenizer), stats=stats)
-    served = [each for each in settings.variants if VARIANTS[each].is_served]
+    served = [each for each in settings.variants if each in MIXES or VARIANTS[each].is_served]
     if (
         served
         and ADAPTER_CONFIG in merged.model.companions.files
         and not matches(settings.lora_ignore, ADAPTER_CONFIG)
     ):
+        server = "llama.cpp" if served[0] in MIXES else "vLLM"
         raise SettingsError(
-            f"An adapter lies in {model.shown}. transformers applies it, and vLLM would serve {served[0]} without it.\n"
+            f"An adapter lies in {model.shown}. transformers applies it, and {server} would serve {served[0]} "
+            "without it.\n"
             f"Merge it with lora={model.shown}, or have it copied as it is with lora_ignore={ADAPTER_CONFIG}"
         )
     return merged
@@ -233,8 +257,12 @@ def naming_adapters(artifact: PlannedArtifact, merged: Merged) -> PlannedArtifac
     """Add the adapters to the inputs of an artifact that they shape, and to a variant's figures."""
     if not (merged.stats and (artifact.variant or merged.changes_companions)):
         return artifact
-    target = replace(artifact.target, inputs=list(dict.fromkeys([*artifact.target.inputs, *merged.inputs])))
-    return replace(artifact, target=target, stats=artifact.stats | (merged.stats if artifact.variant else {}))
+    stats = artifact.stats | (merged.stats if artifact.variant else {})
+    return replace(artifact, target=with_adapter_inputs(artifact.target, merged), stats=stats)
+
+
+def with_adapter_inputs(target: Target, merged: Merged) -> Target:
+    return replace(target, inputs=list(dict.fromkeys([*target.inputs, *merged.inputs])))
 
 
 def choose_layers(

@@ -8,6 +8,7 @@ from prep.core.quantities import show_size
 from prep.core.sections import Bars, Figures, Section, Table
 from prep.core.untrusted import some
 from prep.engine.manifest import Manifest
+from prep.ggml.mixes import MIXES, READERS
 from prep.quant.variants import VARIANTS
 
 _LISTED = 30
@@ -42,6 +43,10 @@ def figures(manifest: Manifest) -> Figures:
         found["not cast"] = some(stats["uncast"], 3)
     if stats.get("variant") in VARIANTS:
         found["read by"] = VARIANTS[stats["variant"]].readers
+    if stats.get("variant") in MIXES:
+        found["types"] = ", ".join(f"{count:,} {name}" for name, count in stats["types"].items())
+        found["bits per weight"] = f"{8 * stats['tensor_bytes'] / stats['values']:.2f}"
+        found["read by"] = READERS
     if "unread_by_transformers" in stats:
         found["read by"] = "vLLM"
     if stats.get("head_ignored_by_vllm") or stats.get("mixers_unread_by_vllm"):

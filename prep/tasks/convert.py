@@ -25,6 +25,7 @@ from prep.inspection.format import Inspection, Keys
 from prep.migrations.checkpoints import CONVERT_CORRECTIONS
 from prep.quant import report
 from prep.quant.accounting import weights_of
+from prep.quant.gguf.planning import GgufPlan, GgufSource, plan_gguf
 from prep.quant.layers import check_patterns
 from prep.quant.planning import (
     ConvertSettings,
@@ -35,20 +36,23 @@ from prep.quant.planning import (
     naming_adapters,
     plan_variant,
     shared_companions,
+    with_adapter_inputs,
     with_adapters,
 )
 from prep.quant.variant_plan import VariantPlan
 from prep.quant.variants import GROUP_SIZE, GROUP_SIZES, VARIANTS
+from prep.quant.weights import Merged
 from prep.tasks.task import Task
 
 if TYPE_CHECKING:
     from prep.quant.converter import Converter
+    from prep.quant.gguf.converter import GgufConverter
 
 log = logging.getLogger(__name__)
 
 
 def plan(settings: ConvertSettings, job: Job) -> Plan:
-    beside = any(map(settings.as_model, settings.variants))
+    beside = bool(settings.gguf_variants) or any(map(settings.as_model, settings.variants))
     options = {"base_model": settings.base_model, "one_variant": True, "beside": beside}
     [model] = open_inputs([settings.input], job, settings.state, settings.strip, **options)
     refuse_name_for_pipeline(settings.name, model)
@@ -69,18 +73,20 @@ def _changed_meanwhile(stages: Sequence[Stage]) -> list[Outcome]:
 
 def _plan(settings: ConvertSettings, source: Model, job: Job, thorough: bool) -> Plan:
     model = as_trained(settings, source, job, thorough)
-    wanted = [each for each in settings.variants if not is_the_input(each, settings, model, job)]
-    weights = [weight for each in model.checkpoints if wanted for weight in weights_of(each)]
+    wanted = [each for each in settings.safetensors_variants if not is_the_input(each, settings, model, job)]
+    reads = bool(wanted or settings.gguf_variants)
+    weights = [weight for each in model.checkpoints if reads for weight in weights_of(each)]
     merged = with_adapters(settings, model, weights, job)
     model, weights = merged.model, merged.weights
-    check_patterns("exclude", settings.exclude if wanted else (), weights)
+    check_patterns("exclude", settings.exclude if reads else (), weights)
+    ggufs = _plan_ggufs(settings, merged, thorough)
     families = {VARIANTS[each].is_served for each in wanted if not VARIANTS[each].is_plain}
     choices, like = choose_layers(settings, model, weights, families, job)
     artifacts = [
         plan_variant(each, settings, model, weights, choices.get(VARIANTS[each].is_served, {}), like)
         for each in wanted
     ]
-    if model.checkpoints[0].whole_folder and not all(map(settings.as_model, settings.variants)):
+    if model.checkpoints[0].whole_folder and not all(map(settings.as_model, settings.safetensors_variants)):
         refuse_new_config_in_place(source, model, job)
         artifacts += shared_companions(settings, source, model, job)
     artifacts = [naming_adapters(each, merged) for each in artifacts]
@@ -90,34 +96,64 @@ def _plan(settings: ConvertSettings, source: Model, job: Job, thorough: bool) ->
     def converter(*stages: Stage) -> "Converter":
         from prep.quant.converter import Converter  # it needs numpy
 
-        variants = [variant for stage in stages if (variant := named[stage.target.name].variant)]
+        variants = [
+            each.variant for stage in stages if (each := named.get(stage.target.name)) and each.variant
+        ]
         return Converter(weights, stages, variants, settings.max_error)
+
+    def gguf_converter(stages: Sequence[Stage]) -> "GgufConverter":
+        from prep.quant.gguf.converter import GgufConverter
+
+        return GgufConverter(ggufs, stages)
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
         converted, outcomes = converter(*stages).finish(), []
-        for stage, made in zip(stages, [*converted, Outcome([], {})], strict=False):  # companions come last
+        own = [stage for stage in stages if stage.target.name in named]
+        for stage, made in zip(own, [*converted, Outcome([], {})], strict=False):  # companions come last
             artifact = named[stage.target.name]
             small = [write_small(stage, *each) for each in artifact.companions.items()]
             outcomes.append(Outcome([*small, *made.files], made.stats | artifact.stats))
+        for made in (gguf_converter(stages).outcome(stage) for stage in stages[len(own) :]):
+            outcomes.append(Outcome(made.files, made.stats | merged.stats))
         return outcomes
 
     measuring = [] if settings.max_error is None else [lambda stages: converter(*stages).measuring()]
+    writing_ggufs = [lambda stages: gguf_converter(stages).writing()] if ggufs else []
     return Plan(
-        [each.target for each in artifacts],
+        [each.target for each in artifacts]
+        + [with_adapter_inputs(each.target(settings), merged) for each in ggufs.values()],
         finish,
-        describe=lambda: _describe([each.variant for each in artifacts if each.variant], settings.max_error),
+        describe=lambda: [
+            *(line for each in ggufs.values() for line in each.describe()),
+            *_describe([each.variant for each in artifacts if each.variant], settings.max_error),
+        ],
         libraries=("numpy", "ml_dtypes"),
-        phases=[*measuring, lambda stages: converter(*stages).writing()],
+        phases=[*measuring, lambda stages: converter(*stages).writing(), *writing_ggufs],
     )
 
 
+def _plan_ggufs(settings: ConvertSettings, merged: Merged, thorough: bool) -> dict[str, GgufPlan]:
+    if not settings.gguf_variants:
+        return {}
+    source = GgufSource(merged.model, merged.weights)
+    if thorough:
+        source.check_tokenizer()
+    names = {artifact_name(each, settings, merged.model): each for each in settings.gguf_variants}
+    return {name: plan_gguf(variant, name, source, settings) for name, variant in names.items()}
+
+
 def _check_keys(settings: ConvertSettings, model: Model) -> None:
-    if not settings.quantises:
-        for name in ("include", "like", "max_error"):
-            if getattr(settings, name) not in (None, ()):
-                log.warning("%s has no effect, since no variant quantises.", name)
+    for name in (
+        name for name in ("include", "like", "max_error") if getattr(settings, name) not in (None, ())
+    ):
+        if settings.gguf_variants:
+            log.warning("%s has no effect on GGUF variants, which have llama.cpp's mix of types.", name)
+        elif not settings.quantises:
+            log.warning("%s has no effect, since no variant quantises.", name)
     size = settings.group_size or GROUP_SIZE
-    if size != GROUP_SIZE and not any(VARIANTS[each].takes_group_size for each in settings.variants):
+    if size != GROUP_SIZE and not any(
+        VARIANTS[each].takes_group_size for each in settings.safetensors_variants
+    ):
         log.warning("group_size has no effect, since only w4a16 takes it.")
     elif size not in GROUP_SIZES:
         log.warning("vLLM's fast kernels for w4a16 take a group_size of 32, 64 or 128.")
@@ -151,7 +187,7 @@ def _rebuild_keys(manifest: Manifest, keys: Keys) -> Keys:
 
 TASK = Task(
     name="convert",
-    about="Merge adapters into a checkpoint, and cast or quantise it for vLLM, transformers or ComfyUI.",
+    about="Merge adapters into a checkpoint, and cast or quantise it for vLLM, transformers, llama.cpp or ComfyUI.",
     example="input=model.safetensors variants=bf16,int8_convrot out=variants",
     settings=ConvertSettings,
     label=lambda settings: settings.name or label_of(settings.input),

@@ -1,0 +1,1 @@
+"""Writes the GGUF variants of a checkpoint."""

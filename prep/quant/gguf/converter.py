@@ -1,0 +1,338 @@
+"""The phase of `convert` that writes all GGUF variants from one pass over the source.
+
+Spans of rows are decoded and quantised anywhere, and one consumer appends them to each variant's files.
+"""
+
+import bisect
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from prep.checkpoints.numbers import cast_float32
+from prep.checkpoints.writing import write_small
+from prep.core.arrays import Array
+from prep.core.memory import keep_freed_blocks
+from prep.core.progress import Progress
+from prep.core.threads import grouped
+from prep.core.untrusted import printable
+from prep.engine.parts import StoredBatch
+from prep.engine.phases import Feed, Fold, Map, OrderedUnit, Outcome, Phase, Position
+from prep.engine.schedule import run_in_order
+from prep.engine.stage import Stage
+from prep.engine.stream import Stream
+from prep.ggml.decode import decoder
+from prep.ggml.header import TYPE_IDS
+from prep.ggml.mixes import FLOAT_TYPES
+from prep.ggml.placement import Placement, row_spans
+from prep.quant.decoding import Rows
+from prep.quant.gguf.planning import GgufPlan
+from prep.quant.variant_plan import Unquantisable
+from prep.stores.files import files_kept_open
+
+_BATCH_VALUES = 1 << 20
+_UNIT_VALUES = 1 << 25
+_FEWEST_UNITS = 64
+_MOST_THREADS = 16
+"""More would only wait for the one that writes, each with its results in memory."""
+
+FinishedBlocks = Callable[[int, int], Array]
+"""Returns a range of a weight's rows, in the order of transformers, as rows of bytes of its ggml type."""
+BlockSource = Callable[[GgufPlan, str], FinishedBlocks | None]
+"""Looks up a variant's weight by its name in transformers, such as among the results of calibration."""
+
+Point = tuple[int, int]
+"""The number of a tensor in the order of the source's `tensors`, and a row of it."""
+
+
+class _RowRange(NamedTuple):
+    number: int
+    """Of its tensor."""
+    placement: Placement
+    start: int
+    stop: int
+
+    @property
+    def first(self) -> Point:
+        return self.number, self.placement.tensor_row + self.start
+
+    @property
+    def size(self) -> int:
+        return (self.stop - self.start) * self.placement.width
+
+
+class _Blocks(NamedTuple):
+    data: Array
+    squared_error: float = 0
+    squared_norm: float = 0
+
+
+class _EncodedSpan(NamedTuple):
+    number: int
+    start: int
+    stop: int
+    """Rows of the tensor."""
+    variants: list[_Blocks]
+
+
+class GgufConverter:
+    def __init__(
+        self, plans: Mapping[str, GgufPlan], stages: Sequence[Stage], finished: BlockSource = lambda *_: None
+    ) -> None:
+        """`plans` are by the names of their artifacts. Stages of other artifacts are passed over."""
+        self._stages, self._finished = stages, finished
+        self._plans = {stage: plans[stage.target.name] for stage in stages if stage.target.name in plans}
+        self._source = next(iter(plans.values())).source
+        keep_freed_blocks()
+
+    def writing(self) -> Phase:
+        if all(stage.finished(name) for stage, plan in self._plans.items() for name in plan.files):
+            return Map(tuple)
+        return Fold(
+            f"convert {' '.join(plan.variant for plan in self._plans.values())}",
+            self._ordered_units,
+            self._encode_batch,
+            self._consume,
+            _to_part,
+            _from_part,
+            source_bytes=sum(each.size for unit in self._units for each in unit),
+            measure=lambda batch: (0, sum(map(self._size, batch))),
+            schedule=lambda units, work, workers, demand: run_in_order(
+                units, work, min(workers, _MOST_THREADS), demand
+            ),
+        )
+
+    def outcome(self, stage: Stage) -> Outcome:
+        plan = self._plans[stage]
+        entries = [entry for name in plan.files if (entry := stage.finished(name))]
+        assert len(entries) == len(plan.files)
+        errors = {name: error for entry in entries for name, error in (entry.info or {})["errors"]}
+        return Outcome([write_small(stage, *plan.modelfile()), *reversed(entries)], plan.stats(errors))
+
+    @functools.cached_property
+    def _units(self) -> list[list[_RowRange]]:
+        """Runs of rows, which depend on the weights alone."""
+        tensors = list(self._source.tensors.values())
+        limit = min(_UNIT_VALUES, sum(map(math.prod, self._source.shapes.values())) // _FEWEST_UNITS)
+
+        def ranges() -> Iterator[_RowRange]:
+            for number, placement in ((n, each) for n, own in enumerate(tensors) for each in own):
+                for spans in grouped(
+                    row_spans(placement), lambda span: span[1] - span[0], limit // placement.width
+                ):
+                    yield _RowRange(number, placement, spans[0][0], spans[-1][1])
+
+        return list(grouped(ranges(), lambda each: each.size, limit))
+
+    def _ordered_units(self, start: Position) -> Iterator[OrderedUnit[Any]]:
+        for place, ranges in list(enumerate(self._units))[start.unit :]:
+            batches = functools.partial(self._batches, ranges)
+            unit = OrderedUnit(Position(0, place, 0), sum(each.size for each in ranges), batches)
+            yield unit.after(start.batch if place == start.unit else 0)
+
+    def _batches(self, ranges: Sequence[_RowRange]) -> Iterator[Callable[[], Any]]:
+        rows_of = functools.cache(
+            lambda name: Rows(self._source.weights[name])
+        )  # it holds an adapter's factors
+        spans = (
+            (each._replace(start=start, stop=stop), rows_of(each.placement.weight))
+            for each in ranges
+            for start, stop in row_spans(each.placement)
+            if each.start <= start < each.stop
+        )
+        for batch in grouped(spans, lambda span: span[0].size, _BATCH_VALUES):
+            yield functools.partial(list, batch)
+
+    @files_kept_open()
+    def _encode_batch(self, batch: Sequence[tuple[_RowRange, Rows]]) -> list[_EncodedSpan]:
+        with np.errstate(all="ignore"):  # NaN is refused where it would be quantised, and passes elsewhere
+            return [self._encode(*each) for each in batch]
+
+    def _encode(self, span: _RowRange, rows: Rows) -> _EncodedSpan:
+        placement, made, variants = span.placement, dict[str, _Blocks](), []
+        reader = _SpanReader(span, rows)
+        for plan in self._plans.values():
+            kind = plan.tensors[placement.tensor].type
+            # Blocks from elsewhere are of the weight's own values.
+            takes_blocks = kind not in FLOAT_TYPES and not placement.changes_values
+            if takes_blocks and (finished := self._finished(plan, placement.weight)):
+                variants.append(reader.measured(kind, finished))
+            else:
+                variants.append(made.get(kind) or made.setdefault(kind, reader.encoded(kind)))
+        return _EncodedSpan(*span.first, placement.tensor_row + span.stop, variants)
+
+    def _size(self, span: _EncodedSpan) -> int:
+        return (span.stop - span.start) * self._widths[span.number]
+
+    @functools.cached_property
+    def _widths(self) -> list[int]:
+        return [own[0].width for own in self._source.tensors.values()]
+
+    def _consume(self, feed: Feed) -> list[Outcome]:
+        writers = [_VariantWriter(stage, plan) for stage, plan in self._plans.items()]
+        starts, end = [unit[0].first for unit in self._units], (len(self._widths), 0)
+
+        def first_unit() -> int:
+            return bisect.bisect_right([*starts, end], min((each.saved for each in writers), default=end)) - 1
+
+        passed, sizes = first_unit(), [sum(each.size for each in unit) for unit in self._units]
+        try:
+            with (
+                Progress("Writing GGUF", sum(sizes), "values", sum(sizes[:passed])) as progress,
+                closing(feed.results(Position(0, passed, 0))) as results,
+            ):
+                for _, batch in results:
+                    for span in batch:
+                        for writer, blocks in zip(writers, span.variants, strict=True):
+                            writer.take(span, blocks)
+                        progress.advance(self._size(span))
+                    if [writer for writer in writers if writer.checkpoint_if_due()]:
+                        if (passed := first_unit()) == len(starts):
+                            break
+                        feed.passed(Position(0, passed, 0))
+        except Unquantisable:
+            for stage in self._plans:
+                stage.discard_all()
+            raise
+        files = {stage: map(stage.finished, plan.files) for stage, plan in self._plans.items()}
+        return [Outcome(list(filter(None, files.get(stage, ()))), {}) for stage in self._stages]
+
+
+class _SpanReader:
+    """Reads a span once, and encodes it in any type."""
+
+    def __init__(self, span: _RowRange, rows: Rows) -> None:
+        self._placement, self._rows = (placement := span.placement), rows
+        # A vector is one row of the weight.
+        self._start, self._stop = (
+            (placement.weight_row + row) * placement.width // rows.width for row in (span.start, span.stop)
+        )
+        self._raw = rows.raw(self._start, self._stop)
+
+    @functools.cached_property
+    def _values(self) -> Array:
+        """As the file is to hold them, but with the rows in the order of transformers."""
+        values, placement = (
+            np.empty((self._stop - self._start, self._rows.width), np.float32),
+            self._placement,
+        )
+        self._rows.decode(self._raw, self._start, values)
+        return placement.scaled(values.reshape(-1, placement.width))
+
+    def encoded(self, kind: str) -> _Blocks:
+        weight, placement = self._rows.weight, self._placement
+        if kind in FLOAT_TYPES:
+            copies = weight.tensor.dtype == kind and not (
+                weight.encoding or weight.updates or placement.changes_values
+            )
+            data = self._raw if copies else cast_float32(self._values, weight.name, kind)
+            return self._ordered(_Blocks(np.frombuffer(data, np.uint8)))
+        from prep.ggml.encode import BLOCK_TYPES, pack, rounded, search  # a cast needs no numba
+
+        scales = search(BLOCK_TYPES[kind], self._values)
+        codes, error, norm = rounded(BLOCK_TYPES[kind], self._values, scales.steps, scales.minima)
+        if not math.isfinite(error):
+            name = printable(weight.name)
+            raise Unquantisable(
+                f"{name} holds NaN, infinity or values beyond the range of {kind}, so it cannot be quantised.\n"
+                f"Fix it, or leave it with exclude={name}."
+            )
+        return self._ordered(_Blocks(pack(BLOCK_TYPES[kind], codes, scales.blocks), error, norm))
+
+    def measured(self, kind: str, finished: FinishedBlocks) -> _Blocks:
+        data, values = np.ascontiguousarray(finished(self._start, self._stop)), self._values.reshape(-1)
+        errors = decoder(TYPE_IDS[kind])(data.reshape(-1).data) - values
+        return self._ordered(_Blocks(data, *(float(np.square(each).sum()) for each in (errors, values))))
+
+    def _ordered(self, blocks: _Blocks) -> _Blocks:
+        count = (self._stop - self._start) * self._rows.width // self._placement.width
+        return blocks._replace(data=self._placement.reordered(blocks.data.reshape(count, -1)).reshape(-1))
+
+
+class _VariantWriter:
+    """Appends spans to a variant's unfinished files, each from where an earlier attempt stopped."""
+
+    def __init__(self, stage: Stage, plan: GgufPlan) -> None:
+        self._stage, self._plan = stage, plan
+        self._names = list(plan.source.tensors)
+        self._numbers = {name: number for number, name in enumerate(self._names)}
+        self._waiting = [name for name in plan.files if not stage.finished(name)]
+        self._open_next()
+        self._closed_a_file = False
+
+    def _open_next(self) -> None:
+        self.saved: Point = len(self._names), 0
+        """The first row that a rerun would need."""
+        self._next = self.saved
+        if not self._waiting:
+            return
+        name, self._stream = self._waiting[0], Stream(self._stage)
+        header, factors = self._plan.header(name), self._plan.source.hyperparameters.rope_factors
+        self._mark = hashlib.sha256(name.encode(errors="replace") + header).hexdigest()
+        numbers = [self._numbers[each.name] for each in self._plan.files[name] if each.name not in factors]
+        self._end = numbers[-1] + 1 if numbers else 0
+        if not (cursor := self._stream.resume(lambda cursor: cursor["file"] == self._mark)):
+            cursor = {"next": (numbers[0] if numbers else 0, 0), "sums": [0, 0], "errors": []}
+            self._stream.file(name).write(header)
+            for each in (each for each in self._plan.files[name] if each.name in factors):  # which come first
+                self._stream.file(name).write(
+                    np.array(factors[each.name], "<f4").tobytes() + bytes(each.padding)
+                )
+        self.saved = self._next = tuple(cursor["next"])
+        self._sums, self._errors = list(cursor["sums"]), list(cursor["errors"])
+        self._close_if_whole()
+
+    def take(self, span: _EncodedSpan, blocks: _Blocks) -> None:
+        if (span.number, span.start) != self._next:
+            return
+        file, tensor = self._stream.file(self._waiting[0]), self._plan.tensors[self._names[span.number]]
+        file.write(blocks.data)
+        self._sums = error, norm = [self._sums[0] + blocks.squared_error, self._sums[1] + blocks.squared_norm]
+        self._next = span.number, span.stop
+        if span.stop == math.prod(tensor.shape[:-1] or tensor.shape):
+            file.write(bytes(tensor.padding))
+            if tensor.type not in FLOAT_TYPES:
+                self._errors.append([tensor.name, math.sqrt(error / norm) if norm else 0.0])
+            self._next, self._sums = (span.number + 1, 0), [0, 0]
+            self._close_if_whole()
+
+    def _close_if_whole(self) -> None:
+        if self._next == (self._end, 0):
+            tensors = self._plan.files[name := self._waiting.pop(0)]
+            sizes = {"tensors": len(tensors), "tensor_bytes": sum(each.bytes for each in tensors)}
+            self._stream.close(name, sizes | {"errors": self._errors})
+            self._closed_a_file = True
+            self._open_next()
+
+    def checkpoint_if_due(self) -> bool:
+        """Tell whether `saved` has moved."""
+        if due := bool(self._waiting) and self._stream.due():
+            self._stream.checkpoint(
+                {"file": self._mark, "next": self._next, "sums": self._sums, "errors": self._errors}
+            )
+            self.saved = self._next
+        moved, self._closed_a_file = due or self._closed_a_file, False
+        return moved
+
+
+def _to_part(batch: Sequence[_EncodedSpan]) -> tuple[Any, dict[str, Any]]:
+    arrays = {
+        f"{n}.{v}": blocks.data for n, span in enumerate(batch) for v, blocks in enumerate(span.variants)
+    }
+    return [[*span[:3], [blocks[1:] for blocks in span.variants]] for span in batch], arrays
+
+
+def _from_part(batch: StoredBatch) -> list[_EncodedSpan]:
+    return [
+        _EncodedSpan(
+            number,
+            start,
+            stop,
+            [_Blocks(batch.array(f"{n}.{v}").read(), *each) for v, each in enumerate(sums)],
+        )
+        for n, (number, start, stop, sums) in enumerate(batch.data)
+    ]
