@@ -287,7 +287,8 @@ def _wide_starts(data: Array) -> Array:
 class _InstancePool:
     """A gigatoken tokenizer for each concurrent call, since one instance runs its calls serially.
 
-    Its word cache is unbounded, so all instances are replaced when the process has grown too much.
+    Its word cache is unbounded, so all instances are replaced when the process has grown too much. A cache that
+    grows as fast as the text is read, as with serial numbers, saves little and gets less room.
     """
 
     def __init__(self, new: Callable[[], Any], workers: int) -> None:
@@ -295,8 +296,8 @@ class _InstancePool:
         self._idle: queue.LifoQueue[tuple[int, Any]] = queue.LifoQueue()
         for _ in range(workers):
             self._idle.put((-1, None))
-        self._growth_limit = _CACHE_BYTES * (workers + 1)
-        self._generation = self._read = 0
+        self._caches = workers + 1
+        self._generation = self._read = self._read_before = 0
         self._floor: int | None = None
         self._lock = threading.Lock()
 
@@ -315,8 +316,9 @@ class _InstancePool:
             # Where resident memory cannot be read, the bytes of text are used instead.
             level = _resident_bytes() or self._read
             self._floor = min(level, self._floor or level)
-            if level - self._floor > self._growth_limit:
-                self._generation, self._floor = self._generation + 1, None
+            earned = _CACHE_BYTES * self._caches // 3 + (self._read - self._read_before) // 2
+            if level - self._floor > min(earned, _CACHE_BYTES * self._caches):
+                self._generation, self._floor, self._read_before = self._generation + 1, None, self._read
 
 
 def _resident_bytes() -> int | None:

@@ -17,7 +17,7 @@ from prep.engine.journal import Record
 from prep.text.batch import Batch, Fault, LongText
 from prep.text.corpus import Corpus, Rows
 from prep.text.report import FILTERED, RowSpan
-from prep.tokenizers.documents import Documents, FileIds, Ids, blocks
+from prep.tokenizers.documents import Documents, FileIds, blocks
 from prep.tokenizers.encoder import Encoder, text_sizes
 from prep.tokens.cut import Budget, fits_budget
 from prep.tokens.held_out import hash_rows
@@ -58,6 +58,8 @@ class TokenizeSpec:
 
 _LONG_ROW = 16 << 20
 _FRAGMENT = 1 << 20
+_ROWS_AT_ONCE = 1 << 14
+"""An engine takes some hundred bytes for each row, however short."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,12 @@ def encode_rows(
 
 def _encode(encoder: Encoder, texts: pa.LargeStringArray, scratch: Path) -> Documents:
     """Encode texts, and very long ones in fragments: encoded whole, a text takes many times its size."""
+    if len(texts) > _ROWS_AT_ONCE:
+        parts = [
+            _encode(encoder, texts[at : at + _ROWS_AT_ONCE], scratch)
+            for at in range(0, len(texts), _ROWS_AT_ONCE)
+        ]
+        return _joined(parts, encoder.dtype)
     long_rows = np.flatnonzero(text_sizes(texts) > _LONG_ROW).tolist()
     if not long_rows:
         return encoder.encode(texts)
@@ -125,8 +133,7 @@ def _encode(encoder: Encoder, texts: pa.LargeStringArray, scratch: Path) -> Docu
                 files.enter_context(ids.file)
             start = row + 1
         parts.append(encoder.encode(texts[start:]))
-        joined = _joined([part.ids for part in parts], encoder.dtype)
-    return Documents(joined, np.concatenate([part.lengths for part in parts]))
+        return _joined(parts, encoder.dtype)
 
 
 def _fragments(text: Array) -> Iterator[bytes]:
@@ -140,12 +147,12 @@ def _fragments(text: Array) -> Iterator[bytes]:
         start = end
 
 
-def _joined(parts: list[Ids], dtype: np.dtype[Any]) -> Array:
-    joined, at = np.empty(sum(map(len, parts)), dtype), 0
-    for block in (block for part in parts for block in blocks(part)):
+def _joined(parts: list[Documents], dtype: np.dtype[Any]) -> Documents:
+    joined, at = np.empty(sum(len(part.ids) for part in parts), dtype), 0
+    for block in (block for part in parts for block in blocks(part.ids)):
         joined[at : at + len(block)] = block
         at += len(block)
-    return joined
+    return Documents(joined, np.concatenate([part.lengths for part in parts]))
 
 
 def encode_long_row(
