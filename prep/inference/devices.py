@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,9 +11,36 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
+from prep.core.errors import SettingsError
 from prep.engine.job import Job, Slot
 
 _SLURM_GPU_VARIABLES = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_TASK")
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def resolve_devices(devices: Sequence[str], job: Job) -> list[str]:
+    if list(devices) in (["auto"], ["cuda"]) and torch.cuda.is_available():
+        gpus = own_gpus(torch.cuda.device_count(), os.environ, job)
+        return [f"cuda:{number}" for number in gpus]
+    if list(devices) == ["auto"]:
+        return ["mps" if torch.backends.mps.is_available() else "cpu"]
+    for device in devices:
+        try:
+            torch.empty(0, device=device)
+        except Exception as error:  # torch raises a different kind for each missing back end
+            raise SettingsError(
+                f"device={device} cannot be used: {str(error).splitlines()[0][:200]}"
+            ) from None
+    return list(devices)
 
 
 def own_gpus(visible: int, environment: Mapping[str, str], job: Job) -> list[int]:
@@ -216,8 +244,29 @@ class Float32Matmul(TorchFunctionMode):
         return value.float() if self._narrow(value) else value
 
 
+class OneDnnLinear(TorchFunctionMode):
+    """Gives large float32 layers to oneDNN. torch's default, MKL, has half the speed on AMD's CPUs."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if func is torch.nn.functional.linear and not kwargs:
+            values, weight, bias = [*args, None][:3]
+            assert values is not None and weight is not None
+            # It compiles a kernel for each new shape, which a small product does not repay.
+            if values.dtype == weight.dtype == torch.float32 and values.numel() * len(weight) >= 1 << 25:
+                return torch.ops.mkldnn._linear_pointwise(values, weight, bias, "none", [], "")
+        return func(*args, **kwargs or {})
+
+
 def fast_matmul(dtype: torch.dtype, devices: Sequence[str]) -> contextlib.AbstractContextManager[Any]:
-    """Return a context that enables `Float32Matmul` if this CPU needs it."""
+    """Return a context in which a CPU multiplies matrices of this type in its fastest way."""
+    if list(devices) == ["cpu"] and dtype == torch.float32 and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        return OneDnnLinear()
     # An older torch cannot report the CPU's instructions; float32 is correct on any CPU.
     has: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     if list(devices) != ["cpu"] or dtype == torch.float32 or any(map(has.get, _INSTRUCTIONS[dtype])):

@@ -25,10 +25,13 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
+from prep.checkpoints.architectures import Config
 from prep.checkpoints.skeletons import BUFFER, Loaded, built_by_transformers, quietly
 from prep.core.arrays import Array
 from prep.core.errors import InputError, one_line
+from prep.core.threads import ordered_map
 from prep.core.untrusted import printable
+from prep.inference.devices import fast_matmul
 from prep.inference.stored import StoredModel
 
 Arguments = list[tuple[tuple[Any, ...], dict[str, Any]]]
@@ -39,11 +42,16 @@ class _Embedded(Exception):
     """Ends a forward pass at its last block."""
 
 
+def skeleton_for(config: Config, shown: str) -> Loaded:
+    if (skeleton := built_by_transformers(config)) is None:
+        kind = printable(str(config.get("model_type")))
+        raise InputError(f"{shown} is a model of the type {kind}, which transformers cannot build.")
+    return skeleton
+
+
 def checked_skeleton(stored: StoredModel) -> Loaded:
     """Return a model's skeleton. Raise unless transformers knows it, and the weights fit it."""
-    if (skeleton := built_by_transformers(stored.config)) is None:
-        kind = printable(str(stored.config.get("model_type")))
-        raise InputError(f"{stored.shown} is a model of the type {kind}, which transformers cannot build.")
+    skeleton = skeleton_for(stored.config, stored.shown)
     misfit = skeleton.compare(stored.shapes)
     misfit.unused = [name for name in misfit.unused if not BUFFER.fullmatch(name)]
     if misfit.problem:
@@ -61,8 +69,12 @@ class Runner:
         self.skeleton = checked_skeleton(stored)
         """Its `place` names the parameter that a stored weight is loaded into."""
         empty = self.skeleton.model
+        # Each expert is then a plain product, and Gemma 2's cap on attention is applied, which SDPA leaves out.
+        kernels = {"experts_implementation": "eager"}
+        if getattr(empty.config.get_text_config(decoder=True), "attn_logit_softcapping", None):
+            kernels["attn_implementation"] = "eager"
         with quietly(), init_empty_weights(include_buffers=False):
-            model = type(empty)._from_config(copy.deepcopy(empty.config), dtype=dtype)
+            model = type(empty)._from_config(copy.deepcopy(empty.config), dtype=dtype, **kernels)
         self.model: Any = model.eval().requires_grad_(False)
         self.prefix, self.blocks = find_blocks(self.model, stored.shown)
         """Block i is the module `{prefix}.{i}`."""
@@ -71,6 +83,7 @@ class Runner:
                 setattr(module, name, buffer.to(self.device))
         self._names = self._names_by_block()
         self._has_outer_weights = False
+        self._matmul_mode = fast_matmul(dtype, [str(self.device)])
 
     def names(self, number: int) -> list[str]:
         """List the stored weights of a block."""
@@ -97,7 +110,8 @@ class Runner:
     def run(self, number: int, hidden: torch.Tensor, arguments: Arguments) -> torch.Tensor:
         """Run a loaded block. Some add to `hidden` in place."""
         args, kwargs = arguments[number]
-        return stream_of(self.blocks[number](hidden, *args, **kwargs))
+        with self._matmul_mode:
+            return stream_of(self.blocks[number](hidden, *args, **kwargs))
 
     @torch.no_grad()
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -113,7 +127,8 @@ class Runner:
         for number, block in enumerate(self.blocks):
             block.forward = functools.partial(stub, number)
         try:
-            return self.model(input_ids=ids, use_cache=False)
+            with self._matmul_mode:
+                return self.model(input_ids=ids, use_cache=False)
         finally:
             for block in self.blocks:
                 del block.forward
@@ -180,7 +195,8 @@ class Runner:
 
     def _load(self, names: Sequence[str]) -> None:
         """Load weights as `from_pretrained` would, which renames some and stacks the experts."""
-        state = {name: torch.from_numpy(self.stored.read(name)) for name in names}
+        arrays = ordered_map(self.stored.read, names, torch.get_num_threads())
+        state = dict(zip(names, map(torch.from_numpy, arrays), strict=True))
         config = LoadStateDictConfig(
             device_map={"": self.device},
             dtype=self._dtype,

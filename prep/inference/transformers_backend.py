@@ -2,11 +2,9 @@
 
 import itertools
 import logging
-import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +19,8 @@ from prep.inference.devices import (
     TokenBudget,
     fast_matmul,
     is_out_of_memory,
-    own_gpus,
+    resolve_devices,
+    torch_threads,
     transfers_for,
 )
 from prep.inference.inputs import Row
@@ -93,7 +92,7 @@ class TransformersBackend:
         trust_remote_code: bool,
     ) -> None:
         self._spec, self._workers = spec, job.workers
-        devices, dtype = _resolve_devices(devices, job), DTYPES[spec.dtype]
+        devices, dtype = resolve_devices(devices, job), DTYPES[spec.dtype]
         log.info("Loading %s on %s.", model.name, ", ".join(devices))
         self.model = load_model(model, dtype, trust_remote_code, **_placement(devices))
         self._capture = Capture(self.model, spec, model.name)
@@ -105,13 +104,13 @@ class TransformersBackend:
         # These change every position's rotation with the length of the batch.
         rope = str(getattr(self.model.config.get_text_config(), "rope_parameters", None))
         self._one_row_per_batch = "dynamic" in rope or "longrope" in rope
-        with _threads(job.workers), self._transfers.selected():
+        with torch_threads(job.workers), self._transfers.selected():
             self._capture.check_decoder(self._forward)
 
     def run(self, rows: Iterable[Row], accept: Accept) -> Generator[tuple[Row, str | None], None, None]:
         writers = ThreadPoolExecutor(min(max(self._workers, _FEWEST_WRITERS), _MOST_WRITERS))
         try:
-            with _threads(self._workers), self._transfers.selected():
+            with torch_threads(self._workers), self._transfers.selected():
                 for row, written in self._write_behind(self._passes(iter(rows)), writers, accept):
                     yield row, written.result() and self._retry_alone(row, accept)
         finally:
@@ -226,32 +225,6 @@ def _as_fp8(states: torch.Tensor) -> list[torch.Tensor]:
 
 def _fault(error: Exception) -> str:
     return f"the model fails on it ({one_line(error, 300)})"
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-def _resolve_devices(devices: Sequence[str], job: Job) -> list[str]:
-    if list(devices) in (["auto"], ["cuda"]) and torch.cuda.is_available():
-        gpus = own_gpus(torch.cuda.device_count(), os.environ, job)
-        return [f"cuda:{number}" for number in gpus]
-    if list(devices) == ["auto"]:
-        return ["mps" if torch.backends.mps.is_available() else "cpu"]
-    for device in devices:
-        try:
-            torch.empty(0, device=device)
-        except Exception as error:  # torch raises a different kind for each missing back end
-            raise SettingsError(
-                f"device={device} cannot be used: {str(error).splitlines()[0][:200]}"
-            ) from None
-    return list(devices)
 
 
 def _placement(devices: list[str]) -> dict[str, Any]:
