@@ -89,7 +89,8 @@ def run_job(request: Request) -> Result:
 
 def attempt(request: Request, recorder: "Recorder | None") -> tuple[Result, BaseException | None, str | None]:
     """Run a job without raising. Return its result, its error, and how to open its record."""
-    task, started, error = request.task, time.time(), None
+    task, started = request.task, time.time()
+    error: BaseException | None = None
     with console.job_log() as job_log, terminable():
         try:
             with _explained(request):
@@ -98,6 +99,7 @@ def attempt(request: Request, recorder: "Recorder | None") -> tuple[Result, Base
                 else:
                     assert isinstance(task, Task)
                     result = _make(task, request, recorder) if request.writes else _dry_run(task, request)
+                    error = PrepError(result.error) if result.error else None
         except BaseException as caught:
             error = caught
             # submitit ends a job that it requeues with SystemExit.
@@ -167,12 +169,16 @@ def _make(task: Task[Any], request: Request, recorder: "Recorder | None") -> Res
         console.say(text)
     if produced.complete and produced.refusal:
         raise InputError(produced.refusal)
+    failures = (task.failure(request.settings, each) for each in produced.manifests if produced.complete)
+    failure = console.safe("\n".join(filter(None, failures))) or None
+    state: State = "waiting" if not produced.complete else "built" if produced.built else "reused"
     return Result(
-        "waiting" if not produced.complete else "built" if produced.built else "reused",
+        "failed" if failure else state,
         [str(manifest.path) for manifest in produced.manifests if produced.complete],
         task.figures_of(produced.manifests),
         _throughput(produced.built, seconds),
         log=console.safe(text) + "\n",
+        error=failure,
     )
 
 

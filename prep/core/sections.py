@@ -27,6 +27,25 @@ class Bars:
 
 
 @dataclass(frozen=True)
+class Point:
+    label: str
+    x: float
+    y: float
+    low: float
+    high: float
+    """The ends of the interval around `y`."""
+
+
+@dataclass(frozen=True)
+class Scatter:
+    title: str
+    points: Sequence[Point]
+    x_label: str
+    y_label: str
+    note: str = ""
+
+
+@dataclass(frozen=True)
 class Passage:
     caption: str
     spans: Sequence[tuple[str, bool]]
@@ -40,7 +59,7 @@ class Passages:
     note: str = ""
 
 
-Section = Table | Bars | Passages
+Section = Table | Bars | Scatter | Passages
 Figures = dict[str, str]
 """The main figures of an artifact, by label, formatted for people."""
 

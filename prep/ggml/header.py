@@ -1,9 +1,11 @@
 """Parses GGUF headers. `GGUFReader` is not used because it spends seconds on the vocabulary, which we skip."""
 
+import functools
 import itertools
 import math
 import struct
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from prep.core.errors import InputError
@@ -54,10 +56,13 @@ _KEPT_ITEMS = 16
 _NESTING = 8
 
 
-class Skipped(NamedTuple):
+@dataclass(frozen=True)
+class Skipped:
     """A placeholder for a long array or string that was not read."""
 
     length: int
+    strings: Callable[[], list[str]] = field(default=list, compare=False, repr=False)
+    """Reads it, if it is an array of strings."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -215,11 +220,17 @@ class _Cursor:
         if count <= _KEPT_ITEMS:
             return [self.value(kind, depth + 1) for _ in range(count)]
         if kind == STRING:
+            strings = functools.partial(self._strings, self.position, count)
             self._skip_strings(count)
-        else:
-            for _ in range(count):
-                self.value(kind, depth + 1)
+            return Skipped(count, strings)
+        for _ in range(count):
+            self.value(kind, depth + 1)
         return Skipped(count)
+
+    def _strings(self, start: int, count: int) -> list[str]:
+        cursor = _Cursor(self.file)
+        cursor.order, cursor.position = self.order, start
+        return [cursor.name() for _ in range(count)]
 
     def _skip(self, count: int, size: int) -> Skipped:
         self.check_count(count, size, "array items or characters")

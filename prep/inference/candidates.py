@@ -5,7 +5,7 @@ Opening reads headers and imports nothing heavy. `Candidate.stored` asks transfo
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from prep.checkpoints.architectures import Config
@@ -22,6 +22,7 @@ from prep.engine.claim import pinned_commits
 from prep.engine.job import Job
 from prep.engine.lineage import by_hash
 from prep.ggml import model as gguf
+from prep.ggml.header import Skipped
 from prep.inference.stored import StoredModel
 from prep.quant.accounting import weights_of
 from prep.stores.files import Input, without_query
@@ -126,9 +127,8 @@ def _of_gguf(location: str, pins: Mapping[str, str], config: Config) -> Candidat
         raise InputError(f"{shown} holds no tensors.")
 
     def other_token(ours: Files) -> str | None:
-        from prep.ggml.header import read_strings
-
-        theirs = read_strings(file.metadata.get("tokenizer.ggml.tokens"))
+        listed = file.metadata.get("tokenizer.ggml.tokens")
+        theirs = listed.strings() if isinstance(listed, Skipped) else list(map(str, listed or ()))
         for token, number in token_ids(ours).items():
             # Converters write the spaces of added tokens in either way.
             if number < len(theirs) and theirs[number].replace("▁", " ") != token.replace("▁", " "):
@@ -152,9 +152,11 @@ def _stored_gguf(file: gguf.GgufModel, shown: str, config: Config) -> StoredMode
     if isinstance(text := config.get("text_config"), dict):  # the file has the language model alone
         config = {"model_type": f"{config.get('model_type')}_text", **text}
     # llama.cpp's converter drops the rows that only pad the vocabulary.
-    config = {**config, **{"vocab_size": t.dimensions[-1] for t in file.tensors if t.name == EMBEDDING}}
+    if table := next((each for each in file.tensors if each.name == EMBEDDING and each.dimensions), None):
+        config = {**config, "vocab_size": table.dimensions[-1]}
     model = hyperparameters(config, shown)
-    weights = GgufWeights(file, model)
+    assumed = {f"{model.architecture.name}.rope.freq_base": 1e4}  # by llama.cpp, if the file is silent
+    weights = GgufWeights(replace(file, metadata=assumed | file.metadata), model)
     if differences := weights.other_settings():
         raise InputError(
             f"{shown} is another model than the reference's config describes: {some(differences)}."

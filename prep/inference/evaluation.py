@@ -2,7 +2,7 @@
 
 import math
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from prep.core.quantities import show_size
@@ -29,7 +29,7 @@ class SampleScore(NamedTuple):
 
 def summarised(scores: Sequence[SampleScore]) -> dict[str, Any]:
     """Return an input's figures, and for each its 95% interval, which one sample cannot give."""
-    shapes = {
+    shapes: dict[str, tuple[str, Callable[[float], float]]] = {
         "perplexity": ("loss", lambda loss: math.exp(min(loss, 700))),
         "kl": ("kl", lambda kl: max(kl, 0.0)),
         "same_top_token": ("same_top_token", lambda share: min(max(share, 0.0), 1.0)),

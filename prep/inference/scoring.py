@@ -156,13 +156,13 @@ class Scorer:
         self, location: str, ids: Sequence[Array], reference: torch.Tensor, own: torch.Tensor
     ) -> list[SampleScore]:
         targets = torch.from_numpy(np.stack(ids)[:, 1:].astype(np.int64)).to(self._device)
-        rows = (each[:, :-1].flatten(0, 1).split(_HEAD_TOKENS) for each in (reference, own))
-        found = []
-        for theirs, ours, wanted in zip(*rows, targets.flatten().split(_HEAD_TOKENS), strict=True):
+        rows = (torch.split(each[:, :-1].flatten(0, 1), _HEAD_TOKENS) for each in (reference, own))
+        found: list[torch.Tensor] = []
+        for theirs, ours, wanted in zip(*rows, torch.split(targets.flatten(), _HEAD_TOKENS), strict=True):
             expected = self._logits(self._reference, theirs)
             given = expected if location == self._reference else self._logits(location, ours)
             step = max(1, _CPU_SCORED_VALUES // given.shape[1]) if self._device == "cpu" else _HEAD_TOKENS
-            found += map(_token_scores, expected.split(step), given.split(step), wanted.split(step))
+            found += map(_token_scores, *(torch.split(each, step) for each in (expected, given, wanted)))
         sums = torch.cat(found).cpu().double().view(*targets.shape, -1).sum(1)
         return [SampleScore(targets.shape[1], *each) for each in sums.tolist()]
 

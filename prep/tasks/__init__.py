@@ -28,6 +28,7 @@ NAMES = (
     "convert",
     "split",
     "average",
+    "evaluate",
     "gguf_extract",
     "sft",
     "samples",

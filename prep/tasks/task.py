@@ -51,6 +51,8 @@ class Task(Command[S]):
     """The folder to write to when `out` is unset, for a task whose outputs belong beside its input."""
     accept: Callable[[S, Manifest], None] = lambda settings, manifest: None
     """Raises if a finished artifact needed a key such as `allow_short` that these settings lack."""
+    failure: Callable[[S, Manifest], str | None] = lambda settings, manifest: None
+    """Why a finished artifact fails a limit such as `max_kl`. It is kept and recorded, and the job fails."""
     warnings: Callable[[Manifest], Iterable[str]] = lambda manifest: ()
     """Problems that a user of the artifact should know of. Printed with the summary, also on reuse."""
     corrections: Sequence[Correction] = ()

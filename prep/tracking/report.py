@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from prep.core.quantities import show_count, show_size
 from prep.core.secrets import redact
-from prep.core.sections import Bars, Figures, Section, Table
+from prep.core.sections import Bars, Figures, Scatter, Section, Table
 from prep.core.untrusted import printable
 from prep.engine.manifest import Manifest
 from prep.tracking import entries
@@ -124,6 +124,7 @@ def _template() -> "jinja2.Template":
         "numeric_columns": _numeric_columns,
         "as_rows": _as_rows,
         "laid_out": _laid_out,
+        "plotted": _plotted,
     }
     environment.globals |= {"LIST_LIMIT": LIST_LIMIT, "ROW_LIMIT": ROW_LIMIT, "WIDE": _WIDE, "SMALL": _SMALL}
     return environment.from_string(Path(__file__).with_name("report.html.j2").read_text("utf-8"))
@@ -185,6 +186,38 @@ def _laid_out(section: Bars, frame: _ChartFrame) -> dict[str, Any]:
     ]
     y_ticks = [(y_of(tick), "-" * (tick < 0) + show_count(abs(tick))) for tick in ticks]
     return {"bars": bars, "x_ticks": x_ticks, "y_ticks": y_ticks, "zero": y_of(0)}
+
+
+_PLOT = _ChartFrame(880, 400, 76, 852, 16, 350)
+_LINE_HEIGHT = 14
+
+
+def _plotted(section: Scatter) -> dict[str, Any]:
+    """Compute the marks and ticks of a scatter plot. A label moves up until it covers no other."""
+    frame, points = _PLOT, sorted(section.points, key=lambda point: point.y)
+    xs = _round_ticks(0, max((point.x for point in points), default=0), False)
+    ys = _round_ticks(0, max((point.high for point in points), default=0), False)
+
+    def x_of(value: float) -> float:
+        return round(frame.left + (frame.right - frame.left) * value / xs[-1], 2)
+
+    def y_of(value: float) -> float:
+        return round(frame.bottom - (frame.bottom - frame.top) * value / ys[-1], 2)
+
+    marks: list[dict[str, Any]] = []
+    for point in points:
+        x, y, label = x_of(point.x), y_of(point.y), _short(printable(redact(point.label)))
+        width, line = len(label) * _CHARACTER_WIDTH, y - 4
+        left = x + 8 if x + 8 + width <= frame.width else x - 8 - width
+        for other in sorted(marks, key=lambda mark: -mark["line"]):
+            if abs(other["line"] - line) < _LINE_HEIGHT and -other["width"] < other["left"] - left < width:
+                line = other["line"] - _LINE_HEIGHT
+        place = {"label": label, "left": left, "line": line, "width": width}
+        marks.append({"x": x, "y": y, "low": y_of(point.low), "high": y_of(point.high)} | place)
+    x_ticks, y_ticks = (
+        [(at(tick), f"{tick:,g}") for tick in ticks] for at, ticks in ((x_of, xs), (y_of, ys))
+    )
+    return {"frame": frame, "marks": marks, "x_ticks": x_ticks, "y_ticks": y_ticks, "zero": y_of(0)}
 
 
 def _round_ticks(low: float, high: float, whole: bool) -> list[float]:
