@@ -23,6 +23,26 @@ class Mean(Spec):
     """One from each checkpoint. Unless they are floats, they must be equal. A counter has only the largest."""
 
 
+FROM_BASE = ("task_arithmetic", "ties", "dare_ties")
+"""The methods that merge the inputs' differences from a base model, which is then each tensor's last term."""
+METHODS = ("mean", "slerp", *FROM_BASE)
+
+
+@dataclass(frozen=True)
+class Merge:
+    method: str
+    weights: Sequence[float]
+    """One for each input, and none for the base."""
+    density: float = 1.0
+    seed: int = 0
+
+    @property
+    def shares(self) -> list[float]:
+        """The weights, divided by their sum unless they are factors on differences."""
+        total = 1.0 if self.method in FROM_BASE else math.fsum(self.weights)
+        return [weight / total for weight in self.weights]
+
+
 def check_tokens(models: Sequence[Model]) -> None:
     """Raise if a token has another id in one model than in another, since each row would then be mixed with others."""
     found = [

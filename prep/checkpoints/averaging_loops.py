@@ -41,6 +41,7 @@ _F16_BIAS = (127 - 15) << 23
 _F16_SMALLEST_NORMAL = _F16_BIAS + (1 << 23)
 _F16_STEP = np.float32(2.0**-24)
 _HALF, _HALF_BITS = np.float32(0.5), 126 << 23
+_scratch = threading.local()
 
 
 @inline
@@ -115,7 +116,7 @@ _LOOPS: dict[str, tuple[str, Callable[..., None], Callable[..., bool]]] = {
 """For each type: that of its arrays, and its loops."""
 
 
-class _MeanSpan(NamedTuple):
+class MeanSpan(NamedTuple):
     """Some values of one tensor, which fit the cache."""
 
     mean: Mean
@@ -123,38 +124,60 @@ class _MeanSpan(NamedTuple):
     stop: int
 
     @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    @property
     def bytes(self) -> int:
-        return (self.stop - self.start) * BITS[self.mean.dtype] // 8
+        return self.size * BITS[self.mean.dtype] // 8
 
     def read(self, term: Tensor) -> builtins.bytes:
         bits = BITS[term.dtype]
-        return term.read(self.start * bits // 8, (self.stop - self.start) * bits // 8)
+        return term.read(self.start * bits // 8, self.size * bits // 8)
 
 
-class _Averager:
-    """Safe to share among threads."""
-
-    def __init__(self, weights: Sequence[float]) -> None:
-        self._weights, self._divisor, self._buffers = weights, math.fsum(weights), threading.local()
-
-    def compute(self, span: _MeanSpan) -> bytes | Array:
-        if span.mean.dtype not in WIDE_FLOATS:
-            return _agreed(span)
-        if not hasattr(self._buffers, "total"):  # a new one for each span would cost its page faults again
-            self._buffers.total = np.empty(_SPAN_VALUES)
-        total = self._buffers.total[: span.stop - span.start]
-        with np.errstate(all="ignore"):
-            for number, (term, weight) in enumerate(zip(span.mean.terms, self._weights, strict=True)):
-                stored, add, _ = _LOOPS[term.dtype]
-                add(np.frombuffer(span.read(term), stored), weight, total, number == 0)
-            stored, _, divide = _LOOPS[span.mean.dtype]
-            out = np.empty(len(total), stored)
-            if not divide(total, self._divisor, out):
-                _keep_shared_infinities(span, ~np.isfinite(total), out.view(numpy_type(span.mean.dtype)))
-        return out
+Combine = Callable[[MeanSpan, Array], float]
+"""Fills a float64 array from a span's terms, and returns the number to divide it by. Threads share it."""
 
 
-def _agreed(span: _MeanSpan) -> bytes:
+def spans_of(mean: Mean) -> Iterator[MeanSpan]:
+    return (MeanSpan(mean, at, min(at + _SPAN_VALUES, mean.size)) for at in range(0, mean.size, _SPAN_VALUES))
+
+
+def scratch(name: str, size: int, dtype: Any = np.float64) -> Array:
+    """Return this thread's array of that name. A new one for each span would cost its page faults again."""
+    if len(kept := vars(_scratch).get(name, ())) < size:
+        kept = vars(_scratch)[name] = np.empty(size, dtype)
+    return np.asarray(kept[:size])
+
+
+def weighted_sum(span: MeanSpan, terms: Sequence[Tensor], weights: Sequence[float], total: Array) -> Array:
+    for number, (term, weight) in enumerate(zip(terms, weights, strict=True)):
+        stored, add, _ = _LOOPS[term.dtype]
+        add(np.frombuffer(span.read(term), stored), weight, total, number == 0)
+    return total
+
+
+def weighted_mean(weights: Sequence[float]) -> Combine:
+    def combine(span: MeanSpan, total: Array) -> float:
+        weighted_sum(span, span.mean.terms, weights, total)
+        return math.fsum(weights)
+
+    return combine
+
+
+def _computed(span: MeanSpan, combine: Combine) -> bytes | Array:
+    if span.mean.dtype not in WIDE_FLOATS:
+        return _agreed(span)
+    total, (stored, _, divide) = scratch("total", span.size), _LOOPS[span.mean.dtype]
+    out = np.empty(span.size, stored)
+    with np.errstate(all="ignore"):
+        if not divide(total, combine(span, total), out):
+            _keep_shared_infinities(span, ~np.isfinite(total), out.view(numpy_type(span.mean.dtype)))
+    return out
+
+
+def _agreed(span: MeanSpan) -> bytes:
     first, *others = span.mean.terms
     data = span.read(first)
     for other in others:
@@ -167,7 +190,7 @@ def _agreed(span: _MeanSpan) -> bytes:
     return data
 
 
-def _keep_shared_infinities(span: _MeanSpan, places: Array, out: Array) -> None:
+def _keep_shared_infinities(span: MeanSpan, places: Array, out: Array) -> None:
     """Copy the infinities that all inputs share, as masks have them. Raise at any other, and at NaN."""
     name, shared = printable(span.mean.name), None
 
@@ -185,12 +208,16 @@ def _keep_shared_infinities(span: _MeanSpan, places: Array, out: Array) -> None:
                 f"{name} holds an infinity in {term.source.shown} that another input does not have.\n"
                 "Leave that checkpoint out."
             )
+    if not np.isinf(shared).all():
+        raise InputError(
+            f"The merged {name} has values that {span.mean.dtype} cannot hold. Use smaller weights."
+        )
     out[places] = shared
 
 
-def averaging(stage: Stage, files: Sequence[TensorFile[Mean]], weights: Sequence[float]) -> Fold[Any, Any]:
+def averaging(stage: Stage, files: Sequence[TensorFile[Mean]], combine: Combine) -> Fold[Any, Any]:
     """Return the phase that writes the files. Each is a group of units, and a batch's result is its bytes."""
-    averager, total = _Averager(weights), sum(file.tensor_bytes for file in files)
+    total = sum(file.tensor_bytes for file in files)
     keep_freed_blocks()
 
     def source(start: Position) -> Iterator[OrderedUnit[Any]]:
@@ -201,8 +228,8 @@ def averaging(stage: Stage, files: Sequence[TensorFile[Mean]], weights: Sequence
                     yield unit.after(start.batch if (group, place) == start[:2] else 0)
 
     @files_kept_open()
-    def run(batch: tuple[int, list[_MeanSpan]]) -> tuple[int, list[Any]]:
-        return batch[0], [averager.compute(span) for span in batch[1]]
+    def run(batch: tuple[int, list[MeanSpan]]) -> tuple[int, list[Any]]:
+        return batch[0], [_computed(span, combine) for span in batch[1]]
 
     def consume(feed: Feed) -> list[Outcome]:
         sinks = {n: Sink(stage, file) for n, file in enumerate(files) if not stage.finished(file.name)}
@@ -242,24 +269,20 @@ def averaging(stage: Stage, files: Sequence[TensorFile[Mean]], weights: Sequence
     )
 
 
-def _units(file: TensorFile[Mean]) -> Iterator[tuple[int, list[_MeanSpan]]]:
+def _units(file: TensorFile[Mean]) -> Iterator[tuple[int, list[MeanSpan]]]:
     """Divide a file's values in a way that depends on its tensors alone."""
-    spans = (
-        _MeanSpan(mean, start, min(start + _SPAN_VALUES, mean.size))
-        for mean in file.specs
-        for start in range(0, mean.size, _SPAN_VALUES)
-    )
+    spans = (span for mean in file.specs for span in spans_of(mean))
     return _grouped(spans, min(_UNIT_BYTES, file.tensor_bytes // _FEWEST_UNITS), 0)
 
 
-def _ordered(position: Position, offset: int, spans: list[_MeanSpan]) -> OrderedUnit[Any]:
+def _ordered(position: Position, offset: int, spans: list[MeanSpan]) -> OrderedUnit[Any]:
     def batches() -> Iterator[Callable[[], Any]]:
         return (functools.partial(tuple, batch) for batch in _grouped(spans, _BATCH_BYTES, offset))
 
     return OrderedUnit(position, sum(span.bytes for span in spans), batches)
 
 
-def _grouped(spans: Iterable[_MeanSpan], limit: int, offset: int) -> Iterator[tuple[int, list[_MeanSpan]]]:
+def _grouped(spans: Iterable[MeanSpan], limit: int, offset: int) -> Iterator[tuple[int, list[MeanSpan]]]:
     """Yield groups of about `limit` bytes, each after its offset among the file's values."""
     group, size = [], 0
     for span in spans:

@@ -76,7 +76,8 @@ def join(members: Sequence[Member]) -> tuple[list[Copy], Metadata]:
                 raise InputError(
                     f"Two tensors would be called {printable(copy.name)}: one from "
                     f"{found.get(copy.name, copy).original.source.shown}, and one from {copy.original.source.shown}.\n"
-                    "Give one input a prefix or an exclude, as in 'input=[a,{path: b, prefix: b.}]'. "
+                    "To blend the weights of fine-tunes, use task=average: merge only joins tensors.\n"
+                    "To keep both, give one input a prefix or an exclude, as in 'input=[a,{path: b, prefix: b.}]'. "
                     "Name a set of shards only once."
                 )
             found[copy.name] = copy

@@ -1,12 +1,14 @@
-"""`task=average`: the mean, a weighted mean or an EMA of several checkpoints, as one file."""
+"""`task=average`: several checkpoints as one, by their mean or by a method of merging such as TIES."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from prep.checkpoints.averaging import (
+    FROM_BASE,
+    METHODS,
     Mean,
+    Merge,
     check_labels,
     check_tokens,
     ema_weights,
@@ -14,6 +16,7 @@ from prep.checkpoints.averaging import (
     scaled_down,
 )
 from prep.checkpoints.checkpoint import Checkpoint
+from prep.checkpoints.configs import standard_stem
 from prep.checkpoints.header import WIDE_FLOATS, file_order, joined
 from prep.checkpoints.inputs import (
     INPUT_HELP,
@@ -39,8 +42,9 @@ from prep.checkpoints.skeletons import with_ties_alike
 from prep.checkpoints.tokenizer_files import with_files_of
 from prep.checkpoints.writing import TensorFile
 from prep.core.errors import InputError, SettingsError
+from prep.core.quantities import parse_count
 from prep.core.sections import Figures, Section, Table
-from prep.core.settings import key, list_of, location_or_hub, number, text
+from prep.core.settings import float_or_nan, key, list_of, location_or_hub, number, one_of, text
 from prep.core.untrusted import printable, some
 from prep.engine.job import Job
 from prep.engine.manifest import Manifest
@@ -58,12 +62,36 @@ def _decay(value: Any) -> float:
     return decay
 
 
+def signed_number(value: Any) -> float:
+    if not abs(result := float_or_nan(value)) < float("inf"):
+        raise SettingsError("expected a number")
+    return result
+
+
+def _density(value: Any) -> float:
+    if not 0 < (density := number(value)) <= 1:
+        raise SettingsError("expected a share above 0 and at most 1, such as 0.5")
+    return density
+
+
 @dataclass(frozen=True)
 class AverageSettings:
-    input: tuple[str, ...] = key((), list_of(location_or_hub), f"Two or more checkpoints. {INPUT_HELP}")
-    weights: tuple[float, ...] = key(
-        (), list_of(number), "One for each input, divided by their sum. By default all are equal."
+    input: tuple[str, ...] = key((), list_of(location_or_hub), f"The checkpoints. {INPUT_HELP}")
+    method: str = key(
+        "mean", one_of(*METHODS), f"One of {', '.join(METHODS)}. The last three need base_model."
     )
+    weights: tuple[float, ...] = key(
+        (),
+        list_of(signed_number),
+        "One for each input, by default 1. mean, slerp and ties divide by their sum.",
+    )
+    base_model: str | None = key(
+        None,
+        location_or_hub,
+        "What the inputs were tuned from. mean and slerp take only its config and tokenizer.",
+    )
+    density: float = key(1.0, _density, "For ties and dare_ties: the share of each tensor's changes to keep.")
+    seed: int = key(0, parse_count, "For dare_ties: chooses the changes to keep.")
     ema: float | None = key(
         None, _decay, "The decay of an exponential moving average. List the inputs oldest first."
     )
@@ -76,8 +104,12 @@ class AverageSettings:
 
 
 def plan(settings: AverageSettings, job: Job) -> Plan:
-    weights = _weights(settings)
-    models = open_inputs(settings.input, job, settings.state, settings.strip, one_variant=True)
+    merge, base = _merge(settings), settings.base_model
+    locations, base = ([*settings.input, base], None) if merge.method in FROM_BASE else (settings.input, base)
+    models = open_inputs(locations, job, settings.state, settings.strip, base_model=base, one_variant=True)
+    models = [
+        each.with_only(replace(each.only, stem=standard_stem(each.only))) if base else each for each in models
+    ]
     first = next((number for number, model in enumerate(models) if model.companions.files), 0)
     refuse_name_for_pipeline(settings.name, source := models[first])
     check_labels(models)
@@ -94,36 +126,64 @@ def plan(settings: AverageSettings, job: Job) -> Plan:
     else:
         name = settings.name or (main.only.stem if main.companions.files else "merged")
         files = [_file(name, [model.only for model in models])]
-    shares = [weight / math.fsum(weights) for weight in weights]
-    stats = reading_stats(sources) | unread_by_vllm(main) | {"shares": shares}
+    stats = reading_stats(sources) | unread_by_vllm(main) | {"shares": merge.shares}
     if widened := [m.name for file in files for m in file.specs if any(t.dtype != m.dtype for t in m.terms)]:
         stats["widened"] = len(widened)
 
-    def phase(stages: Sequence[Stage]) -> Phase:
-        from prep.checkpoints.averaging_loops import averaging  # it needs numba
+    def measure(stages: Sequence[Stage]) -> Phase:
+        from prep.checkpoints.merge_methods import measuring  # it needs numba
 
-        return averaging(stages[0], files, weights)
+        return measuring(files, merge)
+
+    def write(stages: Sequence[Stage]) -> Phase:
+        from prep.checkpoints.averaging_loops import averaging, weighted_mean
+        from prep.checkpoints.merge_methods import combining
+
+        if merge.method == "mean":
+            return averaging(stages[0], files, weighted_mean(merge.weights))
+        return averaging(stages[0], files, combining(files, merge, stages[0].unit_results))
 
     def describe() -> Iterator[str]:
-        yield from (f"share  {x:.4g}: {printable(m.shown)}" for x, m in zip(shares, models, strict=True))
+        yield from (
+            f"share  {x:.4g}: {printable(m.shown)}" for x, m in zip(merge.shares, models, strict=False)
+        )
         yield from described(files)
 
     inputs = [entry for model in models for entry in model.inputs()]
     planned = files_plan(name, settings, inputs, files, companions_of(main, job), stats)
-    return replace(planned, describe=describe, phases=[phase])
+    return replace(planned, describe=describe, phases=[write] if merge.method == "mean" else [measure, write])
 
 
-def _weights(settings: AverageSettings) -> list[float]:
-    count, given = len(settings.input), settings.weights
-    if count < 2:
+_TAKEN_BY = {"ema": ("mean",), "density": ("ties", "dare_ties"), "seed": ("dare_ties",)}
+
+
+def _merge(settings: AverageSettings) -> Merge:
+    method, count, given = settings.method, len(settings.input), settings.weights
+    for name, methods in _TAKEN_BY.items():
+        if method not in methods and getattr(settings, name) != getattr(AverageSettings, name):
+            raise SettingsError(f"{name} is for method={' or '.join(methods)}, and the method is {method}.")
+    if method in FROM_BASE and not (count and settings.base_model):
+        raise SettingsError(
+            f"{method} needs the tuned models as input, and the one that they began as in base_model."
+        )
+    if method == "slerp" and count != 2:
+        raise SettingsError("slerp takes two checkpoints, as in input=a,b weights=0.7,0.3.")
+    if method == "mean" and count < 2:
         raise SettingsError("Name two or more checkpoints, as in input=a.safetensors,b.safetensors.")
+    if method not in FROM_BASE and min(given, default=0) < 0:
+        raise SettingsError(
+            f"{method} takes weights that are not negative. method=task_arithmetic subtracts."
+        )
     if given and settings.ema:
         raise SettingsError("Give weights or ema, not both.")
     if given and len(given) != count:
         raise SettingsError(f"There are {count} inputs and {len(given)} weights. Give one for each input.")
     if given and not any(given):
         raise SettingsError("weights are all 0. At least one must be more.")
-    return scaled_down(ema_weights(settings.ema, count) if settings.ema else given or [1.0] * count)
+    weights = ema_weights(settings.ema, count) if settings.ema else given or [1.0] * count
+    return Merge(
+        method, weights if method in FROM_BASE else scaled_down(weights), settings.density, settings.seed
+    )
 
 
 def _component(wanted: Checkpoint, main: Model, models: Sequence[Model]) -> list[Checkpoint]:
@@ -153,9 +213,14 @@ def _refuse_quantised(checkpoint: Checkpoint) -> None:
 
 
 def _figures(manifest: Manifest) -> Figures:
-    shares = manifest.stats["shares"]
-    listed = "equal shares" if len(set(shares)) == 1 else f"shares {some([f'{x:.4g}' for x in shares], 10)}"
-    return {"averaged": f"{len(shares):,} checkpoints, {listed}"} | report.figures(manifest)
+    shares, method = manifest.stats["shares"], manifest.settings.get("method", "mean")
+    numbers = some([f"{x:.4g}" for x in shares], 10)
+    listed = "equal shares" if len(set(shares)) == 1 else f"shares {numbers}"
+    found = {"averaged": f"{len(shares):,} checkpoints, {listed}"}
+    if method != "mean":
+        taken = (f"{name} {manifest.settings[name]}" for name, by in _TAKEN_BY.items() if method in by)
+        found = {"merged": "; ".join([method, f"weights {numbers}", *taken])}
+    return found | report.figures(manifest)
 
 
 def _sections(manifest: Manifest) -> list[Section]:
@@ -172,7 +237,7 @@ def _warnings(manifest: Manifest) -> Iterator[str]:
 
 TASK = Task(
     name="average",
-    about="Write the mean, a weighted mean or an EMA of several checkpoints.",
+    about="Merge checkpoints by their mean, an EMA, SLERP, task arithmetic, TIES or DARE.",
     example="input=base.safetensors,tuned.safetensors weights=1,3 out=soup",
     settings=AverageSettings,
     label=lambda settings: settings.name or "-".join(map(label_of, settings.input[:2])),
