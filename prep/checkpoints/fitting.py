@@ -75,7 +75,7 @@ def with_base_model(model: Model, location: str, pins: Mapping[str, str]) -> Mod
     companions = Companions(files, [*found.left_out, *(path for path in found.files if path not in files)])
     origin = replace(checkpoint.origin, has_base_model=True)
     moved = replace(checkpoint, folder=folder, whole_folder=True, origin=origin)
-    return Model(model.shown, [moved], companions, folder.shown)
+    return Model(model.shown, [moved], companions, folder.shown, [folder, *model.sources])
 
 
 def fitted(model: Model, way_out: str, thorough: bool) -> Model:

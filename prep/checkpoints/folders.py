@@ -85,7 +85,10 @@ _PAGES = _Pages()
 
 def rewritten(old: Blob, body: Mapping[str, Any]) -> Blob:
     """Return a JSON file with new content, which still counts the old one as its input."""
-    content = json.dumps(body, indent=2).encode() + b"\n"
+    return with_content(old, json.dumps(body, indent=2).encode() + b"\n")
+
+
+def with_content(old: Blob, content: bytes) -> Blob:
     return Blob(old.shown, len(content), old.input, lambda start, length: content[start : start + length])
 
 

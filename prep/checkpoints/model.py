@@ -233,6 +233,10 @@ class Model:
     """Empty unless a folder was named."""
     home: str
     """The path or URL of its folder."""
+    sources: Sequence[Folder] = field(default=(), repr=False)
+    """The model folders that it comes from, with any base model's first."""
+    adapters: Sequence[Folder] = field(default=(), repr=False)
+    """The folders of the adapters that are merged into it."""
 
     @property
     def is_pipeline(self) -> bool:
@@ -299,6 +303,7 @@ def open_model(
         checkpoints,
         find_companions(folder, written) if whole else Companions(),
         folder.shown,
+        [folder] if whole else [],
     )
 
 

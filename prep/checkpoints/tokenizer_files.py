@@ -8,10 +8,12 @@ from typing import Any
 
 from prep.checkpoints.architectures import class_of, stated, with_settings
 from prep.checkpoints.checkpoint import locate
-from prep.checkpoints.folders import Blob, read_json, rewritten
+from prep.checkpoints.folders import Blob, read_json, rewritten, with_content
 from prep.checkpoints.model import TEMPLATE, TOKENIZER_SETTINGS, VOCABULARY, Model, find_companions
-from prep.core.errors import InputError
+from prep.core.errors import InputError, InputUnavailable, SettingsError
+from prep.core.secrets import redact
 from prep.core.untrusted import printable
+from prep.stores.store import open_store
 
 Files = Mapping[str, Blob]
 
@@ -22,6 +24,8 @@ _GENERATOR = re.compile("CausalLM|LMHead|Generation")
 _TOKEN_KEYS = tuple(
     f"{role}_token_id" for role in ("bos", "eos", "pad", "decoder_start", "forced_bos", "forced_eos")
 )
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
+_EXTENSIONS = ["jinja2.ext.loopcontrols"]
 _REPLY = "prep's reply"
 
 
@@ -109,6 +113,33 @@ def tokenizer_in(location: str, pins: Mapping[str, str]) -> dict[str, Blob]:
         for path, blob in files.items()
         if is_tokenizer_file(path) or path.startswith("tokenization")
     }
+
+
+def with_template(model: Model, location: str) -> Model:
+    """Put a Jinja file in the place of every chat template that a model has."""
+    from jinja2 import Environment, TemplateSyntaxError
+
+    if not any(map(VOCABULARY.fullmatch, files := model.companions.files)):
+        raise SettingsError(
+            f"chat_template goes with a tokenizer, and {model.shown} has none. Name one in tokenizer."
+        )
+    if (file := open_store(location).stat()) is None:
+        raise InputUnavailable(f"chat_template: there is no file {redact(location)}.")
+    blob = Blob.of(file)
+    try:
+        template = content(blob).decode("utf-8-sig")
+        parsed = Environment(extensions=_EXTENSIONS).parse(_GENERATION_TAG.sub("", template))
+    except (UnicodeDecodeError, TemplateSyntaxError) as error:
+        raise InputError(f"{blob.shown} is no Jinja template in UTF-8: {printable(str(error))}.") from None
+    if "'messages'" not in repr(parsed) or template.lstrip().lstrip("{[").lstrip().startswith('"'):
+        raise InputError(
+            f"{blob.shown} is no chat template. Give a file of Jinja alone, which reads `messages`."
+        )
+    new = {"chat_template.jinja": with_content(blob, template.encode())}
+    if _SETTINGS in files and "chat_template" in (settings := read_json(files[_SETTINGS])):
+        del settings["chat_template"]  # which loaders that do not know the file would use
+        model = model.with_files(files | {_SETTINGS: rewritten(files[_SETTINGS], settings)})
+    return with_files_of(model, new)
 
 
 def with_files_of(model: Model, new: Files) -> Model:
@@ -210,10 +241,10 @@ def rendered_chat(template: str, messages: Sequence[Mapping[str, str]], **variab
     """Render a chat to learn what a template writes. Return None if it fails, as a template may in any way."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    source = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", template)
+    source = _GENERATION_TAG.sub("", template)
     with contextlib.suppress(Exception):
         environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=_EXTENSIONS
         )
         return environment.from_string(source).render(messages=messages, strftime_now=str, **variables)
     return None

@@ -35,7 +35,7 @@ from prep.core import console
 from prep.core.errors import SettingsError, nearest
 from prep.core.memory import loading
 from prep.core.replay import escaped, texts_in
-from prep.core.settings import as_plain, keys_of, location, unquoted
+from prep.core.settings import as_plain, keys_of, list_of, location, text, unquoted
 from prep.core.yaml_files import read_yaml
 from prep.stores.files import refuse_url
 from prep.tasks import NAMES, find_task
@@ -61,7 +61,8 @@ class JobStep:
     """None for a job that is not a pipeline."""
     request: Request
     after: tuple[str, ...] = ()
-    """The earlier steps whose output it reads."""
+    """The earlier steps whose output it reads, and those that it needs."""
+    needs: tuple[str, ...] = ()
     other_ranks: tuple[Request, ...] = ()
     """Those that this command starts as well."""
 
@@ -103,6 +104,8 @@ class SweepJob:
                 del own[name]
             elif name in _MERGED and own[name] and config[name]:
                 own[name] = {key: value for key, value in own[name].items() if value != config[name].get(key)}
+        for step in (each for each in self.steps if each.needs):
+            steps[step.name]["needs"] = list(step.needs)
         return config | {"steps": steps, "file": None}
 
     def save_config(self, finished: bool) -> None:
@@ -311,15 +314,19 @@ def _pipeline(config: DictConfig, composer: Composer) -> tuple[Request, list[Job
     steps: dict[str, JobStep] = {}
     for name in own["steps"]:
         try:
-            request = _step_request(name, _step_keys(name, config, list(steps)), values, composer)
+            keys = _step_keys(name, config, list(steps))
+            needs = _needs(keys.pop("needs", None), list(steps), list(own["steps"]))
+            request = _step_request(name, keys, values, composer)
         except SettingsError as error:
             raise SettingsError(f"In step {name}: {error}") from error
-        steps[name] = JobStep(
-            name, request, tuple(n for n, step in steps.items() if _reads(request, step.request))
-        )
+        after = tuple(n for n, step in steps.items() if n in needs or _reads(request, step.request))
+        steps[name] = JobStep(name, request, after, needs)
         with open_dict(config):
             config.steps[name].out = escaped(request.out)
-    resolved = {name: step.request.resolved() for name, step in steps.items()}
+    resolved = {
+        name: step.request.resolved() | ({"needs": list(step.needs)} if step.needs else {})
+        for name, step in steps.items()
+    }
     return parse_request(values | {"steps": resolved}), list(steps.values())
 
 
@@ -334,6 +341,23 @@ def _step_keys(name: str, config: DictConfig, earlier: Sequence[str]) -> dict[st
     if any(re.match(rf"hydra(\Z|/|{STEP_DOT})", key) for key in own):
         raise SettingsError("Hydra's keys hold for the whole pipeline. Put them on the command line.")
     return own
+
+
+def _needs(value: Any, earlier: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
+    try:
+        needs = () if value in (None, "[]") else list_of(text)(value)
+    except SettingsError:
+        raise SettingsError(
+            "needs takes the names of earlier steps, as in needs: [check, evaluate]."
+        ) from None
+    for name in (each for each in needs if each not in earlier):
+        why = (
+            "which does not come before it."
+            if name in names
+            else f"but there is none.{nearest(name, earlier)}"
+        )
+        raise SettingsError(f"it needs the step {name}, {why}")
+    return needs
 
 
 def _step_request(
@@ -369,9 +393,9 @@ def _reads(step: Request, other: Request) -> bool:
         return False
     # Both sides are without secrets. A URL compares as a path does, by its parts.
     out = Path(other.job.location.removeprefix("file://"))
-    for _, text in texts_in(as_plain(step.settings)):
-        path = Path(text.removeprefix("file://"))
-        whole = path if "://" in text else path.absolute()
+    for _, value in texts_in(as_plain(step.settings)):
+        path = Path(value.removeprefix("file://"))
+        whole = path if "://" in value else path.absolute()
         if len(path.parts) > 1 and (whole.is_relative_to(out) or out.is_relative_to(path)):
             return True
     return False

@@ -71,7 +71,7 @@ class Result:
 
     @property
     def status(self) -> "Status":
-        return "KILLED" if self.state == "stopped" else "FAILED" if self.failed else "FINISHED"
+        return "KILLED" if self.state in ("stopped", "skipped") else "FAILED" if self.failed else "FINISHED"
 
     def manifests(self) -> list[Manifest]:
         return [Manifest.read(Path(path)) for path in self.manifest_paths]
@@ -95,7 +95,7 @@ def attempt(request: Request, recorder: "Recorder | None") -> tuple[Result, Base
         try:
             with _explained(request):
                 if isinstance(task, Query):
-                    result = _answer(task, request)
+                    result = _answer(task, request, job_log.note)
                 else:
                     assert isinstance(task, Task)
                     result = _make(task, request, recorder) if request.writes else _dry_run(task, request)
@@ -123,17 +123,18 @@ def _explained(request: Request) -> Iterator[None]:
         raise OutputError(f"{where}: {error.strerror or error}.\n{advice}".strip()) from error
 
 
-def _answer(query: Query[Any], request: Request) -> Result:
+def _answer(query: Query[Any], request: Request, note: Callable[[str], None]) -> Result:
+    """Print a query's answer, and `note` it in the log that a pipeline records."""
     if request.common.dry_run and query.changes_store:
         console.say(f"{query.name}: dry run, nothing is recorded")
         return Result("dry run")
     answer = query.answer(request.settings, request.job, request.common.tracking)
+    text = "\n".join(each if isinstance(each, str) else console.tabulated(each) for each in answer.shown)
+    note(text)
     if request.settings.json:
         print(json.dumps(redact_all(answer.data), indent=1, allow_nan=False), flush=True)
     else:
-        console.say(
-            "\n".join(each if isinstance(each, str) else console.tabulated(each) for each in answer.shown)
-        )
+        console.say(text)
     if answer.failure:
         raise PrepError(answer.failure)
     return Result("answered", figures=answer.figures)
@@ -161,6 +162,8 @@ def _make(task: Task[Any], request: Request, recorder: "Recorder | None") -> Res
     if request.job.layout.world_size == 1:
         begin()
     produced = _produce(task, request, begin)
+    for manifest in produced.manifests if produced.complete else ():
+        write_card_of(request, manifest)
     seconds = time.monotonic() - started
     text = _summary(task, request.job, produced, seconds)
     for warning in dict.fromkeys(_warnings(task, produced)):
@@ -180,6 +183,14 @@ def _make(task: Task[Any], request: Request, recorder: "Recorder | None") -> Res
         log=console.safe(text) + "\n",
         error=failure,
     )
+
+
+def write_card_of(request: Request, manifest: Manifest, evaluation: dict[str, Any] | None = None) -> None:
+    """Write the model card of one of a request's artifacts, if that is a model folder."""
+    if "card" in manifest.stats and isinstance(request.task, Task):
+        from prep.checkpoints.cards import write_card
+
+        write_card(manifest, request.task.figures(manifest), request.job.output, evaluation)
 
 
 def _warnings(task: Task[Any], produced: Produced) -> Iterator[str]:
@@ -249,16 +260,23 @@ def _tokens(manifest: Manifest) -> int:
 
 
 class Recorder:
-    """Decides whether a job becomes an MLflow run, and records it."""
+    """Decides whether a job becomes an MLflow run, and records it. Any step of a pipeline does, even a query."""
 
-    def __init__(self, request: Request, parent: "TrackedRun | None" = None, name: str | None = None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        parent: "TrackedRun | None" = None,
+        name: str | None = None,
+        is_step: bool = False,
+    ) -> None:
         self._request, self._parent, self._name = request, parent, name or request.label
+        self._is_step = is_step and parent is not None
         self._run: TrackedRun | None = None
 
     def begin(self, started: float | None = None) -> None:
         """Start the run in the background, unless it has started or the job is not tracked."""
         request, tracking = self._request, self._request.common.tracking
-        if self._run is None and tracking.enabled and request.writes:
+        if self._run is None and tracking.enabled and (request.writes or self._is_step):
             from prep.tracking.record import TrackedRun  # an untracked job starts without it
 
             task, settings, config = request.task.name, request.resolved(), request.config()
@@ -269,7 +287,7 @@ class Recorder:
         task = self._request.task
         if self._should_record(result):
             self.begin(result.started)
-        if self._run is None or not isinstance(task, Task):
+        if self._run is None:
             return None
         manifests: list[Manifest] = []
         with contextlib.suppress(PrepError, OSError):  # a later job of a sweep may have replaced them
@@ -278,7 +296,9 @@ class Recorder:
             result.status,
             manifests=manifests,
             metrics=result.metrics,
-            report=task.report(self._request.label, manifests) if manifests else None,
+            report=task.report(self._request.label, manifests)
+            if manifests and isinstance(task, Task)
+            else None,
             log=result.log,
             reused=result.state == "reused",
             error=result.error,
@@ -293,7 +313,7 @@ class Recorder:
 
     def _should_record(self, result: Result) -> bool:
         """Tell whether this rank records the job. Ranks on several machines must not write one SQLite file."""
-        if result.state in ("waiting", "skipped"):
+        if result.state == "waiting":
             return False
         on_server = sqlite_path(self._request.common.tracking.resolved_uri()) is None
         return self._request.job.layout.rank == 0 or (result.failed and on_server)

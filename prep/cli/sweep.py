@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import shutil
 import time
 from collections import Counter, defaultdict
@@ -15,9 +16,10 @@ from hydra.core.utils import env_override
 from prep.cli.hydra_keys import job_context, save_yaml
 from prep.cli.jobs import JobStep, SweepJob
 from prep.cli.launch import Launcher, print_error, summary_hidden
-from prep.cli.run import Recorder, Result, attempt, shown_out
+from prep.cli.run import Recorder, Result, attempt, shown_out, write_card_of
 from prep.core import console
 from prep.core.errors import ConflictError, InputError, PrepError
+from prep.core.secrets import redact
 from prep.core.sections import Bars, Section, Table
 from prep.core.signals import terminable
 from prep.core.untrusted import printable, some
@@ -83,7 +85,7 @@ class Sweep:
         ready = []
         for job in jobs:
             if blocked := _blocked(job, job.steps[index]):
-                job.results.append(blocked)
+                self._conclude(job, job.steps[index], [blocked])
             else:
                 ready.append(job)
         if self._launcher is None or any(job.request.common.dry_run for job in ready):
@@ -125,6 +127,8 @@ class Sweep:
                 if result.state != "waiting":
                     recorder.begin(result.started)
                 self._where = recorder.finish(result) or self._where
+        if result.done and step.name and step.request.task.name == "evaluate":
+            _add_to_cards(job, step)
         if len(job.results) == len(job.steps) and not any(each.failed for each in job.results):
             job.save_config(finished=True)
         if self._quiet:
@@ -133,7 +137,7 @@ class Sweep:
             console.complain(f"[{done}/{total}] {_joined(job.name, step.name)}: {outcome}")
 
     def _recorder(self, job: SweepJob, step: JobStep) -> Recorder:
-        return Recorder(step.request, job.run or self._parent, step.name or job.name)
+        return Recorder(step.request, job.run or self._parent, step.name or job.name, job.is_pipeline)
 
     def _close(self, seconds: float) -> None:
         jobs = self._jobs
@@ -163,13 +167,31 @@ class Sweep:
 
 
 def _blocked(job: SweepJob, step: JobStep) -> Result | None:
-    """Return the result of a step that cannot run, because a step that it reads failed or is unfinished."""
-    before = [
-        result for other, result in zip(job.steps, job.results, strict=False) if other.name in step.after
-    ]
-    if any(result.failed for result in before):
-        return Result("skipped")
-    return Result("waiting") if any(result.state == "waiting" for result in before) else None
+    """Return the result of a step that cannot run, because one that it reads or needs failed or is unfinished."""
+    before = {
+        other.name: r for other, r in zip(job.steps, job.results, strict=False) if other.name in step.after
+    }
+    for name, result in before.items():
+        if result.failed:
+            how, now = "was skipped" if result.state == "skipped" else "failed", time.time()
+            return Result("skipped", error=f"It needs {name}, which {how}.", started=now, ended=now)
+    return Result("waiting") if any(result.state == "waiting" for result in before.values()) else None
+
+
+def _add_to_cards(job: SweepJob, step: JobStep) -> None:
+    """Put each model's entry of an evaluation on its card, if an earlier step of the pipeline made that model."""
+    try:
+        entries = json.loads(step.request.job.output.store.read("evaluation.json"))
+        by_folder = dict(
+            zip((Path(redact(each)) for each in step.request.settings.input), entries, strict=True)
+        )
+        for maker, made in zip(job.steps, job.results, strict=False):
+            for manifest in (each for each in made.manifests() if "card" in each.stats):
+                folder = Path(maker.request.job.location, manifest.stats["card"]["path"]).parent
+                if folder in by_folder:
+                    write_card_of(maker.request, manifest, by_folder[folder])
+    except (PrepError, OSError) as error:
+        console.complain(f"The model cards lack the evaluation: {error}\nRun the pipeline again to add it.")
 
 
 def _launches(jobs: Sequence[SweepJob], index: int, limit: int | None) -> Iterator[list[SweepJob]]:
@@ -263,7 +285,9 @@ def _summary(jobs: Sequence[SweepJob]) -> str:
     """Return a table that fits the terminal, with failures first. One short pipeline keeps its steps' order."""
     rows, columns = _rows(jobs), max(shutil.get_terminal_size().columns, 40)
     if len(jobs) > 1 or len(rows) > _ROWS:
-        rows.sort(key=lambda row: (row.result.error is None, not row.result.failed))
+        rows.sort(
+            key=lambda row: (row.result.error is None or row.result.state == "skipped", not row.result.failed)
+        )
     cells = [(printable(r.name), r.result.state, r.result.cause or r.path, r.figures) for r in rows[:_ROWS]]
     table = [("job", "status", "result", list[str]()), *cells]
     names, states = min(max(len(row[0]) for row in table), columns // 2), max(len(row[1]) for row in table)

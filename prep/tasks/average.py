@@ -15,6 +15,7 @@ from prep.checkpoints.averaging import (
     match_tensors,
     scaled_down,
 )
+from prep.checkpoints.cards import card_of
 from prep.checkpoints.checkpoint import Checkpoint
 from prep.checkpoints.configs import standard_stem
 from prep.checkpoints.header import WIDE_FLOATS, file_order, joined
@@ -37,7 +38,7 @@ from prep.checkpoints.inputs import (
     unread_by_vllm,
 )
 from prep.checkpoints.model import Model
-from prep.checkpoints.names import SUFFIX
+from prep.checkpoints.names import SUFFIX, is_standard
 from prep.checkpoints.skeletons import with_ties_alike
 from prep.checkpoints.tokenizer_files import with_files_of
 from prep.checkpoints.writing import TensorFile
@@ -127,6 +128,8 @@ def plan(settings: AverageSettings, job: Job) -> Plan:
         name = settings.name or (main.only.stem if main.companions.files else "merged")
         files = [_file(name, [model.only for model in models])]
     stats = reading_stats(sources) | unread_by_vllm(main) | {"shares": merge.shares}
+    if not main.lies_in(job) and is_standard(files[0].name.removesuffix(SUFFIX)):
+        stats |= card_of(main, "", [each for each in models if each is not main])
     if widened := [m.name for file in files for m in file.specs if any(t.dtype != m.dtype for t in m.terms)]:
         stats["widened"] = len(widened)
 

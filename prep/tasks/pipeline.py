@@ -19,7 +19,9 @@ def _steps(value: Any) -> dict[str, Any]:
 @dataclass(frozen=True)
 class PipelineSettings:
     steps: dict[str, Any] | None = key(
-        None, _steps, "The steps by name, each with a task and its keys. Override one with steps.NAME.KEY=..."
+        None,
+        _steps,
+        "Named steps, each with a task, its keys and any `needs`. Change one with steps.NAME.KEY=...",
     )
     file: str | None = key(None, location, "A YAML file of steps. steps=FILE means the same.")
 

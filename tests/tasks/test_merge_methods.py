@@ -1,5 +1,6 @@
 """The methods of `average` beyond the mean, against the papers' formulas in torch, and against mergekit."""
 
+import functools
 import importlib
 import json
 from pathlib import Path
@@ -167,7 +168,9 @@ def test_merge_of_two_fine_tunes_points_to_average():
 
 @pytest.mark.peer
 @pytest.mark.parametrize("method", ["task_arithmetic", "slerp", "ties"])
-def test_the_values_are_mergekits(method):
+def test_the_values_are_mergekits(method, monkeypatch):
+    # Among changes of equal size, mergekit keeps those that an unstable sort happens to put first.
+    monkeypatch.setattr(torch, "argsort", functools.partial(torch.argsort, stable=True))
     config, merge = (importlib.import_module(f"mergekit.{name}") for name in ("config", "merge"))
     for seed, name in enumerate(["base", "a", "b"]):
         made = models_made.model(vocab_size=3000)

@@ -12,6 +12,7 @@ import prep
 from prep.cli.main import main
 from prep.engine.manifest import Manifest
 from prep.tracking.record import link_manifest
+from tests.cli import test_needs
 from tests.corpora import texts, write_jsonl
 from tests.inspection.made import described, faults, model
 from tests.servers import FileServer
@@ -180,3 +181,27 @@ def test_sync_records_an_artifact_on_a_web_server_and_says_that_it_cannot_link_i
     with FileServer(".") as server:
         done = cli("task=sync", f"input={server.url}/made/tokens.prep.json", "tracking=local")
     assert "recorded 1 of 1" in done.stdout and "can only be read" in done.stderr
+
+
+def test_a_failed_gate_and_the_steps_that_it_stopped_are_on_record_and_in_the_replay(store, client):
+    test_needs.gated(seed=1)
+    assert (
+        main([*test_needs.JOB, f"tracking.uri={store.uri}", f"tracking.experiment={store.experiment}"]) == 1
+    )
+    experiment = client.get_experiment_by_name(store.experiment).experiment_id
+    runs = {each.info.run_name: each for each in client.search_runs([experiment])}
+    states = {name: each.info.status for name, each in runs.items()}
+    assert states == {
+        "steps": "FAILED",
+        "same": "FAILED",
+        "copy": "KILLED",
+        "check": "KILLED",
+        "apart": "FINISHED",
+    }
+    assert runs["copy"].data.tags["prep.error"] == "It needs same, which failed."
+    assert (
+        "with other values"
+        in Path(client.download_artifacts(runs["same"].info.run_id, "prep.log", ".")).read_text()
+    )
+    config = client.download_artifacts(runs["steps"].info.run_id, "config.yaml", ".")
+    assert main(["--config-name", config, "tracking=none"]) == 1 and not Path("o/copy").exists()

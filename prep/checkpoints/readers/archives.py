@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from prep.checkpoints.folders import Blob, Reader
-from prep.checkpoints.header import Tensor
+from prep.checkpoints.header import ByteSource, Tensor
 from prep.checkpoints.readers.pickles import (
     MOST_BYTES,
     Global,
@@ -292,14 +292,14 @@ def _gather(
 class Strided:
     """A view of a storage that is not contiguous. The offset and the strides count elements of `width` bytes."""
 
-    storage: Storage
+    storage: ByteSource
     width: int
     offset: int
     shape: Counts
     strides: Counts
 
     @classmethod
-    def of(cls, storage: Storage, width: int, offset: int, shape: Counts, strides: Counts) -> "Strided":
+    def of(cls, storage: ByteSource, width: int, offset: int, shape: Counts, strides: Counts) -> "Strided":
         """Leave out the axes of size 1, whose strides may be anything."""
         kept = [axis for axis, size in enumerate(shape) if size != 1]
         return cls(storage, width, offset, tuple(shape[n] for n in kept), tuple(strides[n] for n in kept))

@@ -1,0 +1,214 @@
+"""The model card, `README.md`: the hub's metadata, how a model folder was made, how to load it, and its evaluation.
+
+A card is its publisher's to edit, and gains the evaluation later. So it is no part of the artifact: it is written from
+the manifest after the commit, and replaced only while it is as prep left it.
+"""
+
+import codecs
+import logging
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import yaml
+
+from prep.checkpoints.architectures import class_of
+from prep.checkpoints.folders import Folder, HubFolder
+from prep.checkpoints.model import MODULES, PIPELINE_INDEX, Model
+from prep.core.quantities import show_size
+from prep.core.sections import Figures
+from prep.core.settings import is_hub_id
+from prep.engine.locks import folder_lock
+from prep.engine.manifest import Manifest, digest
+from prep.engine.output import OutputFolder
+
+log = logging.getLogger(__name__)
+
+CARD = "README.md"
+_HEAD_BYTES = 1 << 20
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*[\r\n]+(.*?)[\r\n]+---[ \t]*([\r\n]|\Z)", re.DOTALL)
+_WORD = re.compile(r"\w[\w .:+-]{0,99}")
+"""What is carried from another card. It cannot be a path, or Markdown."""
+_LINK = re.compile(r"https?://[^\s@<>]+|\w[\w.-]*")
+_LICENCE_KEYS = "license", "license_name", "license_link"
+_MADE = "averaged", "merged", "quantised", "relative error", "group size", "float type", "read by"
+"""The figures of a summary that say how a model was made, and that name no file."""
+_STAMP = re.compile(r"(.*)<!-- prep: weights (\w+), text (\w+) -->\n(.*)", re.DOTALL)
+
+
+def _metadata_of(folder: Folder) -> dict[str, Any]:
+    """Read the front matter of a folder's card. Every value stays text, so Norwegian's `no` does."""
+    if CARD not in folder.names or not (blob := folder.blob(CARD)):
+        return {}
+    head = blob.peek(0, _HEAD_BYTES)
+    encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    found = _FRONT_MATTER.match(head.decode(encoding, errors="replace"))
+    try:
+        body = found and yaml.load(found[1], yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        log.warning("The metadata of %s is not valid YAML, so its licence is not carried.", blob.shown)
+        return {}
+    return body if isinstance(body, dict) else {}
+
+
+def _texts(value: Any, form: re.Pattern[str] = _WORD) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    return [each for each in items if isinstance(each, str) and form.fullmatch(each) and each != "null"]
+
+
+def _bases(folder: Folder, metadata: Mapping[str, Any]) -> list[str]:
+    """Name a source on the hub: by its id, or for a folder of files by the base models that its card names."""
+    if isinstance(folder, HubFolder):
+        return ["/".join(folder.shown.split("/")[:2])]
+    named = _texts(metadata.get("base_model"), re.compile(".+"))
+    return [each for each in named if is_hub_id(each) and not os.path.lexists(each)]
+
+
+def card_of(model: Model, path: str, merged_with: Sequence[Model] = ()) -> dict[str, Any]:
+    """Collect what the card in the folder `path` says of a model's sources, as stats for the manifest."""
+    first = model.checkpoints[0]
+    folders = [*(folder for each in (model, *merged_with) for folder in each.sources), *model.adapters]
+    relation = (
+        "merge" if merged_with else "finetune" if model.adapters or first.origin.has_base_model else None
+    )
+    cards, files = [_metadata_of(each) for each in folders] or [{}], model.companions.files
+    stated = [
+        {key: _texts(card.get(key), _LINK if key.endswith("link") else _WORD) for key in _LICENCE_KEYS}
+        for card in cards
+    ]
+    licences = {
+        (*each["license"], *each["license_name"]): each for each in reversed(stated) if each["license"]
+    }
+    metadata = next(iter(licences.values())) if len(licences) == 1 else {}
+    metadata["license_link"] = [
+        each for each in metadata.get("license_link", ()) if "/" in each or each in files
+    ]
+    merged = zip(folders if merged_with else folders[:1], cards, strict=False)
+    if bases := list(dict.fromkeys(base for each in merged for base in _bases(*each))):
+        # A conversion of a folder stands to the base model as that folder does.
+        own = (
+            ["quantized"]
+            if isinstance(folders[0], HubFolder)
+            else _texts(cards[0].get("base_model_relation"))
+        )
+        metadata |= {"base_model": bases, "base_model_relation": [relation] if relation else own}
+    config = {} if model.is_pipeline else model.only.read_config()
+    is_diffusers = PIPELINE_INDEX in files or "_class_name" in config
+    library = "diffusers" if is_diffusers else "sentence-transformers" if MODULES in files else "transformers"
+    loader = "DiffusionPipeline" if PIPELINE_INDEX in files else config.get("_class_name") or class_of(config)
+    metadata |= {key: _texts(cards[0].get(key)) for key in ("pipeline_tag", "language")}
+    front = {key: each[0] if len(each) == 1 else each for key, each in metadata.items() if each}
+    card = {
+        "path": posixpath.join(path, CARD),
+        "metadata": front | {"library_name": library},
+        "licences": sorted(each[-1] for each in licences),
+        "class": loader if isinstance(loader, str) and loader.isidentifier() else "AutoModel",
+        "remote_code": "auto_map" in config,
+        "adapters": len(model.adapters),
+    }
+    return {"card": card} if files else {}
+
+
+def write_card(
+    manifest: Manifest,
+    figures: Figures,
+    output: OutputFolder,
+    evaluation: Mapping[str, Any] | None = None,
+) -> None:
+    """Write an artifact's card, if it has one. `evaluation` is this model's entry in evaluation.json."""
+    if not (card := manifest.stats.get("card")):
+        return
+    weights, text = (
+        digest([each.sha256 for each in manifest.files])[:12],
+        _text(manifest, figures, evaluation),
+    )
+    if (old := output.store.read_if_present(card["path"])) is not None:
+        stamp = _STAMP.fullmatch(old.decode(errors="replace"))
+        is_ours = stamp and stamp[3] == digest(stamp[1] + stamp[4])[:12]
+        if stamp and stamp[2] == weights and (not evaluation or stamp[3] == digest(text)[:12]):
+            return
+        if not is_ours:
+            said = "%s/%s has been edited, so prep does not bring it up to date. Remove it to get a new card."
+            if evaluation or (stamp and stamp[2] != weights):
+                log.warning(said, output.store, card["path"])
+            return
+    with folder_lock(output.folder), output.writing():
+        stamped = f"{text}<!-- prep: weights {weights}, text {digest(text)[:12]} -->\n"
+        output.write(card["path"], stamped.encode())
+
+
+def _text(manifest: Manifest, figures: Figures, evaluation: Mapping[str, Any] | None) -> str:
+    card, variant = manifest.stats["card"], manifest.stats.get("variant")
+    bases = _texts(card["metadata"].get("base_model"), re.compile(".+"))
+    title = f"{bases[0].partition('/')[2] if len(bases) == 1 else 'Model'}, {variant or 'merged'}"
+    blocks = [
+        f"---\n{yaml.safe_dump(card['metadata'], sort_keys=False)}---",
+        f"# {title}",
+        "## How it was made",
+        "\n".join(f"- {line}" for line in _made(manifest, figures, bases)),
+        "## How to load it",
+        *_loading(manifest, figures),
+        *(_evaluated(evaluation) if evaluation else ()),
+        "## Licence",
+        _licence(card["licences"]),
+    ]
+    return "\n\n".join(blocks) + "\n\n"
+
+
+def _made(manifest: Manifest, figures: Figures, bases: Sequence[str]) -> Iterator[str]:
+    settings, stats = manifest.settings, manifest.stats
+    yield f"Written by `prep task={manifest.task}`" + (
+        f" as `{stats['variant']}`." if "variant" in stats else "."
+    )
+    if bases:
+        yield f"Based on {', '.join(f'[{each}](https://huggingface.co/{each})' for each in bases)}."
+    if count := stats["card"]["adapters"]:
+        yield f"LoRA adapters merged: {count}."
+    if settings.get("calibration") and stats.get("quantised"):
+        yield "Calibrated on up to {calibration_samples} samples of {calibration_length} tokens.".format(
+            **settings
+        )
+    yield from (f"{label.capitalize()}: {figures[label]}." for label in _MADE if label in figures)
+
+
+def _loading(manifest: Manifest, figures: Figures) -> Iterator[str]:
+    card, readers = manifest.stats["card"], figures.get("read by", "")
+    library, name, quantised = (
+        card["metadata"]["library_name"],
+        card["class"],
+        manifest.stats.get("quantised"),
+    )
+    if quantised and "not transformers" in readers:
+        yield f"Give the safetensors file to {readers.partition(';')[0]}. `from_pretrained` does not read this format."
+        return
+    yield "In this folder:"
+    if readers != "vLLM":
+        name = "AutoModel" + "ForCausalLM" * name.endswith("CausalLM") if card["remote_code"] else name
+        call = f'{name}.from_pretrained("."{", trust_remote_code=True" * card["remote_code"]})'
+        if library == "sentence-transformers":
+            library, name, call = "sentence_transformers", "SentenceTransformer", 'SentenceTransformer(".")'
+        needs = "  # it needs the package compressed-tensors" if quantised else ""
+        yield f"```python\nfrom {library} import {name}\n\nmodel = {call}{needs}\n```"
+    if quantised and "not vLLM" not in readers:
+        yield "```sh\nvllm serve .\n```"
+
+
+def _evaluated(entry: Mapping[str, Any]) -> Iterator[str]:
+    cells = {"size": show_size(entry["bytes"]), "perplexity": f"{entry['perplexity']:.2f}"}
+    if entry.get("kl") is not None:
+        cells |= {"KL divergence": f"{entry['kl']:.4f}", "same top token": f"{entry['same_top_token']:.1%}"}
+    yield "## Evaluation"
+    yield "\n".join(f"| {' | '.join(row)} |" for row in (cells, ["---"] * len(cells), cells.values()))
+    yield "Means over all predicted tokens. The KL divergence, in nats, is from the reference model to this one."
+
+
+def _licence(licences: Sequence[str]) -> str:
+    if len(licences) > 1:
+        return f"The sources state different licences ({', '.join(licences)}), so the metadata gives none."
+    return (
+        f"{licences[0]}, as stated in the source's card."
+        if licences
+        else "The source's card states no licence."
+    )
