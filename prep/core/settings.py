@@ -199,6 +199,12 @@ def number(value: Any) -> float:
     return result
 
 
+def signed_number(value: Any) -> float:
+    if not math.isfinite(result := float_or_nan(value)):
+        raise SettingsError("expected a number")
+    return result
+
+
 def location(value: Any) -> str:
     """A URL as it is, or a path made absolute from where the user stands."""
     name = text(value)

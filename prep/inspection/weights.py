@@ -234,6 +234,7 @@ def _weights(entries: Sequence[Entry], shown: str) -> list[Tensor]:
 def _stored(tensor: Tensor) -> tuple[Storage, int | None]:
     """Return a tensor's storage, and its offset there if its values fill one range, in any order."""
     if isinstance(view := tensor.source, Strided):
+        assert isinstance(view.storage, Storage)
         dense = extent(view.shape, view.strides) == math.prod(view.shape)
         return view.storage, view.offset * view.width if dense else None
     assert isinstance(tensor.source, Storage)

@@ -2,13 +2,13 @@
 
 import glob
 import logging
-import math
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from prep.checkpoints.cards import card_of
 from prep.checkpoints.checkpoint import Checkpoint, locate
 from prep.checkpoints.configs import CONFIG_DTYPES, plain_companions, plain_config, standard_stem
 from prep.checkpoints.fitting import fitted
@@ -29,16 +29,17 @@ from prep.checkpoints.inputs import (
 from prep.checkpoints.model import ADAPTER_CONFIG, Model, find_companions
 from prep.checkpoints.names import SUFFIX, index_name, shard_patterns
 from prep.checkpoints.skeletons import with_true_ties
-from prep.checkpoints.tokenizer_files import is_tokenizer_file, token_ids, with_files_of
+from prep.checkpoints.tokenizer_files import is_tokenizer_file, token_ids, with_files_of, with_template
+from prep.checkpoints.trainer_layouts import LAYOUTS, check_tokenizer, layout_or_file
 from prep.core.errors import InputError, SettingsError
 from prep.core.quantities import parse_size
 from prep.core.secrets import redact
 from prep.core.settings import (
     Role,
     flag,
-    float_or_nan,
     key,
     list_of,
+    location,
     location_or_hub,
     matches,
     number,
@@ -46,6 +47,7 @@ from prep.core.settings import (
     parse_pattern,
     positive,
     set_of,
+    signed_number,
     text,
 )
 from prep.engine.claim import pinned_commits
@@ -80,13 +82,6 @@ def _group_size(value: Any) -> int:
     return size
 
 
-def _signed_number(value: Any) -> float:
-    result = float_or_nan(value)
-    if not math.isfinite(result):
-        raise SettingsError("expected a number")
-    return result
-
-
 @dataclass(frozen=True)
 class ConvertSettings:
     input: str | None = key(None, location_or_hub, INPUT_HELP)
@@ -100,7 +95,9 @@ class ConvertSettings:
         None, file_stem, "The outputs' stem. By default the input's, less a trailing _<variant>."
     )
     save_as: str = key(
-        "files", one_of("files", "model"), "`files`, or `model` for a model folder, out/<variant>/."
+        "files",
+        one_of("files", "model"),
+        "`files`, or `model` for folders, out/<variant>/, as with any vLLM variant.",
     )
     shard_size: int | None = key(
         None, parse_size, "Write shards of this size. By default, one file a variant."
@@ -122,12 +119,18 @@ class ConvertSettings:
         None, location_or_hub, "A model folder or hub id whose config and tokenizer go with these weights."
     )
     tokenizer: str | None = key(None, location_or_hub, TOKENIZER_HELP)
+    chat_template: str | None = key(None, location, "A Jinja file to use in place of the model's template.")
+    rename: str | None = key(
+        None,
+        layout_or_file,
+        f"Translate a trainer's own tensors: {', '.join(LAYOUTS)}, or a YAML file of rules.",
+    )
     check_fit: bool = key(True, flag, "Whether every name and shape of a model folder has to fit its config.")
     lora: tuple[str, ...] = key(
         (), list_of(location_or_hub), "LoRA adapters to merge first, in order: folders, files or hub ids."
     )
     lora_scale: tuple[float, ...] = key(
-        _DEFAULT_SCALES, list_of(_signed_number), "A factor on the adapters' updates: one, or one for each."
+        _DEFAULT_SCALES, list_of(signed_number), "A factor on the adapters' updates: one, or one for each."
     )
     lora_ignore: tuple[str, ...] = key(
         (), list_of(parse_pattern), "Files beside an adapter, and fields of its header, to leave unread."
@@ -147,8 +150,9 @@ class ConvertSettings:
         return not all(VARIANTS[each].is_plain for each in self.safetensors_variants)
 
     def as_model(self, variant: str) -> bool:
-        """Tell whether a variant is written as a model folder."""
-        return variant in VARIANTS and (self.save_as == "model" or VARIANTS[variant].is_served)
+        """Tell whether a variant is written as a model folder. If one has to be, all are but GGUF files."""
+        served = (VARIANTS[each].is_served for each in self.safetensors_variants)
+        return variant in VARIANTS and (self.save_as == "model" or any(served))
 
     def of(self, variant: str) -> "ConvertSettings":
         """Return one artifact's settings. Of the keys that choose layers, only `exclude` concerns a cast."""
@@ -160,7 +164,7 @@ class ConvertSettings:
             self,
             variants=(variant,),
             name=None if self.as_model(variant) else self.name,
-            save_as="model" if kind.is_served else self.save_as,
+            save_as="model" if self.as_model(variant) else self.save_as,
             group_size=self.group_size if kind.takes_group_size else None,
         )
         return replace(own, include=(), like=None, max_error=None) if kind.is_plain else own
@@ -215,6 +219,11 @@ def with_adapters(settings: ConvertSettings, model: Model, weights: list[Weight]
     if tokenizer:
         stats = merged.stats | {"tokenizer": f"from {redact(str(settings.tokenizer))}"}
         merged = replace(merged, model=with_files_of(merged.model, tokenizer), stats=stats)
+    if settings.chat_template:
+        merged = replace(merged, model=with_template(merged.model, settings.chat_template))
+    if settings.rename and model.companions.files:
+        check_tokenizer(merged.model)
+    merged = replace(merged, model=replace(merged.model, adapters=[each.folder for each, _ in sources]))
     served = [each for each in settings.variants if each in MIXES or VARIANTS[each].is_served]
     if (
         served
@@ -347,7 +356,7 @@ def plan_variant(
             for path, each in plain_companions(model, CONFIG_DTYPES[kind.dtype] if plain else None).items()
         }
         inputs += [blob.input for blob in model.companions.files.values()]
-        stats |= left_out(model.companions) | unread_by_vllm(model)
+        stats |= left_out(model.companions) | unread_by_vllm(model) | card_of(model, name)
     patterns = [
         each for d in destinations if settings.shard_size or d.standard for each in shard_patterns(d.stem)
     ]
@@ -378,7 +387,7 @@ def _served_config(variant: str, model: Model) -> dict[str, Any]:
 def is_the_input(variant: str, settings: ConvertSettings, model: Model, job: Job) -> bool:
     [first, *_] = _destinations(variant, settings, model)
     name = index_name(first.stem) if settings.shard_size else first.stem + SUFFIX
-    if settings.lora or not (output := job.output.stat(name)):
+    if settings.lora or settings.rename or not (output := job.output.stat(name)):
         return False
     paths = output.input.path, next(iter(first.source.files.values())).input.path
     if same := os.path.samefile(*paths) if all(map(os.path.isabs, paths)) else paths[0] == paths[1]:
@@ -406,5 +415,6 @@ def shared_companions(
     if not settings.lora and model.companions.files != source.companions.files:  # the weights shaped them
         inputs += model.inputs()
     own = ConvertSettings(settings.input, base_model=settings.base_model, tokenizer=settings.tokenizer)
+    own = replace(own, rename=settings.rename, chat_template=settings.chat_template)
     target = Target(_COMPANIONS, own, inputs, list(companions))
     return [PlannedArtifact(target, None, companions, left_out(model.companions))] if companions else []

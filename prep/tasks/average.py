@@ -45,7 +45,7 @@ from prep.checkpoints.writing import TensorFile
 from prep.core.errors import InputError, SettingsError
 from prep.core.quantities import parse_count
 from prep.core.sections import Figures, Section, Table
-from prep.core.settings import float_or_nan, key, list_of, location_or_hub, number, one_of, text
+from prep.core.settings import key, list_of, location_or_hub, number, one_of, signed_number, text
 from prep.core.untrusted import printable, some
 from prep.engine.job import Job
 from prep.engine.manifest import Manifest
@@ -61,12 +61,6 @@ def _decay(value: Any) -> float:
     if not 0 < (decay := number(value)) < 1:
         raise SettingsError("expected a decay between 0 and 1, such as 0.9")
     return decay
-
-
-def signed_number(value: Any) -> float:
-    if not abs(result := float_or_nan(value)) < float("inf"):
-        raise SettingsError("expected a number")
-    return result
 
 
 def _density(value: Any) -> float:

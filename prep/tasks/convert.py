@@ -13,6 +13,7 @@ from prep.checkpoints.inputs import (
     refuse_new_config_in_place,
 )
 from prep.checkpoints.model import Model
+from prep.checkpoints.trainer_layouts import renamed
 from prep.checkpoints.writing import write_small
 from prep.core.errors import ConflictError, InputError, SettingsError
 from prep.core.untrusted import printable
@@ -55,6 +56,8 @@ def plan(settings: ConvertSettings, job: Job) -> Plan:
     beside = bool(settings.gguf_variants) or any(map(settings.as_model, settings.variants))
     options = {"base_model": settings.base_model, "one_variant": True, "beside": beside}
     [model] = open_inputs([settings.input], job, settings.state, settings.strip, **options)
+    if settings.rename:
+        model = renamed(model, settings.rename, settings.input or "", job)
     refuse_name_for_pipeline(settings.name, model)
     _check_keys(settings, model)
     # transformers takes seconds to import, and has passed these inputs already if the artifacts are up to date.

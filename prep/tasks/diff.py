@@ -114,7 +114,12 @@ def _is_gguf(location: str) -> bool:
 
 def _shown(data: dict[str, Any]) -> Iterator[str | Table]:
     tensors, counts = data["tensors"], data["counts"]
-    if listed := [each for each in tensors if each["status"] != "equal"]:
+    listed = [each for each in tensors if each["status"] != "equal"]
+    if data["agree"] and listed:
+        worst = max(listed, key=lambda each: each["relative_error"] or 0)
+        yield f"The largest relative error is {worst['relative_error']:.3g}, in {printable(worst['name'])}."
+        listed = []
+    if listed:
         columns = ["tensor", "difference", "type", "shape", "largest error", "relative error"]
         yield Table("Differences", columns, [_row(each) for each in listed[:_SHOWN]])
     if len(listed) > _SHOWN:

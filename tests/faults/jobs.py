@@ -134,6 +134,10 @@ def adapter(folder, seed):
     (folder / "adapter/adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "use_dora": true}')
 
 
+def rules(folder, seed):
+    (folder / "rules.yaml").write_text("model.layers.#.mlp.up_proj: {to: h.#.c_fc, transpose: true}")
+
+
 def shards(folder, seed):
     run_job(request(f"task=shard input={folder}/base.safetensors shard_size=3kB out={folder}/shards"))
 
@@ -230,6 +234,14 @@ FAULT_JOBS["tokenize:shards"] = replace(
 )
 FAULT_JOBS["convert:shards"] = Job(
     f"{JOBS['convert'].keys} shard_size=3kB max_error=0.5", "base.safetensors", [checkpoints]
+)
+FAULT_JOBS["average:ties"] = Job(
+    "input={}/tuned.safetensors base_model={}/base.safetensors method=ties density=0.4",
+    "base.safetensors",
+    [checkpoints],
+)
+FAULT_JOBS["convert:rename"] = Job(
+    "input={}/base.safetensors rename={}/rules.yaml variants=bf16", "base.safetensors", [checkpoints, rules]
 )
 FAULT_JOBS["convert:lora"] = Job(
     f"{JOBS['convert'].keys} lora={{}}/adapter", "adapter/adapter_model.safetensors", [checkpoints, adapter]

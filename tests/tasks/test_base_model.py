@@ -39,7 +39,9 @@ def convert(tensors, **keys):
 def test_the_head_is_left_out_only_if_the_config_ties_it(config, head, names):
     base(**config)
     convert({EMBEDDING: TABLE, HEAD: head})
-    assert contents("o").keys() == {"bf16/config.json", "bf16/tokenizer.json", "bf16/model.safetensors"}
+    assert contents("o").keys() == {
+        f"bf16/{each}" for each in ("config.json", "tokenizer.json", "model.safetensors", "README.md")
+    }
     assert load_file("o/bf16/model.safetensors").keys() == names
 
 

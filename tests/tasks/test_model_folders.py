@@ -53,7 +53,7 @@ def test_a_model_folder_has_standard_names_and_the_new_type():
     folder("m", name="weights", torch_dtype="float32", text_config={"dtype": "float32"})
     run("convert", input="m/weights.safetensors", variants=["bf16", "fp8"], save_as="model", out="o")
     names = {"bf16/config.json", "bf16/model.safetensors", "fp8/config.json", "fp8/model_fp8.safetensors"}
-    assert contents("o").keys() == names
+    assert contents("o").keys() == names | {"bf16/README.md", "fp8/README.md"}
     assert json.loads(Path("o/bf16/config.json").read_text()) == {
         "torch_dtype": "bfloat16",
         "text_config": {"dtype": "bfloat16"},
@@ -297,7 +297,8 @@ def test_only_the_models_own_files_travel_and_the_summary_lists_the_rest(task, k
     )
     run(task, out="o", **keys)
     copied = {p.removeprefix(below) for p in contents("o") if p.startswith(below) and ".safetensors" not in p}
-    assert copied == {*OWN, "config.json", "tokenizer_config.json"}
+    card = ["README.md"] if task == "average" or "save_as" in keys else []
+    assert copied == {*OWN, "config.json", "tokenizer_config.json", *card}
     said = "".join(capsys.readouterr().out.split())
     assert all(each in said or f"{each.partition('/')[0]}/," in f"{said}," for each in PRIVATE)
 
