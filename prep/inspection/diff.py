@@ -14,14 +14,17 @@ from threadpoolctl import threadpool_limits
 from prep.checkpoints.header import BITS
 from prep.checkpoints.model import Model
 from prep.checkpoints.numbers import to_float32
+from prep.checkpoints.skeletons import with_true_ties
 from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.core.progress import Progress
 from prep.core.threads import ordered_map
-from prep.core.untrusted import natural_key, printable
+from prep.core.untrusted import natural_key, printable, some
+from prep.ggml.architectures import hyperparameters
 from prep.ggml.decode import decoder
 from prep.ggml.header import GgufTensor
 from prep.ggml.model import GgufModel
+from prep.ggml.placement import GgufWeights, Placement
 from prep.quant.accounting import weights_of
 from prep.quant.decoding import Rows
 from prep.quant.weights import Weight
@@ -251,7 +254,7 @@ def tensors_of(models: Sequence[Model | GgufModel]) -> tuple[list[Tensors], list
         except InputError as error:
             failures.append(error)
     if not failures:
-        return found, []
+        return _in_one_layout(models, found)
     if found or not all(isinstance(model, Model) for model in models):
         raise failures[0]
     stored = [
@@ -269,6 +272,63 @@ def _decoded(model: Model | GgufModel) -> Tensors:
     for name, why in model.refused.items():
         raise InputError(f"{printable(name)} in {model.inputs[0].path} {why}.")
     return {tensor.name: _of_gguf(tensor, model.shape(tensor)) for tensor in model.tensors}
+
+
+def _in_one_layout(
+    models: Sequence[Model | GgufModel], found: list[Tensors]
+) -> tuple[list[Tensors], list[str]]:
+    """Beside a GGUF file with other names, give a checkpoint the tensors that `convert` would write of it."""
+    side = isinstance(models[1], Model)
+    source, file = models[side], models[not side]
+    if not (
+        isinstance(source, Model) and isinstance(file, GgufModel) and found[0].keys().isdisjoint(found[1])
+    ):
+        return found, []
+    try:
+        checkpoint = with_true_ties(source, ask=False).only
+        model, weights = hyperparameters(checkpoint.read_config(), source.shown), weights_of(checkpoint)
+        stored = GgufWeights(file, model)
+        placed = stored.placements.by_tensor({each.name: each.shape for each in weights}, source.shown)
+    except InputError as error:
+        return found, [f"The names are not translated. {error}"]
+    named = {weight.name: weight for weight in weights}
+    tensors = {
+        name: _plain("F32", (len(each),), functools.partial(_float32_bytes, each), "<")
+        for name, each in model.rope_factors.items()
+    }
+    for name, placements in placed.items():
+        first, shape, theirs = placements[0], stored.placements.shapes[name], found[not side].get(name)
+        tensors[name] = TensorValues(
+            found[side][first.weight].type,
+            theirs.shape if theirs and theirs.shape == (1, *shape) else shape,
+            functools.partial(_placed_values, named, placements),
+            first.rows if first.width == 1 else first.width * (first.head_size or 1),
+        )
+    notes = [f"{printable(source.shown)} is compared under GGUF's names, and in its layout."]
+    if unused := named.keys() - {each.weight for own in placed.values() for each in own}:
+        notes.append(f"A GGUF file has no use for {some(sorted(unused), 3)}.")
+    notes += (
+        f"The file's metadata is not the config's: {printable(each)}." for each in stored.other_settings()
+    )
+    return [tensors if n == side else each for n, each in enumerate(found)], notes
+
+
+def _float32_bytes(values: Sequence[float], start: int, stop: int) -> bytes:
+    return np.array(values[start:stop], "<f4").tobytes()
+
+
+def _placed_values(
+    weights: Mapping[str, Weight], placements: Sequence[Placement], start: int, stop: int
+) -> Array:
+    parts = []
+    for each in placements:
+        first, last = (min(max(at // each.width - each.tensor_row, 0), each.rows) for at in (start, stop))
+        if first < last:
+            values = _dequantised(
+                weights[each.weight], *((each.weight_row + row) * each.width for row in (first, last))
+            )
+            parts.append(each.reordered(each.scaled(values.reshape(-1, each.width))).reshape(-1))
+    return np.concatenate(parts)
 
 
 def compare(first: Tensors, second: Tensors, tolerance: float, workers: int) -> list[Pair]:

@@ -140,11 +140,22 @@ def _translated(file: _TokenizerFile, files: Files, config: Config, size: int) -
     added = [each for each in file.added_tokens if each.content in ids]
     for each in added:
         types[each.id] = TokenType.CONTROL if each.special else TokenType.USER_DEFINED
+    odd = [each for each in added if each.lstrip or each.single_word]
     steps = _steps(file.normalizer, "normalizers"), _steps(file.pre_tokenizer, "pretokenizers")
     if any(step["type"] == "ByteLevel" for step in steps[1]):
         metadata = _byte_level(model, *steps, warnings)
     else:
         metadata = _sentencepiece(model, ids, added, tokens, types) | _space_prefix(*steps, warnings)
+        prepends = any(step["type"] == "Prepend" for step in steps[0])
+        spaced = (each for each in added if _SPACE in each.content and types[each.id] != TokenType.NORMAL)
+        odd += [
+            *(each for each in spaced if not each.special),
+            *(each for each in added if each.normalized and prepends),
+        ]
+    if with_nul := [number for number, token in enumerate(tokens) if "\0" in token]:
+        warnings.append("llama.cpp cannot hold tokens with a NUL character, so text with one gets other ids.")
+    for number in with_nul:
+        tokens[number], types[number] = f"[PAD{number}]", TokenType.UNUSED
     if len(set(tokens)) < size:
         raise _Unsupported("has two tokens of the same text")
     roles, templates = special_tokens(files), chat_templates(files)
@@ -157,9 +168,10 @@ def _translated(file: _TokenizerFile, files: Files, config: Config, size: int) -
     stripping = {each.content for each in added if each.rstrip}
     like_phi3 = stripping == {each.content for each in added} - _PHI3_UNSTRIPPED
     like_phi3 &= ids.keys() >= {*_PHI3_UNSTRIPPED, "</s>"} and "</s>" in stripping
-    if odd := [each.content for each in added if each.lstrip or each.single_word or each.rstrip > like_phi3]:
+    if odd := odd + [each for each in added if each.rstrip and not like_phi3]:
         warnings.append(
-            f"llama.cpp has no lstrip, rstrip or single_word, so the text next to {some(odd, 3)} may get other ids."
+            "llama.cpp finds an added token only as it is written, whatever the spaces around it, "
+            f"so text with {some(dict.fromkeys(each.content for each in odd), 3)} may get other ids."
         )
     return GgufVocabulary(metadata, [tokens[each] for each in stops], roles, like_phi3, warnings)
 
@@ -188,6 +200,10 @@ def _byte_level(
     if not (names := PRE_TOKENIZERS.get(patterns)):
         raise _Unsupported(
             f"cuts text by {some(patterns) or 'no pattern'}, which is none of llama.cpp's patterns"
+        )
+    if _UPPER in patterns[-1]:
+        warnings.append(
+            "llama.cpp knows the case of ASCII letters only, so other words in mixed case may get other ids."
         )
     if model.ignore_merges not in names and (word := _unreached(model)):
         raise _Unsupported(
