@@ -20,7 +20,8 @@ from prep.chat.trainers import DATA, FREQUENCIES, INFO, STATE, olmo_dtype
 from prep.core.arrays import Array, bounds_of
 from prep.engine.manifest import FileEntry, digest
 from prep.stores.paths import AnyPath
-from prep.text.arrow import as_arrow
+from prep.text.arrow import as_arrow, string_array
+from prep.text.batch import SOURCE_NAME
 
 _BATCH_TOKENS = 1 << 19
 """Each batch becomes a parquet row group or an Arrow batch, so this number shapes the bytes."""
@@ -42,6 +43,8 @@ class RowBatch(NamedTuple):
     """The tokens of each sample."""
     row_samples: Array
     """The samples of each row."""
+    source_names: Sequence[str] = ()
+    """That of each sample, if the sources have names."""
 
     @classmethod
     def of(cls, samples: Sequence[Array], row_samples: Sequence[int] | None = None) -> "RowBatch":
@@ -70,6 +73,7 @@ class ChatShard:
     """The numbers of each row's samples."""
     packed: bool
     vocab_size: int
+    source_names: Sequence[str] = ()
 
     def batches(self) -> Iterator[RowBatch]:
         offsets, first, size = bounds_of(self.lengths).tolist(), 0, 0
@@ -78,14 +82,19 @@ class ChatShard:
             if size >= _BATCH_TOKENS or end == len(self.rows):
                 rows = self.rows[first:end]
                 samples = [self.tokens[offsets[each] : offsets[each + 1]] for row in rows for each in row]
-                yield RowBatch.of(samples, list(map(len, rows)))
+                names = [self.source_names[each] for row in rows for each in row if self.source_names]
+                yield RowBatch.of(samples, list(map(len, rows)))._replace(source_names=names)
                 first, size = end, 0
 
 
 def trl_content(shard: ChatShard) -> Iterator[bytes]:
     def columns(data: RowBatch) -> Columns:
         lengths = _lists(bounds_of(data.row_samples), data.lengths.astype(np.int32))
-        return _ids_and_labels(data) | ({"seq_lengths": lengths} if shard.packed else {})
+        found = _ids_and_labels(data) | ({"seq_lengths": lengths} if shard.packed else {})
+        if data.source_names:  # TRL drops the columns that it does not know, which not every trainer does
+            names = string_array(data.source_names).cast(pa.string())
+            found[SOURCE_NAME] = pa.ListArray.from_arrays(lengths.offsets, names) if shard.packed else names
+        return found
 
     return _stream(map(columns, shard.batches()), _parquet_writer)
 

@@ -233,9 +233,12 @@ class Tally:
     """Of each fate, and `read`, `samples`, `trained`, `per_turn` and `chosen`."""
     lost: Counter[str] = field(default_factory=Counter)
     """The trained tokens of dropped samples, by the power of two that would hold them."""
+    sources: dict[str, Counter[str]] = field(default_factory=dict)
+    """For each named source, its `counts`, its `tokens` and its rows that were not rendered."""
 
     def to_json(self) -> list[Any]:
-        return [asdict(self.rows), dict(self.counts), dict(self.lost)]
+        sources = {name: dict(counts) for name, counts in self.sources.items()}
+        return [asdict(self.rows), dict(self.counts), dict(self.lost), sources]
 
     def add(self, batch: Rendered, budget: int | None, corpus: Corpus, skip_bad: bool) -> Array:
         """Count a batch as far as the budget goes, and return the table of its samples that are kept."""
@@ -244,6 +247,7 @@ class Tally:
         if budget and len(kept) >= budget - self.counts["samples"]:
             kept = kept[: budget - self.counts["samples"]]
             table, read = table[: kept[-1] + 1], int(table["row"][kept[-1]]) + 1
+        before = self.counts + Counter(self.rows.unwritten())
         self.rows.add([batch.span], batch.sizes, read, corpus.files, skip_bad)
         self.counts.update(
             {Fate(fate).name: count for fate, count in Counter(table["fate"].tolist()).items()}
@@ -257,6 +261,11 @@ class Tally:
         )
         for length, trained in table[["length", "trained"]][table["fate"] == Fate.dropped].tolist():
             self.lost[str(1 << (length - 1).bit_length())] += trained
+        if name := corpus.files[batch.span.file].source_name:
+            own = self.sources.setdefault(name, Counter())
+            own.update(
+                self.counts + Counter(self.rows.unwritten()) - before, tokens=int(table["length"][kept].sum())
+            )
         return table[kept]
 
     def stats(self) -> dict[str, Any]:
@@ -341,7 +350,8 @@ class Renderer:
         ]
 
     def _tally_of(self, data: list[Any]) -> Tally:
-        tally = Tally(RowCounts(**data[0]), Counter(data[1]), Counter(data[2]))
+        sources = {name: Counter(counts) for name, counts in data[3].items()}
+        tally = Tally(RowCounts(**data[0]), Counter(data[1]), Counter(data[2]), sources)
         if tally.rows.bad and not self._skip_bad:  # an earlier attempt was allowed to skip it
             raise InputError(
                 f"{describe_bad_row(tally.rows.bad_rows[0])}\nPass on_error=skip to accept that."

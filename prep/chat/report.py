@@ -7,7 +7,7 @@ from typing import Any
 from prep.chat.trainers import TRAINERS, Written
 from prep.core.console import short_path
 from prep.core.errors import InputError
-from prep.core.sections import Bars, Figures, Passage, Passages, Section, doubling_bars
+from prep.core.sections import Bars, Cell, Figures, Passage, Passages, Section, Table, doubling_bars
 from prep.engine.manifest import Manifest
 from prep.text.report import bad_rows, rows_figure, source_figures, source_warnings
 
@@ -28,6 +28,14 @@ def figures(manifest: Manifest) -> Figures:
         found["val"] += (
             f"; {openings:,} samples open as many in train do, and that opening is not in their loss"
         )
+    for name, own in stats.get("sources", {}).items():
+        train = own["train"]
+        found[f"source {name}"] = (
+            f"{train['samples']:,} of its {own['rendered'].get('samples', 0):,} samples in train, "
+            f"{train['tokens'] / stats['splits']['train']['tokens']:.1%} of the tokens"
+        )
+    if over := stats.get("over_weight"):
+        found["weights"] = f"{over:,} samples were left out to keep the shares, since none is repeated"
     if chosen := stats.get("chosen"):
         found["preference pairs"] = f"{chosen:,}, of which the `rejected` side is left out"
     too_long = f"{stats['dropped']:,} dropped"
@@ -81,7 +89,9 @@ def warnings(manifest: Manifest) -> Iterator[str]:
     stats = manifest.stats
     yield from source_warnings(manifest)
     lost = stats["dropped"] + stats["cut_to_nothing"]
-    if lost > _MANY * (offered := lost + stats["samples"] + stats["val_copies"]):
+    if lost > _MANY * (
+        offered := lost + stats["samples"] + stats["val_copies"] + stats.get("over_weight", 0)
+    ):
         yield f"{lost:,} of {offered:,} samples were dropped as too long. Raise max_length to keep them."
     if stats["cut"]:
         yield f"{stats['cut']:,} sample(s) were cut. A reply that is cut does not teach the model to stop."
@@ -122,7 +132,22 @@ def first_samples(manifest: Manifest) -> list[Passage]:
 def sections(manifest: Manifest) -> list[Section]:
     note = "The highlighted tokens are trained on. Long turns are shortened in the middle."
     passages = Passages("First samples", first_samples(manifest), note)
-    return [passages, *distributions(manifest), *bad_rows(manifest.stats)]
+    return [passages, *_sources(manifest.stats), *distributions(manifest), *bad_rows(manifest.stats)]
+
+
+def _sources(stats: Mapping[str, Any]) -> list[Table]:
+    """Return every count by source, with a column for each."""
+    sources, rows = stats.get("sources", {}), list[list[Cell]]()
+    labels = {"read": "rows read", "empty": "empty rows", "filtered": "filtered rows", "bad": "bad rows"}
+    labels |= {"without_turn": "rows without a turn to train on", "dropped": "samples dropped as too long"}
+    labels |= {"cut_to_nothing": "samples cut to nothing", "untrained": "samples with no token to train on"}
+    for count, label in (labels | {"cut": "samples cut", "samples": "samples", "tokens": "tokens"}).items():
+        rows.append([label, *(own["rendered"].get(count, 0) for own in sources.values())])
+    for split, count in itertools.product(stats["splits"], ("samples", "tokens", "trained_tokens")):
+        rows.append(
+            [f"{count.replace('_', ' ')} in {split}", *(own[split][count] for own in sources.values())]
+        )
+    return [Table("Sources", ["", *sources], [row for row in rows if any(row[1:])])] if sources else []
 
 
 def samples_figures(manifest: Manifest) -> Figures:

@@ -26,7 +26,9 @@ _RELATIVES = 8
 """A reply that opens more other chats than this, as a greeting does, is too common to take them all out of train."""
 
 
-PLACE = np.dtype([("start", "<i8"), *((name, "<u4") for name in ("part", "length", "trained", "context"))])
+PLACE = np.dtype(
+    [("start", "<i8"), *((name, "<u4") for name in ("part", "length", "trained", "context", "source"))]
+)
 """Where a sample of a split is stored. Its first `context` tokens are taken out of the loss."""
 
 
@@ -46,8 +48,9 @@ class Holdout:
     and longer versions, and the chats that branch off it. A common opening stays in train, and leaves val's loss.
     """
 
-    def __init__(self, parts: Sequence[StoredBatch], wanted: int) -> None:
-        self._parts = parts
+    def __init__(self, parts: Sequence[StoredBatch], wanted: int, among: Callable[[int], Array]) -> None:
+        """`among` returns the places in a part from which val may be chosen."""
+        self._parts, self._among = parts, among
         total = sum(int((stored(part, "samples")["turn"] == 0).sum()) for part in parts)
         passed_over = np.empty(0, "<u8")
         while True:
@@ -93,7 +96,9 @@ class Holdout:
     def _choose(self, wanted: int, passed_over: Array) -> None:
         self.chats, self._homes = np.empty(0, "<u8"), np.empty(0, np.int64)
         for number, part in enumerate(self._parts):
-            found = np.setdiff1d(stored(part, "samples")["chat"], passed_over)
+            table = stored(part, "samples")
+            allowed = bounds_of(table["length"]).searchsorted(self._among(number)["start"])
+            found = np.setdiff1d(table["chat"][allowed], passed_over)
             merged, first = np.unique(np.concatenate([self.chats, found]), return_index=True)
             self.chats = merged[:wanted]
             self._homes = np.concatenate([self._homes, np.full(len(found), number)])[first[:wanted]]
@@ -131,10 +136,14 @@ def _chat_numbers(table: Array) -> Array:
     return np.asarray(np.cumsum(table["turn"] == 0) - 1)
 
 
-def shards_of(select: Callable[[int], Array], parts: int, max_length: int) -> Iterator[Array]:
+def shard_count(tokens: int, max_length: int) -> int:
+    return -(-tokens // max(SHARD_TOKENS, min(SHARD_ROWS * max_length, _MAX_SHARD_TOKENS)))
+
+
+def shards_of(select: Callable[[int], Array], parts: int, max_length: int, count: int = 0) -> Iterator[Array]:
     """Divide the places that are selected in each part into shards of about equal size, in source order."""
     total, done = sum(int(select(number)["length"].sum()) for number in range(parts)), 0
-    count = -(-total // max(SHARD_TOKENS, min(SHARD_ROWS * max_length, _MAX_SHARD_TOKENS)))
+    count = count or shard_count(total, max_length)
     ends, held = [total * number // count for number in range(count, 0, -1)], list[Array]()
     for places in map(select, range(parts)):
         bounds = done + bounds_of(places["length"])
@@ -148,6 +157,10 @@ def shards_of(select: Callable[[int], Array], parts: int, max_length: int) -> It
 
 def tokens_at(parts: Sequence[StoredBatch], places: Array) -> Array:
     """Read the tokens of these samples."""
+    order = np.lexsort((places["start"], places["part"]))
+    if (np.diff(order) < 0).any():  # sources are interleaved
+        samples = np.split(tokens_at(parts, places[order]), bounds_of(places["length"][order])[1:-1])
+        return np.concatenate([samples[at] for at in np.argsort(order).tolist()])
     bounds = bounds_of(places["length"]).tolist()
     # Not from malloc, which would keep this much and more for each thread after it is freed.
     tokens = np.frombuffer(mmap.mmap(-1, 4 * bounds[-1]), "<u4")

@@ -5,13 +5,14 @@ import gc
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from prep.chat.blending import Blend, Select
 from prep.chat.encoder import ChatEncoder
 from prep.chat.layouts import FORMATS, ChatShard, RowBatch, draft_content, draft_files, unpack
 from prep.chat.rendering import Renderer
@@ -35,6 +36,7 @@ _SHUFFLED_SAMPLES = 64
 """Shuffled samples are written in Arrow batches of this size, so it shapes the bytes."""
 _SHOWN_SAMPLES = {"train": 4, "val": 1, "draft": 5}
 _SHOWN_RUNS, _SHOWN_TOKENS, _SHOWN_DRAFT_TOKENS = 12, 60, 300
+_TOTALS = "samples", "tokens", "trained_tokens"
 _PLACES = "shards"
 """The unit that divides the samples into shards, and its part."""
 
@@ -49,6 +51,9 @@ class ShardWriter:
     val_chats: int
     may_lose_tokens: bool
     """Whether the user has decided what happens to long samples."""
+    weights: Mapping[str, float | None]
+    """That of each named source, in order."""
+    seed: int
 
     @functools.cached_property
     def _parts(self) -> list[StoredBatch]:
@@ -68,33 +73,46 @@ class ShardWriter:
                 f"samples have no token to train on within max_length={limit:,}": untrained,
             }
         )
+        for name, weight in self.weights.items():
+            if weight and not (own := tally.sources.get(name, Counter()))["samples"]:
+                found = ", ".join(f"{count:,} {what}" for what, count in own.items() if count) or "none"
+                raise InputError(
+                    f"sources.{name} gives no sample, and so cannot have its weight. Its rows: {found}."
+                )
         if not self.may_lose_tokens:
             refuse_lost_tokens(_ascending(tally.lost), counts["trained"], counts["dropped"], limit)
         return Map(lambda: [Unit(_PLACES, None)], self._assign, total=1, label="Dividing")
 
     def _assign(self, stage: Stage, _: None) -> dict[str, Any]:
         parts, encoder = self._parts, self.renderer.pool.local
-        holdout = Holdout(parts, self.val_chats) if self.val_chats else None
-        splits = (
-            {"train": holdout.train, "val": holdout.val}
-            if holdout
-            else {"train": lambda number: places_in(parts, number)}
-        )
+        max_length, blend = self.renderer.rules.max_length, self._blend()
+        splits: dict[str, Select] = {"train": functools.partial(places_in, parts)}
+        holdout, left_out = None, 0
+        if self.val_chats:  # chosen among the blend's chats, so that it has about the same shares
+            among = blend.weighted(splits["train"]) if blend else splits["train"]
+            holdout = Holdout(parts, self.val_chats, among)
+            splits = {"train": holdout.train, "val": blend.labelled(holdout.val) if blend else holdout.val}
+        if blend:
+            whole, splits["train"] = splits["train"], blend.weighted(splits["train"])
+            left_out = sum(len(whole(n)) - len(splits["train"](n)) for n in range(len(parts)))
         part, previews, openings = PartWriter(stage, _PLACES), list[dict[str, Any]](), 0
         for split, select in splits.items():
-            for number, places in enumerate(shards_of(select, len(parts), self.renderer.rules.max_length)):
+            shards = blend.shards(select, max_length) if blend else shards_of(select, len(parts), max_length)
+            for number, places in enumerate(shards):
                 part.add([split, number], places=places)
                 openings += int(np.count_nonzero(places["context"]))
                 for first in range(0 if number else min(len(places), _SHOWN_SAMPLES[split])):
                     tokens = tokens_at(parts, places[first : first + 1])
                     previews.append({"split": split, "tokens": len(tokens), "spans": _spans(tokens, encoder)})
-            if holdout and not previews:
+            if holdout and not (previews and (split == "val" or self._has_every_source(select))):
+                where = "in a source " * bool(previews)
                 raise InputError(
-                    f"val_samples={self.val_chats:,} leaves nothing for train: val takes {len(holdout.chats):,} "
+                    f"val_samples={self.val_chats:,} leaves nothing {where}for train: val takes {len(holdout.chats):,} "
                     "distinct chats, and every other shares a reply with one of them. Lower it."
                 )
         part.close()
         return {
+            **({"over_weight": left_out} if blend else {}),
             "val_openings": openings,
             "choices": encoder.choices(),
             "vocabulary": {
@@ -104,6 +122,19 @@ class ShardWriter:
             },
             "first_samples": previews,
         }
+
+    def _has_every_source(self, select: Select) -> bool:
+        """Tell whether each source that has a weight has samples among these."""
+        numbers = range(len(self._parts) if any(self.weights.values()) else 0)
+        found = {source for number in numbers for source in np.unique(select(number)["source"]).tolist()}
+        return len(found) == sum(map(bool, self.weights.values()))
+
+    def _blend(self) -> Blend | None:
+        if not self.weights:
+            return None
+        counts, weights = self.renderer.tally().sources, list(filter(None, self.weights.values()))
+        samples = [counts[name]["samples"] if name in counts else 0 for name in self.weights]
+        return Blend(self._parts, samples, weights or None, self.seed)
 
     def writing(self) -> Map[StoredBatch]:
         self.renderer.pool.close()  # the shards need the tokenizer's memory
@@ -127,7 +158,9 @@ class ShardWriter:
             "rows": len(rows),
         }
         vocab_size = stage.unit_results[_PLACES]["vocabulary"]["vocab_size"]
-        whole = ChatShard(tokens_at(self._parts, places), lengths, rows, self.pack, vocab_size)
+        names = list(self.weights)
+        sources = [names[source] for source in places["source"].tolist()] if names else []
+        whole = ChatShard(tokens_at(self._parts, places), lengths, rows, self.pack, vocab_size, sources)
         files = zip(TRAINERS[self.trainer].shard_files, FORMATS[self.trainer].contents, strict=True)
         for at, (pattern, content) in enumerate(files):
             _write(
@@ -135,7 +168,9 @@ class ShardWriter:
             )
         release_memory()
         row_lengths = np.array([sum(sizes[each] for each in row) for row in rows])
+        by_source = [np.bincount(places["source"], each, len(names)) for each in (None, lengths, trained)]
         return counts | {
+            "by_source": np.array(by_source, np.int64).T.tolist(),
             "lengths": np.bincount(np.frexp(lengths)[1] - 1, minlength=32).tolist(),
             "trained_share": np.histogram(100 * trained // lengths, SHARE_PERCENTS)[0].tolist(),
             "fill": np.histogram(100 * row_lengths // max_length, FILL_PERCENTS)[0].tolist(),
@@ -145,6 +180,9 @@ class ShardWriter:
         """Write the small files, among them the template that replaced the model's, and add up the shards."""
         stage, tally = self.renderer.stage, self.renderer.tally()
         files, splits = list[FileEntry](), dict[str, Any]()
+        sources: dict[str, Any] = {
+            name: {"rendered": dict(tally.sources.get(name, {}))} for name in self.weights
+        }
         for split in ("train", "val")[: 1 + bool(self.val_chats)]:
             shards = [entry for entry in stage.unit_files if entry.path.startswith(f"{split}/")]
             small = zip(
@@ -158,13 +196,15 @@ class ShardWriter:
                 name: np.sum([each[name] for each in results], 0).tolist() for name in results[0]
             }
             splits[split]["lengths"] = np.trim_zeros(splits[split]["lengths"], "b")
+            for own, counts in zip(sources.values(), splits[split].pop("by_source"), strict=False):
+                own[split] = dict(zip(_TOTALS, counts, strict=True))
         if template is not None:
             files.append(_write(stage, TEMPLATE, [template.encode()]))
-        stats = {
-            name: sum(each[name] for each in splits.values())
-            for name in ("samples", "tokens", "trained_tokens")
-        }
-        stats |= {"splits": splits, "val_copies": tally.counts["samples"] - stats["samples"]}
+        stats = {name: sum(each[name] for each in splits.values()) for name in _TOTALS}
+        unwritten = (
+            tally.counts["samples"] - stats["samples"] - stage.unit_results[_PLACES].get("over_weight", 0)
+        )
+        stats |= {"splits": splits, "val_copies": unwritten} | ({"sources": sources} if sources else {})
         stats |= {
             name: tally.counts[name]
             for name in ("dropped", "cut", "cut_to_nothing", "untrained", "per_turn", "chosen")

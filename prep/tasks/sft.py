@@ -12,7 +12,7 @@ from prep.chat.model import chat_model, model_json, why_samples_meet
 from prep.chat.trainers import TEMPLATE, TRAINERS
 from prep.core.errors import SettingsError
 from prep.core.quantities import parse_count
-from prep.core.settings import Role, flag, group, key, location, location_or_hub, one_of, positive
+from prep.core.settings import Role, flag, key, location, location_or_hub, one_of, positive
 from prep.core.untrusted import printable
 from prep.engine.claim import pinned_commits
 from prep.engine.job import Job, Target
@@ -24,7 +24,7 @@ from prep.inspection.rows import MASKED_SAMPLES
 from prep.migrations.chats import SFT_CORRECTIONS, lost_tokens
 from prep.migrations.datasets import SOURCE_CORRECTIONS
 from prep.tasks.task import Task
-from prep.text.dataset import Dataset
+from prep.text.named_sources import SOURCES_HELP, DatasetOrSources, Sources, sources_parser
 from prep.text.report import refuse_skipped_rows
 
 if TYPE_CHECKING:
@@ -36,8 +36,12 @@ DEFAULT_LENGTH = 4096
 
 
 @dataclass(frozen=True)
-class SftSettings:
-    dataset: Dataset = group(Dataset)
+class SftSettings(DatasetOrSources):
+    sources: Sources | None = key(
+        None,
+        sources_parser(weighted=True),
+        f"{SOURCES_HELP} sources.NAME.weight sets its share of the tokens.",
+    )
     model: str | None = key(
         None,
         location_or_hub,
@@ -60,7 +64,7 @@ class SftSettings:
         None, one_of("drop", "cut"), "`drop` a sample over max_length (the default), or `cut` off its end."
     )
     val_samples: int = key(0, parse_count, "Hold out this many chats as val.")
-    seed: int = key(0, parse_count, "Chooses the chats of val.")
+    seed: int = key(0, parse_count, "Chooses the chats of val, and those that a `weight` leaves.")
     chat_template: str | None = key(
         None, location, "A Jinja file to use in place of the model's template. It is saved with the data."
     )
@@ -88,10 +92,11 @@ def plan(given: SftSettings, job: Job) -> Plan:
             f"trainer={settings.trainer} cannot keep the samples of a packed row apart, but it packs by itself. "
             f"Leave out pack=true, and {trainer.own_packing}."
         )
-    if settings.seed and not settings.val_samples:
-        log.warning("seed has no effect without val_samples.")
+    weights = {name: keys.get("weight") for name, keys in (settings.sources or {}).items()}
+    if settings.seed and not (settings.val_samples or any(weights.values())):
+        log.warning("seed has no effect without val_samples or weights.")
     pins = pinned_commits(job.out)
-    source = settings.dataset.resolve(job, pins)
+    source = settings.find_files(job, pins)
     model = chat_model(settings.model, settings.chat_template, pins)
 
     @functools.cache
@@ -110,14 +115,20 @@ def plan(given: SftSettings, job: Job) -> Plan:
         from prep.chat.writing import ShardWriter
         from prep.text.corpus import Corpus
 
-        corpus = Corpus(source.files, replace(settings.dataset.options(), chats=True))
+        corpus = Corpus(source.files, replace(settings.read_options(), chats=True))
         seed = settings.seed if settings.val_samples else None
         rules = Rules(max_length, settings.too_long == "cut", seed, settings.train_on)
         renderer = Renderer(
             stage, corpus, model, rules, settings.on_error == "skip", settings.trust_remote_code
         )
         return ShardWriter(
-            renderer, settings.trainer, settings.pack, settings.val_samples, given.may_lose_tokens
+            renderer,
+            settings.trainer,
+            settings.pack,
+            settings.val_samples,
+            given.may_lose_tokens,
+            weights,
+            settings.seed,
         )
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
@@ -131,7 +142,7 @@ def plan(given: SftSettings, job: Job) -> Plan:
     return Plan(
         [target],
         finish,
-        libraries=("jinja2", "tokenizers", "pyarrow"),
+        libraries=("jinja2", "tokenizers", "pyarrow", *source.libraries),
         phases=[
             lambda stages: writer(stages[0]).renderer.phase(),
             lambda stages: writer(stages[0]).assigning(),
@@ -154,7 +165,7 @@ TASK = Task(
     about="Turn chats into token ids and labels for fine-tuning.",
     example="dataset.path=my/chats.jsonl model=HuggingFaceTB/SmolLM2-135M-Instruct pack=true out=data/sft",
     settings=SftSettings,
-    label=lambda settings: f"{settings.dataset.label()}-{Path(settings.model or '').name}",
+    label=lambda settings: f"{settings.source_label()}-{Path(settings.model or '').name}",
     plan=plan,
     figures=report.figures,
     sections=report.sections,

@@ -171,10 +171,18 @@ def plan(settings: TokenizeSettings, job: Job) -> Plan:
         stats, decode = stages[0].unit_results[key], spec().encoder.tokenizer.decode
         return [finished_tokens(stages[0], stats, layout, spec().vocabulary, decode)]
 
+    def describe() -> Iterator[str]:
+        from prep.text.corpus import Corpus
+        from prep.tokens.counting import describe_estimate
+
+        yield from _describe(settings, files, val)
+        corpus = Corpus(files, settings.dataset.options())
+        yield from describe_estimate(corpus, tokenizer, job.workers, settings.tokens)
+
     return Plan(
         [target],
         finish,
-        describe=lambda: _describe(settings, files, val),
+        describe=describe,
         libraries=("tiktoken", "tokenizers", "gigatoken", "numba", "pyarrow", *source.libraries),
         phases=[encode, index] if layout.spec.companions else [encode],
     )

@@ -25,6 +25,11 @@ def string_array(texts: Sequence[str | None]) -> pa.LargeStringArray:
     return pa.Array.from_buffers(pa.large_string(), len(texts), list(map(pa.py_buffer, buffers)))
 
 
+def repeated(text: str, count: int) -> pa.StringArray:
+    """Return a column that has one text in every row."""
+    return pa.repeat(string_array([text]).cast(pa.string())[0], count)
+
+
 def as_arrow(array: Array) -> pa.Array:
     """Wrap a flat array of numbers or bools. `pa.array` would import pandas: 0.3 s and 50 MB."""
     data = np.packbits(array, bitorder="little") if array.dtype == bool else np.ascontiguousarray(array)

@@ -6,8 +6,8 @@ Advancing to the next does the serial work (I/O, decompression), and calling it 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from prep.text.where import Where
 
 NOT_UTF8 = "it is not valid UTF-8; convert the file, as with `iconv -f cp1252 -t utf-8`"
+SOURCE_NAME = "source_name"
+"""The column that names a row's source."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ class ReadOptions:
     """Fill `Batch.columns`. Otherwise only the text, and what `where` needs, is read."""
     ignore: tuple[str, ...] = ()
     """Columns and fields, by dotted name, that are read as if they were not there. `all_columns` keeps them."""
+    only_column: str | None = None
+    """With `all_columns`, the one beside the text that is needed. A reader may leave out the others."""
+    paths_from: str = ""
+    """The column `path` of plain text leaves out the folders that a file shares with this path."""
 
 
 class DocumentId(NamedTuple):
@@ -140,16 +146,24 @@ class LongText:
     blocks: Callable[[], Iterator[bytes]]
     """Yields valid UTF-8, split between characters. Raises InputError at invalid data."""
     source_bytes: int
+    estimated_bytes: int
+    """Those of the text, by how far its start was compressed."""
     file: int | None = None
     """Set by `Corpus.read`."""
+    constants: Mapping[str, str] = field(default_factory=dict)
+    """Its columns beside the text."""
 
     def load(self) -> Batch:
         """Read the whole text into a batch of one row."""
         import pyarrow as pa
 
         texts = pa.array([b"".join(self.blocks())], pa.large_string())
-        columns = pa.table({"text": texts})
+        columns = pa.table({"text": texts} | {name: [value] for name, value in self.constants.items()})
         return Batch(texts, self.source_bytes, file=self.file, row_numbers=range(1), columns=columns)
+
+    def unreadable(self, cause: str) -> Batch:
+        """Return the bad row that stands for it."""
+        return fault_batch(cause, self.source_bytes)
 
 
 LazyBatch = Callable[[], Batch | LongText]

@@ -7,19 +7,31 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
+import pyarrow as pa
+
 from prep.core.processes import Pool
 from prep.core.untrusted import printable
 from prep.engine.manifest import digest, portable
 from prep.engine.phases import Demand, OrderedUnit, Position
 from prep.engine.schedule import in_order
 from prep.stores.retry import Scope
-from prep.text.batch import Batch, ColumnChoice, FileUnit, LongText, ReadOptions, UnreadableData
+from prep.text.arrow import repeated, with_texts
+from prep.text.batch import (
+    SOURCE_NAME,
+    Batch,
+    ColumnChoice,
+    FileUnit,
+    LazyBatch,
+    LongText,
+    ReadOptions,
+    UnreadableData,
+)
 from prep.text.prefetch import SMALL_FILE, HeadPrefetch, PrefetchWindow
 from prep.text.prose import normalise_name
 from prep.text.readers.detect import SourceChoice, UnclearColumn, choose_for_source, units_of
 from prep.text.readers.framing import POOL
 from prep.text.records import CHAT_COLUMNS
-from prep.text.source import SourceFile
+from prep.text.source import SourceFile, naming_source, with_source_keys
 
 C = TypeVar("C")
 R = TypeVar("R")
@@ -90,15 +102,56 @@ def read_units(
             pool.close()
 
 
+class _SourceColumn:
+    """The options of one source's files, and the text column that prep chooses for them."""
+
+    def __init__(self, files: list[SourceFile], first: int, options: ReadOptions) -> None:
+        if source := files[0].source:
+            own = source.options
+            options = replace(
+                own, chats=options.chats, all_columns=options.all_columns, only_column=options.only_column
+            )
+        self.files, self.options = files, replace(options, on_choice=self._same_column)
+        self._first, self._has_columns = first, False
+
+    def choice_through(self, last: int) -> SourceChoice | None:
+        last -= self._first
+        named = (file.is_table for file in self.files[: last + 1])
+        if last < 0 or self.options.column is not None or not (self._has_columns or any(named)):
+            return None
+        return self._choice if self._choice and self._choice.file <= last else None
+
+    def _same_column(self, offered: ColumnChoice) -> None:
+        """Refuse an unclear column, and a later file whose column differs from the first file's."""
+        self._has_columns = True
+        if (first := self._choice) is None:
+            return
+        if first.problem:
+            raise UnclearColumn(first.problem)
+        chat = ("chat", "recorded") if self.options.chats else ()
+        ours, theirs = (
+            " or ".join(CHAT_COLUMNS) if c.why in chat else c.name for c in (first.column, offered)
+        )
+        if normalise_name(ours) != normalise_name(theirs):
+            raise UnreadableData(
+                f"earlier files have their text in column '{printable(ours)}', but this one offers "
+                f"'{printable(theirs)}'; rename it, or set dataset.column"
+            )
+
+    @functools.cached_property
+    def _choice(self) -> SourceChoice | None:
+        return choose_for_source(self.files, self.options)
+
+
 class Corpus:
-    """The files of a dataset. Small files are read in groups, which share the fixed cost of a batch."""
+    """The files of a dataset or of named sources. Small files are read in groups, to share a batch's fixed cost."""
 
     def __init__(self, files: Sequence[SourceFile], options: ReadOptions) -> None:
-        self._has_columns = False
-        self.files, self.options = files, replace(options, on_choice=self._same_column)
-        self.groups = _groups(files)
-        self._opened = list(files[:1])
-        """The first file with its prefetched head and footer, kept because choosing the column reads it again."""
+        self.files, self.options, self.groups = files, options, _groups(files)
+        self._sources, first = dict[str, _SourceColumn](), 0
+        for name, own in itertools.groupby(files, lambda file: file.source_name):
+            self._sources[name] = _SourceColumn(list(own), first, options)
+            first += len(self._sources[name].files)
         self.size = sum(file.size for file in files)
 
     @functools.cached_property
@@ -151,7 +204,7 @@ class Corpus:
         reached, skipped = (RowPosition(), 0), 0
         for index, file in enumerate(self.files[:stop]):
             first = skipped
-            for number, unit in enumerate(units_of(file, self.options)):
+            for number, unit in enumerate(self._units_of(file)):
                 reached = RowPosition(index, skipped - first, number), skipped
                 if unit.rows is None or skipped + unit.rows > count:
                     return reached
@@ -167,7 +220,7 @@ class Corpus:
             if len(group) > 1:
                 found = [OrderedUnit(Position(number), size, functools.partial(self._pack, group), remote)]
             else:
-                units = units_of(self._open(heads, group[0]), self.options)
+                units = self._units_of(self._open(heads, group[0]))
                 found = [
                     _ordered(group[0], each, Position(number, i), remote) for i, each in enumerate(units)
                 ]
@@ -180,37 +233,41 @@ class Corpus:
 
     def _open(self, heads: HeadPrefetch, index: int) -> SourceFile:
         file = heads.take(index)
-        if index == 0:
-            self._opened = [file]
+        if index == 0:  # choosing the column reads its prefetched head and footer again
+            self._sources[file.source_name].files[0] = file
         return file
 
     def choice_through(self, last: int) -> SourceChoice | None:
-        """Return the column that prep chose for the files up to and including the one with this index."""
-        named = (file.is_table for file in self.files[: last + 1])
-        if self.options.column is not None or not (self._has_columns or any(named)):
-            return None
-        return self._choice if self._choice and self._choice.file <= last else None
+        """Return the column that prep chose for the files up to and including the one with this index.
 
-    def _same_column(self, offered: ColumnChoice) -> None:
-        """Refuse an unclear column, and a later file whose column differs from the first file's."""
-        self._has_columns = True
-        if (first := self._choice) is None:
-            return
-        if first.problem:
-            raise UnclearColumn(first.problem)
-        chat = ("chat", "recorded") if self.options.chats else ()
-        ours, theirs = (
-            " or ".join(CHAT_COLUMNS) if c.why in chat else c.name for c in (first.column, offered)
+        Of named sources, which each have their own, return one whose choice needs a warning.
+        """
+        choices = {name: each.choice_through(last) for name, each in self._sources.items()}
+        return choices.get("") or next((c for c in choices.values() if c and c.header_inferred), None)
+
+    def sample(self, count: int) -> list[tuple[OrderedUnit[Rows], int]]:
+        """Choose the units at `count` even distances, or all if they are few, with how many of those each holds."""
+        wanted, start, chosen = [self.size * (2 * n + 1) // (2 * count) for n in range(count)], 0, []
+        for number, group in enumerate(self.groups):
+            size = sum(self.files[file].size for file in group)
+            if len(self.groups) <= count or any(start <= each < start + size for each in wanted):
+                at = start
+                for unit in self._units(self.groups[: number + 1], Position(number)):
+                    chosen.append((unit, sum(at <= each < at + unit.source_bytes for each in wanted)))
+                    at += unit.source_bytes
+            start += size
+        return (
+            chosen
+            if len(chosen) <= count
+            else [each for each in chosen if each[1]] or [(chosen[0][0], count)]
         )
-        if normalise_name(ours) != normalise_name(theirs):
-            raise UnreadableData(
-                f"earlier files have their text in column '{printable(ours)}', but this one offers "
-                f"'{printable(theirs)}'; rename it, or set dataset.column"
-            )
 
-    @functools.cached_property
-    def _choice(self) -> SourceChoice | None:
-        return choose_for_source([*self._opened, *self.files[1:]], self.options)
+    def _units_of(self, file: SourceFile) -> Sequence[FileUnit]:
+        options = self._sources[file.source_name].options
+        if not file.source:
+            return units_of(file, options)
+        with naming_source(file.source.name):
+            return [_of_source(unit, file.source.name) for unit in units_of(file, options)]
 
     def _pack(self, group: range) -> Iterator[Callable[[], Rows]]:
         held: Rows = []
@@ -218,7 +275,7 @@ class Corpus:
         heads = HeadPrefetch(self.files, group.stop)
         try:
             for file in group:
-                units = units_of(self._open(heads, file), self.options)
+                units = self._units_of(self._open(heads, file))
                 for batch in (read() for unit in units for read in unit.batches()):
                     if held and (isinstance(batch, LongText) or size >= _PACK_BYTES):
                         yield held.copy
@@ -231,6 +288,38 @@ class Corpus:
             raise
         if held:
             yield held.copy
+
+
+def _of_source(unit: FileUnit, name: str) -> FileUnit:
+    """Make a unit's batches those of a named source: in their columns, and in the keys that their faults name."""
+
+    def read(lazy: LazyBatch) -> Batch | LongText:
+        with naming_source(name):
+            batch = lazy()
+        if isinstance(batch, LongText):
+            return replace(batch, constants={**batch.constants, SOURCE_NAME: name})
+        faults = tuple(replace(fault, cause=with_source_keys(fault.cause, name)) for fault in batch.faults)
+        return _with_source_columns(replace(batch, faults=faults), name)
+
+    def batches() -> Iterator[LazyBatch]:
+        with naming_source(name):
+            yield from (functools.partial(read, lazy) for lazy in unit.batches())
+
+    return replace(unit, batches=batches)
+
+
+def _with_source_columns(batch: Batch, name: str) -> Batch:
+    """Add the source's name, and make the text the column `text`. Chats keep their layout."""
+    if (table := batch.columns) is None:
+        return batch
+    if not batch.records and (own := batch.text_column) != "text":
+        if own not in table.column_names:  # no second copy stays in a struct, where edits would miss it
+            table = with_texts(table, own, pa.nulls(len(table), pa.large_string()))
+        names = [f"{name}_text" if each == "text" else each for each in table.column_names]
+        table = table.rename_columns(names).select([at for at, each in enumerate(names) if each != own])
+        table, batch = table.add_column(0, "text", batch.texts), replace(batch, text_column="text")
+    table = table.select([at for at, each in enumerate(table.column_names) if each != SOURCE_NAME])
+    return replace(batch, columns=table.append_column(SOURCE_NAME, repeated(name, len(table))))
 
 
 def _ordered(file: int, unit: FileUnit, position: Position, remote: bool) -> OrderedUnit[Rows]:
@@ -259,7 +348,8 @@ def _groups(files: Sequence[SourceFile]) -> list[range]:
     room = 0
     for index, file in enumerate(files):
         small = file.size < SMALL_FILE and not file.streamed
-        if small and file.size < room and len(groups[-1]) < _PACK_FILES:
+        same_source = file.source_name == files[index - 1].source_name
+        if small and same_source and file.size < room and len(groups[-1]) < _PACK_FILES:
             groups[-1] = range(groups[-1].start, index + 1)
             room -= file.size
         else:

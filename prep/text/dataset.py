@@ -46,7 +46,7 @@ from prep.text.files import find_files, find_url
 from prep.text.formats import format_of
 from prep.text.hub_datasets import hub_dataset
 from prep.text.report import SourceStats
-from prep.text.source import SourceFile, find_repeats
+from prep.text.source import SourceFile, find_repeats, with_source_keys
 from prep.text.where import parse_where
 
 if TYPE_CHECKING:
@@ -154,7 +154,9 @@ class Dataset:
         names = [part for part in path.replace(os.sep, "/").split("/") if part and "*" not in part]
         return names[-1].partition(".")[0] if names else ""
 
-    def resolve(self, job: Job, pins: Mapping[str, str], any_split: bool = False) -> DatasetFiles:
+    def resolve(
+        self, job: Job, pins: Mapping[str, str], any_split: bool = False, source_name: str = ""
+    ) -> DatasetFiles:
         """Find the files, and refuse a source that has others. `any_split` lets held-out files pass."""
         if not self.path:
             raise SettingsError("Say what to read, as in dataset.path=my/corpus.")
@@ -179,7 +181,8 @@ class Dataset:
                 f"dataset.exclude leaves out every file: {some(map(redact, source.excluded))}."
             )
         for pattern in exclusion.unused:
-            log.warning("dataset.exclude=%s has no effect: it matches no file or folder.", pattern)
+            name = with_source_keys("dataset.exclude", source_name)
+            log.warning("%s=%s has no effect: it matches no file or folder.", name, pattern)
         exclusion.refuse_unknown(source.files)
         source.skipped = sorted(exclusion.skipped.keys() - {file.path for file in source.files})
         if not any_split:
@@ -188,7 +191,7 @@ class Dataset:
         source.linked = [source.files[index].path for index in sorted(repeats)]
         source.files = [file for index, file in enumerate(source.files) if index not in repeats]
         for warning in self._without_effect(source.files):
-            log.warning("%s", warning)
+            log.warning("%s", with_source_keys(warning, source_name))
         return source
 
     def refuse_held_out(self, files: Sequence[SourceFile]) -> None:
@@ -263,7 +266,9 @@ class Dataset:
 
     def options(self) -> ReadOptions:
         where = parse_where(self.where) if self.where else None
-        return ReadOptions(self.column, self.document, where=where, ignore=self.ignore)
+        urls = (Repository("dataset", path).url if is_hub_id(path) else redact(path) for path in self.path)
+        shared = os.path.commonprefix([f"{url.rstrip('/')}/" for url in urls])  # noqa: RUF071
+        return ReadOptions(self.column, self.document, where=where, ignore=self.ignore, paths_from=shared)
 
 
 def _not_local(path: str) -> str:

@@ -124,8 +124,9 @@ class _Search:
     def _account_for_others(self, folder: str, artifacts: Sequence[Manifest]) -> None:
         """Note the files beside a task's output that it was not made from, since their rows are not in it."""
         used = {_stamp(entry) for each in artifacts for entry in each.inputs}
-        keys = artifacts[0].settings.get("dataset")
-        excluded = keys.get("exclude", ()) if isinstance(keys, dict) else ()
+        sources = artifacts[0].settings.get("sources")
+        keys = sources.values() if isinstance(sources, dict) else [artifacts[0].settings.get("dataset")]
+        excluded = [pattern for each in keys if isinstance(each, dict) for pattern in each.get("exclude", ())]
         others = _Search(None, Exclusion(excluded), None)
         others._root, others._out = folder, self._out
         for file in others._folder(folder):

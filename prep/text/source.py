@@ -1,16 +1,18 @@
 """The files of a dataset, local or remote or written by a task. Readers get all their bytes through `SourceFile`."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
-from prep.core.errors import InputError, InputUnavailable
+from prep.core.errors import InputError, InputUnavailable, PrepError
 from prep.core.untrusted import printable
 from prep.engine.manifest import FileEntry, Manifest
 from prep.stores.files import Fetch, Input, RemoteFile, read_range, without_query
+from prep.text.batch import ReadOptions
 from prep.text.formats import TextFormat, format_of
 
 DATASET_FLAG = "dataset"
@@ -21,6 +23,9 @@ CHAT_COLUMN_KEY = b"prep.chat_column"
 """In its place, where the rows were read as chats."""
 AS_TEXT_KEY = b"prep.as_text"
 """The schema metadata that lists, as JSON, the columns whose values share no type and became text."""
+_DATASET_KEY = re.compile(
+    r"(?<![\w/.-])dataset\.(?=(path|exclude|name|split|revision|where|column|ignore|document)\b)"
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,26 @@ class Streamed:
     urls: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class NamedSource:
+    name: str
+    options: ReadOptions
+
+
+def with_source_keys(message: str, name: str) -> str:
+    """Rewrite the keys of `dataset` in a message as those of a named source, if there is a name."""
+    return _DATASET_KEY.sub(f"sources.{name}.", message) if name else message
+
+
+@contextmanager
+def naming_source(name: str) -> Iterator[None]:
+    try:
+        yield
+    except PrepError as error:
+        error.args = (with_source_keys(str(error), name),)
+        raise
+
+
 @dataclass(frozen=True, slots=True)
 class SourceFile:
     input: Input
@@ -41,6 +66,12 @@ class SourceFile:
     streamed: Streamed | None = None
     fetched: tuple[Fetch, ...] = field(default=(), compare=False)
     """Ranges of a remote file that have been prefetched, or are being fetched."""
+    source: NamedSource | None = None
+
+    @property
+    def source_name(self) -> str:
+        """Return the name of its source, which is empty for `dataset`."""
+        return self.source.name if self.source else ""
 
     @property
     def name(self) -> str:

@@ -1,9 +1,10 @@
 """Encodes texts as documents: an optional BOS, the ids and one EOT. A long text is encoded in fragments."""
 
+import codecs
 import logging
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from prep.core.arrays import Array, arrow_bytes, bounds_of, utf8_rows
+from prep.core.arrays import Array, Ragged, arrow_bytes, bounds_of, utf8_rows
 from prep.core.threads import ordered_map
 from prep.text.arrow import strings
 from prep.tokenizers.documents import Documents, FileIds
@@ -68,8 +69,12 @@ class Encoder:
         joined = arrow_bytes(pc.binary_join_element_wise(marks(self.tokenizer.bos), marks(self.eot), rows))
         return Documents(joined.values.view(self.dtype), joined.sizes // self.dtype.itemsize)
 
-    def encode_long(self, text: Iterable[bytes], scratch: Path) -> Documents:
-        """Encode one document of any size, in fragments on all workers, into a temporary file."""
+    def ids(self, texts: Ragged) -> Ragged:
+        """Encode rows of UTF-8, with nothing added."""
+        return self._engines.encode(texts)
+
+    def long_ids(self, text: Iterable[bytes]) -> Generator[Array, None, None]:
+        """Yield the ids of one text of any size, which is encoded in fragments on all workers."""
 
         def encode(pair: tuple[str, str]) -> Array:
             context, fragment = pair
@@ -82,12 +87,16 @@ class Encoder:
             ids = self._engines.encode(utf8_rows([context + fragment])).values
             return ids[len(self.tokenizer.encode([context])[0]) :].astype(self.dtype)
 
+        pairs = fragments(codecs.iterdecode(text, "utf-8"), self._split_point())
+        return ordered_map(encode, pairs, self.workers)
+
+    def encode_long(self, text: Iterable[bytes], scratch: Path) -> Documents:
+        """Encode one document of any size into a temporary file."""
         file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
         try:
             if self.tokenizer.bos is not None:
                 file.write(np.array([self.tokenizer.bos], self.dtype).data)
-            pairs = fragments(map(bytes.decode, text), self._split_point())
-            with closing(ordered_map(encode, pairs, self.workers)) as encoded:
+            with closing(self.long_ids(text)) as encoded:
                 for ids in encoded:
                     file.write(ids.data)
             file.write(np.array([self.eot], self.dtype).data)

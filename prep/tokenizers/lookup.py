@@ -64,12 +64,17 @@ class TokenizerSettings:
     )
 
     def find(self) -> FoundTokenizer:
-        if self.revision and not is_hub_id(self.name):
-            raise SettingsError(f"tokenizer.revision is for a plain hub id, which {self.name} is not.")
-        name = f"{self.name}@{self.revision}" if self.revision else self.name
-        files = find_tokenizer(name, self.eos, self.bos)
+        files = find_tokenizer(self._with_revision(), self.eos, self.bos)
         check_eos(files.eos, self.name)
         return files
+
+    def find_without_delimiters(self) -> FoundTokenizer:
+        return find_tokenizer(self._with_revision(), bos="false")
+
+    def _with_revision(self) -> str:
+        if self.revision and not is_hub_id(self.name):
+            raise SettingsError(f"tokenizer.revision is for a plain hub id, which {self.name} is not.")
+        return f"{self.name}@{self.revision}" if self.revision else self.name
 
     def decided(self, files: FoundTokenizer) -> "TokenizerSettings":
         """Fill in the delimiters that the tokenizer's files decide. An encoding of tiktoken has no such files."""
@@ -248,7 +253,7 @@ _CONVERT = (
     "  AutoTokenizer.from_pretrained({!r}).save_pretrained('FOLDER')"
 )
 _IGNORED_KEYS = {"type", "trim_offsets", "str_rep", "dropout"}
-_END_OF_TEXT = re.compile(
+END_OF_TEXT = re.compile(
     r"\W*(/s|(\w+:)?eos(_token)?|end[_▁]?of[_▁]?(text|sentence|doc(ument)?)|eod)\W*", re.I
 )
 _END_OF_TURN = re.compile(r"\W*(im_end|eo[tm](_id)?|end|return|(end[_▁]?of[_▁]?)?turn(_token)?)\W*", re.I)
@@ -320,9 +325,9 @@ def _read(path: Path, loadable: str, beside: Callable[[str], Path | None]) -> _D
         if not (stops := named("eos")):
             return None
         text = next((token for token, number in ids.items() if number == eos), "")
-        if _END_OF_TEXT.fullmatch(text):
+        if END_OF_TEXT.fullmatch(text):
             return eos
-        ends = [each["id"] for each in added if each["special"] and _END_OF_TEXT.fullmatch(each["content"])]
+        ends = [each["id"] for each in added if each["special"] and END_OF_TEXT.fullmatch(each["content"])]
         if eos is not None and not (_END_OF_TURN.fullmatch(text) or (ends and in_template(text))):
             return eos
         if len(ends) > 1:

@@ -1,6 +1,7 @@
 """Reads plain text, with one document per file, line or paragraph."""
 
 import codecs
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -12,7 +13,9 @@ import pyarrow.compute as pc
 
 from prep.core.arrays import bounds_of
 from prep.core.errors import InputError
+from prep.core.secrets import redact
 from prep.core.untrusted import printable
+from prep.stores.files import without_query
 from prep.text import arrow
 from prep.text.batch import (
     NOT_UTF8,
@@ -43,7 +46,9 @@ def plain_units(content: Content, options: ReadOptions) -> list[FileUnit]:
         return with_columns(_decode(data, source_bytes, paragraphs=options.document == "paragraph"))
 
     def whole() -> Batch | LongText:
-        return text if isinstance(text := _whole(content), LongText) else with_columns(text)
+        if isinstance(text := _whole(content), LongText):
+            return replace(text, constants={"path": _path(content.file, options)})
+        return with_columns(text)
 
     if options.document == "line":
         return framing.line_units(content, decode)
@@ -64,9 +69,19 @@ def file_columns(file: SourceFile, options: ReadOptions) -> Callable[[Batch], Ba
         raise options.where.error("plain text has no columns")
 
     def with_columns(batch: Batch) -> Batch:
-        return replace(batch, columns=pa.table({"text": batch.texts})) if options.all_columns else batch
+        if not options.all_columns:
+            return batch
+        paths = arrow.repeated(_path(file, options), len(batch.texts))
+        return replace(batch, columns=pa.table({"text": batch.texts, "path": paths}))
 
     return with_columns
+
+
+def _path(file: SourceFile, options: ReadOptions) -> str:
+    """Return a file's path below the folder that was named, so that moving that folder changes no byte."""
+    path = without_query(redact(file.path)) if file.is_remote else file.path
+    shared = os.path.commonprefix([path, options.paths_from or path])  # noqa: RUF071
+    return os.fsencode(path[shared.rfind("/") + 1 :]).decode(errors="backslashreplace")
 
 
 def has_delimiters(content: Content) -> bool:
@@ -107,12 +122,13 @@ def _decode(data: bytes, source_bytes: int, paragraphs: bool) -> Batch:
 
 
 def _whole(content: Content) -> Batch | LongText:
-    held, length = [], 0
-    for block in unix_lines(content.text(ByteCounter())):
+    held, length, stored = [], 0, ByteCounter()
+    for block in unix_lines(content.text(stored)):
         held.append(block)
         length += len(block)
         if length > LONG_TEXT:
-            return LongText(partial(_long_blocks, content), content.file.size)
+            size = content.file.size
+            return LongText(partial(_long_blocks, content), size, size * length // stored.count)
     data = b"".join(held)
     texts = arrow.strings(data, np.array([0, length]))
     if arrow.is_valid(texts):

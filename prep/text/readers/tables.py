@@ -63,9 +63,10 @@ def _columns(fields: Iterable[pa.Field], above: tuple[str, ...] = ()) -> Iterato
 
 def _needed_columns(schema: pa.Schema, name: str, options: ReadOptions) -> list[str] | None:
     """List the dotted names of the columns to read. None means all."""
-    if options.all_columns:
+    if options.all_columns and not options.only_column:
         return None
     own = [schema.names[i] for i in _chat_columns(schema, name, options)] if options.chats else [name]
+    own += [column.name for column in _columns(schema) if column.name == options.only_column]
     return list(dict.fromkeys([*own, *(options.where.fields if options.where else ())]))
 
 
