@@ -35,7 +35,10 @@ class SourceRows:
         def tabled(cells: Array, columns: int, weights: Array | None = None) -> Any:
             return np.bincount(cells, weights, count * columns).astype(int).reshape(count, columns).tolist()
 
-        cells, repeated = sources * width + codes, sources[codes == width - 1] * count + self.numbers(kept_rows)
+        cells, repeated = (
+            sources * width + codes,
+            sources[codes == width - 1] * count + self.numbers(kept_rows),
+        )
         return {
             "documents": tabled(cells, width),
             "sizes": tabled(cells, width, table["size"]),
@@ -55,6 +58,8 @@ class SourceRows:
                 "repeats": dict(zip(self.names, repeats, strict=True)),
             }
             for name, documents, sizes, kept_sizes, repeats in zip(
-                self.names, *(totals[each] for each in ("documents", "sizes", "kept_sizes", "repeats")), strict=True
+                self.names,
+                *(totals[each] for each in ("documents", "sizes", "kept_sizes", "repeats")),
+                strict=True,
             )
         }

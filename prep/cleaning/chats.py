@@ -1,6 +1,7 @@
 """Tells whether a dataset holds chats, and gives a chat the text by which it is filtered and compared."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from prep.core.arrays import Array
+from prep.core.errors import InputError
 from prep.text.arrow import string_array
 from prep.text.batch import Batch, ReadOptions
 from prep.text.corpus import Corpus
@@ -44,7 +46,19 @@ Record = dict[str, Any]
 
 
 def holds_chats(files: Sequence[SourceFile], options: ReadOptions) -> bool:
-    """Tell whether to read rows as chats, which is when `sft` would."""
+    """Tell whether to read rows as chats, which is when `sft` would. Named sources must agree in that."""
+    by_source = itertools.groupby(files, lambda file: file.source)
+    found = {
+        _holds_chats(list(own), source.options if source else options): source for source, own in by_source
+    }
+    if (chats := found.get(True)) and (other := found.get(False)):
+        raise InputError(
+            f"sources.{chats.name} holds chats, and sources.{other.name} does not. Clean them separately."
+        )
+    return True in found
+
+
+def _holds_chats(files: Sequence[SourceFile], options: ReadOptions) -> bool:
     options = replace(options, chats=True, where=None)
     if options.column:
         return any(_is_chat(record, True) for record in _first_records(files, options))

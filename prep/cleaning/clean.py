@@ -50,9 +50,10 @@ class Cleaner:
         method, decisions = self.screen.method, Decisions()
         if method:
             decisions = yield from find_duplicates(self.parts, method)
-        self._totals = yield from count_rows(self.parts, self.screen, decisions)
+        survey = functools.cache(lambda: self.survey(False))
+        self._totals = yield from count_rows(self.parts, self.screen, survey, decisions)
         if self.sample is None:
-            yield write_map(self.parts, self.screen, functools.cache(lambda: self.survey(False)), decisions)
+            yield write_map(self.parts, self.screen, survey, decisions)
 
     @functools.cached_property
     def parts(self) -> ScannedParts:
@@ -97,20 +98,7 @@ def estimate_funnel(job: Job, target: Target, screen: Screen, skip_bad: bool) ->
 
 def _sample(corpus: Corpus) -> list[OrderedUnit[Rows]]:
     """Choose the first batch of units at even distances. Where units are few, take more batches of each."""
-    wanted, start, chosen = [corpus.size * (2 * n + 1) // (2 * _SAMPLES) for n in range(_SAMPLES)], 0, []
-    for number, group in enumerate(corpus.groups):
-        size = sum(corpus.files[file].size for file in group)
-        if len(corpus.groups) <= _SAMPLES or any(start <= each < start + size for each in wanted):
-            at = start
-            for unit in corpus.units(Position(number)):
-                if unit.position.group != number:
-                    break
-                chosen.append((unit, sum(at <= each < at + unit.source_bytes for each in wanted)))
-                at += unit.source_bytes
-        start += size
-    if len(chosen) <= _SAMPLES:
-        return [_head(unit, max(1, count)) for unit, count in chosen]
-    return [_head(unit, count) for unit, count in chosen if count] or [_head(chosen[0][0], _SAMPLES)]
+    return [_head(unit, max(1, count)) for unit, count in corpus.sample(_SAMPLES)]
 
 
 def _head(unit: OrderedUnit[Rows], count: int) -> OrderedUnit[Rows]:

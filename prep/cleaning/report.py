@@ -43,6 +43,14 @@ def figures(manifest: Manifest) -> Figures:
     found["kept"] = amount("kept", stats["documents"], stats["documents"] / max(1, read), stats["text_bytes"])
     if any(name in FILTERS for name in manifest.settings["filters"]):
         found["language"] = "the built-in filters assume English, and misjudge text in other languages"
+    for name, own in stats.get("sources", {}).items():
+        kept = amount("kept", own["documents"], own["documents"] / max(1, own["read"]), own["text_bytes"])
+        repeats = [
+            f"; {count:,} repeat {other}"
+            for other, count in own["repeats"].items()
+            if count and other != name
+        ]
+        found[f"source {name}"] = f"kept {kept}{''.join(repeats)}"
     for each in stats.get("benchmarks", ()):
         found[f"benchmark {printable(each['name'])}"] = (
             f"{each['found']:,} of {each['items']:,} items found ({each['found'] / each['items']:.1%}), "
@@ -125,6 +133,7 @@ def sections(manifest: Manifest) -> list[Section]:
         for each in stats.get("benchmarks", ())
     ]
     tables = [
+        *_by_source(stats),
         Table(
             "Removed by filters",
             ["reason", "rule", "source", "text"],
@@ -147,6 +156,26 @@ def sections(manifest: Manifest) -> list[Section]:
         ),
     ]
     return [*found, *(table for table in tables if table.rows), *bad_rows(stats)]
+
+
+def _by_source(stats: Mapping[str, Any]) -> Iterator[Table]:
+    def cell(documents: int, size: int) -> str:
+        return f"{documents:,}" + f" ({show_size(size)})" * bool(size)
+
+    if not (sources := stats.get("sources")):
+        return
+    rows = [["read", "", *(cell(own["read"], own["source_text_bytes"]) for own in sources.values())]]
+    for each, *own in zip(stats["funnel"], *(own["funnel"] for own in sources.values()), strict=True):
+        if each["documents"]:
+            rows.append(
+                [each["reason"], each["rule"] or "", *(cell(c["documents"], c["bytes"]) for c in own)]
+            )
+    rows.append(["kept", "", *(cell(own["documents"], own["text_bytes"]) for own in sources.values())])
+    yield Table("Documents by source", ["reason", "rule", *sources], rows)
+    if "duplicates" in stats:
+        repeats = [[name, *(own["repeats"][other] for other in sources)] for name, own in sources.items()]
+        note = "A row's source lost so many documents as duplicates of those kept in a column's source."
+        yield Table("Which source repeats which", ["", *sources], repeats, note)
 
 
 def _funnel(stats: Mapping[str, Any]) -> list[list[Cell]]:

@@ -15,6 +15,7 @@ from prep.text.source import AS_TEXT_KEY, CHAT_COLUMN_KEY, TEXT_COLUMN_KEY
 
 _FEATURES_KEY = b"huggingface"
 """Where `datasets` keeps the names of class labels, and which columns are images."""
+_PLAIN = ["text", "path"]
 _SAME_VALUES = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
@@ -59,9 +60,9 @@ def kept_columns(schemas: Sequence[pa.Schema], chats: bool) -> KeptColumns:
         return KeptColumns(pa.schema({"text": pa.string()}), "text", chats, [], [])
     texts = [each.metadata[TEXT_COLUMN_KEY].decode() for each in schemas]
     # Plain text has no name for its column, and takes that of the other files.
-    text = next((name for name, each in zip(texts, schemas, strict=True) if each.names != ["text"]), "text")
+    text = next((name for name, each in zip(texts, schemas, strict=True) if each.names != _PLAIN), "text")
     groups, renamed = list[pa.Schema](), dict[str, None]()
-    for schema, own in zip(schemas, texts, strict=True):
+    for schema, own in sorted(zip(schemas, texts, strict=True), key=lambda each: each[0].names == _PLAIN):
         names = _names(schema.names, own, text, chats)
         groups.append(pa.schema(f.with_name(n) for f, n in zip(schema, names, strict=True) if n is not None))
         renamed |= dict.fromkeys(name for name in _unique(schema.names) if name not in schema.names)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from prep.cleaning.by_source import SourceRows
 from prep.cleaning.decisions import Decisions, duplicates_in
 from prep.cleaning.scan import ScannedPart, ScannedParts, stored_batch
 from prep.cleaning.screen import (
@@ -56,13 +57,18 @@ def _added(first: Any, second: Any) -> Any:
     return list(map(_added, first, second)) if isinstance(first, list) else first + second
 
 
-def count_rows(parts: ScannedParts, screen: Screen, decisions: Decisions) -> Phases[list[str]]:
+def count_rows(
+    parts: ScannedParts, screen: Screen, survey: Callable[[], SourceSurvey], decisions: Decisions
+) -> Phases[list[str]]:
     """Count all rows and clusters, and return the names of the few parts whose totals are left to add."""
     stage, by_kept = parts.stage, Sort(parts.stage, "clusters", 2)
 
     def count(name: str, group: Sequence[ScannedPart]) -> tuple[str, SortedPart | None]:
         totals, copies = Totals(), list[Records]()
-        for own, clusters in read_ahead(stage, lambda part: _count(part, screen, decisions.of(part)), group):
+        sources = survey().sources if screen.corpus.files[0].source else None
+        for own, clusters in read_ahead(
+            stage, lambda part: _count(part, screen, sources, decisions.of(part)), group
+        ):
             totals = _added(totals, own)
             copies.append(Records(clusters))
         return _store(stage, name, totals), by_kept.store(f"{name}-clusters", copies)
@@ -97,7 +103,9 @@ def _total(stage: Stage, names: Sequence[str]) -> Totals:
     return functools.reduce(_added, read_ahead(stage, lambda name: stored_batch(stage, name).data, names), {})
 
 
-def _count(part: ScannedPart, screen: Screen, decisions: Array) -> tuple[Totals, Array]:
+def _count(
+    part: ScannedPart, screen: Screen, sources: SourceRows | None, decisions: Array
+) -> tuple[Totals, Array]:
     """Count a part's rows. Also return each kept row that it has duplicates of, with their number."""
     table, notes, duplicate = part.array("table", ROW), part.notes(), duplicates_in(part, decisions)
     codes, examples = np.where(duplicate, len(screen.reasons), table["code"]), dict[str, list[Any]]()
@@ -119,6 +127,9 @@ def _count(part: ScannedPart, screen: Screen, decisions: Array) -> tuple[Totals,
             [part.start + row, *decisions[row].item()] for row in rows[np.sort(first)[:_PAIRS]].tolist()
         ],
     }
+    if sources:
+        kept_rows = decisions["kept_row"][duplicate]
+        totals["by_source"] = sources.count(part.start, table, codes, len(screen.reasons) + 1, kept_rows)
     return totals, np.column_stack([kept, copies]).astype(np.uint64)
 
 
@@ -170,6 +181,8 @@ def gather_stats(
         "columns_as_json": survey.columns.as_text,
         "columns_renamed": survey.columns.renamed,
     }
+    if "by_source" in totals:
+        stats["sources"] = survey.sources.stats(totals["by_source"], order)
     if screen.index:
         listed, items = screen.index.benchmarks, np.array(totals.get("found", []), np.int64)
         found = np.bincount(screen.index.locate(items)[0], minlength=len(listed)).tolist()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from prep.cleaning.by_source import SourceRows
 from prep.cleaning.contamination.index import CONTAMINATION
 from prep.cleaning.decisions import Decisions, duplicates_in
 from prep.cleaning.scan import ScannedPart, ScannedParts
@@ -22,7 +23,7 @@ from prep.engine.phases import Map, Unit
 from prep.engine.stage import Stage
 from prep.stores.files import without_query
 from prep.text.arrow import as_arrow, string_array
-from prep.text.batch import Fault
+from prep.text.batch import SOURCE_NAME, Fault
 from prep.text.corpus import Corpus
 from prep.text.report import LISTED_BAD_ROWS, RowCounts, RowSpan
 from prep.text.writer import ParquetWriter, write_empty
@@ -38,6 +39,12 @@ class SourceSurvey:
     """For each stretch of consecutive rows of one file: its first row in the source, the file, and its row there."""
     reading: RowCounts
     columns: KeptColumns
+    sources: SourceRows
+
+    @property
+    def removed_schema(self) -> pa.Schema:
+        named = [(name, pa.string()) for name in (SOURCE_NAME, f"kept_{SOURCE_NAME}") if self.sources.names]
+        return pa.schema([*REMOVED, *named])
 
     def origins(self, rows: Array) -> Array:
         """Return the file's index and the row in that file, for each of these rows of the source."""
@@ -75,7 +82,8 @@ def take_survey(parts: ScannedParts, corpus: Corpus, skip_bad: bool, warn: bool 
             row, following = row + rows, (file, first + rows)
     stored = [pa.ipc.read_schema(pa.py_buffer(base64.b64decode(each))) for each in schemas]
     columns = kept_columns(stored, corpus.options.chats)
-    return SourceSurvey(_names(corpus), np.array(stretches, np.int64).reshape(-1, 3), reading, columns)
+    table = np.array(stretches, np.int64).reshape(-1, 3)
+    return SourceSurvey(_names(corpus), table, reading, columns, SourceRows.of(corpus.files, table))
 
 
 def _names(corpus: Corpus) -> list[str]:
@@ -120,7 +128,7 @@ def write_map(
 def written_files(stage: Stage, survey: SourceSurvey) -> list[FileEntry]:
     """List the units' files. A folder without rows gets an empty file, so that its glob still loads."""
     files = []
-    for folder, columns in ("removed", REMOVED), ("kept", survey.columns.schema):
+    for folder, columns in ("removed", survey.removed_schema), ("kept", survey.columns.schema):
         found = [entry for entry in stage.unit_files if entry.path.startswith(f"{folder}/")]
         files += found or [write_empty(stage, f"{folder}/part-00000", columns, documents=folder == "kept")]
     return files
@@ -167,6 +175,11 @@ def _record(
             "similarity": as_arrow(decisions["similarity"]),
         }
         columns |= _spread(details, duplicate)
+    if names := survey.sources.names:
+        columns[SOURCE_NAME] = _named(names, survey.sources.numbers(rows))
+        if screen.method:
+            kept_in = _named(names, survey.sources.numbers(decisions["kept_row"]))
+            columns |= _spread({f"kept_{SOURCE_NAME}": kept_in}, duplicate)
     if screen.index:
         found = table[contaminated := table["code"] == screen.reasons.index((CONTAMINATION, None))]
         benchmarks, items = screen.index.locate(found["item"].astype(np.int64))
@@ -176,8 +189,10 @@ def _record(
             "coverage": as_arrow(found["coverage"]),
         }
         columns |= _spread(details, contaminated)
-    arrays = [columns.get(field.name, pa.nulls(len(rows))).cast(field.type) for field in REMOVED]
-    return pa.Table.from_arrays(arrays, schema=REMOVED)
+    arrays = [
+        columns.get(field.name, pa.nulls(len(rows))).cast(field.type) for field in survey.removed_schema
+    ]
+    return pa.Table.from_arrays(arrays, schema=survey.removed_schema)
 
 
 def _named(names: Sequence[str | None], numbers: Array) -> pa.Array:

@@ -49,7 +49,7 @@ _INHERITED = ("staging", "force", "dry_run", "workers", "vars", "plugins", "layo
 _MERGED = ("vars", "tracking")
 """Those of them in which a step that sets one sub-key still inherits the others."""
 _REFERENCE = re.compile(r"\$\{\s*steps\.([^.}\s]+)")
-_SOURCES = ("input", "inputs", "dataset")
+_SOURCES = ("input", "inputs", "dataset", "sources")
 _RANK = "++layout.rank="
 
 

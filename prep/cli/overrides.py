@@ -25,7 +25,7 @@ _RANGE = re.compile(r"\brange\(([^()]*)\)")
 _UNIT = re.compile(r"(?<=[0-9. ])[A-Za-z]+\Z")
 _OVERRIDE = re.compile(r"(\+{0,2})([A-Za-z_][\w./@-]*)=(.*)", re.DOTALL | re.ASCII)
 _PLAIN = re.compile(r"null|true|false|0|[1-9][0-9]{0,17}")
-_MAPPING = re.compile(r"\{\s*([A-Za-z_]\w*\s*:.*)\}", re.DOTALL)
+_MAPPING = re.compile(r"\{\s*([A-Za-z_][\w-]*\s*:.*)\}", re.DOTALL)
 _QUOTED = re.compile(r"""'(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?""", re.DOTALL)
 _HYDRA_TEXT = re.compile(r"hydra\.(run\.dir|sweep\.(sub)?dir|output_subdir|job\.name|job\.env_set\.\w+)")
 _NESTING = 16
@@ -92,6 +92,8 @@ def _job_override(name: str, value: str, presets: Presets, sweep: bool, task: st
     if name.startswith("steps.") and name.count(".") > 2:
         _, step, key = name.split(".", 2)
         return f"++steps.{step}.{key.replace('.', STEP_DOT)}={text}"
+    if re.fullmatch(r"sources\.[\w-]+", name) and value != "null" and not _MAPPING.fullmatch(value):
+        return f"++{name}.path={text}"  # or the source's next key would replace the path
     if name == "task":
         for each in () if call else set(values) - set(presets.options(name)):
             if each in presets.options("experiment") and each not in task_names():

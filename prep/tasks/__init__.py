@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 NAMES = (
     "clean",
+    "stats",
+    "train_tokenizer",
     "tokenize",
     "mix",
     "shard",

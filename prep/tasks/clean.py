@@ -11,7 +11,7 @@ from prep.cleaning.contamination.against import Benchmarks, parse_against, resol
 from prep.cleaning.filters import FILTERS, code_inputs, filter_name, with_filter_keys
 from prep.core.errors import SettingsError
 from prep.core.progress import Progress
-from prep.core.settings import Role, group, key, list_of, number, one_of, text
+from prep.core.settings import Role, key, list_of, number, one_of, text
 from prep.engine.claim import pinned_commits
 from prep.engine.job import Job, Target
 from prep.engine.phases import Outcome, Phase, Plan
@@ -20,7 +20,8 @@ from prep.inspection.format import Inspection
 from prep.inspection.rows import FILTERED_TEXT
 from prep.migrations.cleaning import CORRECTIONS
 from prep.tasks.task import Task
-from prep.text.dataset import Dataset, DatasetFiles
+from prep.text.dataset import DatasetFiles
+from prep.text.named_sources import DatasetOrSources
 from prep.text.report import refuse_skipped_rows
 
 if TYPE_CHECKING:
@@ -45,8 +46,7 @@ def _similarity(value: Any) -> float:
 
 @dataclass(frozen=True)
 @with_filter_keys
-class CleanSettings:
-    dataset: Dataset = group(Dataset)
+class CleanSettings(DatasetOrSources):
     filters: tuple[str, ...] = key(
         (), _filters, f"Filters to apply, in order: {', '.join(FILTERS)} or package.module:function."
     )
@@ -69,7 +69,7 @@ def plan(settings: CleanSettings, job: Job) -> Plan:
     for warning in _without_effect(settings):
         log.warning("%s", warning)
     pins = pinned_commits(job.out)
-    source = settings.dataset.resolve(job, pins)
+    source = settings.find_files(job, pins)
     benchmarks = resolve_benchmarks(settings.against, settings.against_columns, job, pins)
     code = [entry for name in settings.filters if name not in FILTERS for entry in code_inputs(name)]
     inputs = [*source.inputs, *benchmarks.inputs, *dict.fromkeys(code)]
@@ -96,7 +96,7 @@ def plan(settings: CleanSettings, job: Job) -> Plan:
         return cleaner(stages[0]).phase(number)
 
     phases = [functools.partial(phase, number) for number in range(_PHASES)]
-    return Plan([target], finish, phases=phases, describe=describe, libraries=("pyarrow",))
+    return Plan([target], finish, phases=phases, describe=describe, libraries=("pyarrow", *source.libraries))
 
 
 def _screen(settings: CleanSettings, source: DatasetFiles, benchmarks: Benchmarks) -> "Screen":
@@ -107,7 +107,7 @@ def _screen(settings: CleanSettings, source: DatasetFiles, benchmarks: Benchmark
     from prep.cleaning.screen import Screen
     from prep.text.corpus import Corpus
 
-    options = settings.dataset.options()
+    options = settings.read_options()
     options = replace(options, chats=holds_chats(source.files, options), all_columns=True)
     steps = []
     with Progress("Loading", len(settings.filters), "filters") as progress:  # a first run compiles them
@@ -145,7 +145,7 @@ TASK = Task(
     about="Filter a corpus, and remove duplicates and benchmark items.",
     example="dataset.path=my/corpus filters=gopher_quality,gopher_repetition dedup=near out=data/clean",
     settings=CleanSettings,
-    label=lambda settings: settings.dataset.label(),
+    label=lambda settings: settings.source_label(),
     plan=plan,
     figures=report.figures,
     sections=report.sections,

@@ -41,7 +41,7 @@ def test_plain_text_goes_into_the_text_column_of_the_other_files(row, column):
     write("a.txt", "a")
     write_jsonl("in/b.jsonl", [row])
     clean(dedup="exact", dataset={"column": column})
-    assert table("out/kept").column_names == list(row)
+    assert table("out/kept").column_names == [*row, "path"]
     assert table("out/kept").flatten().column(0).to_pylist() == ["a", "b c"]
     assert tokenize("out", "tokens", val_tokens=0).stats["train"]["documents"] == 2
 

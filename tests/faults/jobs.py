@@ -11,6 +11,7 @@ from prep.cli.jobs import jobs_of
 from prep.cli.overrides import rewrite
 from prep.cli.presets import Presets
 from prep.cli.run import run_job
+from tests.crawls_made import crawl
 from tests.gguf_made import write_gguf
 from tests.safetensors_made import write
 
@@ -176,7 +177,19 @@ def texts_with_copies(folder, seed):
     )
 
 
+def pages(folder, seed):
+    rng = random.Random(seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "crawl.warc.gz").write_bytes(crawl(_text(rng) for _ in range(SIZES["chats"])))
+
+
 JOBS = {
+    "stats": Job(
+        "sources.web={}/crawl.warc.gz sources.own={}/texts tokenizer.name={}/tokenizer by=date",
+        "texts/b.jsonl",
+        [pages, texts, tokenizer],
+    ),
+    "train_tokenizer": Job("dataset.path={}/texts vocab_size=290 sample_bytes=2k", "texts/b.jsonl", [texts]),
     "clean": Job(
         "dataset.path={}/texts dedup=near threshold=0.85 against={}/benchmark.jsonl",
         "texts/b.jsonl",
@@ -224,6 +237,16 @@ FAULT_JOBS = JOBS | {
     f"mix:{name}": replace(JOBS["mix"], keys=f"{JOBS['mix'].keys} {keys}")
     for name, keys in [("dedup", "dedup=true"), ("sample", "sample=random")]
 }
+FAULT_JOBS["clean:sources"] = Job(
+    "sources.web={}/crawl.warc.gz sources.own={}/texts dedup=exact",
+    "crawl.warc.gz",
+    [pages, texts_with_copies],
+)
+FAULT_JOBS["sft:sources"] = Job(
+    "sources.a={}/chats.jsonl sources.a.weight=1 sources.b={}/texts/a.jsonl sources.b.weight=2 model={}/tokenizer",
+    "chats.jsonl",
+    [chats, texts, tokenizer],
+)
 FAULT_JOBS["tokenize:val"] = Job(
     "dataset.path={}/texts val_dataset.path={}/benchmark.jsonl tokenizer.name={}/tokenizer",
     "benchmark.jsonl",
@@ -253,12 +276,12 @@ def shrink_units():
     from prep.chat import rendering, splits
     from prep.cleaning import scan
     from prep.engine import feed, stream
-    from prep.text import corpus
+    from prep.text import corpus, scanning
     from prep.text.readers import framing
     from prep.tokens.mixing import reading
 
     stream.CHECKPOINT_SECONDS = feed.PART_SECONDS = corpus.SMALL_FILE = 0
-    rendering.PART_SECONDS = 0
+    rendering.PART_SECONDS = scanning.PART_SECONDS = 0
     framing.BATCH_BYTES = 1000
     reading.UNIT_TOKENS = 600
     scan.UNIT_BYTES, scan.PART_ROWS = 1500, 1

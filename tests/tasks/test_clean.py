@@ -359,7 +359,7 @@ def test_a_long_text_file_is_one_document_up_to_a_limit(monkeypatch):
     Path("a.txt").write_text("word " * 100)
     clean("a.txt", dedup="near")
     assert (
-        kept() == [{"text": "word " * 100}]
+        kept() == [{"text": "word " * 100, "path": "a.txt"}]
         and Manifest.read(Path("out/clean.prep.json")).stats["removed"] == 0
     )
     monkeypatch.setattr(screen, "MAX_DOCUMENT_BYTES", 200)

@@ -67,7 +67,10 @@ def test_plain_text_keeps_its_path_below_the_folder_that_was_named(monkeypatch):
     Path("notes/2024").mkdir(parents=True)
     Path("notes/2024/a.md").write_text("A text that is long.")
     Path("notes/2024/b.html").write_text("<p>A page.")
-    expected = [{"text": "A text that is long.", "path": "2024/a.md"}, {"text": "A page.", "path": "2024/b.html"}]
+    expected = [
+        {"text": "A text that is long.", "path": "2024/a.md"},
+        {"text": "A page.", "path": "2024/b.html"},
+    ]
     assert clean(dataset="./notes") == expected
     assert clean("named", sources={"n": "./notes"}) == [row | {"source_name": "n"} for row in expected]
 
@@ -79,5 +82,5 @@ def test_chats_of_several_layouts_are_cleaned_together_and_not_with_text():
     assert len(clean("cleaned", sources=sources, dedup="exact")) == 6
     sft(path="./cleaned")
     assert json.loads(Path("out/sft.prep.json").read_text())["stats"]["samples"] == 6
-    with pytest.raises(PrepError, match=r"sources\.long_chats holds chats, and sources\.web does not"):
+    with pytest.raises(PrepError, match=r"_pairs holds chats, and sources\.web does not"):
         clean("mixed", sources=sources | {"web": write_jsonl("web.jsonl", ["A text."])})

@@ -107,10 +107,10 @@ def test_csv_cells_stay_strings(name, separator, bad):
 @pytest.mark.parametrize(
     "document, rows", [("file", ["a\nb\n\nc"]), ("line", [*"abc"]), ("paragraph", ["a\nb", "c"])]
 )
-def test_plain_text_has_one_column(document, rows):
+def test_plain_text_has_its_path_beside_it(document, rows):
     Path("a.txt").write_text("a\nb\n\nc")
     [batch] = batches("a.txt", document=document)
-    assert batch.columns.to_pydict() == {"text": rows}
+    assert batch.columns.to_pydict() == {"text": rows, "path": ["a.txt"] * len(rows)}
 
 
 def test_ids_count_the_rows_of_each_file_across_batches(monkeypatch):

@@ -125,7 +125,7 @@ def test_a_text_whose_key_has_another_case_and_a_long_text_are_written(monkeypat
     monkeypatch.setattr(plain, "LONG_TEXT", 10)
     Path("a.txt").write_text(ROWS[0])
     sift("a.txt", "long")
-    assert kept_tables("long")[0].to_pydict() == {"text": [ROWS[0]]}
+    assert kept_tables("long")[0].to_pydict() == {"text": [ROWS[0]], "path": ["a.txt"]}
 
 
 @pytest.mark.filterwarnings("error")
