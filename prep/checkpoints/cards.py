@@ -21,7 +21,7 @@ from prep.core.quantities import show_size
 from prep.core.sections import Figures
 from prep.core.settings import is_hub_id
 from prep.engine.locks import folder_lock
-from prep.engine.manifest import Manifest, digest
+from prep.engine.manifest import WORK, Manifest, digest
 from prep.engine.output import OutputFolder
 
 log = logging.getLogger(__name__)
@@ -136,7 +136,10 @@ def write_card(
             return
     with folder_lock(output.folder), output.writing():
         stamped = f"{text}<!-- prep: weights {weights}, text {digest(text)[:12]} -->\n"
-        output.write(card["path"], stamped.encode())
+        # Through the work folder, where a rerun clears what a killed job has left.
+        output.write(staged := f"{WORK}/{manifest.name}/{CARD}", stamped.encode())
+        output.move(staged, card["path"])
+        output.store.remove_empty_folders(posixpath.dirname(staged))
 
 
 def _text(manifest: Manifest, figures: Figures, evaluation: Mapping[str, Any] | None) -> str:

@@ -163,7 +163,10 @@ def _make(task: Task[Any], request: Request, recorder: "Recorder | None") -> Res
         begin()
     produced = _produce(task, request, begin)
     for manifest in produced.manifests if produced.complete else ():
-        write_card_of(request, manifest)
+        with contextlib.suppress(
+            *([] if produced.built else [PermissionError])
+        ):  # reuse needs no write access
+            write_card_of(request, manifest)
     seconds = time.monotonic() - started
     text = _summary(task, request.job, produced, seconds)
     for warning in dict.fromkeys(_warnings(task, produced)):

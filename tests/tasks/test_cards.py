@@ -82,3 +82,10 @@ def test_an_edited_card_is_kept_and_any_other_follows_the_weights(capsys):
     source("base", seed=2)
     run("convert", input="base", variants="bf16", save_as="model", out="out", force=True)
     assert path.read_text() == edited and "has been edited" in capsys.readouterr().err
+
+
+def test_a_folder_in_an_object_store_gets_its_card(s3, bucket):
+    source("base")
+    run("convert", input="base", variants="bf16", save_as="model", out=f"s3://{bucket}/o")
+    assert ModelCard(s3.cat(f"{bucket}/o/bf16/README.md").decode()).data.license == "apache-2.0"
+    assert not [name for name in s3.find(bucket) if "/.prep/" in name]

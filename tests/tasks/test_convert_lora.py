@@ -334,7 +334,12 @@ def test_a_resized_vocabulary_reaches_the_config_and_brings_its_tokenizer():
     Path("lora/tokenizer.json").write_text('{"new": 2}')
     torch.testing.assert_close(merged(), {f"{EMBED}.weight": grown}, rtol=0, atol=0)
     assert (config()["vocab_size"], config()["tie_word_embeddings"]) == (13, True)
-    assert sorted(os.listdir("out/bf16")) == ["config.json", "model.safetensors", "tokenizer.json"]
+    assert sorted(os.listdir("out/bf16")) == [
+        "README.md",
+        "config.json",
+        "model.safetensors",
+        "tokenizer.json",
+    ]
     assert Path("out/bf16/tokenizer.json").read_text() == '{"new": 2}'
 
 
@@ -342,7 +347,7 @@ def test_an_adapter_in_the_models_folder_is_not_copied_to_be_applied_again():
     base = base_of({Q: (6, 6)}, CAUSAL)
     peft(pair := factors(Q, 6, 6), "base")
     assert_close(merged(lora="base")[f"{Q}.weight"], base[f"{Q}.weight"] + 3 * product(pair))
-    assert sorted(os.listdir("out/bf16")) == ["config.json", "model.safetensors"]
+    assert sorted(os.listdir("out/bf16")) == ["README.md", "config.json", "model.safetensors"]
 
 
 def test_the_summary_says_what_was_merged_and_a_changed_adapter_is_another_request():
