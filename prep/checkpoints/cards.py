@@ -115,9 +115,9 @@ def write_card(
     manifest: Manifest,
     figures: Figures,
     output: OutputFolder,
-    evaluation: Mapping[str, Any] | None = None,
+    evaluation: tuple[Manifest, int] | None = None,
 ) -> None:
-    """Write an artifact's card, if it has one. `evaluation` is this model's entry in evaluation.json."""
+    """Write an artifact's card, if it has one. `evaluation` is that of `evaluate`, and this model's place in it."""
     if not (card := manifest.stats.get("card")):
         return
     weights, text = (
@@ -142,7 +142,7 @@ def write_card(
         output.store.remove_empty_folders(posixpath.dirname(staged))
 
 
-def _text(manifest: Manifest, figures: Figures, evaluation: Mapping[str, Any] | None) -> str:
+def _text(manifest: Manifest, figures: Figures, evaluation: tuple[Manifest, int] | None) -> str:
     card, variant = manifest.stats["card"], manifest.stats.get("variant")
     bases = _texts(card["metadata"].get("base_model"), re.compile(".+"))
     title = f"{bases[0].partition('/')[2] if len(bases) == 1 else 'Model'}, {variant or 'merged'}"
@@ -153,7 +153,7 @@ def _text(manifest: Manifest, figures: Figures, evaluation: Mapping[str, Any] | 
         "\n".join(f"- {line}" for line in _made(manifest, figures, bases)),
         "## How to load it",
         *_loading(manifest, figures),
-        *(_evaluated(evaluation) if evaluation else ()),
+        *(_evaluated(*evaluation) if evaluation else ()),
         "## Licence",
         _licence(card["licences"]),
     ]
@@ -198,13 +198,24 @@ def _loading(manifest: Manifest, figures: Figures) -> Iterator[str]:
         yield "```sh\nvllm serve .\n```"
 
 
-def _evaluated(entry: Mapping[str, Any]) -> Iterator[str]:
-    cells = {"size": show_size(entry["bytes"]), "perplexity": f"{entry['perplexity']:.2f}"}
-    if entry.get("kl") is not None:
-        cells |= {"KL divergence": f"{entry['kl']:.4f}", "same top token": f"{entry['same_top_token']:.1%}"}
+def _evaluated(made: Manifest, place: int) -> Iterator[str]:
+    stats, entry = made.stats, made.stats["inputs"][place]
+    cells = {
+        "size": show_size(entry["bytes"]),
+        "perplexity": f"{entry['perplexity']:.2f}",
+        "KL divergence": f"{entry['kl']:.4f}",
+        "same top token": f"{entry['same_top_token']:.1%}",
+    }
+    datasets = [each for each in made.settings["dataset"]["path"] if is_hub_id(each)]
+    reference = made.settings["reference"]
     yield "## Evaluation"
     yield "\n".join(f"| {' | '.join(row)} |" for row in (cells, ["---"] * len(cells), cells.values()))
-    yield "Means over all predicted tokens. The KL divergence, in nats, is from the reference model to this one."
+    yield (
+        f"Means over {stats['tokens']:,} tokens in {stats['samples']:,} samples of "
+        f"{', '.join(datasets) or 'local data'}. The KL divergence is in nats, from "
+        f"{reference if is_hub_id(reference) else 'the reference model'}, "
+        f"whose perplexity is {stats['reference_perplexity']:.2f}."
+    )
 
 
 def _licence(licences: Sequence[str]) -> str:

@@ -95,7 +95,8 @@ def _nanogpt_config(source: Checkpoint, base: Config) -> Config:
     own = {name.replace("block_size", "n_positions"): given[name] for name in sizes}
     dropout = given["dropout"] if type(given.get("dropout")) in (int, float) else 0
     own |= dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], float(dropout))
-    return {"model_type": "gpt2", "bos_token_id": None, "eos_token_id": None, **base, **own, **fixed}
+    end = 50256 if given["vocab_size"] in (50257, 50304) else None  # GPT-2's tokenizer files do not name it
+    return {"model_type": "gpt2", "bos_token_id": end, "eos_token_id": end, **base, **own, **fixed}
 
 
 _META_KEYS = {
@@ -244,7 +245,8 @@ def _with_zero_biases(checkpoint: Checkpoint) -> Checkpoint:
 def _with_own_config(model: Model, config: Config) -> Model:
     """Make a folder of a bare checkpoint. Meta's tokenizer.model stays behind, since transformers would misread it."""
     checkpoint = model.only
-    found = find_companions(checkpoint.folder, checkpoint.files)
+    is_own = checkpoint.whole_folder or "params.json" in checkpoint.folder.names
+    found = find_companions(checkpoint.folder, checkpoint.files) if is_own else Companions()
     blob = rewritten(found.files.get("params.json") or next(iter(checkpoint.files.values())), config)
     files = {path: each for path, each in found.files.items() if LICENCE.fullmatch(path)} | {
         "config.json": blob

@@ -188,7 +188,9 @@ def _make(task: Task[Any], request: Request, recorder: "Recorder | None") -> Res
     )
 
 
-def write_card_of(request: Request, manifest: Manifest, evaluation: dict[str, Any] | None = None) -> None:
+def write_card_of(
+    request: Request, manifest: Manifest, evaluation: tuple[Manifest, int] | None = None
+) -> None:
     """Write the model card of one of a request's artifacts, if that is a model folder."""
     if "card" in manifest.stats and isinstance(request.task, Task):
         from prep.checkpoints.cards import write_card

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import shutil
 import time
 from collections import Counter, defaultdict
@@ -127,8 +126,8 @@ class Sweep:
                 if result.state != "waiting":
                     recorder.begin(result.started)
                 self._where = recorder.finish(result) or self._where
-        if result.done and step.name and step.request.task.name == "evaluate":
-            _add_to_cards(job, step)
+        if result.manifest_paths and step.name and step.request.task.name == "evaluate":
+            _add_to_cards(job, step, result)
         if len(job.results) == len(job.steps) and not any(each.failed for each in job.results):
             job.save_config(finished=True)
         if self._quiet:
@@ -178,18 +177,18 @@ def _blocked(job: SweepJob, step: JobStep) -> Result | None:
     return Result("waiting") if any(result.state == "waiting" for result in before.values()) else None
 
 
-def _add_to_cards(job: SweepJob, step: JobStep) -> None:
+def _add_to_cards(job: SweepJob, step: JobStep, result: Result) -> None:
     """Put each model's entry of an evaluation on its card, if an earlier step of the pipeline made that model."""
     try:
-        entries = json.loads(step.request.job.output.store.read("evaluation.json"))
-        by_folder = dict(
-            zip((Path(redact(each)) for each in step.request.settings.input), entries, strict=True)
+        [evaluation], scored = (
+            result.manifests(),
+            [Path(redact(each)) for each in step.request.settings.input],
         )
         for maker, made in zip(job.steps, job.results, strict=False):
             for manifest in (each for each in made.manifests() if "card" in each.stats):
                 folder = Path(maker.request.job.location, manifest.stats["card"]["path"]).parent
-                if folder in by_folder:
-                    write_card_of(maker.request, manifest, by_folder[folder])
+                if folder in scored:
+                    write_card_of(maker.request, manifest, (evaluation, scored.index(folder)))
     except (PrepError, OSError) as error:
         console.complain(f"The model cards lack the evaluation: {error}\nRun the pipeline again to add it.")
 

@@ -1,5 +1,6 @@
 """Model cards, as huggingface_hub reads them."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -10,6 +11,7 @@ from huggingface_hub import ModelCard
 from prep.cli.main import main
 from tests import models_made
 from tests.safetensors_made import run
+from tests.stores.conftest import bucket, s3  # noqa: F401
 
 HEAD = "license: apache-2.0\nbase_model: org/small\nlanguage: [en, no]\npipeline_tag: text-generation"
 
@@ -84,8 +86,34 @@ def test_an_edited_card_is_kept_and_any_other_follows_the_weights(capsys):
     assert path.read_text() == edited and "has been edited" in capsys.readouterr().err
 
 
-def test_a_folder_in_an_object_store_gets_its_card(s3, bucket):
+@pytest.mark.peer
+def test_a_folder_in_an_object_store_gets_its_card(s3, bucket):  # noqa: F811
     source("base")
     run("convert", input="base", variants="bf16", save_as="model", out=f"s3://{bucket}/o")
-    assert ModelCard(s3.cat(f"{bucket}/o/bf16/README.md").decode()).data.license == "apache-2.0"
-    assert not [name for name in s3.find(bucket) if "/.prep/" in name]
+    assert (
+        ModelCard(s3.get_object(Bucket=bucket, Key="o/bf16/README.md")["Body"].read().decode()).data.license
+        == "apache-2.0"
+    )
+    assert not s3.list_objects_v2(Bucket=bucket, Prefix="o/.prep/")["KeyCount"]
+
+
+def test_a_pipelines_evaluation_reaches_the_card_of_each_model_that_it_made():
+    source("base")
+    models_made.tokenizer("base")
+    Path("text.jsonl").write_text('{"text": "w2 w3 w4 w5 w6 w7 w8 w9"}\n' * 4)
+    Path("steps.yaml").write_text("""
+    made: {task: convert, input: base, variants: [bf16, fp8_dynamic]}
+    judged:
+      task: evaluate
+      input: ["${steps.made.out}/fp8_dynamic", "${steps.made.out}/bf16", base]
+      reference: base
+      dataset: text.jsonl
+    """)
+    theirs = Path("base/README.md").read_text()
+    for _ in range(2):
+        assert main(["task=pipeline", "steps=steps.yaml", "out=o", "tracking=none"]) == 0
+        entries = json.loads(Path("o/judged/evaluation.json").read_text())
+        for variant, entry in zip(["fp8_dynamic", "bf16"], entries, strict=False):
+            text = ModelCard.load(f"o/made/{variant}/README.md").text
+            assert f"| {entry['perplexity']:.2f} | {entry['kl']:.4f} |" in text
+    assert Path("base/README.md").read_text() == theirs and main(["task=verify", "input=o/made"]) == 0

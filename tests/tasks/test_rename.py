@@ -28,12 +28,12 @@ def convert(input, rename, **keys):
 
 
 @torch.no_grad()
-def assert_logits(expected, ids=IDS):
+def assert_logits(expected, ids=IDS, tolerance=1e-4):
     found, info = transformers.AutoModelForCausalLM.from_pretrained(
         "out/bf16", dtype=torch.float32, output_loading_info=True
     )
     assert not info["missing_keys"] and not info["unexpected_keys"], info
-    torch.testing.assert_close(found(ids).logits, expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(found(ids).logits, expected, rtol=0, atol=tolerance)
 
 
 def noise(*shape):
@@ -272,7 +272,9 @@ class CausalAttention(torch.nn.Module):
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize(("family", "flavor"), [("llama3", "debugmodel"), ("qwen3", "debugmodel")])
+@pytest.mark.parametrize(
+    ("family", "flavor"), [("llama3", "debugmodel"), ("qwen3", "debugmodel"), ("qwen3", "debugmodel_moe")]
+)
 def test_the_logits_are_those_of_torchtitans_model(family, flavor):
     flavors = importlib.import_module(f"torchtitan.models.{family}.flavors")
     config = flavors.build_model_config(flavor, parallelism=flavors.ParallelismConfig(), seq_len=64)
@@ -287,7 +289,6 @@ def test_the_logits_are_those_of_torchtitans_model(family, flavor):
     sizes = {
         "vocab_size": config.vocab_size,
         "hidden_size": config.dim,
-        "intermediate_size": config.layers[0].feed_forward.w2.in_features,
         "num_hidden_layers": 2,
         "num_attention_heads": attention.n_heads,
         "num_key_value_heads": attention.n_kv_heads,
@@ -300,24 +301,15 @@ def test_the_logits_are_those_of_torchtitans_model(family, flavor):
     if family == "llama3":
         rope |= {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
         rope["original_max_position_embeddings"] = 8192
-    kind = "llama" if family == "llama3" else family
+    kind, block = "llama" if family == "llama3" else family, model.layers["0"].feed_forward
+    if flavor.endswith("moe"):
+        kind, (experts, _, inner) = "qwen3_moe", block.routed_experts.w2.weight.shape
+        sizes |= {"num_experts": experts, "moe_intermediate_size": inner, "norm_topk_prob": True}
+        sizes["num_experts_per_tok"] = block.router.top_k
+    else:
+        sizes["intermediate_size"] = block.w2.in_features
     transformers.AutoConfig.for_model(kind, **sizes, rope_parameters=rope).save_pretrained("base")
     convert("step-1", "torchtitan", base_model="base")
     ids = IDS.repeat(1, 10)
-    assert_logits(model(ids[0], torch.arange(40)).detach()[None], ids)
-
-
-@pytest.mark.peer
-def test_experts_get_the_names_and_values_of_torchtitans_own_export():
-    flavors = importlib.import_module("torchtitan.models.qwen3.flavors")
-    adapters = importlib.import_module("torchtitan.models.qwen3.state_dict_adapter")
-    config = flavors.build_model_config("debugmodel_moe", parallelism=flavors.ParallelismConfig(), seq_len=64)
-    config.layers = config.layers[:1]
-    state = randomised(config.build()).state_dict()
-    dcp.save(state, checkpoint_id="step-1", no_dist=True)
-    attention = config.layers[0].attention
-    heads = {"num_attention_heads": attention.n_heads, "num_key_value_heads": attention.n_kv_heads}
-    transformers.Qwen3MoeConfig(**heads, head_dim=attention.head_dim).save_pretrained("base")
-    convert("step-1", "torchtitan", base_model="base", check_fit=False)
-    expected = adapters.Qwen3StateDictAdapter(config, None).to_hf(state)
-    torch.testing.assert_close(load_file("out/bf16/model.safetensors"), expected, check_dtype=False)
+    expected = model(ids[0], torch.arange(40), aux_loss_denominators=torch.ones(1)).detach()[None]
+    assert_logits(expected, ids, 0.05 if flavor.endswith("moe") else 1e-4)  # its experts compute in bf16
