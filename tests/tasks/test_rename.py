@@ -28,12 +28,12 @@ def convert(input, rename, **keys):
 
 
 @torch.no_grad()
-def assert_logits(expected, ids=IDS, tolerance=1e-4):
+def assert_logits(expected, ids=IDS, tolerance=2e-5):
     found, info = transformers.AutoModelForCausalLM.from_pretrained(
         "out/bf16", dtype=torch.float32, output_loading_info=True
     )
     assert not info["missing_keys"] and not info["unexpected_keys"], info
-    torch.testing.assert_close(found(ids).logits, expected, rtol=0, atol=tolerance)
+    assert (found(ids).logits - expected).norm() / expected.norm() < tolerance
 
 
 def noise(*shape):
@@ -312,4 +312,4 @@ def test_the_logits_are_those_of_torchtitans_model(family, flavor):
     convert("step-1", "torchtitan", base_model="base")
     ids = IDS.repeat(1, 10)
     expected = model(ids[0], torch.arange(40), aux_loss_denominators=torch.ones(1)).detach()[None]
-    assert_logits(expected, ids, 0.05 if flavor.endswith("moe") else 1e-4)  # its experts compute in bf16
+    assert_logits(expected, ids, 0.02 if flavor.endswith("moe") else 2e-5)  # its experts compute in bf16
