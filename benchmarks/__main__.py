@@ -23,6 +23,7 @@ NAMES = [
     "convert",
     "servable",
     "average_diff",
+    "merges",
     "gguf",
     "lora",
     "sft",
