@@ -1,33 +1,34 @@
-"""Makes a Step of each filter: compares a built-in one's figures with its keys, or calls the user's function."""
+"""Makes a Step of each filter and edit: compares a built-in one's figures with its keys, or calls a function."""
 
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from prep.cleaning.filters import EMPTY, OFF, Filter, load_filter
+from prep.cleaning.filters import EMPTY, OFF, Filter
+from prep.cleaning.functions import UserFunction
+from prep.cleaning.languages import limits_by_language
 from prep.cleaning.steps import DocumentBatch, Step, Verdict
 from prep.core.arrays import Array
-from prep.core.errors import SettingsError, one_line
-from prep.core.user_code import describe_error
-from prep.text.arrow import string_array
+from prep.text.arrow import is_valid, string_array
 from prep.text.batch import Batch
 
 
 def filter_step(name: str, keys: Filter) -> Step:
     """Make the Step of a built-in filter. A document is removed by the first rule that it breaks."""
     trial = keys.measure(DocumentBatch(Batch(string_array([""]), 0)))  # tells the rules, and whether it edits
-    limits = {rule: rule == EMPTY or getattr(keys, rule) for rule in trial.figures}
-    limits = {rule: limit for rule, limit in limits.items() if limit is not False and limit != OFF}
+    limits = {}
+    for rule in trial.figures:
+        if (limit := rule == EMPTY or getattr(keys, rule)) is not False and limit != OFF:
+            is_default = limit == getattr(type(keys), rule, None)
+            limits[rule] = limits_by_language(f"{name}.{rule}", 0 if limit is True else limit, is_default)
 
     def judge(documents: DocumentBatch) -> Verdict:
         figures, texts = keys.measure(documents)
-        first = np.zeros(len(documents.rows), np.uint16)
+        first, languages = np.zeros(len(documents.rows), np.uint16), documents.languages
         for number, (rule, limit) in reversed(list(enumerate(limits.items(), 1))):
-            highest = limit if rule.startswith("max_") else 0
-            first[figures[rule] < limit if rule.startswith("min_") else figures[rule] > highest] = number
+            breaks = np.less if rule.startswith("min_") else np.greater
+            first[breaks(figures[rule], limit[languages])] = number
         return Verdict(first, texts)
 
     return Step(name, list(limits), judge, edits=trial.texts is not None)
@@ -35,25 +36,47 @@ def filter_step(name: str, keys: Filter) -> Step:
 
 def function_step(reference: str) -> Step:
     """Make the Step of a user's function, which takes a RecordBatch and returns True for each row to keep."""
-    function = load_filter(reference)
+    keep = UserFunction(reference).caller(_booleans, "one boolean per row, True to keep it")
+    return Step(reference, ["rejected"], lambda documents: Verdict(~keep(documents.columns)))
+
+
+def edit_step(function: UserFunction) -> Step:
+    """Make the Step of a user's function, which takes a RecordBatch and returns each row's new text."""
+    edit = function.caller(_texts, "one string per row")
 
     def judge(documents: DocumentBatch) -> Verdict:
-        batch = documents.columns
-        try:
-            answer = function(batch)
-        except (Exception, SystemExit) as error:
-            raise SettingsError(f"The filter {reference} failed: {describe_error(error)}") from error
-        try:
-            if len(keep := _booleans(answer)) != len(batch):
-                raise ValueError(f"{len(keep):,} values for {len(batch):,} rows")
-        except ValueError as error:
-            raise SettingsError(
-                f"The filter {reference} returned {one_line(error)}.\n"
-                f"It must return one boolean per row, True to keep it.{_definition(function)}"
-            ) from None
-        return Verdict(~keep)
+        return Verdict(np.zeros(len(documents.rows), bool), edit(documents.columns))
 
-    return Step(reference, ["rejected"], judge)
+    return Step("edit", [], judge, edits=True)
+
+
+def as_column(answer: Any) -> pa.Array:
+    """Convert a function's answer to an Arrow array, or raise ValueError with what it is instead."""
+    if isinstance(answer, pa.ChunkedArray):
+        answer = answer.combine_chunks()
+    if not isinstance(answer, pa.Array):
+        _require_sequence(answer)
+        try:
+            answer = pa.array(answer)
+        except (pa.ArrowException, OverflowError, TypeError) as error:
+            raise ValueError(f"values that make no column ({error})") from None
+    if not is_valid(answer):
+        raise ValueError("text that is not UTF-8")
+    return answer.combine_chunks() if isinstance(answer, pa.ChunkedArray) else answer
+
+
+def _texts(answer: Any) -> pa.LargeStringArray:
+    if (texts := as_column(answer)).null_count:
+        raise ValueError("nulls")
+    if texts.type not in (pa.string(), pa.large_string(), pa.string_view()):
+        raise ValueError(f"values of type {texts.type}")
+    return texts.cast(pa.large_string())
+
+
+def _require_sequence(answer: Any) -> None:
+    is_array = hasattr(answer, "__array__") and not isinstance(answer, pa.RecordBatch | pa.Table)
+    if not (is_array or isinstance(answer, list | tuple)):
+        raise ValueError("None" if answer is None else f"an object of type {type(answer).__name__}")
 
 
 def _booleans(answer: Any) -> Array:
@@ -84,8 +107,3 @@ def _booleans(answer: Any) -> Array:
     if array.dtype != bool:
         raise ValueError(f"values of type {array.dtype}")
     return array
-
-
-def _definition(function: Callable[..., Any]) -> str:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return f"\nIt is defined in {code.co_filename}, line {code.co_firstlineno}." if code else ""

@@ -4,23 +4,14 @@ A built-in filter is a dataclass of keys with a method `measure`, listed in `FIL
 and its lines in the report all follow from that. A rule has the name of its key, and the value `off` turns it off.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, Protocol, TypeVar, cast
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, Protocol, TypeVar
 
+from prep.cleaning.functions import is_reference, reference
 from prep.core.errors import SettingsError, nearest
 from prep.core.quantities import parse_count
 from prep.core.settings import Parser, flag, group, key, number, text
-from prep.core.user_code import (
-    REFERENCE,
-    Source,
-    describe_error,
-    import_attribute,
-    own_sources,
-    search_working_folder,
-    use_current_sources,
-)
-from prep.stores.files import Input
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -59,7 +50,7 @@ def _or_off(parse: Parser) -> Parser:
     return parse_limit
 
 
-def _fraction(value: Any) -> float:
+def fraction(value: Any) -> float:
     if (result := number(value)) > 1:
         raise SettingsError("expected a share between 0 and 1")
     return result
@@ -69,7 +60,7 @@ def _count(value: Any) -> int:
     return min(parse_count(value), 1 << 62)  # kernels take 64-bit integers
 
 
-COUNT, SHARE, RATIO = _or_off(_count), _or_off(_fraction), _or_off(number)
+COUNT, SHARE, RATIO = _or_off(_count), _or_off(fraction), _or_off(number)
 
 
 def whole(limit: Limit, when_off: int = 0) -> int:
@@ -93,15 +84,21 @@ class GopherQuality:
     max_bullet_lines: Limit = key(0.9, SHARE, "Highest share of lines that start with a bullet or a hyphen.")
     max_ellipsis_lines: Limit = key(0.3, SHARE, "Highest share of lines that end with an ellipsis.")
     min_alphabetic_words: Limit = key(0.8, SHARE, "Lowest share of words and punctuation that hold a letter.")
-    min_stop_words: Limit = key(2, COUNT, "How many of the, be, to, of, and, that, have and with must occur.")
+    min_stop_words: Limit = key(
+        2, COUNT, "How many of the language's stop words, such as the and of, must occur."
+    )
 
     def measure(self, documents: "DocumentBatch") -> Measured:
         from prep.cleaning.counting.counts import count_quality
+        from prep.cleaning.counting.stop_words import count_stop_words
+        from prep.cleaning.languages import UNSPACED
 
-        found = count_quality(documents.tagged, whole(self.min_stop_words))
+        found, languages = count_quality(documents.tagged), documents.languages
+        # Without spaces, a text has at most as many words as characters.
+        most_words = found.words + (languages == UNSPACED) * (found.word_chars - found.words)
         return Measured(
             {
-                "min_words": found.words,
+                "min_words": most_words,
                 "max_words": found.words,
                 "min_mean_word_length": _per(found.word_chars, found.words),
                 "max_mean_word_length": _per(found.word_chars, found.words),
@@ -110,7 +107,7 @@ class GopherQuality:
                 "max_bullet_lines": _per(found.bullet_lines, found.lines),
                 "max_ellipsis_lines": _per(found.ellipsis_lines, found.lines),
                 "min_alphabetic_words": _per(found.alphabetic, found.tokens),
-                "min_stop_words": found.stop_words,
+                "min_stop_words": count_stop_words(documents.tagged, languages, whole(self.min_stop_words)),
             }
         )
 
@@ -172,7 +169,8 @@ class C4:
         texts = documents.tagged
         flags = self.citations, self.end_punctuation, self.javascript, self.policy, self.lorem_ipsum
         limits = whole(self.min_line_words), whole(self.max_word_length, len(texts.data))
-        found = edit_lines(texts, LineRules(*flags, self.curly_bracket, *limits), whole(self.min_sentences))
+        rules = LineRules(*flags, self.curly_bracket, *limits)
+        found = edit_lines(texts, documents.languages, rules, whole(self.min_sentences))
         removing = {"lorem_ipsum": found.lorem_ipsum, "curly_bracket": found.curly_bracket}
         return Measured(removing | {"min_sentences": found.sentences}, texts.edited)
 
@@ -219,44 +217,10 @@ def with_filter_keys(settings: type[T]) -> type[T]:
 def filter_name(value: Any) -> str:
     """Parse one item of `filters`: the name of a built-in filter, or a reference to a function."""
     name = text(value)
-    if name in FILTERS or (REFERENCE.fullmatch(name) and ".py:" not in name):
+    if name in FILTERS or is_reference(name):
         return name
     if any(mark in name for mark in ":/."):
-        raise SettingsError(
-            "expected package.module:function. For keep in lab/rules.py, write lab.rules:keep."
-        )
+        return reference(name)  # which explains how a function is named
     raise SettingsError(
         f"expected one of {', '.join(FILTERS)}, or package.module:function.{nearest(name, FILTERS)}"
     )
-
-
-def load_filter(reference: str) -> Callable[[Any], Any]:
-    """Import a function, from an installed package or the working folder, as its files are now."""
-    use_current_sources(_sources(reference))
-    try:
-        function = import_attribute(*reference.split(":"))
-    except (Exception, SystemExit) as error:
-        raise SettingsError(f"The filter {reference} cannot be loaded: {describe_error(error)}") from error
-    if not callable(function):
-        raise SettingsError(f"The filter {reference} cannot be used: it is not a function.")
-    return cast(Callable[[Any], Any], function)
-
-
-def code_inputs(reference: str) -> list[Input]:
-    """List the function's module and the user's modules that it imports, without running any of them."""
-    return [replace(Input.of_file(each.path, "code"), version=each.sha256) for each in _sources(reference)]
-
-
-def _sources(reference: str) -> list[Source]:
-    search_working_folder()
-    module = reference.partition(":")[0]
-    try:
-        sources = own_sources(module)
-    except OSError as error:
-        raise SettingsError(f"The filter {reference} cannot be loaded: {describe_error(error)}") from None
-    if module not in (each.module for each in sources):
-        raise SettingsError(
-            f"The filter {reference} cannot be loaded: there is no file for the module {module} "
-            "in the working folder or in an installed package."
-        )
-    return sources

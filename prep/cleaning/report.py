@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from prep.cleaning.filters import FILTERS
+from prep.cleaning.step_report import tally_figures, tally_sections
 from prep.core.quantities import show_size
 from prep.core.sections import Bars, Cell, Figures, Section, Table
 from prep.core.untrusted import printable, some
@@ -38,11 +39,11 @@ def figures(manifest: Manifest) -> Figures:
     found = {"read": f"{documents_of(read)}, {show_size(stats['source_text_bytes'])} of text"}
     for reason, (documents, size) in by_reason(stats).items():
         found[printable(reason)] = f"removed {amount(reason, documents, documents / max(1, read), size)}"
-    if stats["edited_bytes"]:
-        found["edits"] = f"took {show_size(stats['edited_bytes'])} out of the kept documents"
+    if edited := stats["edited_bytes"]:
+        change = "took {} out of" if edited > 0 else "added {} to"
+        found["edits"] = f"{change.format(show_size(abs(edited)))} the kept documents"
     found["kept"] = amount("kept", stats["documents"], stats["documents"] / max(1, read), stats["text_bytes"])
-    if any(name in FILTERS for name in manifest.settings["filters"]):
-        found["language"] = "the built-in filters assume English, and misjudge text in other languages"
+    found |= tally_figures(stats.get("tally", {}), bool(manifest.settings.get("language")))
     for name, own in stats.get("sources", {}).items():
         kept = amount("kept", own["documents"], own["documents"] / max(1, own["read"]), own["text_bytes"])
         repeats = [
@@ -67,22 +68,17 @@ def warnings(manifest: Manifest) -> Iterator[str]:
     left = read = stats["rows"]["read"]
     for reason, (documents, _) in by_reason(stats).items():
         if reason in filters and 2 * documents > left:
-            advice = " Its rules assume English web pages." * (reason in FILTERS)
+            advice = " Its rules were made for web pages." * (reason in FILTERS)
             yield (
                 f"{printable(reason)} removed most of its input: {documents:,} of {left:,} documents.{advice} "
                 "See the examples in the report."
             )
         left -= documents
     foreign = sum(each["documents"] for each in stats["funnel"] if each["rule"] == "min_stop_words")
-    if 100 * foreign > read:
+    if 100 * foreign > read and not manifest.settings.get("language"):
         yield (
             f"{foreign:,} of {read:,} documents were removed for lack of English stop words. "
-            "To keep other languages, set gopher_quality.min_stop_words=off."
-        )
-    if 100 * stats["unspaced"] > read and any(name in FILTERS for name in filters):
-        yield (
-            f"{stats['unspaced']:,} of {read:,} documents are not written with spaces between words. "
-            "The filters assume English, and misjudge such text."
+            "If they are in another language, set language=all or gopher_quality.min_stop_words=off."
         )
     if not stats["documents"]:
         yield "No document was kept."
@@ -155,7 +151,12 @@ def sections(manifest: Manifest) -> list[Section]:
             f"Of {duplicates.get('clusters', 0):,}. A cluster is a kept document with its duplicates.",
         ),
     ]
-    return [*found, *(table for table in tables if table.rows), *bad_rows(stats)]
+    return [
+        *found,
+        *tally_sections(stats.get("tally", {})),
+        *(table for table in tables if table.rows),
+        *bad_rows(stats),
+    ]
 
 
 def _by_source(stats: Mapping[str, Any]) -> Iterator[Table]:
@@ -189,6 +190,7 @@ def _funnel(stats: Mapping[str, Any]) -> list[list[Cell]]:
     }
     for each in (each for each in [*stats["funnel"], edits] if each["documents"] or each["bytes"]):
         documents, size = documents - each["documents"], size - each["bytes"]
-        removed = each["documents"], "" if each["reason"] in _UNMEASURED else show_size(each["bytes"])
+        shown = "-" * (each["bytes"] < 0) + show_size(abs(each["bytes"]))  # edits may add text
+        removed = each["documents"], "" if each["reason"] in _UNMEASURED else shown
         rows.append([each["reason"], each["rule"] or "", *removed, documents, show_size(size)])
     return rows

@@ -147,7 +147,6 @@ def gather_stats(
     reasons = [*screen.reasons, (screen.method.reason if screen.method else "", None)]
     duplicate_code, totals = len(reasons) - 1, defaultdict[str, Any](int, _total(parts.stage, names))
     documents, sizes = (np.zeros(len(reasons), int) + totals[name] for name in ("documents", "sizes"))
-    tally = totals.get("tally", {})
     order = [code for code in (BAD_ROW, WHERE) if documents[code]] + list(range(FIRST_RULE, duplicate_code))
     order += [duplicate_code] * bool(screen.method)
     stats = {
@@ -176,8 +175,7 @@ def gather_stats(
             }
             for code in order
         ],
-        "unspaced": tally.pop("unspaced", {"counts": {}})["counts"].get("rows", 0),
-        "tally": tally,
+        "tally": totals.get("tally", {}),
         "columns_as_json": survey.columns.as_text,
         "columns_renamed": survey.columns.renamed,
     }

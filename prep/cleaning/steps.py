@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from prep.cleaning.counting.tokens import TaggedTexts
+from prep.cleaning.languages import ENGLISH
 from prep.cleaning.words import word_hashes
 from prep.core.arrays import Array, Ragged, text_bytes
 from prep.text.arrow import as_arrow, take_rows, with_texts
@@ -31,6 +32,8 @@ class Verdict(NamedTuple):
     """The benchmark items that any of the documents holds."""
     annotations: Mapping[str, pa.Array] = {}
     """New columns for the kept files. `columns` are for the record of removed rows."""
+    languages: Array | None = None
+    """As `languages.py` numbers them."""
     counts: Mapping[str, Mapping[str, int]] = {}
     """For the summary: by a title that is no column's name, how often the Step met each thing."""
 
@@ -56,6 +59,7 @@ class DocumentBatch:
         self.annotations: dict[str, tuple[Array, pa.Array]] = {}
         """Each new column, after the rows that it has values for."""
         self._batch, self._is_edited = batch, False
+        self._languages = np.full(len(self.rows), ENGLISH, np.int16)
         # Each form is kept with the rows that it was made for.
         self._texts = self.rows, batch.texts
         self._derived: tuple[Array, Any] = self.rows, None
@@ -76,6 +80,11 @@ class DocumentBatch:
         return pa.RecordBatch.from_arrays(
             [each.combine_chunks() for each in table.columns], schema=table.schema
         )
+
+    @property
+    def languages(self) -> Array:
+        """The language whose rules the built-in filters apply to each row."""
+        return np.asarray(self._languages[self.rows])
 
     @property
     def source_columns(self) -> pa.Table:
@@ -106,6 +115,8 @@ class DocumentBatch:
     def follow(self, verdict: Verdict) -> None:
         """Take on a Step's edits and annotations, and leave out the rows that it removes."""
         self.annotations |= {name: (self.rows, values) for name, values in verdict.annotations.items()}
+        if verdict.languages is not None:
+            self._languages[self.rows] = verdict.languages
         if verdict.texts is not None:
             assert not self._batch.records, "the text of a chat cannot be edited"
             self._texts, self._is_edited = (self.rows, verdict.texts), True

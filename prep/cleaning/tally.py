@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from prep.cleaning.step_report import bin_width
 from prep.core.arrays import Array
 
 Tally = dict[str, dict[str, Any]]
@@ -19,11 +20,6 @@ Tally = dict[str, dict[str, Any]]
 MOST_BINS, MOST_LABELS = 40, 250
 OTHERS = "(others)"
 _LABEL_CHARS = 80
-
-
-def bin_width(level: int) -> float:
-    """Return one of … 0.1, 0.5, 1, 5, 10 …, each of which divides the next. Level 0 is 1."""
-    return float(f"{5 if level % 2 else 1}e{level // 2}")
 
 
 def column_tally(values: pa.Array, text_of: Callable[[int], str]) -> dict[str, Any] | None:

@@ -128,6 +128,8 @@ def _holds_only_secrets(name: str) -> bool:
 
 def marked(name: str, value: Any) -> Any:
     """Mask the value of a key that shapes the bytes. Four digits of its hash stay, so that a change is noticed."""
+    if isinstance(value, Mapping) and not _holds_only_secrets(name):
+        return {inner: marked(str(inner), item) for inner, item in value.items()}
     if redact_all(value, name) == redact_all(value) or str(value).startswith(MASK):
         return redact_all(value)
     return f"{MASK}{zlib.crc32(repr(value).encode()) & 0xFFFF:04x}"

@@ -10,6 +10,13 @@ SCHEMA = 2
 
 _EARLIER_DEFAULTS: dict[str, dict[str, Any]] = {"mix": {"sample": "first"}, "samples": {"shuffle": False}}
 """By task, what schema 1 did for each dotted key whose default now does otherwise, or that it lacked."""
+_ENGLISH_RULES = (
+    "min_mean_word_length",
+    "max_mean_word_length",
+    "min_alphabetic_words",
+    "min_stop_words",
+    "min_sentences",
+)
 
 
 def migrate(body: dict[str, Any]) -> dict[str, Any]:
@@ -32,7 +39,17 @@ def migrate(body: dict[str, Any]) -> dict[str, Any]:
                 identity[f"tokenizer.{name}"] = keys[name] = keys[name] or value
     if body["task"] == "convert" and "w4a16" not in body["settings"]["variants"]:
         body["settings"].pop("group_size", None)  # which was 128 also where it had no effect
+    if body["task"] == "clean" and "assume_english" not in body["settings"] and _assumed_english(body):
+        body["settings"]["assume_english"] = body["identity"]["assume_english"] = True
     return body
+
+
+def _assumed_english(body: dict[str, Any]) -> bool:
+    """Tell whether an earlier `clean` may have removed text for not being English."""
+    stats = body["stats"]
+    has_built_in = any(":" not in name for name in body["settings"]["filters"])
+    rules = {each["rule"] for each in stats["funnel"] if each["documents"]}
+    return has_built_in and bool(stats.get("unspaced") or rules & set(_ENGLISH_RULES))
 
 
 def _place_of(dotted: str, settings: dict[str, Any]) -> tuple[dict[str, Any], str]:

@@ -2,15 +2,16 @@
 
 import functools
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from prep.cleaning import report
 from prep.cleaning.contamination.against import Benchmarks, parse_against, resolve_benchmarks
-from prep.cleaning.filters import FILTERS, code_inputs, filter_name, with_filter_keys
+from prep.cleaning.filters import with_filter_keys
+from prep.cleaning.step_settings import FoundSteps, StepSettings, find_steps
 from prep.core.errors import SettingsError
-from prep.core.progress import Progress
 from prep.core.settings import Role, key, list_of, number, one_of, text
 from prep.engine.claim import pinned_commits
 from prep.engine.job import Job, Target
@@ -34,10 +35,6 @@ _PHASES = 340
 """Enough for every round of near dedup on a billion parts. Those that a job does not need are empty."""
 
 
-def _filters(value: Any) -> tuple[str, ...]:
-    return () if value == "none" else tuple(dict.fromkeys(list_of(filter_name)(value)))
-
-
 def _similarity(value: Any) -> float:
     if not 0 < (similarity := number(value)) <= 1:
         raise SettingsError("expected a Jaccard similarity above 0 and up to 1, such as 0.8")
@@ -46,10 +43,7 @@ def _similarity(value: Any) -> float:
 
 @dataclass(frozen=True)
 @with_filter_keys
-class CleanSettings(DatasetOrSources):
-    filters: tuple[str, ...] = key(
-        (), _filters, f"Filters to apply, in order: {', '.join(FILTERS)} or package.module:function."
-    )
+class CleanSettings(StepSettings, DatasetOrSources):
     dedup: str = key(
         "none", one_of("none", "exact", "near"), "Remove `exact` copies, or `near` duplicates too."
     )
@@ -71,8 +65,8 @@ def plan(settings: CleanSettings, job: Job) -> Plan:
     pins = pinned_commits(job.out)
     source = settings.find_files(job, pins)
     benchmarks = resolve_benchmarks(settings.against, settings.against_columns, job, pins)
-    code = [entry for name in settings.filters if name not in FILTERS for entry in code_inputs(name)]
-    inputs = [*source.inputs, *benchmarks.inputs, *dict.fromkeys(code)]
+    steps = find_steps(settings, pins, lambda: _device(job))
+    inputs = [*source.inputs, *benchmarks.inputs, *steps.inputs]
     target = Target("clean", settings, inputs, patterns=("kept/*.parquet", "removed/*.parquet"))
     skip_bad = settings.on_error == "skip"
 
@@ -80,7 +74,7 @@ def plan(settings: CleanSettings, job: Job) -> Plan:
     def cleaner(stage: Stage) -> "Cleaner":
         from prep.cleaning.clean import Cleaner
 
-        return Cleaner(stage, _screen(settings, source, benchmarks), skip_bad)
+        return Cleaner(stage, _screen(settings, source, steps, benchmarks), skip_bad)
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
         outcome = cleaner(stages[0]).outcome()
@@ -90,7 +84,7 @@ def plan(settings: CleanSettings, job: Job) -> Plan:
     def describe() -> Iterator[str]:
         from prep.cleaning.clean import estimate_funnel
 
-        return estimate_funnel(job, target, _screen(settings, source, benchmarks), skip_bad)
+        return estimate_funnel(job, target, _screen(settings, source, steps, benchmarks), skip_bad)
 
     def phase(number: int, stages: Sequence[Stage]) -> Phase:
         return cleaner(stages[0]).phase(number)
@@ -99,41 +93,38 @@ def plan(settings: CleanSettings, job: Job) -> Plan:
     return Plan([target], finish, phases=phases, describe=describe, libraries=("pyarrow", *source.libraries))
 
 
-def _screen(settings: CleanSettings, source: DatasetFiles, benchmarks: Benchmarks) -> "Screen":
-    """Put together what is done to each batch: the filters, the search for benchmark items, and the keys."""
+def _screen(
+    settings: CleanSettings, source: DatasetFiles, steps: FoundSteps, benchmarks: Benchmarks
+) -> "Screen":
+    """Put together what is done to each batch: the Steps, the search for benchmark items, and the keys."""
     from prep.cleaning.chats import holds_chats
-    from prep.cleaning.filter_steps import filter_step, function_step
     from prep.cleaning.minhash import Method, bands_for
     from prep.cleaning.screen import Screen
     from prep.text.corpus import Corpus
 
     options = settings.read_options()
     options = replace(options, chats=holds_chats(source.files, options), all_columns=True)
-    steps = []
-    with Progress("Loading", len(settings.filters), "filters") as progress:  # a first run compiles them
-        for name in settings.filters:
-            steps.append(
-                filter_step(name, getattr(settings, name)) if name in FILTERS else function_step(name)
-            )
-            progress.advance(1)
-            if steps[-1].edits and options.chats:
-                raise SettingsError(
-                    f"The filter {name} edits the text, which it cannot do to chats. "
-                    "Leave it out, or set dataset.column to a column of plain text."
-                )
-    if index := benchmarks.load() if settings.against else None:
-        steps.append(index.step)
+    index = benchmarks.load() if settings.against else None
     bands = bands_for(settings.threshold) if settings.dedup == "near" else None
     method = None if settings.dedup == "none" else Method(settings.threshold, bands)
-    return Screen(Corpus(source.files, options), steps, index, method)
+    return Screen(
+        Corpus(source.files, options), steps.load(index.step if index else None, options.chats), index, method
+    )
+
+
+def _device(job: Job) -> str:
+    import torch
+
+    from prep.inference.devices import own_gpus
+
+    visible = torch.cuda.device_count()
+    return f"cuda:{own_gpus(visible, os.environ, job)[0]}" if visible else "cpu"
 
 
 def _without_effect(settings: CleanSettings) -> Iterator[str]:
-    if not (settings.filters or settings.against or settings.dedup != "none"):
+    if not (settings.has_steps or settings.against or settings.dedup != "none"):
         yield "Without filters, dedup or against, every row is kept."
-    for name, defaults in FILTERS.items():
-        if name not in settings.filters and getattr(settings, name) != defaults():
-            yield f"The keys {name}.* have no effect without filters={name}."
+    yield from settings.without_effect()
     if settings.threshold != CleanSettings.threshold and settings.dedup != "near":
         yield "threshold has no effect without dedup=near."
     if settings.against_columns and not settings.against:

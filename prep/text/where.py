@@ -46,9 +46,10 @@ class Where:
     """The kind of value that each dotted field is compared with, and so must hold."""
     file: str = ""
     """The file being read, for error messages."""
+    key: str = "dataset.where"
 
     def error(self, cause: str) -> InputError:
-        return InputError(f"dataset.where cannot be applied to {printable(redact(self.file))}: {cause}.")
+        return InputError(f"{self.key} cannot be applied to {printable(redact(self.file))}: {cause}.")
 
     def require(self, known: list[str]) -> None:
         """Raise unless all columns of the condition are among these."""

@@ -12,7 +12,6 @@ from prep.cleaning.counting.c4 import LINE_ENDINGS, POLICIES, C4Counts
 from prep.cleaning.counting.counts import (
     LARGEST_GRAM,
     LARGEST_TOP_GRAM,
-    STOP_WORDS,
     FineWebCounts,
     QualityCounts,
     RepetitionCounts,
@@ -26,7 +25,7 @@ from prep.cleaning.counting.tokens import (
     CONTRACTIONS,
     OPENING,
 )
-from prep.cleaning.filters import C4, FineWeb, GopherQuality, whole
+from prep.cleaning.filters import C4, FineWeb, whole
 
 PUNCTUATION = KINDS[KINDS.index(".") :]
 LINE_BREAK = re.compile(f"\r\n|[{LINE_BREAKS}]")
@@ -105,7 +104,7 @@ def _is_address(kinds: str) -> bool:
     return rest.startswith("://") or (has_domain and rest[:1] in ("", "/"))
 
 
-def quality(text: str, keys: GopherQuality) -> QualityCounts:
+def quality(text: str) -> QualityCounts:
     tokens = list(split_words(text))
     words = [token for token in tokens if not _is_punctuation(token)]
     lines = [line.strip() for line in text.splitlines()]
@@ -119,8 +118,11 @@ def quality(text: str, keys: GopherQuality) -> QualityCounts:
         lines=len(lines),
         bullet_lines=sum(line.startswith(("•", "-")) for line in lines),
         ellipsis_lines=sum(line.endswith(("...", "…")) for line in lines),
-        stop_words=min(len(set(words).intersection(STOP_WORDS)), whole(keys.min_stop_words)),
     )
+
+
+def stop_words(text: str) -> int:
+    return len({"the", "be", "to", "of", "and", "that", "have", "with"}.intersection(split_words(text)))
 
 
 def repetition(text: str) -> RepetitionCounts:

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prep.cleaning.counting import counts
+from prep.cleaning.counting.stop_words import count_stop_words
 from prep.cleaning.counting.tags import KINDS, STARTS_TOKEN, TABLE_SIZE, kind_table
 from prep.cleaning.counting.tokens import TaggedTexts
 from prep.cleaning.filters import C4, FineWeb, GopherQuality, GopherRepetition
@@ -62,16 +63,17 @@ def assert_same_counts(texts, rows, c4_keys):
         tagged(texts).picked(np.array(rows)),
         [plain.LINE_BREAK.sub("\n", texts[row]) for row in rows],
     )
-    quality, fineweb = GopherQuality(min_stop_words=3), FineWeb(short_line_length=5)
+    fineweb, english = FineWeb(short_line_length=5), np.zeros(len(texts), np.int16)
     for _ in range(2):
-        assert as_rows(counts.count_quality(ours, 3)) == [
-            list(plain.quality(each, quality)) for each in texts
+        assert as_rows(counts.count_quality(ours)) == [list(plain.quality(each)) for each in texts]
+        assert count_stop_words(ours, english, 3).tolist() == [
+            min(3, plain.stop_words(each)) for each in texts
         ]
         assert as_rows(counts.count_repetition(ours)) == [list(plain.repetition(each)) for each in texts]
         assert as_rows(counts.count_fineweb(ours, 5)) == [
             list(plain.fineweb(each, fineweb)) for each in texts
         ]
-        figures, edited = c4_keys.measure(SimpleNamespace(tagged=ours))
+        figures, edited = c4_keys.measure(SimpleNamespace(tagged=ours, languages=english))
         texts, found = zip(*(plain.c4(each, c4_keys) for each in texts), strict=True)
         assert as_rows(figures.values()) == list(map(list, found)) and edited.to_pylist() == list(texts)
 

@@ -21,7 +21,6 @@ from prep.cleaning.filters import (
     filter_name,
     with_filter_keys,
 )
-from prep.cleaning.screen import unspaced_rows
 from prep.core.errors import SettingsError
 from prep.core.settings import as_plain, key, parse_settings
 from prep.text.batch import Batch
@@ -199,30 +198,6 @@ def test_one_entry_gives_a_new_filter_its_keys_and_its_step(monkeypatch):
 def test_a_percentage_is_not_taken_for_a_share():
     with pytest.raises(SettingsError, match=r"between 0 and 1\. Write off"):
         parse_settings(GopherQuality, {"max_bullet_lines": 90})
-
-
-def test_rows_without_spaces_are_counted():
-    unspaced = ["今天天气很好，我们去公园。", "これは日本語の文章です。", "วันนี้อากาศดีมาก", "東"]
-    spaced = [
-        GOOD,
-        "Tokyo (東京) is a large city.",
-        "Привет, мир",
-        "안녕하세요 여러분",
-        "नमस्ते दुनिया",
-        "😀😀",
-        "",
-        None,
-    ]
-    assert unspaced_rows(batch(unspaced + spaced).texts) == 4
-    assert unspaced_rows(batch(spaced).texts) == unspaced_rows(batch([]).texts) == 0
-
-
-def test_removing_another_language_is_said(capsys):
-    english = "The boats go out to sea with the tide and come back that night. " * 6
-    german = "Die Boote fahren mit der Flut hinaus und kommen nachts wieder heim. " * 6
-    clean(write_jsonl("a.jsonl", [english] * 9 + [german]), filters="gopher_quality")
-    said = capsys.readouterr()
-    assert "assume English" in said.out and "1 of 10 documents were removed for lack of English" in said.err
 
 
 THEIRS = {

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from prep.cleaning.filters import code_inputs, filter_name, load_filter
+from prep.cleaning.filters import filter_name
+from prep.cleaning.functions import UserFunction
 from prep.cleaning.steps import Step, Verdict
 from prep.core.errors import PrepError
 from prep.engine.job import Target
@@ -129,7 +130,7 @@ def test_names_are_checked():
 def test_a_function_that_cannot_be_loaded_is_explained(source, reference, message):
     write({"lab.py": source})
     with pytest.raises(PrepError, match=message):
-        load_filter(reference)
+        UserFunction(reference).load()
 
 
 PROJECT = {
@@ -142,14 +143,14 @@ PROJECT = {
 
 
 def fingerprint():
-    return Target("clean", None, code_inputs("lab.rules:keep")).inputs_digest
+    return Target("clean", None, UserFunction("lab.rules:keep").inputs()).inputs_digest
 
 
 def test_the_code_is_the_module_and_the_user_s_modules_that_it_imports(monkeypatch):
     write(PROJECT | {"lab/__init__.py": "import library\nraise SystemExit"})
     write({"target/library.py": "", "target/library-1.dist-info/METADATA": ""})
     monkeypatch.syspath_prepend("target")
-    found = code_inputs("lab.rules:keep")
+    found = UserFunction("lab.rules:keep").inputs()
     assert {os.path.relpath(each.path) for each in found} == PROJECT.keys() - {"lab/unused.py"}
     assert {each.role for each in found} == {"code"}
 
@@ -178,12 +179,12 @@ def test_stale_bytecode_does_not_run():
     write(PROJECT)
     edit_unnoticed("limits.py", "N = 2\n")
     stale = subprocess.run([sys.executable, "-c", "import limits; exit(limits.N)"])
-    assert stale.returncode == 1 and load_filter("lab.rules:keep")(None) == 2
+    assert stale.returncode == 1 and UserFunction("lab.rules:keep").load()(None) == 2
 
 
 def test_a_second_job_in_one_process_runs_the_edited_code():
     write(PROJECT)
-    first = load_filter("lab.rules:keep")
-    assert first(None) == 1 and load_filter("lab.rules:keep") is first
+    first = UserFunction("lab.rules:keep").load()
+    assert first(None) == 1 and UserFunction("lab.rules:keep").load() is first
     edit_unnoticed("limits.py", "N = 2\n")
-    assert load_filter("lab.rules:keep")(None) == 2
+    assert UserFunction("lab.rules:keep").load()(None) == 2

@@ -19,12 +19,14 @@ from prep.cleaning.counting.tags import (
     ends_with_dots,
     entry_point,
     is_one_of,
+    kind_set,
     line_end,
     load,
     routine,
     stripped,
 )
 from prep.cleaning.counting.tokens import TaggedTexts, mark_tokens
+from prep.cleaning.languages import ENGLISH, UNSPACED
 from prep.core.arrays import Array, bounds_of
 
 POLICIES = (
@@ -49,6 +51,8 @@ _PHRASES = _table(["lorem ipsum", "javascript", *POLICIES])
 _CITATIONS = _table(["[edit]", "[citation needed]"])
 _OPEN_SQUARE, _CLOSE_SQUARE, _OPEN_CURLY, _ZERO, _NINE = b"[]{09"
 _ENDINGS = sum(1 << ord(each) - 32 for each in LINE_ENDINGS)
+_OTHER_ENDINGS = kind_set("!\"'")
+"""What may also end a line that is not English, such as a danda or a closing guillemet."""
 _LOWER_CASE, _SLOT_SHIFT = np.uint64(0x2020202020202020), np.uint64(52)
 _MAY_START_PHRASE = np.zeros(4096, np.bool_)
 """By a hash of eight bytes, which every phrase has."""
@@ -74,10 +78,10 @@ class C4Counts(NamedTuple):
     """Counted only up to `min_sentences`."""
 
 
-def edit_lines(texts: TaggedTexts, rules: LineRules, enough_sentences: int) -> C4Counts:
+def edit_lines(texts: TaggedTexts, language: Array, rules: LineRules, enough_sentences: int) -> C4Counts:
     """Edit the texts in place, so that later filters need not split them again, and set `texts.edited`."""
     found, edits = (np.zeros((len(texts.spans), size), np.int64) for size in (len(C4Counts._fields), 2))
-    _edit_lines(texts.data, texts.tags, texts.spans, rules, found, edits)
+    _edit_lines(texts.data, texts.tags, texts.spans, language, rules, found, edits)
     bounds = bounds_of(edits[:, 0])
     texts.spans = np.column_stack([bounds[:-1], bounds[1:]])
     texts.edited = pa.LargeStringArray.from_buffers(len(found), *map(pa.py_buffer, (bounds, texts.data)))
@@ -87,23 +91,33 @@ def edit_lines(texts: TaggedTexts, rules: LineRules, enough_sentences: int) -> C
 
 
 @entry_point
-def _edit_lines(data: Array, tags: Array, spans: Array, rules: LineRules, found: Array, edits: Array) -> None:
+def _edit_lines(
+    data: Array, tags: Array, spans: Array, language: Array, rules: LineRules, found: Array, edits: Array
+) -> None:
     """Move the lines that are kept to the front. Note each document's new size, and whether it lost a citation."""
     to, wanted = 0, rules.lorem_ipsum * _LOREM_IPSUM | rules.javascript * _JAVASCRIPT | rules.policy * _POLICY
     for row in range(len(spans)):
         at, end, begun = spans[row, 0], spans[row, 1], to
+        is_spaced, endings = language[row] != UNSPACED, _OTHER_ENDINGS * (language[row] != ENGLISH)
+        needs_ending = rules.end_punctuation and is_spaced
         while at < end:
             stop = line_end(data, at, end)
             first, last = stripped(tags, at, stop)
             at = stop + 1
-            may_end_well = _ends_well(data, first, last) or (first < last and data[last - 1] == _CLOSE_SQUARE)
-            if rules.end_punctuation and not may_end_well:
+            may_end_well = _ends_well(data, tags, first, last, endings) or (
+                first < last and data[last - 1] == _CLOSE_SQUARE
+            )
+            if needs_ending and not may_end_well:
                 continue
-            if not _has_fitting_words(tags, first, last, rules.min_words, rules.max_word_length):
+            if not (
+                _has_fitting_words(tags, first, last, rules.min_words, rules.max_word_length)
+                if is_spaced
+                else first < last
+            ):
                 continue
             if rules.citations and count_byte(data, first, last, _OPEN_SQUARE):
                 last, edits[row, 1] = _without_citations(data, tags, first, last), 1
-            if rules.end_punctuation and not _ends_well(data, first, last):
+            if needs_ending and not _ends_well(data, tags, first, last, endings):
                 continue
             phrases = _find_phrases(data, first, last) & wanted
             bracket = rules.curly_bracket and count_byte(data, first, last, _OPEN_CURLY) > 0
@@ -122,7 +136,9 @@ def _edit_lines(data: Array, tags: Array, spans: Array, rules: LineRules, found:
 
 
 @routine
-def _ends_well(data: Array, start: int, end: int) -> bool:
+def _ends_well(data: Array, tags: Array, start: int, end: int, kinds: int) -> bool:
+    if start < end and data[end - 1] >= 0x80:
+        return bool(is_one_of(tags[end - 1], kinds))
     if start == end or not 32 <= data[end - 1] < 96:
         return False
     return bool(_ENDINGS >> (data[end - 1] - 32) & 1) and not ends_with_dots(data, start, end)

@@ -16,7 +16,6 @@ from prep.cleaning.counting.tags import (
     FULL_STOP,
     KIND,
     LINE_FEED,
-    LOWER,
     NEWLINE,
     SENTENCE_ENDS,
     STARTS_TOKEN,
@@ -49,8 +48,6 @@ from prep.core.arrays import Array
 REMEMBERED = 250_000
 """How many words, distinct lines and distinct paragraphs of a document are kept to find repeats of."""
 LARGEST_TOP_GRAM, LARGEST_GRAM = 4, 10
-STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
-_STOP_WORDS = np.array(list(map(packed, STOP_WORDS)), np.uint64)
 _HASH, _DOT, _HYPHEN = b"#.-"
 _BULLET = np.uint64(packed("•"))
 
@@ -65,25 +62,22 @@ class QualityCounts(NamedTuple):
     lines: Any
     bullet_lines: Any
     ellipsis_lines: Any
-    stop_words: Any
-    """Distinct ones, counted only up to `min_stop_words`."""
 
 
-def count_quality(texts: TaggedTexts, enough_stop_words: int) -> QualityCounts:
+def count_quality(texts: TaggedTexts) -> QualityCounts:
     found = np.zeros((len(texts.spans), len(QualityCounts._fields)), np.int64)
-    _count_quality(texts.data, texts.tags, texts.spans, enough_stop_words, found)
+    _count_quality(texts.data, texts.tags, texts.spans, found)
     return QualityCounts(*found.T)
 
 
 @entry_point
-def _count_quality(data: Array, tags: Array, spans: Array, enough_stop_words: int, found: Array) -> None:
+def _count_quality(data: Array, tags: Array, spans: Array, found: Array) -> None:
     for row in range(len(spans)):
         start, end = spans[row, 0], spans[row, 1]
         found[row, 0] = count_flags(tags, start, end, STARTS_TOKEN)
         found[row, 1], found[row, 2], found[row, 3] = _words(tags, start, end, found[row, 0])
         found[row, 4], found[row, 5] = _symbols(data, tags, start, end)
         found[row, 6], found[row, 7], found[row, 8] = _lines(data, tags, start, end)
-        found[row, 9] = _stop_words(data, tags, start, end, enough_stop_words)
 
 
 @routine
@@ -133,21 +127,6 @@ def _lines(data: Array, tags: Array, at: int, end: int) -> tuple[int, int, int]:
             ellipses += tags[last - 1] & KIND == ELLIPSIS or ends_with_dots(data, first, last)
         lines, at = lines + 1, stop + 1
     return lines, bullets, ellipses
-
-
-@routine
-def _stop_words(data: Array, tags: Array, at: int, end: int, enough: int) -> int:
-    seen = count = 0
-    while at < end and count < enough:
-        start, at = at, at + 1
-        if tags[U(start)] & (KIND | STARTS_TOKEN) == LOWER | STARTS_TOKEN:
-            while at < end and tags[U(at)] & KIND > NEWLINE and not tags[U(at)] & STARTS_TOKEN:
-                at += 1
-            word = pack(data, start, min(at, start + 7))
-            for number in range(len(_STOP_WORDS)):
-                if word == _STOP_WORDS[number] and not seen >> number & 1:
-                    seen, count = seen | 1 << number, count + 1
-    return count
 
 
 class FineWebCounts(NamedTuple):

@@ -1,0 +1,1 @@
+"""Scores documents with models and functions, and stores the results as columns."""
