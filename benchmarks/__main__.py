@@ -25,6 +25,7 @@ NAMES = [
     "average_diff",
     "merges",
     "gguf",
+    "convert_gguf",
     "lora",
     "sft",
     "samples",

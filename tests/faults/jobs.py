@@ -119,6 +119,12 @@ def small_llama(folder, seed):
     (folder / "model/config.json").write_text('{"model_type": "llama"}')
 
 
+def whole_llama(folder, seed):
+    from tests.gguf_sources import plain_llama
+
+    plain_llama(folder / "model", 256, 1, 260 + SIZES["rows"], seed, inner=32)
+
+
 def adapter(folder, seed):
     shapes = {"lora_A.weight": (2, 256), "lora_B.weight": (SIZES["rows"], 2)}
     shapes["lora_magnitude_vector"] = (SIZES["rows"],)
@@ -265,6 +271,11 @@ FAULT_JOBS["average:ties"] = Job(
 )
 FAULT_JOBS["convert:rename"] = Job(
     "input={}/base.safetensors rename={}/rules.yaml variants=bf16", "base.safetensors", [checkpoints, rules]
+)
+FAULT_JOBS["convert:gguf"] = Job(
+    "input={}/model tokenizer={}/tokenizer variants=[gguf_q4_k_m,gguf_q8_0] shard_size=250kB",
+    "model/model.safetensors",
+    [whole_llama, tokenizer],
 )
 FAULT_JOBS["convert:lora"] = Job(
     f"{JOBS['convert'].keys} lora={{}}/adapter", "adapter/adapter_model.safetensors", [checkpoints, adapter]
