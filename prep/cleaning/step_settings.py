@@ -68,7 +68,7 @@ class StepSettings:
         "Languages to keep, such as `en,de`, or `all`. Adds the columns language and language_score.",
     )
     language_model: str = key(
-        "hf://cis-lmu/glotlid/model_v3.bin",
+        "cis-lmu/glotlid",
         model_name,
         "The fastText model for `language`: a file, URL or hub id.",
     )

@@ -131,7 +131,7 @@ def _stored(of: Field[Any], value: Any) -> Any:
     if "group" in of.metadata:
         return as_plain(value)
     if "key" in of.metadata and of.metadata["key"].role is not Role.FREE:
-        return marked(of.name, as_plain(value))
+        return marked(of.name, value if isinstance(value, Mapping) else as_plain(value))
     return redact_all(as_plain(value), of.name)
 
 

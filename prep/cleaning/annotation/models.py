@@ -131,6 +131,7 @@ def _find_fasttext(name: str, pins: Mapping[str, str]) -> Model | None:
         if _CONFIG in hub.paths():
             return None
         files = [each for each in hub.paths() if any(map(Path(each).match, _FASTTEXT))]
+        files = ["model.bin"] if "model.bin" in files else files  # GlotLID keeps its older versions beside it
         if len(files) != 1:
             raise InputUnavailable(
                 f"{name} has no {_CONFIG}, and {len(files)} fastText files{': ' * bool(files)}{some(files)}. "
