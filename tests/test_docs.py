@@ -23,6 +23,7 @@ from prep.cli.main import _parse, main
 from prep.cli.overrides import rewrite
 from prep.cli.presets import Presets
 from prep.tasks import NAMES
+from tests.cleaning.fasttext_made import write_fasttext
 from tests.conftest import ROOT
 from tests.corpora import gpt2, texts, write_jsonl, write_parquet
 from tests.gguf_made import write_gguf
@@ -171,6 +172,8 @@ def inputs(tmp_path_factory):
     write_jsonl(root / "my/notes.jsonl", texts(20))
     write_jsonl(root / "my/quiz.jsonl", [{"question": "Which of the two rivers is the longer one, and why?"}])
     write_raw(root / "my/raw")
+    write_fasttext(root / "my/lid.bin", {"</s>": [9, 0]}, ["en", "de"])
+    write_fasttext(root / "my/quality.bin", {"</s>": [1, 0]}, ["hq", "cc"])
     byte_level(added=["</s>"]).save(str(root / "my/tokenizer.json"))
     write_checkpoints(root)
     write_training_checkpoint(root / "ckpt.pt", write_model(root / MODEL))
