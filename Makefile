@@ -71,6 +71,7 @@ $(BIN)/python:
 .peers/.installed: peers.txt | $(BIN)/python
 	rm -rf .peers
 	$(BIN)/python -m pip install --quiet --no-deps --target .peers --requirement peers.txt
+	rm -rf .peers/benchmarks  # fairscale installs one, which would hide ours
 	@touch $@
 
 # Only its argument parser runs. It has a folder of its own, so that the other peers do not detect it.

@@ -63,6 +63,7 @@ def test_a_variant_is_a_whole_model_folder_whatever_save_as_says():
     _, quantised, ignore = convert("w8a8")
     assert sorted(path.name for path in Path("out").iterdir()) == ["w8a8", "w8a8.prep.json"]
     assert {path.name for path in Path("out/w8a8").iterdir()} == {
+        "README.md",
         "config.json",
         "model.safetensors",
         "tokenizer.json",
