@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from prep.core.errors import SettingsError
 from prep.core.quantities import parse_count, show_count
 from prep.core.settings import Role, flag, key, list_of, location, number, one_of, or_all, positive
+from prep.engine.chaining import in_turn
 from prep.engine.job import Job
 from prep.engine.manifest import SUFFIX, Manifest
 from prep.engine.phases import Outcome, Phase, Plan
@@ -28,6 +29,10 @@ if TYPE_CHECKING:
     from prep.tokens.mixing.mix import Mix
 
 log = logging.getLogger(__name__)
+
+
+_MAPS = 400
+"""Enough for a billion parts, and for listing a billion times more than was first expected."""
 
 
 def _counts(value: Any) -> tuple[int, ...]:
@@ -134,7 +139,7 @@ def plan(settings: MixSettings, job: Job) -> Plan:
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
         from prep.tokens.output import finished_tokens
 
-        stats = stages[0].unit_results[f"tokens={spec.tokens}"]
+        stats = stages[0].unit_results[mix(stages[0]).key]
         return [finished_tokens(stages[0], stats, layout, *mix(stages[0]).tokenizer)]
 
     def describe() -> Iterator[str]:
@@ -148,8 +153,8 @@ def plan(settings: MixSettings, job: Job) -> Plan:
         finish,
         describe=describe,
         phases=[
-            lambda stages: mix(stages[0]).train.first_pass(),
-            lambda stages: mix(stages[0]).second_pass(),
+            *in_turn(lambda stage: mix(stage).maps(), _MAPS),
+            lambda stages: mix(stages[0]).writing(),
             *[index] * bool(layout.spec.companions),
         ],
     )

@@ -37,6 +37,16 @@ _FIELDS = " ".join(IndexEntry._fields)
 """Stored with the entries. If readers ever divide files differently, change it, so that old entries are ignored."""
 
 
+def _step(tokens: int) -> int:
+    return STEP << (tokens // (STEP * MAX_ENTRIES)).bit_length()
+
+
+def steps_within(start: int, stop: int) -> range:
+    """Return the offsets after `start`, up to `stop`, at which a train of `stop` tokens or more may keep an entry."""
+    step = _step(stop)
+    return range(start - start % step + step, stop + 1, step)
+
+
 class OffsetIndexWriter:
     """Collects entries in a work file of the stream, which checkpoints restore with the token files."""
 
@@ -50,7 +60,7 @@ class OffsetIndexWriter:
         self._tokens = entry.tokens
 
     def close(self) -> OffsetIndexStats | None:
-        step = STEP << (self._tokens // (STEP * MAX_ENTRIES)).bit_length()
+        step = _step(self._tokens)
         entries, last = [], 0
         with open(self._stream.file(_WORK_FILE).path) as lines:
             for line in lines:

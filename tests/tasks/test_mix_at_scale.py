@@ -5,6 +5,8 @@ import os
 import random
 import re
 import shutil
+import threading
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +14,10 @@ import pytest
 
 import prep
 from prep import PrepError
-from prep.engine import executor, sorting
+from prep.engine import executor, parts, sorted_parts, sorting
 from prep.engine.stage import Stage
 from prep.tokens import offset_index
-from prep.tokens.mixing import dedup, reading, selection, shuffle
+from prep.tokens.mixing import chunks, dedup, partitioned, reading, selection, shuffle
 from prep.tokens.mixing import mix as mixing
 from tests.corpora import contents, tokenize, write_jsonl
 from tests.engine.together import at_once
@@ -63,6 +65,9 @@ def small(monkeypatch):
     monkeypatch.setattr(reading, "UNIT_TOKENS", 700)
     monkeypatch.setattr(sorting, "RUN_BYTES", 3000)
     monkeypatch.setattr(sorting, "SECTION_BITS", 2)
+    monkeypatch.setattr(sorted_parts, "SLICE_BYTES", 6000)
+    monkeypatch.setattr(sorted_parts, "FAN_IN", 4)
+    monkeypatch.setattr(chunks, "DOCUMENTS", 16)
     monkeypatch.setattr(dedup, "BLOCK", 50)
     monkeypatch.setattr(offset_index, "STEP", 300)
     monkeypatch.setattr(
@@ -89,8 +94,11 @@ def random_keys(rng, count):
     return keys | {"skip_tokens": skips if any(skips) else []}
 
 
+@pytest.mark.parametrize("divided", [False, True], ids=["streamed", "divided"])
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MIX_CASES", 30))))
-def test_any_mix_equals_the_plain_one(corpora, overlapping, seed, monkeypatch):
+def test_any_mix_equals_the_plain_one(corpora, overlapping, seed, divided, monkeypatch):
+    if divided:  # in one process, which is quicker than ranks
+        monkeypatch.setattr(mixing, "Layout", object)
     rng, corpora = random.Random(seed), overlapping if seed % 3 else corpora
     inputs = rng.sample(list(corpora), rng.choice([1, 2, 3, 3]))
     keys = random_keys(rng, len(inputs))
@@ -98,6 +106,8 @@ def test_any_mix_equals_the_plain_one(corpora, overlapping, seed, monkeypatch):
     monkeypatch.setattr(dedup, "CLAIMS_IN_MEMORY", rng.choice([0, 1000]))
     monkeypatch.setattr(selection, "DEDUP_MARGIN", rng.choice([0.2, 1.25]))
     monkeypatch.setattr(shuffle, "_MARGIN", rng.choice([0.2, 1.1]))
+    monkeypatch.setattr(partitioned, "_MARGIN", rng.choice([0.2, 1.02]))
+    monkeypatch.setattr(reading, "UNIT_TOKENS", rng.choice([60, 700, 700, 5000]))
     try:
         stats = mix(inputs, workers=rng.choice([1, 3]), **keys).stats
     except PrepError as error:
@@ -128,44 +138,38 @@ def test_any_mix_equals_the_plain_one(corpora, overlapping, seed, monkeypatch):
         assert (ours["duplicates"], ours["val_tokens"]) == (theirs["duplicates"], theirs["val_tokens"])
 
 
-@pytest.mark.parametrize("keys", PATHS, ids=str)
-def test_ranks_divide_the_first_pass_and_write_the_same_bytes(corpora, keys, monkeypatch):
-    create, written = Stage.create_scratch, []
+@pytest.mark.parametrize(
+    "keys, format",
+    list(zip([{}, *PATHS], ["olmo", "llmc", "megatron", "npy", "nanogpt"], strict=True)),
+    ids=str,
+)
+def test_ranks_share_every_phase_and_the_consumer_reads_no_ids(overlapping, keys, format, monkeypatch):
+    keys = keys | {"format": format, "shard_tokens": 500, "val": "each", "workers": 1}
+    alone, ranks_of = mix(list(overlapping), "alone", **keys), defaultdict(list)
+    create, read, consume, ids_read = Stage.create_scratch, parts.StoredArray.read, executor.consume, []
 
-    def spy(self, name):
-        written.append(name)
+    def creating(self, name):
+        ranks_of[name.rstrip("0123456789")].append(self.job.layout.rank)
         return create(self, name)
 
-    monkeypatch.setattr(Stage, "create_scratch", spy)
-    alone, everything, shares = mix(list(corpora), "alone", **keys), sorted(written), []
-    for rank in 2, 0, 1:
-        written.clear()
-        made = run_rank(list(corpora), rank, 3, **keys)
-        shares.append(list(written))
-    assert contents("out") == contents("alone") and made[0].stats == alone.stats
-    assert sorted(name for share in shares for name in share) == everything
-    first_pass = [sum("documents" not in name for name in share) for share in shares]
-    assert min(first_pass) >= max(2, max(first_pass) - 1)
+    def consuming(*arguments):
+        ids_read.append(consumer := threading.get_ident())
+        try:
+            return consume(*arguments)
+        finally:
+            ids_read.remove(consumer)
 
+    def reading(self):
+        assert threading.get_ident() not in ids_read or self.dtype != "u2" or format != "olmo"
+        return read(self)
 
-@pytest.mark.parametrize("format", ["nanogpt", "llmc", "datatrove"])
-def test_ranks_at_once_share_the_sorting_and_the_writing_of_a_shuffle(corpora, format, monkeypatch):
-    keys = {"shuffle": True, "format": format, "shard_tokens": 500, "val": "each", "workers": 1}
-    alone, done = mix(list(corpora), "alone", **keys), []
-    for owner, name in (sorting.Merge, "_sort"), (executor, "write_places"):
-        original = getattr(owner, name)
-
-        def spy(self, *arguments, name=name, original=original):
-            done.append((name, (self._runs[0].file.stage if name == "_sort" else self).job.layout.rank))
-            return original(self, *arguments)
-
-        monkeypatch.setattr(owner, name, spy)
-    monkeypatch.setattr(sorting, "RUN_BYTES", 6000)
-    monkeypatch.setattr(sorting, "SECTION_BITS", 4)
-    [made] = at_once(monkeypatch, 2, lambda rank: run_rank(list(corpora), rank, 2, **keys))
+    monkeypatch.setattr(Stage, "create_scratch", creating)
+    monkeypatch.setattr(executor, "consume", consuming)
+    monkeypatch.setattr(parts.StoredArray, "read", reading)
+    [made] = at_once(monkeypatch, 2, lambda rank: run_rank(list(overlapping), rank, 2, **keys))
     assert contents("out") == contents("alone") and made.stats == alone.stats
-    steps = ["_sort"] if format == "nanogpt" else ["_sort", "write_places"]
-    assert set(done) == {(step, rank) for step in steps for rank in (0, 1)}
+    phases = [ranks for name, ranks in ranks_of.items() if name.startswith(partitioned.PREFIX)]
+    assert max(map(len, phases)) > 4 and all(abs(ranks.count(0) - ranks.count(1)) <= 1 for ranks in phases)
 
 
 def run_rank(inputs, rank, world_size, **keys):
@@ -174,7 +178,8 @@ def run_rank(inputs, rank, world_size, **keys):
 
 
 @pytest.mark.parametrize("keys", PATHS, ids=str)
-def test_damaged_spills_are_noticed_and_redone_in_one_more_run(corpora, keys):
+def test_damaged_spills_are_noticed_and_redone_in_one_more_run(corpora, keys, monkeypatch):
+    monkeypatch.setattr(reading, "UNIT_TOKENS", 9000)
     mix(list(corpora), "clean", **keys)
     run_rank(list(corpora), 0, 2, **keys)
     for path in Path("out/.prep/tokens").glob("*@*"):
@@ -236,12 +241,14 @@ def test_the_external_sort_is_stable(spread, tmp_path):
     assert spread == 1 or max(map(len, found)) <= 8000 // sorting.ROW_BYTES
 
 
-def test_a_bos_that_is_also_the_eot_is_no_boundary_for_a_piece():
+def test_a_bos_that_is_also_the_eot_is_no_boundary_for_a_piece(monkeypatch):
     rows = [f"d {number}" + " x" * (number % 5 * 90) for number in range(40)]
     tokenize(write_jsonl("in.jsonl", rows), "a", tokenizer={"bos": "<|endoftext|>"}, val_tokens=0)
     ids = np.fromfile("a/train.bin", "<u2")
     held = {"val": [], "train": np.split(ids, np.flatnonzero(ids == 50256)[1:-1:2] + 1)}
-    for number, keys in enumerate(PATHS):
+    for number, keys in enumerate(PATHS + PATHS):
+        if number == len(PATHS):
+            monkeypatch.setattr(mixing, "Layout", object)
         mix("a", f"out{number}", **keys)
         expected = np.concatenate([document for *_, document in plain_mix([held], keys)[1]])
         assert contents(f"out{number}")["train.bin"] == expected.tobytes()

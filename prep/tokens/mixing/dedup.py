@@ -8,7 +8,7 @@ hold goes to the one that reads it first, which depends on what each has kept so
 import contextlib
 import heapq
 import math
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, MutableSequence, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,7 +57,7 @@ BLOCK = 1 << 18
 CLAIMS_IN_MEMORY = 32 << 20
 
 # A document's label is one of these, or the positive number of a content that several streams hold.
-_UNIQUE, _DUPLICATE = 0, -1
+UNIQUE, REPEAT = 0, -1
 
 
 class Entrant(NamedTuple):
@@ -69,7 +69,67 @@ class Entrant(NamedTuple):
     """The tokens after which no document of it is read."""
 
 
+class Contested(NamedTuple):
+    """Consecutive documents of a stream, of which only those that another stream holds too are listed."""
+
+    rows: Array
+    """For each: its index, its content, the tokens that it would give, and the unique tokens before it."""
+    unique: int
+    """The unique tokens of all."""
+    lost: MutableSequence[int]
+    """Gets the indices of those that another stream has read first."""
+
+
+def contested(lengths: Array, labels: Array, read: int, entrant: Entrant) -> tuple[Array, int]:
+    """Return the `rows` and `unique` of documents that follow `read` tokens of their stream."""
+    starts = read + lengths.cumsum() - lengths
+    sizes = lengths * (blended := starts >= entrant.skip)
+    unique = (sizes * (labels == UNIQUE)).cumsum()
+    shared = np.flatnonzero((labels > 0) & (~blended | bool(entrant.weight)) & (starts < entrant.stop))
+    return np.column_stack([shared, labels[shared], sizes[shared], unique[shared]]), int(unique[-1])
+
+
+class Claims:
+    """A bit for each shared content, which is set once a stream has kept it."""
+
+    def __init__(self, folder: Path, contents: int) -> None:
+        self._file = TemporaryFile(folder) if (size := contents // 8 + 1) > CLAIMS_IN_MEMORY else None
+        self._bits = _BytesOnDisk(self._file, size) if self._file else bytearray(size)
+
+    def decide(self, streams: Sequence[tuple[float, Iterable[Contested]]]) -> None:
+        """Give each content to the stream that reads it first, in a blend with these weights."""
+        # The merge resumes a stream when its turn has come, and the stream then decides one document.
+        for _ in heapq.merge(*(self._turns(number, *each) for number, each in enumerate(streams))):
+            pass
+
+    def set(self, contents: Array, claimed: bool) -> None:
+        for content in contents.tolist():
+            self._bits[content >> 3] = self._bits[content >> 3] & ~(1 << (content & 7)) | claimed << (
+                content & 7
+            )
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _turns(self, stream: int, weight: float, blocks: Iterable[Contested]) -> Iterator[tuple[float, int]]:
+        """Yield the blend's priority before deciding each document. Skipped ones are decided at once."""
+        bits, given = self._bits, 0
+        for rows, unique, lost in blocks:
+            for index, content, size, before in zip(*rows.T.tolist(), strict=True):
+                if size:
+                    yield (given + before) / weight, stream
+                if bits[content >> 3] >> (content & 7) & 1:
+                    lost.append(index)
+                else:
+                    bits[content >> 3] |= 1 << (content & 7)
+                    given += size
+            given += unique
+
+
 class Duplicates:
+    """Finds the duplicates in one process."""
+
     def __init__(self, folder: Path, threads: int) -> None:
         self._folder, self._threads = folder, threads
         self._files = contextlib.ExitStack()
@@ -78,8 +138,7 @@ class Duplicates:
         self._starts = [0]
         """The documents before each stream."""
         self._contents = 0
-        self._claims: bytearray | _BytesOnDisk = bytearray()
-        """A bit for each shared content, which is set once a stream has kept it."""
+        self._claims = Claims(folder, 0)
 
     def find(self, streams: Iterable[Iterable[Array]]) -> None:
         """Label the documents of all streams, given their `hash_rows`."""
@@ -92,36 +151,28 @@ class Duplicates:
             with contextlib.closing(self._sorted(runs, numbers)) as by_number:
                 for records in by_number:
                     self._store_labels(records.rows.view(np.int64))
-        if (size := self._contents // 8 + 1) <= CLAIMS_IN_MEMORY:
-            self._claims = bytearray(size)
-        else:
-            file = self._files.enter_context(contextlib.closing(TemporaryFile(self._folder)))
-            self._claims = _BytesOnDisk(file, size)
+        self._claims = self._files.enter_context(contextlib.closing(Claims(self._folder, self._contents)))
 
-    def decide(self, streams: Sequence[int], entrants: Sequence["Entrant"]) -> None:
+    def decide(self, streams: Sequence[int], entrants: Sequence[Entrant]) -> None:
         """Give each shared content to the stream that reads it first, in a blend of these."""
-        block = max(1, BLOCK // len(streams))
-        turns = [self._turns(*each, block) for each in zip(streams, entrants, strict=True)]
-        # The merge resumes a stream when its turn has come, and the stream then decides one document.
-        for _ in heapq.merge(*turns) if self._contents else ():
-            pass
+        size, each = max(1, BLOCK // len(streams)), zip(streams, entrants, strict=True)
+        if self._contents:
+            self._claims.decide([(own.weight, self._contested(stream, own, size)) for stream, own in each])
 
     def release(self, stream: int, read: int) -> None:
         """Free the contents that a decided stream won after its first `read` documents, where its blend ended."""
         for _, table in self._blocks(stream, read, BLOCK):
-            for content in table[table[:, 1] > 0, 1].tolist():
-                self._claims[content >> 3] &= ~(1 << (content & 7))
+            self._claims.set(table[table[:, 1] > 0, 1], False)
 
     def claim(self, stream: int) -> None:
         """Take all contents that a stream has not lost, whether or not it was read."""
         for _, table in self._blocks(stream, 0, BLOCK):
-            for content in table[table[:, 1] > 0, 1].tolist():
-                self._claims[content >> 3] |= 1 << (content & 7)
+            self._claims.set(table[table[:, 1] > 0, 1], True)
 
     def kept(self, stream: int, first: int, count: int) -> Array:
         """Tell which of a stream's documents are kept. The answer ends where its hashes did."""
         start = self._starts[stream] + first
-        kept: Array = self._read(start, min(start + count, self._starts[stream + 1]))[:, 1] != _DUPLICATE
+        kept: Array = self._read(start, min(start + count, self._starts[stream + 1]))[:, 1] != REPEAT
         return kept
 
     def close(self) -> None:
@@ -142,11 +193,11 @@ class Duplicates:
         def encode(lot: tuple[int, Array]) -> tuple[Array, list[Array]]:
             # Dropping a lot's own copies keeps a very common document from filling one section.
             first, rows = lot
-            table = np.full((len(rows), 2), _UNIQUE, np.int64)
+            table = np.full((len(rows), 2), UNIQUE, np.int64)
             table[:, 0], rows[:, 2] = rows[:, 2], np.arange(first, first + len(rows))
-            rows, repeats = _with_repeats(rows.take(sorting.stable_order(rows[:, 0]), axis=0))
-            table[rows[repeats, 2].view(np.int64) - first, 1] = _DUPLICATE
-            return table, sorting.encode_run([Records(rows.compress(~repeats, axis=0))], ALL_KEYS)
+            rows, repeats = first_copies(rows)
+            table[repeats - first, 1] = REPEAT
+            return table, sorting.encode_run([Records(rows)], ALL_KEYS)
 
         runs = []
         with contextlib.closing(ordered_map(encode, lots(), self._threads, 1)) as encoded:
@@ -156,19 +207,9 @@ class Duplicates:
         return runs
 
     def _labelled(self, by_hash: Records) -> Records:
-        """Return the number and the label of each document whose hash occurs again."""
-        rows, repeats = _with_repeats(by_hash.rows)
-        several = repeats | np.append(repeats[1:], False)
-        numbers, repeats = rows[several, 2].view(np.int64), repeats[several]
-        streams = np.searchsorted(self._starts, numbers, "right")
-        in_another = repeats & (streams != np.roll(streams, 1))
-        contents = np.cumsum(~repeats) - 1
-        shared = np.zeros(len(numbers), bool)
-        shared[contents[in_another]] = True
-        labels = np.where(shared, self._contents + shared.cumsum(), _UNIQUE)[contents]
-        labels[repeats & ~in_another] = _DUPLICATE
-        self._contents += int(shared.sum())
-        return Records(np.column_stack([numbers, labels]).compress(labels != _UNIQUE, axis=0).view(np.uint64))
+        labels, contents = labelled(by_hash.rows, self._starts, self._contents)
+        self._contents += contents
+        return labels
 
     def _store_labels(self, rows: Array) -> None:
         for part in np.split(rows, np.flatnonzero(np.diff(rows[:, 0] // BLOCK)) + 1):
@@ -177,27 +218,14 @@ class Duplicates:
             table[part[:, 0] - first, 1] = part[:, 1]
             self._table.write(table, 16 * first)
 
-    def _turns(self, stream: int, entrant: "Entrant", block: int) -> Iterator[tuple[float, int]]:
-        """Yield the blend's priority before deciding each shared document. Skipped ones are decided at once."""
-        claims, given, read, (weight, skip, stop) = self._claims, 0, 0, entrant
-        for first, table in self._blocks(stream, 0, block):
+    def _contested(self, stream: int, entrant: Entrant, size: int) -> Iterator[Contested]:
+        read = 0
+        for first, table in self._blocks(stream, 0, size):
             lengths, labels = table.T
-            blended = (starts := read + lengths.cumsum() - lengths) >= skip
-            sizes = lengths * blended
-            unique = (sizes * (labels == _UNIQUE)).cumsum()
-            shared = np.flatnonzero((labels > 0) & (~blended | bool(weight)) & (starts < stop))
-            columns, lost = (shared, labels[shared], sizes[shared], unique[shared]), []
-            for index, content, size, before in zip(*(each.tolist() for each in columns), strict=True):
-                if size:
-                    yield (given + before) / weight, stream
-                if claims[content >> 3] >> (content & 7) & 1:
-                    lost.append(index)
-                else:
-                    claims[content >> 3] |= 1 << (content & 7)
-                    given += size
-            given, read = given + int(unique[-1]), read + int(lengths.sum())
+            yield Contested(*contested(lengths, labels, read, entrant), lost := list[int]())
+            read += int(lengths.sum())
             if lost:
-                labels[lost] = _DUPLICATE
+                labels[lost] = REPEAT
                 self._table.write(table, 16 * first)
 
     def _blocks(self, stream: int, first: int, size: int) -> Iterator[tuple[int, Array]]:
@@ -209,13 +237,39 @@ class Duplicates:
         return self._table.read(np.empty((stop - start, 2), np.int64), 16 * start)
 
 
+def first_copies(rows: Array) -> tuple[Array, Array]:
+    """Sort rows of a hash and a number. Return the first of each hash, and the numbers of the others."""
+    rows = rows.view(np.uint64)
+    rows, repeats = _with_repeats(rows.take(sorting.stable_order(rows[:, 0]), axis=0) if len(rows) else rows)
+    return rows.compress(~repeats, axis=0), rows[repeats, 2].view(np.int64)
+
+
+def labelled(by_hash: Array, starts: Sequence[int], before: int) -> tuple[Records, int]:
+    """Return the number and the label of each document whose hash occurs again, and the count of shared contents.
+
+    `starts` has the number of each stream's first document, and the contents' numbers follow `before`.
+    """
+    rows, repeats = _with_repeats(by_hash)
+    several = repeats | np.roll(repeats, -1)
+    numbers, repeats = rows[several, 2].view(np.int64), repeats[several]
+    streams = np.searchsorted(starts, numbers, "right")
+    in_another = repeats & (streams != np.roll(streams, 1))
+    contents = np.cumsum(~repeats) - 1
+    shared = np.zeros(len(numbers), bool)
+    shared[contents[in_another]] = True
+    labels = np.where(shared, before + shared.cumsum(), UNIQUE)[contents]
+    labels[repeats & ~in_another] = REPEAT
+    found = np.column_stack([numbers, labels]).compress(labels != UNIQUE, axis=0)
+    return Records(found.view(np.uint64)), int(shared.sum())
+
+
 def _with_repeats(rows: Array) -> tuple[Array, Array]:
     """Finish sorting rows that are in the order of half their hash, and mark those that repeat the one before."""
     same = rows[1:, 0] == rows[:-1, 0]
     if (same & (rows[1:, 1] != rows[:-1, 1])).any():  # among billions of documents, 64 bits do collide
         rows = rows[np.lexsort((rows[:, 1], rows[:, 0]))]
         same &= rows[1:, 1] == rows[:-1, 1]
-    return rows, np.append(False, same)
+    return rows, np.append(False, same)[: len(rows)]
 
 
 class _BytesOnDisk:

@@ -1,11 +1,15 @@
-"""The phases of a mix, and the writing of its documents. A resumed job blends again, and skips what it has written."""
+"""The phases of a mix, and the writing of its documents.
+
+One process streams the blend into its files, which reads and stores the least. Several divide it into units, and
+the consumer then only gives their results a place.
+"""
 
 import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, cast
+from dataclasses import asdict, fields, replace
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -14,120 +18,175 @@ from prep.core.errors import InputError, PrepError
 from prep.core.progress import Progress
 from prep.core.threads import prefetched
 from prep.engine import sorting
+from prep.engine.job import Layout
 from prep.engine.journal import Record
-from prep.engine.parts import StoredBatch
-from prep.engine.phases import Feed, Fold, OrderedUnit, Outcome, Position
+from prep.engine.parts import PartWriter, StoredBatch, read_part
+from prep.engine.phases import Feed, Fold, Map, OrderedUnit, Outcome, Position
 from prep.engine.schedule import one_per_thread
-from prep.engine.sorting import Records
+from prep.engine.sorted_parts import run_units
 from prep.engine.stage import Stage
-from prep.tokenizers.documents import Documents
+from prep.tokenizers.documents import Documents, as_array
 from prep.tokenizers.lookup import find_tokenizer
 from prep.tokens import offset_index
 from prep.tokens.cut import SplitCounts, fits_budget
 from prep.tokens.layout import TokenLayout
-from prep.tokens.mixing import shuffle
+from prep.tokens.mixing.blend import BlendSource
+from prep.tokens.mixing.partitioned import PREFIX, PartitionedTrain, Partitioner
 from prep.tokens.mixing.reading import IdBatch
 from prep.tokens.mixing.selection import MixSelection, select
-from prep.tokens.mixing.shuffle import threads_of
 from prep.tokens.mixing.spec import MixSpec
-from prep.tokens.mixing.train import Train, count_taken
+from prep.tokens.mixing.train import Train
 from prep.tokens.output import TokenOutput
 from prep.tokens.stats import MixInputStats, MixStats, TokenizerRecord
 
 log = logging.getLogger(__name__)
+
+_COUNTS = [each.name for each in fields(BlendSource) if each.type is int]
+
+
+class Counted(NamedTuple):
+    """Consecutive documents of one split. Once they are stored, their ids and lengths stay in the part."""
+
+    runs: list[Documents]
+    counts: SplitCounts
+
+    def store(self) -> tuple[Any, dict[str, Any]]:
+        arrays = {name: iter([getattr(run, name) for run in self.runs]) for name in ("ids", "lengths")}
+        return [asdict(self.counts), all(run.ended for run in self.runs)], arrays
+
+    @classmethod
+    def load(cls, stored: StoredBatch, dtype: np.dtype[Any]) -> "Counted":
+        ids, lengths = stored.array("ids", dtype), cast(Array, stored.array("lengths", np.int64))
+        return cls([Documents(ids, lengths, stored.data[1], True)], SplitCounts(**stored.data[0]))
 
 
 class Mix:
     def __init__(self, stage: Stage, spec: MixSpec, layout: TokenLayout) -> None:
         self._stage, self._spec, self._layout = stage, spec, layout
         self._dtype = np.dtype(layout.spec.dtype(spec.inputs[0].vocabulary.size))
-        self.train = Train(stage, spec, self._dtype)
+        begun = any(record["key"].startswith(PREFIX) for record in stage.records("unit"))
+        self._is_divided = begun or stage.job.layout != Layout()
+        self._train: PartitionedTrain | None = None
+        self._val: Record = {}
+        self._streamed = Train(stage, spec, self._dtype)
+        self.key = f"tokens={spec.tokens} divided={self._is_divided}"
 
     @functools.cached_property
     def tokenizer(self) -> tuple[TokenizerRecord, Callable[[Sequence[int]], str]]:
         return _tokenizer(self._spec.inputs[0].vocabulary)
 
-    def second_pass(self) -> Fold[list[Records], list[IdBatch]]:
-        """Return the phase that writes. Its units sort a shuffle; other orders come from one blend, in the consumer."""
-        merge = self.train.merge_first_pass()
+    def maps(self) -> Iterator[Map[Any]]:
+        """Yield the phases before the writing, each once the one before it is complete."""
+        if not self._is_divided:
+            yield self._streamed.first_pass()
+            return
+        if not self._spec.single_document:
+            self._train = yield from Partitioner(self._stage, self._spec, self._dtype).phases()
+        name = f"{PREFIX}{self._spec.tokens}-val"
+        [self._val] = yield from run_units(self._stage, name, [None], self._store_val, "Blending val")
 
-        def units(start: Position) -> Iterator[OrderedUnit[list[Records]]]:
-            for number, sections in enumerate(merge.groups[start.group :], start.group) if merge else ():
-                assert merge
-                size = sum(merge.costs[section] for section in sections)
-                unit = OrderedUnit(Position(number), size, functools.partial(merge.sorts, sections))
+    def writing(self) -> Fold[list[IdBatch], Counted]:
+        units = self._train.units if self._train else ()
+        size = self._spec.train_tokens * self._dtype.itemsize // max(1, len(units))
+
+        def source(start: Position) -> Iterator[OrderedUnit[list[IdBatch]]]:
+            for number in range(start.group, len(units)):
+                unit = OrderedUnit(Position(number), size, functools.partial(iter, [units[number]]))
                 yield unit.after(start.batch) if number == start.group else unit
 
         return Fold(
-            f"tokens={self._spec.tokens}",
-            units,
-            lambda sorted_records: [shuffle.without_keys(each, self._dtype) for each in sorted_records],
-            lambda feed: [self._write(feed, merge is not None)],
-            lambda batches: (
-                None,
-                dict(zip(IdBatch._fields, map(iter, zip(*batches, strict=True)), strict=True)),
-            ),
-            lambda stored: [_loaded(stored, self._dtype)],
-            sum(merge.costs) if merge else 0,
-            shares_writing=bool(merge and self._layout.limit),
+            self.key,
+            source,
+            self._counted,
+            lambda feed: [self._write(feed)],
+            Counted.store,
+            lambda stored: Counted.load(stored, self._dtype),
+            size * len(units),
+            shares_writing=bool(units and self._layout.limit),
             schedule=one_per_thread(sorting.MAX_THREADS),
         )
 
-    def _write(self, feed: Feed, from_feed: bool) -> Outcome:
-        spec, train, stream = self._spec, self.train, feed.stream(self._stage)
+    def _counted(self, batches: list[IdBatch]) -> Counted:
+        eot, whole = self._spec.inputs[0].vocabulary.eot, not self._spec.single_document
+        runs = [Documents(*each, whole or bool(each.ids[-1] == eot), True) for each in batches]
+        return Counted(runs, SplitCounts.total([SplitCounts.of(each.lengths) for each in batches]))
+
+    def _store_val(self, name: str, _: None) -> Record:
+        """Store each val, and the train of a single document, and return the sources' counts."""
+
+        def store(taken: MixSelection) -> Record:
+            sources, part = list(taken.val_blends()), PartWriter(self._stage, name)
+            sources += [taken.train_batches()] if self._spec.single_document else []
+            for split, batches in zip(self._layout.parts, sources, strict=False):
+                for batch in batches:
+                    data, arrays = self._counted([batch]).store()
+                    part.add([*data, split], **arrays)
+            part.close()
+            counts = [[getattr(each, count) for count in _COUNTS] for each in taken.val + taken.train]
+            return {"part": name, "counts": counts}
+
+        spec, folder = self._spec, self._stage.folder
+        if spec.single_document:
+            return self._streamed.select(store)
+        return select(spec, self._dtype, None, (lambda *_: ()) if spec.dedup else None, store, folder, 1)
+
+    def _write(self, feed: Feed) -> Outcome:
+        spec, stream = self._spec, feed.stream(self._stage)
         cursor = stream.resume(self._can_resume) or {}
-        vocabulary, position = self.tokenizer[0], Position(*cursor.get("position", ()))
-        output = TokenOutput(stream, self._layout, vocabulary, cursor.get("output"))
+        output = TokenOutput(stream, self._layout, self.tokenizer[0], cursor.get("output"))
+        passes = 1 if spec.seed is None or self._is_divided else 2
+        progress = Progress("Mixing", passes * spec.train_tokens * self._dtype.itemsize)
 
-        def checkpoint_if_due() -> None:
-            if stream.due():
-                stream.checkpoint({"tokens": spec.tokens, "output": output.state(), "position": position})
-                feed.passed(position)
+        def put(part: str, counted: Counted, after: Position | None = None) -> None:
+            _put(output, part, counted)
+            progress.advance(counted.counts.tokens * self._dtype.itemsize * (part == "train"))
+            # A divided mix resumes only between the units of train.
+            if (after or not self._is_divided) and stream.due():
+                stream.checkpoint({"tokens": spec.tokens, "output": output.state(), "position": after})
+                feed.passed(after or Position())
 
-        def put(part: str, batch: IdBatch) -> None:
-            ended = not spec.single_document or bool(batch.ids[-1] == vocabulary.eot)
-            _put(output, part, Documents(*batch, ended, no_stray_eots=True))
-            progress.advance(len(batch.ids) * self._dtype.itemsize * (part == "train"))
-
-        def write(taken: MixSelection) -> MixSelection:
-            nonlocal position
+        def stream_all(taken: MixSelection) -> MixSelection:
             vals, progress.done = taken.val_blends(), 0
-            for part in self._layout.parts[: -1 if from_feed else None]:
-                source = train.batches(taken, progress.advance) if part == "train" else next(vals)
+            for part in self._layout.parts:
+                source = self._streamed.batches(taken, progress.advance) if part == "train" else next(vals)
                 with contextlib.closing(source), contextlib.closing(prefetched(source)) as batches:
                     for batch in _after(batches, output.counts[part].documents):
-                        put(part, batch)
-                        checkpoint_if_due()
-            if from_feed and train.seekable:
-                count_taken(taken.train, *train.seekable)
-                with contextlib.closing(feed.results(position)) as results:
-                    for position, sorted_batches in results:  # noqa: B007
-                        while sorted_batches:
-                            put("train", sorted_batches.pop(0))
-                        checkpoint_if_due()
+                        put(part, self._counted([batch]))
             return taken
 
-        if not from_feed:
-            train.discard_first_pass()
-        passes = 1 if spec.seed is None or from_feed else 2
-        with Progress("Mixing", passes * spec.train_tokens * self._dtype.itemsize) as progress:
-            hashes, threads = train.hashes if spec.dedup else None, threads_of(self._stage)
-            taken = select(spec, self._dtype, train.val, hashes, write, self._stage.folder, threads)
+        with progress:
+            if self._is_divided:
+                taken = self._place_all(feed, put, cursor.get("position"))
+            else:
+                taken = self._streamed.select(stream_all)
         _check(spec, output, any(source.held_out for source in taken.train))
         files, shared = output.close(spec.single_document)
         stats: MixStats = {**shared, "inputs": _input_stats(spec, taken)}
         return Outcome(files, dict(stats))
 
+    def _place_all(self, feed: Feed, put: Callable[..., None], start: Sequence[int] | None) -> MixSelection:
+        if not start:
+            [entry] = [each for each in self._stage.unit_files if each.path == self._val["part"]]
+            for stored in read_part(self._stage, entry):
+                put(stored.data[2], Counted.load(stored, self._dtype))
+        with contextlib.closing(feed.results(Position(*start or ()))) as results:
+            for position, counted in results:
+                put("train", counted, position)
+        taken = MixSelection(self._spec, self._dtype, None)
+        for source, counts in zip(taken.val + taken.train, self._val["counts"], strict=True):
+            vars(source).update(zip(_COUNTS, counts, strict=True))
+        if self._train:
+            self._train.extent.count_into(taken.train)
+        return taken
+
     def _can_resume(self, cursor: Record) -> bool:
+        """A streamed mix blends again and skips what is written, so it can continue more than a divided one."""
         tokens, written = self._spec.tokens, cursor["output"]["train"]["tokens"]
+        if self._is_divided:
+            return bool(cursor["tokens"] == tokens and cursor["position"])
         return cursor["tokens"] == tokens or (
             self._spec.seed is None and fits_budget(cursor["tokens"], tokens, written)
         )
-
-
-def _loaded(stored: StoredBatch, dtype: np.dtype[Any]) -> IdBatch:
-    # The ids stay in their part, for whichever thread or rank writes them.
-    return IdBatch(cast(Array, stored.array("ids", dtype)), stored.array("lengths", np.int64).read())
 
 
 def _after(batches: Iterator[IdBatch], documents: int) -> Iterator[IdBatch]:
@@ -138,17 +197,14 @@ def _after(batches: Iterator[IdBatch], documents: int) -> Iterator[IdBatch]:
         documents = max(0, documents - len(batch.lengths))
 
 
-def _put(output: TokenOutput, part: str, batch: Documents) -> None:
-    tokens, documents, step = output.counts[part].tokens, output.counts[part].documents, offset_index.STEP
-    output.write(part, [batch], SplitCounts.of(batch.lengths))
-    if part == "train":
-        # The first boundary after each step, so that the index does not depend on the batches.
-        ends = tokens + batch.lengths.cumsum()
-        for index in [
-            *np.searchsorted(ends, range(tokens - tokens % step + step, ends[-1], step)),
-            len(ends) - 1,
-        ]:
-            output.index.offer(offset_index.IndexEntry(int(ends[index]), documents + int(index) + 1))
+def _put(output: TokenOutput, part: str, counted: Counted) -> None:
+    tokens, documents = output.counts[part].tokens, output.counts[part].documents
+    output.write(part, *counted)
+    # The first boundary after each step, so that the index does not depend on the batches.
+    if part == "train" and (steps := offset_index.steps_within(tokens, output.counts[part].tokens)):
+        ends = tokens + np.concatenate([as_array(run.lengths) for run in counted.runs]).cumsum()
+        for index in np.searchsorted(ends, steps).tolist():
+            output.index.offer(offset_index.IndexEntry(int(ends[index]), documents + index + 1))
 
 
 def _check(spec: MixSpec, output: TokenOutput, held_out: bool) -> None:

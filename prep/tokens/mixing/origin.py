@@ -23,7 +23,7 @@ from prep.tokenizers.documents import FileIds, blocks
 from prep.tokens.mixing import reading, selection, shuffle
 from prep.tokens.mixing.dedup import hash_start
 from prep.tokens.mixing.reading import IdBatch, ValDocuments
-from prep.tokens.mixing.seeking import OrderedBlend
+from prep.tokens.mixing.seeking import OrderedBlend, WholeSplit
 from prep.tokens.mixing.spec import MixSpec
 from prep.tokens.stats import left_out_val, mix_stats
 from prep.tokens.train_documents import Location, TrainDocuments
@@ -48,8 +48,8 @@ def find_origin(spec: MixSpec, output: TrainDocuments, document: Location) -> Mi
     origin: MixOrigin | None
     if spec.single_document:
         origin = MixOrigin(0, sum(spec.skip))
-    elif spec.sample_seed is None and not (dropped_some or held_out or spec.epochs):
-        blend = OrderedBlend(spec, selection.splits(spec, "train", ids.dtype))
+    elif spec.sample_seed is None and not (dropped_some or held_out):
+        blend = OrderedBlend(spec, list(map(WholeSplit, selection.splits(spec, "train", ids.dtype))))
         origin = MixOrigin(*blend.locate(_place_in_blend(spec, output, document)))
     else:
         read = [each["epochs"] + each.get("skipped_epochs", 0) for each in stats]

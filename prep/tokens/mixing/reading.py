@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import itertools
 import tempfile
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -77,10 +78,15 @@ class InputSplit:
         self.end = Boundary(split_stats(artifact.stats, split)["documents"], artifact.tokens(split))
         # If the BOS has the EOT's id, only every second one ends a document.
         self._eot, self._step = vocabulary.eot, 1 + (vocabulary.bos == vocabulary.eot)
+        self.has_two_eots = self._step == 2
+        self.block = BLOCK * (8 if "://" in artifact.manifest.store.location else 1)
+        """The tokens that are worth one read."""
         index = read_index(artifact.stats) if split == "train" else []
         # Offsets with the number of EOTs before them.
         self._known = [(each.tokens, each.documents * self._step) for each in index]
         self._known.append((self.end.tokens, self.end.documents * self._step))
+        self.largest_gap = max(high[0] - low[0] for low, high in itertools.pairwise([(0, 0), *self._known]))
+        """The most tokens that `after` may have to count through."""
         self._recent = deque[tuple[int, int]](maxlen=16)
 
     def batches(self, block: int, start: int = 0, stop: int | None = None) -> Iterator[IdBatch]:
@@ -104,6 +110,12 @@ class InputSplit:
             yield IdBatch(ids.astype(self.dtype, copy=False), np.diff(ends, prepend=0))
             start, at, seen, size = end, end, 0, block
 
+    def ids(self, start: int, stop: int) -> Array:
+        """Read the ids between two boundaries, as `batches` gives them."""
+        if self.end.documents == 1:
+            return self._only_document().ids
+        return self._read(start, stop).astype(self.dtype, copy=False)
+
     def length(self) -> int:
         """Count the tokens that `batches` gives, with the EOT that a single document may lack."""
         tokens = self.end.tokens
@@ -111,38 +123,51 @@ class InputSplit:
 
     def after(self, offset: int) -> Boundary:
         """Return the first boundary at or after a token offset of train."""
+        start = self.start_after(offset)
+        if start in (0, self.end.tokens):
+            return self.end if start else Boundary()
+        return Boundary(self._eots_before(start) // self._step, start)
+
+    def start_after(self, offset: int) -> int:
+        """Return the offset of that boundary. If each document has one EOT, this counts none."""
         if offset <= 0:
-            return Boundary()
+            return 0
         if offset >= self.end.tokens or self.end.documents == 1:
-            return self.end
-        at, size = offset - 1, 1 << 10
-        documents, seen = divmod(self._eots_before(at), self._step)
+            return self.end.tokens
+        at, size = offset - 1, self.block >> 8 or 1
+        seen = self._eots_before(at) % 2 if self.has_two_eots else 0
         while at < self.end.tokens:
             eots = np.flatnonzero(self._read(at, at + size) == self._eot)
             if len(ends := eots[self._step - 1 - seen :]):
-                return Boundary(documents + 1, at + int(ends[0]) + 1)
-            at, seen, size = at + size, seen + len(eots), min(4 * size, BLOCK)
-        return self.end
+                return at + int(ends[0]) + 1
+            at, seen, size = at + size, seen + len(eots), min(4 * size, self.block)
+        return self.end.tokens
 
-    def spans(self, tokens: int) -> list[range]:
+    def count_eots(self, start: int, stop: int) -> int:
+        stop = min(stop, self.end.tokens)
+        blocks = (self._read(at, min(at + self.block, stop)) for at in range(start, stop, self.block))
+        return sum(int(np.count_nonzero(ids == self._eot)) for ids in blocks)
+
+    def learn_eots(self, size: int, counts: Sequence[int]) -> None:
+        """Take note of the EOTs in each of the first spans of this size."""
+        learnt = zip(range(size, self.end.tokens, size), itertools.accumulate(counts), strict=False)
+        self._known = sorted({*self._known, *learnt})
+
+    def spans(self, tokens: int, size: int) -> list[range]:
         """Divide the first `tokens` into ranges. A document belongs to the range in which it starts."""
-        return [
-            range(start, start + UNIT_TOKENS) for start in range(0, min(tokens, self.end.tokens), UNIT_TOKENS)
-        ]
+        return [range(start, start + size) for start in range(0, min(tokens, self.end.tokens), size)]
 
     def read_span(self, span: range) -> tuple[int, Iterator[IdBatch]]:
         """Return the number of a span's first document, and its documents."""
         start, stop = self.after(span.start), self.after(span.stop)
-        return start.documents, self.batches(BLOCK, start.tokens, stop.tokens)
+        return start.documents, self.batches(self.block, start.tokens, stop.tokens)
 
     def _eots_before(self, offset: int) -> int:
         """Count from the nearest offset whose count is known, forwards or backwards."""
         place = bisect.bisect_right(self._known, offset, key=lambda pair: pair[0])
         near = [*self._known[place - 1 : place + 1], *self._recent.copy()]
         known, count = min(near, key=lambda pair: abs(pair[0] - offset))
-        low, high = sorted((known, offset))
-        blocks = (self._read(at, min(at + BLOCK, high)) for at in range(low, high, BLOCK))
-        between = sum(int(np.count_nonzero(ids == self._eot)) for ids in blocks)
+        between = self.count_eots(*sorted((known, offset)))
         count += between if known < offset else -between
         self._recent.append((offset, count))
         return count
@@ -174,7 +199,7 @@ class ValDocuments:
     def __init__(self, inputs: Sequence[TokenArtifact], dtype: np.dtype[Any], folder: Path) -> None:
         self._sketches, self._hashes = HashSet(folder), HashSet(folder)
         for artifact in inputs:
-            for batch in InputSplit(artifact, "val", dtype).batches(BLOCK):
+            for batch in (split := InputSplit(artifact, "val", dtype)).batches(split.block):
                 self._sketches.add(_sketches(batch))
                 self._hashes.add(_hashes(batch))
 

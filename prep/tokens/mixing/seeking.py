@@ -1,104 +1,172 @@
-"""Finds any place in a blend without running it. That works if inputs are read in order and none loses duplicates."""
+"""Finds any place in a blend without running it, from inputs that can say what lies before any of their tokens."""
 
 import math
+import operator
 from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
 
 from prep.core.errors import InputError
-from prep.tokens.mixing.reading import Boundary, InputSplit
-from prep.tokens.mixing.spec import MixSpec
+from prep.tokens.mixing.reading import InputSplit
+from prep.tokens.mixing.spec import Epochs, MixSpec
 
-BlendPoint = list[Boundary]
+Measure = Literal["read", "documents", "tokens"]
+
+
+class Mark(NamedTuple):
+    """A place between two documents of an input, given by what lies before it."""
+
+    passed: int = 0
+    read: int = 0
+    """All documents, and their tokens."""
+    documents: int = 0
+    tokens: int = 0
+    """Those that are kept."""
+    held_out: int = 0
+
+    @property
+    def duplicates(self) -> int:
+        return self.passed - self.documents - self.held_out
+
+    def plus(self, other: "Mark", times: int = 1) -> "Mark":
+        return Mark(*(own + times * theirs for own, theirs in zip(self, other, strict=True)))
+
+    def minus(self, other: "Mark") -> "Mark":
+        return Mark(*map(operator.sub, self, other))
+
+
+class Seekable(Protocol):
+    """An input's documents in the order of reading."""
+
+    end: Mark
+    is_whole: bool
+    """False if only their start is known, which ends at `end`."""
+
+    def reaching(self, measure: Measure, amount: int) -> Mark:
+        """Return the place after the document with which a count reaches an amount, from 1 to that at `end`."""
+
+
+class WholeSplit:
+    """A split that is read in order and loses no document."""
+
+    def __init__(self, split: InputSplit) -> None:
+        self._split, self.is_whole = split, True
+        self.end = Mark(*(split.end.documents, split.length()) * 2)
+
+    def reaching(self, measure: Measure, amount: int) -> Mark:
+        found = self._split.after(amount)
+        return self.end if found == self._split.end else Mark(*found, *found)
+
+
+BlendPoint = list[Mark]
 """A place in a blend: what each input has given before it. Of two cuts, the later is also the greater list."""
 
 
-def total(cut: BlendPoint, unit: str) -> int:
-    """Count the `tokens` or `documents` before a cut."""
-    return sum(getattr(position, unit) for position in cut)
+class Turn(NamedTuple):
+    """A cut, and the priority of the last document before it."""
+
+    cut: BlendPoint
+    priority: float
+
+
+def total(cut: BlendPoint, measure: Measure) -> int:
+    return sum(getattr(mark, measure) for mark in cut)
 
 
 class OrderedInput:
-    """An input as the blend reads it: from after its skipped tokens, and again and again with `repeat`."""
+    """An input as the blend reads it: from after its skipped tokens, and for all its epochs."""
 
-    def __init__(self, split: InputSplit, weight: float, repeat: bool, skip: int) -> None:
-        self.split, self.weight, self._repeat = split, weight, repeat
-        self.length = split.length()
-        self.skipped = self._after(skip)
+    def __init__(self, source: Seekable, weight: float, epochs: Epochs, skip: int) -> None:
+        self.source, self.weight, (whole, rest), epoch = source, weight, epochs, source.end
+        self.is_known = source.is_whole or (not whole and rest <= epoch.read)
+        self.last: Mark | None = None
+        """Where it ends, or what is known of it does."""
+        if not self.is_known or (whole and not epoch.tokens):
+            self.last = epoch
+        elif whole < math.inf:
+            self.last = (source.reaching("read", rest) if rest else Mark()).plus(epoch, int(whole))
+        self.skipped = self._reaching("read", skip)
+        self.lacks_skip = not self.is_known and self.skipped.read < skip
 
-    def taken(self, priority: float) -> Boundary:
+    def taken(self, priority: float) -> Mark:
         """Count what the input has given once all documents up to this priority are taken."""
         if priority < 0 or not self.weight:
-            return Boundary()
+            return Mark()
         given = math.floor(priority * self.weight) + 2
         while given / self.weight > priority:  # the blend's own arithmetic decides, rounding included
             given -= 1
-        end = self._after(self.skipped.tokens + given + 1)
-        return Boundary(end.documents - self.skipped.documents, end.tokens - self.skipped.tokens)
+        return self._reaching("tokens", self.skipped.tokens + given + 1).minus(self.skipped)
 
-    def _after(self, tokens: int) -> Boundary:
-        """Return the first boundary at or after so many tokens, over all epochs."""
-        epoch, offset = divmod(tokens if self._repeat else min(tokens, self.length), self.length)
-        found = self.split.after(offset)
-        end = self.length if found == self.split.end else found.tokens
-        return Boundary(epoch * self.split.end.documents + found.documents, epoch * self.length + end)
+    def _reaching(self, measure: Measure, amount: int) -> Mark:
+        if not amount:
+            return Mark()
+        if self.last is not None and amount > getattr(self.last, measure):
+            return self.last
+        epochs, offset = divmod(amount - 1, getattr(self.source.end, measure))
+        return self.source.reaching(measure, offset + 1).plus(self.source.end, epochs)
+
+
+def ordered_inputs(spec: MixSpec, sources: Sequence[Seekable]) -> list[OrderedInput]:
+    each = zip(sources, spec.train_weights, spec.epochs_of_each, spec.skip_of_each, strict=True)
+    return [OrderedInput(*own) for own in each]
 
 
 class OrderedBlend:
-    def __init__(self, spec: MixSpec, splits: Sequence[InputSplit]) -> None:
-        each = zip(splits, spec.train_weights, spec.skip_of_each, strict=True)
-        self.inputs = [OrderedInput(split, weight, spec.repeats, skip) for split, weight, skip in each]
-        self._spec = spec
-        self._limit = self._last_cut()
+    def __init__(self, spec: MixSpec, sources: Sequence[Seekable]) -> None:
+        self.inputs, self._spec = ordered_inputs(spec, sources), spec
+        self._ending, self._limit = self._last_turn()
         self.start = self._after_tokens(spec.skip[0] if len(spec.skip) == 1 else 0)
 
-    def end(self) -> BlendPoint:
-        """Return where the mix ends: at its budget, or before that if the inputs do."""
-        if self._spec.tokens:
-            return self._after_tokens(total(self.start, "tokens") + self._spec.tokens)
-        assert self._limit
-        return self._limit
+    def end(self) -> tuple[Turn, int | None]:
+        """Return where the mix ends. If that is not at its budget, also return the input that has run out."""
+        wanted = total(self.start.cut, "tokens") + self._spec.tokens if self._spec.tokens else math.inf
+        if self._limit and total(self._limit.cut, "tokens") < wanted:
+            return self._limit, self._ending
+        return self._after_tokens(int(wanted)), None
 
     def cut(self, priority: float) -> BlendPoint:
         return [each.taken(priority) for each in self.inputs]
 
     def locate(self, place: int) -> tuple[int, int]:
         """Return the input of the mix's document of this number before any shuffle, and its start there."""
-        place += total(self.start, "documents")
-        if self._limit and total(self._limit, "documents") <= place:
+        place += total(self.start.cut, "documents")
+        if self._limit and total(self._limit.cut, "documents") <= place:
             raise InputError("the inputs hold fewer documents than the mix took from them")
         number, before, _ = self._search("documents", place)
-        source = self.inputs[number]
-        return number, (source.skipped.tokens + before[number].tokens) % source.length
+        own = self.inputs[number]
+        return number, (own.skipped.read + before[number].read) % own.source.end.read
 
-    def _last_cut(self) -> BlendPoint | None:
-        """Return where the blend runs out of documents, if it does."""
-        if self._spec.repeats:
-            return None
+    def _last_turn(self) -> tuple[int | None, Turn | None]:
+        """Return the input with which the blend runs out of documents, and where, if it does."""
         ends = [
-            ((each.length - each.skipped.tokens) / each.weight, number)
+            (each.last.minus(each.skipped).tokens / each.weight, number)
             for number, each in enumerate(self.inputs)
-            if each.weight
+            if each.weight and each.last is not None
         ]
-        priority, last = min(ends) if self._spec.weights else max(ends)
+        if not ends:
+            return None, None
+        stops = [end for end in ends if self._spec.when_empty != "go on" or not self.inputs[end[1]].is_known]
+        priority, last = min(stops, default=max(ends))
         before = math.nextafter(priority, -1)
-        return [each.taken(priority if n <= last else before) for n, each in enumerate(self.inputs)]
+        cut = [each.taken(priority if n <= last else before) for n, each in enumerate(self.inputs)]
+        return last, Turn(cut, priority)
 
-    def _after_tokens(self, tokens: int) -> BlendPoint:
-        if self._limit and total(self._limit, "tokens") <= tokens:
+    def _after_tokens(self, tokens: int) -> Turn:
+        if self._limit and total(self._limit.cut, "tokens") < tokens:
             return self._limit
-        return self._search("tokens", tokens - 1)[2] if tokens else self.cut(-1)
+        return self._search("tokens", tokens - 1)[2] if tokens else Turn(self.cut(-1), 0)
 
-    def _search(self, unit: str, target: int) -> tuple[int, BlendPoint, BlendPoint]:
+    def _search(self, measure: Measure, target: int) -> tuple[int, BlendPoint, Turn]:
         """Find the document that holds the token or document of number `target`: its input and the cuts around it."""
         low, high = -1.0, 0.0
-        while total(self.cut(high), unit) <= target:
+        while total(self.cut(high), measure) <= target:
             low, high = high, max(2 * high, 1 / max(each.weight for each in self.inputs))
         while low >= 0 and low < (middle := (low + high) / 2) < high:
-            low, high = (middle, high) if total(self.cut(middle), unit) <= target else (low, middle)
+            low, high = (middle, high) if total(self.cut(middle), measure) <= target else (low, middle)
         # The documents between `low` and `high` have equal priority, so they come in the order of the inputs.
         before = self.cut(low)
-        for number, position in enumerate(self.cut(high)):
-            after = [*before[:number], position, *before[number + 1 :]]
-            if total(after, unit) > target:
-                return number, before, after
+        for number, mark in enumerate(self.cut(high)):
+            after = [*before[:number], mark, *before[number + 1 :]]
+            if total(after, measure) > target:
+                return number, before, Turn(after, high)
             before = after
         raise AssertionError("the search ended on no document")

@@ -92,6 +92,9 @@ class MixSelection:
             if self._duplicates and source.weight:
                 self._duplicates.release(number, source.passed)
 
+    def train_batches(self) -> Generator[IdBatch, None, None]:
+        yield from map(Window.documents, self.train_blend())
+
     def train_blend(self) -> Iterator[Window]:
         """Yield the documents of train, before any shuffle."""
         spec, count = self._spec, len(self.train)

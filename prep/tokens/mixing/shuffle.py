@@ -90,6 +90,22 @@ def place_before_shuffle(place: int, count: int, seed: int) -> int:
 _MARGIN = 1.1
 
 
+def keys_for(tokens: int, split: InputSplit) -> int:
+    """Return the key below which a random order very likely has so many tokens."""
+    # A few blocks more than expected cost little, and nearly always save a second pass.
+    share = (tokens * _MARGIN + 4 * reading.BLOCK) / split.end.tokens
+    return min(int(ALL_KEYS.stop * share) + 1, ALL_KEYS.stop) if tokens else 0
+
+
+def sampled(split: InputSplit, span: range, seed: Sequence[int], keys: range) -> Iterator[Records]:
+    """Yield the documents of a span whose random keys lie in a range."""
+    first, batches = split.read_span(span)
+    for records in with_keys(batches, seed, first):
+        drawn = records.rows[:, 0]
+        chosen = np.flatnonzero((drawn >= np.uint64(keys.start)) & (drawn <= np.uint64(keys.stop - 1)))
+        yield records if len(chosen) == len(drawn) else records.take(chosen)
+
+
 @dataclass(frozen=True)
 class RandomOrder:
     """Reads an input's documents in a seeded random order, and sorts on disk only those that are taken."""
@@ -116,9 +132,7 @@ class RandomOrder:
                 yield from without_keys(records, self.split.dtype).in_blocks(block)
 
     def _passes(self) -> Iterator[range]:
-        # A few blocks more than expected cost little, and nearly always save a second pass.
-        share = (self.expected * _MARGIN + 4 * reading.BLOCK) / self.split.end.tokens
-        start, stop = 0, int(ALL_KEYS.stop * share) + 1
+        start, stop = 0, keys_for(max(1, self.expected), self.split)
         while start < ALL_KEYS.stop:
             yield range(start, min(stop, ALL_KEYS.stop))
             start, stop = stop, 2 * stop
@@ -126,14 +140,8 @@ class RandomOrder:
     def _units(self, keys: range) -> list[PartUnit]:
         return [
             part_unit(functools.partial(self._write, span, keys), "sample", self.number, span, keys)
-            for span in self.split.spans(self.split.end.tokens)
+            for span in self.split.spans(self.split.end.tokens, reading.UNIT_TOKENS)
         ]
 
     def _write(self, span: range, keys: range, name: str) -> None:
-        def within(records: Records) -> Records:
-            drawn = records.rows[:, 0]
-            chosen = np.flatnonzero((drawn >= np.uint64(keys.start)) & (drawn <= np.uint64(keys.stop - 1)))
-            return records if len(chosen) == len(drawn) else records.take(chosen)
-
-        first, batches = self.split.read_span(span)
-        sorting.store_runs(self.stage, name, map(within, with_keys(batches, self.seed, first)), keys)
+        sorting.store_runs(self.stage, name, sampled(self.split, span, self.seed, keys), keys)
