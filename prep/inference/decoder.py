@@ -4,8 +4,7 @@ import contextlib
 import functools
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,11 @@ import torch
 import transformers
 from transformers.quantizers.auto import AutoHfQuantizer
 
+from prep.checkpoints.header import WIDE_FLOATS
+from prep.checkpoints.model import open_model
+from prep.checkpoints.skeletons import quietly
 from prep.core.errors import InputError, one_line
+from prep.core.quantities import show_size
 from prep.core.untrusted import some
 from prep.inference.model import (
     declared_quantisation,
@@ -24,7 +27,11 @@ from prep.inference.model import (
     weight_files,
 )
 from prep.inference.payload import StatesSpec
+from prep.inference.runner import Runner, find_blocks, stream_of
+from prep.inference.stored import StoredModel
+from prep.quant.accounting import weights_of
 from prep.stores.files import Input
+from prep.stores.hub import Repository
 from prep.stores.mirror import ModelFiles
 
 log = logging.getLogger(__name__)
@@ -49,6 +56,20 @@ def load_model(model: ModelFiles, dtype: torch.dtype, trust_remote_code: bool, *
     return loaded.eval()
 
 
+def streamed_model(model: ModelFiles, dtype: torch.dtype, device: str, memory: int) -> Any | None:
+    """Return a model, without its head, that reads each block as it runs it. None if `memory` holds it whole."""
+    pins = {Repository("model", model.name).url: model.commit} if model.commit else {}
+    checkpoint = open_model(str(model.loadable()), pins).only
+    size = sum(
+        each.size * dtype.itemsize if each.dtype in WIDE_FLOATS else each.bytes for each in checkpoint.tensors
+    )
+    if size <= memory:
+        return None
+    log.info("Its weights take %s, so each batch reads them one block at a time.", show_size(size))
+    stored = StoredModel.of(model.name, checkpoint.read_config(), weights_of(checkpoint))
+    return Runner(stored, device, dtype).streaming().base_model
+
+
 def is_misloaded(folder: Path) -> bool:
     """Load a model on the meta device, without its weights or its own code. Raise if that cannot be done."""
     return _is_misloaded(folder, tuple(map(Input.of_file, [folder / "config.json", *weight_files(folder)])))
@@ -68,7 +89,7 @@ def _is_misloaded(folder: Path, files: Sequence[Input]) -> bool:
 def _load(model: ModelFiles, **options: Any) -> tuple[Any, dict[str, Any]]:
     source = model.loadable()
     try:
-        with _quiet():
+        with quietly():
             loaded, report = transformers.AutoModel.from_pretrained(
                 source, revision=model.commit, use_safetensors=True, output_loading_info=True, **options
             )
@@ -102,7 +123,7 @@ def _check(model: ModelFiles, loaded: Any, report: dict[str, Any]) -> list[str]:
 def _unread_quantisation(folder: Path) -> list[str]:
     declared = declared_quantisation(folder)
     quantizers: Any = AutoHfQuantizer
-    with _quiet():
+    with quietly():
         known = declared and quantizers.supports_quant_method(declared)
     return undeclared_quantisation(folder) if known else quantised_tensors(folder)
 
@@ -123,21 +144,6 @@ def _is_mtp_block(name: str, config: Any) -> bool:
     return bool(extra and block and int(block[1]) >= text.num_hidden_layers)
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Keep transformers from reporting the unused head."""
-    logs: Any = transformers.utils.logging
-    verbosity, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
-    logs.set_verbosity_error()
-    logs.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logs.set_verbosity(verbosity)
-        if bars:
-            logs.enable_progress_bar()
-
-
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
@@ -151,7 +157,7 @@ class Capture:
         self._states: torch.Tensor | None = None
         self._filled: set[int] = set()
         self._stops_early = False
-        blocks = _blocks(model, spec.layers[-1], name)
+        _, blocks = find_blocks(model, spec.layers[-1], name)
         for slot, layer in enumerate(spec.layers[:-1]):
             blocks[layer].register_forward_pre_hook(functools.partial(self._on_input, slot), with_kwargs=True)
         # output_hidden_states would give this one after the final norm.
@@ -177,7 +183,7 @@ class Capture:
         self._store(slot, args[0] if args else kwargs["hidden_states"])
 
     def _on_output(self, block: Any, args: Any, output: Any) -> None:
-        self._store(len(self._spec.layers) - 1, _stream(output))
+        self._store(len(self._spec.layers) - 1, stream_of(output))
         if self._stops_early:
             raise _LastLayerCaptured
 
@@ -199,12 +205,12 @@ class Capture:
         outputs, streams = list[torch.Tensor](), list[torch.Tensor]()
 
         def keep(block: Any, args: Any, output: Any) -> None:
-            streams.insert(0, _stream(output).flip(0))
+            streams.insert(0, stream_of(output).flip(0))
 
         def swap_rows(block: Any, args: Any, output: Any) -> None:
             swapped = streams.pop()
             if not streams:  # a looped model runs the block several times, and the slot is its last output
-                _stream(output).copy_(swapped)
+                stream_of(output).copy_(swapped)
 
         try:
             # Ordinary tokens: the first ids are often padding, which a model may mask.
@@ -234,19 +240,5 @@ class Capture:
         self._stops_early = not looped
 
 
-def _stream(output: Any) -> Any:
-    return output[0] if isinstance(output, tuple | list) else output
-
-
 def _distance(one: torch.Tensor, other: torch.Tensor) -> float:
     return float((one.float() - other.float()).nan_to_num(0, 0, 0).norm())
-
-
-def _blocks(model: Any, count: int, name: str) -> Any:
-    decoder = getattr(model, "language_model", model)
-    lists = (
-        each for each in decoder.modules() if isinstance(each, torch.nn.ModuleList) and len(each) == count
-    )
-    if (blocks := next(lists, None)) is None:
-        raise InputError(f"{name} has no list of {count} blocks, as its config states.")
-    return blocks

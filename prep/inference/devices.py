@@ -1,4 +1,4 @@
-"""The devices that a model runs on: which GPUs, how large a batch, how states are copied, and 16-bit CPUs."""
+"""The devices that a model runs on: which GPUs, how large a batch, and how states are copied."""
 
 import contextlib
 import logging
@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from prep.core.errors import SettingsError
 from prep.engine.job import Job, Slot
@@ -196,79 +195,9 @@ def transfers_for(device: torch.device) -> BlockingTransfers | CudaTransfers:
     return CudaTransfers(device) if device.type == "cuda" else BlockingTransfers(device)
 
 
-_MATMULS = {
-    "linear",
-    "matmul",
-    "__matmul__",
-    "mm",
-    "addmm",
-    "bmm",
-    "baddbmm",
-    "_grouped_mm",
-    "scaled_dot_product_attention",
-}
-_INSTRUCTIONS = {
-    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
-    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
-}
+def free_memory(devices: Sequence[str]) -> int:
+    """Count the bytes that a model on these devices may take."""
+    import psutil
 
-
-class Float32Matmul(TorchFunctionMode):
-    """Accumulates in float32 and rounds the result, as the hardware would. Weights stay 16-bit in memory."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self._dtype = dtype
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        if (
-            getattr(func, "__name__", "") not in _MATMULS
-            or "out" in kwargs
-            or not any(map(self._narrow, args))
-        ):
-            return func(*args, **kwargs)
-        wide = {name: self._wide(value) for name, value in kwargs.items()}
-        return func(*map(self._wide, args), **wide).to(self._dtype)
-
-    def _narrow(self, value: Any) -> bool:
-        return isinstance(value, torch.Tensor) and value.dtype == self._dtype
-
-    def _wide(self, value: Any) -> Any:
-        return value.float() if self._narrow(value) else value
-
-
-class OneDnnLinear(TorchFunctionMode):
-    """Gives large float32 layers to oneDNN. torch's default, MKL, has half the speed on AMD's CPUs."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        if func is torch.nn.functional.linear and not kwargs:
-            values, weight, bias = [*args, None][:3]
-            assert values is not None and weight is not None
-            # It compiles a kernel for each new shape, which a small product does not repay.
-            if values.dtype == weight.dtype == torch.float32 and values.numel() * len(weight) >= 1 << 25:
-                return torch.ops.mkldnn._linear_pointwise(values, weight, bias, "none", [], "")
-        return func(*args, **kwargs or {})
-
-
-def fast_matmul(dtype: torch.dtype, devices: Sequence[str]) -> contextlib.AbstractContextManager[Any]:
-    """Return a context in which a CPU multiplies matrices of this type in its fastest way."""
-    if list(devices) == ["cpu"] and dtype == torch.float32 and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
-        return OneDnnLinear()
-    # An older torch cannot report the CPU's instructions; float32 is correct on any CPU.
-    has: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    if list(devices) != ["cpu"] or dtype == torch.float32 or any(map(has.get, _INSTRUCTIONS[dtype])):
-        return contextlib.nullcontext()
-    return Float32Matmul(dtype)
+    gpus = [each for each in devices if each.startswith("cuda")]
+    return sum(map(_free_bytes, gpus)) if gpus else int(psutil.virtual_memory().available)

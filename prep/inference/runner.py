@@ -31,7 +31,7 @@ from prep.core.arrays import Array
 from prep.core.errors import InputError, one_line
 from prep.core.threads import ordered_map
 from prep.core.untrusted import printable
-from prep.inference.devices import fast_matmul
+from prep.inference.matmul import fast_matmul
 from prep.inference.stored import StoredModel
 
 Arguments = list[tuple[tuple[Any, ...], dict[str, Any]]]
@@ -76,12 +76,14 @@ class Runner:
         with quietly(), init_empty_weights(include_buffers=False):
             model = type(empty)._from_config(copy.deepcopy(empty.config), dtype=dtype, **kernels)
         self.model: Any = model.eval().requires_grad_(False)
-        self.prefix, self.blocks = find_blocks(self.model, stored.shown)
+        count = empty.config.get_text_config(decoder=True).num_hidden_layers
+        self.prefix, self.blocks = find_blocks(self.model, count, stored.shown)
         """Block i is the module `{prefix}.{i}`."""
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.device))
         self._names = self._names_by_block()
+        self._conversions: Any = get_model_conversion_mapping(self.model)
         self._has_outer_weights = False
         self._matmul_mode = fast_matmul(dtype, [str(self.device)])
 
@@ -119,6 +121,18 @@ class Runner:
         ids, wrap = torch.zeros(hidden.shape[:2], dtype=torch.int64, device=self.device), self._wrap
         logits: torch.Tensor = self._forward(ids, lambda *_, **__: wrap(hidden)).logits
         return logits
+
+    def streaming(self) -> Any:
+        """Return the model for ordinary forward passes, in which each block reads its weights as it is reached."""
+
+        def forward(number: int, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            with self.loaded(number):
+                return own(*args, **kwargs)
+
+        self._load_outer_weights()
+        for number, block in enumerate(self.blocks):
+            block.forward = functools.partial(forward, number, block.forward)
+        return self.model
 
     def _forward(self, ids: torch.Tensor, stub: Callable[..., Any]) -> Any:
         """Run the model with `stub`, which gets a block's number first, in the place of each block."""
@@ -198,18 +212,15 @@ class Runner:
         arrays = ordered_map(self.stored.read, names, torch.get_num_threads())
         state = dict(zip(names, map(torch.from_numpy, arrays), strict=True))
         config = LoadStateDictConfig(
-            device_map={"": self.device},
-            dtype=self._dtype,
-            weight_mapping=get_model_conversion_mapping(self.model),  # type: ignore[arg-type]
+            device_map={"": self.device}, dtype=self._dtype, weight_mapping=copy.deepcopy(self._conversions)
         )
         with quietly():
             convert_and_load_state_dict_in_model(self.model, state, config)
         self.model.requires_grad_(False)
 
 
-def find_blocks(model: Any, shown: str) -> tuple[str, Any]:
+def find_blocks(model: Any, count: int, shown: str) -> tuple[str, Any]:
     """Return the path and the list of a decoder's blocks."""
-    count = model.config.get_text_config(decoder=True).num_hidden_layers
     lists = [
         (path, module)
         for path, module in model.named_modules()

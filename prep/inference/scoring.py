@@ -1,6 +1,6 @@
 """The phases of `evaluate`: the reference runs once, and then each input is scored against it.
 
-The reference's part holds its last block's output, which is a hundredth of the size of its logits.
+The reference's part holds its last block's output, which is far smaller than its logits.
 """
 
 from collections.abc import Iterator, Sequence
@@ -28,8 +28,8 @@ from prep.inference.samples import equal_lengths
 UNIT_TOKENS = 16_384
 """A model's weights are read once for this many."""
 _BATCH_TOKENS = 512
-_HEAD_TOKENS = 512
-"""How many tokens' logits are in memory at once."""
+_HEAD_TOKENS = 128
+"""How many tokens' logits are in memory at once. A block of more would come fresh from the kernel each time."""
 _CPU_SCORED_VALUES = 1 << 18
 """So that the passes over some logits stay in the cache."""
 

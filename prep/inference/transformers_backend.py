@@ -13,17 +13,18 @@ import torch
 
 from prep.core.errors import SettingsError, one_line
 from prep.engine.job import Job
-from prep.inference.decoder import DTYPES, Capture, load_model
+from prep.inference.decoder import DTYPES, Capture, load_model, streamed_model
 from prep.inference.devices import (
     Download,
     TokenBudget,
-    fast_matmul,
+    free_memory,
     is_out_of_memory,
     resolve_devices,
     torch_threads,
     transfers_for,
 )
 from prep.inference.inputs import Row
+from prep.inference.matmul import fast_matmul
 from prep.inference.payload import FP8, FP8_MAX, MIN_SCALE, SOURCE, Accept, BadPayload, Payload, StatesSpec
 from prep.stores.mirror import ModelFiles
 
@@ -63,6 +64,8 @@ def windows(rows: Iterator[Row], size: int) -> Iterator[list[Row]]:
 
 log = logging.getLogger(__name__)
 
+_WEIGHTS_SHARE = 0.95
+"""Of the free memory. A larger model is not loaded whole."""
 _BATCHES_AHEAD = 3
 """How many full batches may be waiting for the writers before the model waits too."""
 _FEWEST_WRITERS, _MOST_WRITERS = 4, 32
@@ -94,9 +97,11 @@ class TransformersBackend:
         self._spec, self._workers = spec, job.workers
         devices, dtype = resolve_devices(devices, job), DTYPES[spec.dtype]
         log.info("Loading %s on %s.", model.name, ", ".join(devices))
-        self.model = load_model(model, dtype, trust_remote_code, **_placement(devices))
+        placement, memory = _placement(devices), int(_WEIGHTS_SHARE * free_memory(devices))
+        streamed = None if trust_remote_code else streamed_model(model, dtype, devices[0], memory)
+        self.model = streamed or load_model(model, dtype, trust_remote_code, **placement)
         self._capture = Capture(self.model, spec, model.name)
-        self._transfers = transfers_for(self.model.device)
+        self._transfers = transfers_for(torch.device(devices[0]) if streamed else self.model.device)
         self._budget = TokenBudget(
             batch_tokens, devices, len(spec.layers) * spec.hidden_size * dtype.itemsize
         )

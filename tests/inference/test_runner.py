@@ -7,6 +7,8 @@ import transformers
 
 from prep.checkpoints.model import open_model
 from prep.core.errors import InputError
+from prep.inference.devices import torch_threads
+from prep.inference.matmul import fast_matmul
 from prep.inference.runner import Runner
 from prep.inference.stored import StoredModel
 from prep.quant.accounting import weights_of
@@ -75,3 +77,18 @@ def test_weights_that_do_not_fit_the_config_are_refused(tmp_path):
             Runner(
                 StoredModel("m", {**stored.config, "num_hidden_layers": blocks}, stored.shapes, stored.read)
             )
+
+
+@pytest.mark.parametrize("groups", [2, 6])
+def test_onednn_gives_the_products_and_the_attention_of_torch(groups):
+    torch.manual_seed(0)
+    queries, keys, values = (torch.randn(2, 300, heads, 32).transpose(1, 2) for heads in (6, groups, groups))
+    layer = torch.nn.Linear(32, 400).requires_grad_(False)
+
+    def compute():
+        options = {"attn_mask": None, "is_causal": True, "scale": 0.3, "enable_gqa": True}
+        return layer(torch.nn.functional.scaled_dot_product_attention(queries, keys, values, **options))
+
+    expected = compute()
+    with torch_threads(1), fast_matmul(torch.float32, ["cpu"]):
+        torch.testing.assert_close(compute(), expected, atol=1e-5, rtol=1e-4)

@@ -14,6 +14,7 @@ import prep
 from prep.core.errors import InputError, PrepError, SettingsError
 from prep.inference import evaluation, scoring
 from prep.inference.runner import Runner
+from prep.quant.variants import VARIANTS
 from prep.tasks.evaluate import TASK
 from tests.faults import jobs
 
@@ -207,3 +208,65 @@ def test_intervals_of_equal_samples_are_those_of_students_t(count):
     mean, margin = evaluation.mean_and_margin([7 * each for each in means], [7] * count)
     low, high = stats.ttest_1samp(means, 0).confidence_interval()
     assert (mean, margin) == pytest.approx(((low + high) / 2, (high - low) / 2), rel=2e-3)
+
+
+WINDOW = {"head_dim": 64, "query_pre_attn_scalar": 32, "sliding_window": 8}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GGUF_FAMILIES = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen3_moe": EXPERTS,
+    "mixtral": {"num_local_experts": 4},
+    "gemma2": WINDOW,
+    "gemma3_text": WINDOW,
+    "phi3": {"pad_token_id": 0, "eos_token_id": 0},
+}
+
+
+@pytest.mark.parametrize(
+    "family",
+    [each if each == "llama" else pytest.param(each, marks=pytest.mark.slow) for each in GGUF_FAMILIES],
+)
+def test_a_gguf_file_in_bf16_equals_its_source_and_quantised_ones_do_not(made, family):
+    save_model(Path("source"), made / "tokenizer", family, **GGUF_FAMILIES[family])
+    convert("./source", "gguf_bf16,gguf_q8_0,gguf_q4_0", name="m")
+    files = [f"variants/m_gguf_{kind}.gguf" for kind in ("bf16", "q8_0", "q4_0")]
+    exact, eight, four = evaluate(made, *files, reference="./source")
+    assert exact["kl"] < 1e-5 < eight["kl"] < four["kl"] / 5
+    assert four["bytes"] == Path(files[2]).stat().st_size
+
+
+def test_a_gguf_file_is_held_to_the_config_and_the_vocabulary(made):
+    convert(made / "model", "gguf_bf16", name="m", shard_size="1MB")
+    first = min(Path("variants").glob("*.gguf"))
+    [row] = evaluate(made, made / "model", reference=first)
+    assert row["kl"] < 1e-6
+    damages = {swap_two_tokens: "different vocabularies", configured(rms_norm_eps=0.1): "rms_epsilon is"}
+    for number, (damage, message) in enumerate(damages.items()):
+        damage(Path(shutil.copytree(made / "model", f"bad{number}")))
+        with pytest.raises(InputError, match=message):
+            evaluate(made, first, reference=f"bad{number}", out="refused")
+
+
+@pytest.mark.slow
+def test_every_variant_is_scored_and_fewer_bits_score_worse(made):
+    names = [name for name in VARIANTS if not name.startswith("gguf")]
+    convert(made / "model", names)
+    paths = [next(Path("variants").glob(n if VARIANTS[n].is_served else f"*_{n}.safetensors")) for n in names]
+    rows = dict(zip(names, evaluate(made, *paths), strict=True))
+    kl = {name: row["kl"] for name, row in rows.items()}
+    assert kl["bf16"] == 0 <= kl["fp16"] < 1e-8
+    eight, floats = ("w8a8", "int8", "int8_convrot"), ("fp8", "mxfp8", "fp8_dynamic", "fp8_block")
+    four = ("w4a16", "nvfp4", "nvfp4a16", "mxfp4a16")
+    assert 0 < max(map(kl.get, eight)) < min(map(kl.get, floats))
+    assert max(map(kl.get, floats)) < min(map(kl.get, four))
+    assert {name for name, row in rows.items() if row["quantised_activations"]} == {*eight, *floats, "nvfp4"}
+
+
+def test_activations_that_are_not_simulated_are_refused(made):
+    convert(made / "model", "fp8_dynamic")
+    settings = json.loads(Path("variants/fp8_dynamic/config.json").read_text())["quantization_config"]
+    cache = {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}
+    configured(quantization_config=settings | cache)(Path("variants/fp8_dynamic"))
+    with pytest.raises(InputError, match="a quantised KV cache, which prep does not simulate"):
+        evaluate(made, "variants/fp8_dynamic")

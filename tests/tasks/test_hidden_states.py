@@ -20,7 +20,7 @@ import prep
 from prep.chat.layouts import RowBatch, draft_content, draft_files
 from prep.chat.trainers import DATA, INFO, STATE
 from prep.engine.manifest import manifests_in
-from prep.inference import devices, transformers_backend
+from prep.inference import matmul, transformers_backend
 from prep.inference.payload import Payload
 from prep.inference.transformers_backend import TransformersBackend
 
@@ -148,8 +148,8 @@ def test_float32_matmul_agrees_with_torch(run, dtype, monkeypatch):
     for out, native in {"wide": False, "native": True}.items():
         has = {"amx_bf16": native, "amx_fp16": native}
         monkeypatch.setattr(torch.cpu, "get_capabilities", has.copy)
-        mode = devices.fast_matmul(getattr(torch, dtype), ["cpu"])
-        assert isinstance(mode, devices.Float32Matmul) != native
+        mode = matmul.fast_matmul(getattr(torch, dtype), ["cpu"])
+        assert isinstance(mode, matmul.Float32Matmul) != native
         run(dtype=dtype, out=out, max_samples=1)
     assert states(0, "wide").dtype == getattr(torch, dtype)
     assert error(states(0, "wide"), states(0, "native")) < 2 * torch.finfo(getattr(torch, dtype)).eps
@@ -165,7 +165,7 @@ def test_no_slow_matmul_is_left_in_a_16_bit_pass(model):
             return func(*args, **kwargs or {})
 
     seen, loaded = set(), transformers.AutoModel.from_pretrained(model, dtype=torch.bfloat16)
-    with Watch(), devices.Float32Matmul(torch.bfloat16):
+    with Watch(), matmul.Float32Matmul(torch.bfloat16):
         loaded(torch.tensor([ROWS[0]]))
     assert seen == {torch.float32}
 

@@ -162,6 +162,20 @@ def test_old_states_are_reused_if_right_and_otherwise_reported_and_never_adopted
         run(model="./biased", out="biased-out", fp8=True)
 
 
+def test_a_model_larger_than_memory_is_read_block_by_block(monkeypatch):
+    from prep.inference import transformers_backend
+
+    model = save(
+        "qwen3_moe", num_hidden_layers=2, num_key_value_heads=2, num_experts=8, moe_intermediate_size=8
+    )
+    monkeypatch.setattr(transformers_backend, "free_memory", lambda devices: 1000)
+    monkeypatch.setattr(transformers_backend, "load_model", None)
+    ours = load_file(run(dtype="float32").folder / "hs_1.safetensors")
+    with torch.inference_mode():
+        logits = model.lm_head(model.model.norm(ours["hidden_states"][:, -1]))
+        torch.testing.assert_close(logits, model(ours["token_ids"][None]).logits[0], rtol=1e-3, atol=1e-5)
+
+
 def test_nemotron_h_gives_its_residual_stream():
     mamba = {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 1, "ssm_state_size": 8, "chunk_size": 8}
     model = save("nemotron_h", hybrid_override_pattern="M-*M", num_key_value_heads=2, head_dim=16, **mamba)
