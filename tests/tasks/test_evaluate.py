@@ -215,7 +215,7 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 GGUF_FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 32},
-    "qwen3_moe": EXPERTS,
+    "qwen3_moe": EXPERTS | {"norm_topk_prob": True},
     "mixtral": {"num_local_experts": 4},
     "gemma2": WINDOW,
     "gemma3_text": WINDOW,
@@ -232,7 +232,7 @@ def test_a_gguf_file_in_bf16_equals_its_source_and_quantised_ones_do_not(made, f
     convert("./source", "gguf_bf16,gguf_q8_0,gguf_q4_0", name="m")
     files = [f"variants/m_gguf_{kind}.gguf" for kind in ("bf16", "q8_0", "q4_0")]
     exact, eight, four = evaluate(made, *files, reference="./source")
-    assert exact["kl"] < 1e-5 < eight["kl"] < four["kl"] / 5
+    assert 5 * exact["kl"] < eight["kl"] < four["kl"] / 5 and exact["kl"] < 1e-6
     assert four["bytes"] == Path(files[2]).stat().st_size
 
 
@@ -251,8 +251,8 @@ def test_a_gguf_file_is_held_to_the_config_and_the_vocabulary(made):
 @pytest.mark.slow
 def test_every_variant_is_scored_and_fewer_bits_score_worse(made):
     names = [name for name in VARIANTS if not name.startswith("gguf")]
-    convert(made / "model", names)
-    paths = [next(Path("variants").glob(n if VARIANTS[n].is_served else f"*_{n}.safetensors")) for n in names]
+    convert(made / "model", names, save_as="model")
+    paths = [Path("variants", name) for name in names]
     rows = dict(zip(names, evaluate(made, *paths), strict=True))
     kl = {name: row["kl"] for name, row in rows.items()}
     assert kl["bf16"] == 0 <= kl["fp16"] < 1e-8

@@ -84,10 +84,3 @@ def test_a_file_of_llama_quantize_scores_as_in_llama_perplexity():
         perplexity, rel=0.02
     )
     assert second_half(lambda row: row["same_top_token"]) == pytest.approx(same / 100, abs=0.03)
-    print(
-        "FIG",
-        second_half(lambda row: row["kl"]),
-        kl,
-        math.exp(second_half(lambda row: math.log(row["perplexity"]))),
-        perplexity,
-    )
