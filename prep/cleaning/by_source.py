@@ -39,6 +39,7 @@ class SourceRows:
             sources * width + codes,
             sources[codes == width - 1] * count + self.numbers(kept_rows),
         )
+        repeated = repeated[kept_rows >= 0]  # the others repeat `dedup_against`
         return {
             "documents": tabled(cells, width),
             "sizes": tabled(cells, width, table["size"]),

@@ -4,22 +4,26 @@ Its candidates in a band are the first and the two latest earlier rows with the 
 one record for each member, and the work stays linear.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from prep.cleaning.minhash import first_copies
-from prep.cleaning.scan import ScannedPart, ScannedParts
+from prep.cleaning.output_index import IndexedPart
+from prep.cleaning.scan import ScannedPart, ScannedParts, stored_batch
 from prep.core.arrays import Array
 from prep.core.threads import grouped
 from prep.engine import sorted_parts
-from prep.engine.sorted_parts import Phases, Runs, Slice, Sort, read_ahead
+from prep.engine.parts import PartWriter
+from prep.engine.sorted_parts import Phases, Runs, Slice, Sort, read_ahead, run_units
 from prep.engine.sorting import Records
 
 _SPARE_BITS = 16
 """A bucket is named by the high 48 bits of a band's key."""
+_SIEVE_BITS = 30
 
 
 def rows_in(runs: Runs, part: ScannedPart) -> Iterator[Array]:
@@ -34,11 +38,57 @@ def _groups(parts: ScannedParts, sort: Sort, records: int) -> list[list[ScannedP
     return list(grouped(parts, lambda part: max(least, part.rows * records * sort.record_bytes), sort.limit))
 
 
+def scanned_among(parts: ScannedParts) -> list[ScannedPart]:
+    return [part for part in parts if not isinstance(part, IndexedPart)]
+
+
+def _sieve(
+    parts: ScannedParts, name: str, keys: Callable[[ScannedPart], Array], per_row: int
+) -> Phases[Callable[[ScannedPart, Array], Array]]:
+    """Return a function that tells which of a part's keys are worth sorting.
+
+    Those of an index are, only if a scanned row may share them. One unit marks the scanned rows' keys in a bitmap,
+    unless they are too many for that to help.
+    """
+    stage, scanned = parts.stage, scanned_among(parts)
+    count = per_row * sum(part.rows for part in scanned)
+    if len(scanned) == len(parts) or count >> _SIEVE_BITS - 1:
+        return lambda part, values: values != 0
+    bits = min(_SIEVE_BITS, count.bit_length() + 6)
+
+    def places(values: Array) -> tuple[Array, Array]:
+        high = (values >> 64 - bits).view(np.int64)
+        return high >> 3, np.uint8(1) << (high.astype(np.uint8) & 7)
+
+    def mark(name: str, _: None) -> str:
+        marked, part = np.zeros(1 << bits - 3, np.uint8), PartWriter(stage, name)
+        for values in read_ahead(stage, keys, scanned):
+            np.bitwise_or.at(marked, *places(values))
+        part.add(sieve=marked)
+        return part.close().path
+
+    [stored] = yield from run_units(stage, f"{name}-sieve", [None], mark, "Sorting")
+    sieve = functools.cache(lambda: stored_batch(stage, stored).array("sieve").read())
+
+    def passes(part: ScannedPart, values: Array) -> Array:
+        if not isinstance(part, IndexedPart):
+            return np.asarray(values != 0)
+        at, bit = places(values)
+        return np.asarray((sieve().take(at) & bit != 0) & (values != 0))
+
+    return passes
+
+
 def find_copies(parts: ScannedParts) -> Phases[Runs]:
     """Sort rows with their first copy in an earlier part. A part lists each hash once, which bounds a key's rows."""
 
+    passes = yield from _sieve(parts, "hashes", lambda part: part.hashes()[:, 0], 1)
+
     def hashes(group: Sequence[ScannedPart]) -> Iterator[Records]:
-        return map(Records, read_ahead(parts.stage, ScannedPart.hashes, group))
+        for part, table in zip(
+            group, read_ahead(parts.stage, lambda each: each.hashes(), group), strict=True
+        ):
+            yield Records(table.compress(passes(part, table[:, 0]), axis=0))
 
     by_hash = Sort(parts.stage, "hashes", 3)
     runs = yield from by_hash.of(_groups(parts, by_hash, 1) if len(parts) > 1 else [], hashes, readers=0)
@@ -77,13 +127,16 @@ class Candidates:
 def find_candidates(parts: ScannedParts, bands: int) -> Phases[Candidates]:
     # A key is the band, the bucket, and the row's rough position, so that even a huge bucket divides into slices.
     position_bits = _SPARE_BITS - (bands - 1).bit_length()
+    passes = yield from _sieve(parts, "bands", lambda part: part.bands(), bands)
 
     def keys(part: ScannedPart) -> Records:
-        rows, hashes = part.hashes()[:, 2:], part.array("bands").reshape(-1, bands)
-        buckets = np.arange(bands, dtype=np.uint64) << 64 - _SPARE_BITS | hashes >> _SPARE_BITS
-        table = np.empty((*hashes.shape, 2), np.uint64)
-        table[..., 0], table[..., 1] = buckets << position_bits | (rows << position_bits) // parts.rows, rows
-        return Records(table.reshape(-1, 2).compress(hashes.ravel() != 0, axis=0))
+        values = part.bands().ravel()
+        lines, own_bands = np.divmod(chosen := np.flatnonzero(passes(part, values)), bands)
+        buckets = own_bands.view(np.uint64) << 64 - _SPARE_BITS | values[chosen] >> _SPARE_BITS
+        rows = part.hashes()[lines, 2]
+        return Records(
+            np.column_stack([buckets << position_bits | (rows << position_bits) // parts.rows, rows])
+        )
 
     def link(name: str, numbered: tuple[int, Slice]) -> dict[str, Any]:
         links, ends = _neighbours(numbered[1].records().rows, position_bits, parts.rows + 3 * numbered[0])

@@ -11,11 +11,13 @@ from typing import Any
 
 from prep.cleaning.decisions import Decisions
 from prep.cleaning.duplicates import find_duplicates
+from prep.cleaning.earlier import EarlierCorpus
 from prep.cleaning.report import amount, by_reason, documents_of
-from prep.cleaning.scan import ScannedParts, scan_map
+from prep.cleaning.scan import ScannedParts, scan_map, scanned_parts
 from prep.cleaning.screen import Screen
+from prep.cleaning.seen import check_seen, find_seen, seen_corpus, survey_with_seen, with_seen
 from prep.cleaning.stats import count_rows, gather_stats
-from prep.cleaning.writing import SourceSurvey, take_survey, write_map, written_files
+from prep.cleaning.writing import SourceSurvey, index_files, take_survey, write_map, written_files
 from prep.engine.executor import run_remaining
 from prep.engine.job import Job, Target
 from prep.engine.phases import Map, OrderedUnit, Outcome, Position
@@ -31,6 +33,7 @@ class Cleaner:
     stage: Stage
     screen: Screen
     skip_bad: bool
+    earlier: Sequence[EarlierCorpus] = ()
     sample: Sequence[OrderedUnit[Rows]] | None = None
     """What a dry run reads in place of the source. It writes no files."""
 
@@ -46,29 +49,45 @@ class Cleaner:
         def source_units() -> Iterable[OrderedUnit[Rows]]:
             return self.screen.corpus.units(Position()) if self.sample is None else self.sample
 
+        self._seen = [seen_corpus(each, self.screen) for each in self.earlier]
         yield scan_map(self.stage, self.screen, source_units, self.skip_bad)
+        self._seen = yield from find_seen(self.stage, self._seen, self.skip_bad)
         method, decisions = self.screen.method, Decisions()
-        if method:
-            decisions = yield from find_duplicates(self.parts, method)
-        survey = functools.cache(lambda: self.survey(False))
+        if method and self.parts:
+            versions = yield from find_duplicates(self._all_parts, method)
+            decisions = Decisions(versions[-len(self.parts) :], self._all_parts.rows - self.parts.rows)
+            yield from check_seen(self.stage, self._seen if method.bands else [])
+        survey = functools.cache(lambda: self._with_seen(self.survey(warn=False), warn=False))
         self._totals = yield from count_rows(self.parts, self.screen, survey, decisions)
         if self.sample is None:
             yield write_map(self.parts, self.screen, survey, decisions)
 
     @functools.cached_property
     def parts(self) -> ScannedParts:
-        return ScannedParts(self.stage)
+        return scanned_parts(self.stage)
+
+    @functools.cached_property
+    def _all_parts(self) -> ScannedParts:
+        return with_seen(self._seen, self.parts)
 
     def survey(self, warn: bool) -> SourceSurvey:
         return take_survey(self.parts, self.screen.corpus, self.skip_bad, warn)
 
+    def _with_seen(self, survey: SourceSurvey, warn: bool) -> SourceSurvey:
+        return survey_with_seen(survey, self.stage, self._seen, self.skip_bad, warn)
+
     def stats(self, survey: SourceSurvey) -> dict[str, Any]:
-        return gather_stats(self.parts, self.screen, survey, self._totals)
+        def text(row: int, limit: int) -> bytes:
+            return self._all_parts.text(row + self._all_parts.rows - self.parts.rows, limit)
+
+        stats = gather_stats(self.parts, self.screen, self._with_seen(survey, warn=True), self._totals, text)
+        return stats | ({"dedup_against": [each.stats() for each in self._seen]} if self._seen else {})
 
     def outcome(self) -> Outcome:
         assert self._made and next(self._coming, None) is None, "the plan has too few phases"
         survey = self.survey(warn=True)  # again, so that one process warns of bad rows
-        return Outcome(written_files(self.stage, survey), self.stats(survey))
+        index = index_files(self.stage, survey) if self.screen.method else []
+        return Outcome([*index, *written_files(self.stage, survey)], self.stats(survey))
 
 
 def estimate_funnel(job: Job, target: Target, screen: Screen, skip_bad: bool) -> Iterator[str]:
@@ -77,7 +96,7 @@ def estimate_funnel(job: Job, target: Target, screen: Screen, skip_bad: bool) ->
         trial, sample = Job(job.task, Path(folder), job.workers), _sample(screen.corpus)
         trial.work_folder(target.name).mkdir(parents=True)
         with closing(Stage(trial, target)) as stage:
-            cleaner = Cleaner(stage, screen, skip_bad, sample)
+            cleaner = Cleaner(stage, screen, skip_bad, sample=sample)
             for phase in cleaner.phases():
                 run_remaining(stage, phase)
             parts, survey = cleaner.parts, cleaner.survey(warn=False)

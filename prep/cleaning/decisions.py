@@ -10,7 +10,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,11 +48,25 @@ class Version(NamedTuple):
 class Decisions:
     versions: Sequence[Version] = ()
     """One for each part, or none if duplicates are not sought."""
+    seen_rows: int = 0
+    """The stored numbers count these rows first. Those that are returned count from the job's own first row."""
 
     def of(self, part: ScannedPart) -> Array:
         if not self.versions:
             return all_kept(part)
-        return stored_batch(part.stage, self.versions[part.number].name).array("decisions", DECISION).read()
+        decisions = self._array(part, "decisions", DECISION)
+        decisions["kept_row"] -= self.seen_rows
+        return decisions
+
+    def profiles(self, part: ScannedPart, kept_rows: Array) -> Array:
+        """Return the profiles of rows that a part's rows are near duplicates of, or of its own."""
+        foreign = self._array(part, "foreign", PROFILE)
+        foreign["row"] -= self.seen_rows
+        profiles = np.concatenate([foreign, part.profiles()])
+        return np.asarray(profiles[np.searchsorted(profiles["row"], kept_rows)])
+
+    def _array(self, part: ScannedPart, name: str, dtype: np.dtype[Any]) -> Array:
+        return stored_batch(part.stage, self.versions[part.number].name).array(name, dtype).read().copy()
 
     def checksum(self, part: ScannedPart) -> int | None:
         return self.versions[part.number].checksum if self.versions else None

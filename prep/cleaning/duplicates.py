@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prep.cleaning.candidates import Candidates, find_candidates, find_copies, rows_in
-from prep.cleaning.decisions import UPDATE, Decider, Decisions, Version, all_kept, store_decisions, updates_of
+from prep.cleaning.candidates import Candidates, find_candidates, find_copies, rows_in, scanned_among
+from prep.cleaning.decisions import UPDATE, Decider, Version, all_kept, store_decisions, updates_of
 from prep.cleaning.minhash import Method
+from prep.cleaning.output_index import IndexedPart
 from prep.cleaning.scan import ScannedPart, ScannedParts
 from prep.core.arrays import Array, Ragged, bounds_of
 from prep.engine.sorted_parts import Phases, Runs, Sort, SortedPart, run_units
@@ -28,7 +29,8 @@ ROUNDS = 24
 FEW_PARTS = 4
 
 
-def find_duplicates(parts: ScannedParts, method: Method) -> Phases[Decisions]:
+def find_duplicates(parts: ScannedParts, method: Method) -> Phases[list[Version]]:
+    """Decide all parts but the indexed ones, which come first."""
     copies = yield from find_copies(parts)
     if method.bands:
         candidates = yield from find_candidates(parts, method.bands.number)
@@ -39,8 +41,8 @@ def find_duplicates(parts: ScannedParts, method: Method) -> Phases[Decisions]:
         decisions["kept_row"][rows - part.start] = originals
         return store_decisions(part, name, decisions)
 
-    versions = yield from run_units(parts.stage, "decided", parts, decide, "Deciding")
-    return Decisions([Version(*each) for each in versions])
+    versions = yield from run_units(parts.stage, "decided", scanned_among(parts), decide, "Deciding")
+    return [Version(*each) for each in versions]
 
 
 def _copies_in(copies: Runs, part: ScannedPart) -> Array:
@@ -68,7 +70,7 @@ class Rounds:
         self._subscribing = Sort(self._stage, "subscriptions", 1, lambda rows: UPDATE.itemsize, self._owners)
         self._subscriptions = Runs(self._subscribing, [])
 
-    def settle(self, copies: Runs, candidates: Candidates) -> Phases[Decisions]:
+    def settle(self, copies: Runs, candidates: Candidates) -> Phases[list[Version]]:
         def link(name: str, part: ScannedPart) -> tuple[Version, SortedPart | None]:
             pairs, own = candidates.pairs(part), _copies_in(copies, part)
             decider = Decider(part, self._threshold, pairs[~np.isin(pairs[:, 0], own[:, 0])], own)
@@ -79,8 +81,9 @@ class Rounds:
                 f"{name}-subscriptions", [keys]
             )
 
-        linked = yield from run_units(self._stage, "linked", self._parts, link, "Comparing")
-        self._first = [Version(*version) for version, _ in linked]
+        linked = yield from run_units(self._stage, "linked", scanned_among(self._parts), link, "Comparing")
+        indexed = len(self._parts) - len(linked)
+        self._first = [Version("index", 0)] * indexed + [Version(*version) for version, _ in linked]
         self._latest = self._first.copy()
         self._subscriptions = yield from self._subscribing.merged((each for _, each in linked), math.inf)
         subscribed = _by_target(self._subscriptions)
@@ -104,7 +107,7 @@ class Rounds:
             [swept] = yield from run_units(self._stage, "swept", pending, self._sweep, "Comparing")
             for number, version in swept:
                 self._latest[number] = Version(*version)
-        return Decisions(self._latest)
+        return self._latest[indexed:]
 
     def _round(self, number: int, deliveries: list[_Delivery]) -> Phases[tuple[set[int], dict[int, Any]]]:
         """Deliver and decide. Return the parts that have updates, and the requests of those that wait for texts."""
@@ -146,12 +149,9 @@ class Rounds:
             receivers, updates = self._subscribed(table, self._updates(part, version))
             rows, sizes, data = updates["row"], np.full(len(updates), UPDATE.itemsize), updates.view(np.uint8)
         else:
-            (rows, receivers), sizes, read = (
-                np.divmod(table[:, 0], len(self._parts)),
-                table[:, 1],
-                part.text_reader(),
-            )
-            data = np.frombuffer(b"".join(read(at, size) for _, size, at in table.tolist()), np.uint8)
+            (rows, receivers), read = np.divmod(table[:, 0], len(self._parts)), part.text_reader()
+            texts = [read(at, size) for _, size, at in table.tolist()]
+            sizes, data = np.array(list(map(len, texts))), np.frombuffer(b"".join(texts), np.uint8)
         columns = 2 * receivers + (version is None), sizes, rows
         yield Records(np.column_stack([each.astype(np.uint64) for each in columns]), data)
 
@@ -200,6 +200,8 @@ class Rounds:
         return receivers[found], updates[at[found]]
 
     def _updates(self, part: ScannedPart, version: Version) -> Array:
+        if isinstance(part, IndexedPart):
+            return part.updates()
         return updates_of(part, version, version.name == self._first[part.number].name)
 
     def _load(self, part: ScannedPart) -> Decider:

@@ -52,6 +52,10 @@ def figures(manifest: Manifest) -> Figures:
             if count and other != name
         ]
         found[f"source {name}"] = f"kept {kept}{''.join(repeats)}"
+    for each in stats.get("dedup_against", ()):
+        how = "from its index" if each["index"] else "read in full"
+        skipped = f", {each['bad']:,} bad row(s) skipped" * bool(each["bad"])
+        found[f"seen in {printable(each['name'])}"] = f"{documents_of(each['rows'])}, {how}{skipped}"
     for each in stats.get("benchmarks", ()):
         found[f"benchmark {printable(each['name'])}"] = (
             f"{each['found']:,} of {each['items']:,} items found ({each['found'] / each['items']:.1%}), "

@@ -37,6 +37,7 @@ from prep.text.report import RowCounts, RowSpan
 UNIT_BYTES = 32 << 20
 """As the source stores them."""
 PART_BYTES, PART_ROWS = 128 << 20, 1 << 16
+_PREFIX = "scanned"
 
 SourceUnits = Callable[[], Iterable[OrderedUnit[Rows]]]
 
@@ -51,20 +52,24 @@ class _Rest(NamedTuple):
     bytes_before: int
 
 
-def scan_map(stage: Stage, screen: Screen, source_units: SourceUnits, skip_bad: bool) -> Map[_Rest]:
+def scan_map(
+    stage: Stage, screen: Screen, source_units: SourceUnits, skip_bad: bool, prefix: str = _PREFIX
+) -> Map[_Rest]:
     count = None
 
     def units() -> Iterator[Unit[_Rest]]:
         nonlocal count
         # Listing the source opens every file, so it is not done again once all are scanned.
-        is_done = count is not None and all(_stored(stage, number)[1] is None for number in range(count))
+        is_done = count is not None and all(
+            _stored(stage, f"{prefix}-{number}")[1] is None for number in range(count)
+        )
         listed = size = 0
         for own in itertools.repeat([], count or 0) if is_done else _grouped(source_units()):
-            done, start = _stored(stage, listed)
-            names = map(_part_name, itertools.repeat(listed), itertools.count(len(done)))
+            done, start = _stored(stage, key := f"{prefix}-{listed}")
+            names = map(_part_name, itertools.repeat(key), itertools.count(len(done)))
             # How many parts a unit gives is known only at its end. Until then it names the next one, which it lacks.
-            files = done if start is None else [*done, _part_name(listed, len(done))]
-            yield Unit(f"scan {listed}", _Rest(own, names, start or Position(), size), files)
+            files = done if start is None else [*done, _part_name(key, len(done))]
+            yield Unit(key, _Rest(own, names, start or Position(), size), files)
             listed, size = listed + 1, size + sum(unit.source_bytes for unit in own)
         count = listed
 
@@ -82,7 +87,7 @@ def _grouped(source_units: Iterable[OrderedUnit[Rows]]) -> Iterator[list[Ordered
         yield group
 
 
-def _stored(stage: Stage, unit: int) -> tuple[list[str], Position | None]:
+def _stored(stage: Stage, unit: str) -> tuple[list[str], Position | None]:
     """Return the names of a unit's first intact parts, and where to go on unless they are all."""
     done, start = list[str](), Position()
     while (entry := stage.finished(_part_name(unit, len(done)))) and entry.info:
@@ -140,15 +145,14 @@ def _refuse_bad_row(corpus: Corpus, file: int, cause: str, workers: int) -> None
     raise InputError(f"{corpus.files[file].name}: {cause}")
 
 
-_PREFIX = "scanned-"
 _WINDOW, _WINDOWS = 4 << 20, 40
 """What is fetched at once of the texts in an object store, and how many such ranges are kept: a whole part's."""
 PROFILE = np.dtype([("row", "<i8"), ("text_at", "<u8"), ("text_size", "<u4"), ("sketch", f"V{HASHES}")])
 """What another part needs of a row, to estimate a similarity and to ask for its text."""
 
 
-def _part_name(unit: int, number: int) -> str:
-    return f"{_PREFIX}{unit}-{number}"
+def _part_name(unit: str, number: int) -> str:
+    return f"{unit}-{number}"
 
 
 class ScanWriter:
@@ -234,6 +238,10 @@ class ScannedPart:
         """Return the two halves of the hash and the number of each row that is compared, less the part's own copies."""
         return self.array("hashes").reshape(-1, 3) + np.array([0, 0, self.start], np.uint64)
 
+    def bands(self) -> Array:
+        """Return the keys of the bands of those rows, one row after another."""
+        return self.array("bands")
+
     def profiles(self) -> Array:
         table, found = self.array("table", ROW), np.zeros(self.rows, PROFILE)
         found["row"], found["sketch"] = (
@@ -250,6 +258,11 @@ class ScannedPart:
             table = pa.ipc.open_stream(pa.py_buffer(batch.array("rows").read())).read_all()
             columns, texts = table.remove_column(table.num_columns - 1), table.columns[-1].chunk(0)
             yield columns if records else with_texts(columns, text_column, texts), text_column
+
+    def text(self, row: int, limit: int) -> bytes:
+        """Read the beginning of one row's text."""
+        [own] = self._described.array("table", ROW)[row - self.start :][:1].read()
+        return self.text_reader()(int(own["text_at"]), min(limit, int(own["text_size"])))
 
     def text_reader(self) -> Callable[[int, int], bytes]:
         """Return a function that reads a text, given its offset and size. `passed_rows` checks these bytes later."""
@@ -276,14 +289,13 @@ def stored_batch(stage: Stage, part: str) -> StoredBatch:
 
 
 class ScannedParts(list[ScannedPart]):
-    """All parts of a complete scan, in source order."""
+    """Parts in source order. They and their rows are numbered through."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, parts: Iterable[ScannedPart]) -> None:
         self.stage, self.rows = stage, 0
-        for entry in stage.unit_files:
-            if entry.info and entry.path.startswith(_PREFIX):
-                self.append(ScannedPart(stage, entry, len(self), self.rows, entry.info["rows"]))
-                self.rows += entry.info["rows"]
+        for part in parts:
+            self.append(replace(part, number=len(self), start=self.rows))
+            self.rows += part.rows
         self._starts = np.array([part.start for part in self], np.int64)
 
     def numbers_of(self, rows: Array) -> Array:
@@ -291,7 +303,12 @@ class ScannedParts(list[ScannedPart]):
         return np.searchsorted(self._starts, rows.astype(np.int64), "right") - 1
 
     def text(self, row: int, limit: int) -> bytes:
-        """Read the beginning of one row's text."""
-        part = self[int(self.numbers_of(np.array([row]))[0])]
-        [own] = part._described.array("table", ROW)[row - part.start :][:1].read()
-        return part.text_reader()(int(own["text_at"]), min(limit, int(own["text_size"])))
+        return self[int(self.numbers_of(np.array([row]))[0])].text(row, limit)
+
+
+def scanned_parts(stage: Stage, prefix: str = _PREFIX) -> ScannedParts:
+    """List all parts of a complete scan."""
+    entries = ((entry, entry.info) for entry in stage.unit_files if entry.path.startswith(f"{prefix}-"))
+    return ScannedParts(
+        stage, (ScannedPart(stage, entry, 0, 0, info["rows"]) for entry, info in entries if info)
+    )

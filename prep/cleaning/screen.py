@@ -94,16 +94,16 @@ class Screen:
             raise error from None
 
     def _concealed(self, message: str) -> str:
-        return self._without_private(message.encode(errors="replace")).decode()
+        return self.without_private(message.encode(errors="replace")).decode()
 
-    def _without_private(self, text: bytes) -> bytes:
+    def without_private(self, text: bytes) -> bytes:
         for conceal in filter(None, (step.conceal for step in self.steps)):
             text = conceal(text)
         return text
 
     def _shown(self, texts: pa.LargeStringArray, row: int) -> bytes:
         """Return as much of a text as an example is chosen from."""
-        return self._without_private(text_bytes(texts[row : row + 1]).values[:SEARCHED_BYTES].tobytes())
+        return self.without_private(text_bytes(texts[row : row + 1]).values[:SEARCHED_BYTES].tobytes())
 
     def _checked(self, file: int, batch: Batch) -> Batch:
         if batch.faults:

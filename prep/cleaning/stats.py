@@ -134,16 +134,21 @@ def _count(
 
 
 def _clusters(own: Slice) -> Totals:
-    table = own.records().rows.view(np.int64)
-    kept, starts = np.unique(table[:, 0], return_index=True)
-    copies = np.add.reduceat(table[:, 1], starts)
-    top = np.argsort(-copies, kind="stable")[:_CLUSTERS]
+    table = own.records().rows
+    keys, starts = np.unique(table[:, 0], return_index=True)
+    kept, copies = keys.view(np.int64), np.add.reduceat(table[:, 1], starts).view(np.int64)
+    top = np.lexsort([kept, -copies])[:_CLUSTERS]
     return {"clusters": len(kept), "largest": np.column_stack([-copies[top], kept[top]]).tolist()}
 
 
 def gather_stats(
-    parts: ScannedParts, screen: Screen, survey: SourceSurvey, names: Sequence[str]
+    parts: ScannedParts,
+    screen: Screen,
+    survey: SourceSurvey,
+    names: Sequence[str],
+    text: Callable[[int, int], bytes],
 ) -> dict[str, Any]:
+    """Add up the totals of these names. `text` reads a row's text up to a limit."""
     reasons = [*screen.reasons, (screen.method.reason if screen.method else "", None)]
     duplicate_code, totals = len(reasons) - 1, defaultdict[str, Any](int, _total(parts.stage, names))
     documents, sizes = (np.zeros(len(reasons), int) + totals[name] for name in ("documents", "sizes"))
@@ -186,12 +191,14 @@ def gather_stats(
         found = np.bincount(screen.index.locate(items)[0], minlength=len(listed)).tolist()
         stats["benchmarks"] = [{**each, "found": count} for each, count in zip(listed, found, strict=True)]
     if screen.method:
-        stats["duplicates"] = _duplicates(parts, screen, survey, totals)
+        stats["duplicates"] = _duplicates(text, screen, survey, totals)
     return stats
 
 
-def _duplicates(parts: ScannedParts, screen: Screen, survey: SourceSurvey, totals: Totals) -> dict[str, Any]:
-    text_of = functools.cache(lambda row: parts.text(row, SEARCHED_BYTES))
+def _duplicates(
+    read: Callable[[int, int], bytes], screen: Screen, survey: SourceSurvey, totals: Totals
+) -> dict[str, Any]:
+    text_of = functools.cache(lambda row: screen.without_private(read(row, SEARCHED_BYTES)))
 
     def shown(row: int, beside: int) -> dict[str, str]:
         text, other = text_of(row), text_of(beside)

@@ -11,6 +11,8 @@ import pyarrow as pa
 from prep.cleaning.by_source import SourceRows
 from prep.cleaning.contamination.index import CONTAMINATION
 from prep.cleaning.decisions import Decisions, duplicates_in
+from prep.cleaning.earlier import INDEX
+from prep.cleaning.output_index import write_index, write_sources
 from prep.cleaning.scan import ScannedPart, ScannedParts
 from prep.cleaning.schema import KeptColumns, kept_columns
 from prep.cleaning.screen import PASSED, ROW, Screen
@@ -120,7 +122,7 @@ def write_map(
         return Unit(f"write {part.number} {decisions.checksum(part)}", part)
 
     def write(stage: Stage, part: ScannedPart) -> None:
-        _write_part(stage, f"part-{part.number:0{digits}d}", part, screen, survey(), decisions.of(part))
+        _write_part(stage, f"part-{part.number:0{digits}d}", part, screen, survey(), decisions)
 
     return Map(lambda: map(unit, parts), write, total=len(parts), label="Writing")
 
@@ -134,11 +136,16 @@ def written_files(stage: Stage, survey: SourceSurvey) -> list[FileEntry]:
     return files
 
 
+def index_files(stage: Stage, survey: SourceSurvey) -> list[FileEntry]:
+    found = [entry for entry in stage.unit_files if entry.path.startswith(f"{INDEX}/")]
+    return [*found, write_sources(stage, survey.names, survey.stretches)]
+
+
 def _write_part(
-    stage: Stage, stem: str, part: ScannedPart, screen: Screen, survey: SourceSurvey, decisions: Array
+    stage: Stage, stem: str, part: ScannedPart, screen: Screen, survey: SourceSurvey, decisions: Decisions
 ) -> None:
-    table, duplicate, common = part.array("table", ROW), duplicates_in(part, decisions), survey.columns
-    passed, done = np.flatnonzero(table["code"] == PASSED), 0
+    table, decided, common = part.array("table", ROW), decisions.of(part), survey.columns
+    duplicate, passed, done = duplicates_in(part, decided), np.flatnonzero(table["code"] == PASSED), 0
     with ParquetWriter(stage, f"kept/{stem}", common.schema.metadata) as writer:
         for columns, text_column in part.passed_rows():
             rows, done = passed[done : done + len(columns)], done + len(columns)
@@ -146,7 +153,9 @@ def _write_part(
             conformed = common.conformed(rows_of(columns, kept), text_column)
             writer.write_documents(conformed, common.text, survey.origins(part.start + rows[kept]))
     with ParquetWriter(stage, f"removed/{stem}") as writer:
-        writer.write_table(_record(part, screen, survey, table, decisions))
+        writer.write_table(_record(part, screen, survey, table, decided))
+    if screen.method:
+        write_index(stage, stem, part, screen.method, decisions, passed[~duplicate[passed]])
 
 
 def _record(
@@ -169,17 +178,19 @@ def _record(
         decisions = decisions[removed[duplicate]]
         files, file_rows = survey.origins(decisions["kept_row"]).T
         details = {
-            "kept_row": as_arrow(decisions["kept_row"]),
             "kept_file": _named(survey.names, files),
             "kept_file_row": as_arrow(file_rows),
             "similarity": as_arrow(decisions["similarity"]),
         }
         columns |= _spread(details, duplicate)
+        is_own = duplicate.copy()  # a row of `dedup_against` has no number in this source
+        is_own[duplicate] = decisions["kept_row"] >= 0
+        own = decisions["kept_row"][is_own[duplicate]]
+        columns |= _spread({"kept_row": as_arrow(own)}, is_own)
     if names := survey.sources.names:
         columns[SOURCE_NAME] = _named(names, survey.sources.numbers(rows))
         if screen.method:
-            kept_in = _named(names, survey.sources.numbers(decisions["kept_row"]))
-            columns |= _spread({f"kept_{SOURCE_NAME}": kept_in}, duplicate)
+            columns |= _spread({f"kept_{SOURCE_NAME}": _named(names, survey.sources.numbers(own))}, is_own)
     if screen.index:
         found = table[contaminated := table["code"] == screen.reasons.index((CONTAMINATION, None))]
         benchmarks, items = screen.index.locate(found["item"].astype(np.int64))

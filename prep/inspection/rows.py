@@ -86,7 +86,7 @@ def _check_filtered(file: FoundFile) -> list[str]:
     import pyarrow.parquet as pq
 
     manifest, entry, rows, last, faults = file.manifest, file.entry, 0, -1, dict[str, None]()
-    if not (manifest and entry and entry.info):
+    if not (manifest and entry and entry.info) or "index" in entry.info:  # its hash is all there is to check
         return []
     with reading_manifest(manifest):
         recorded, read = entry.info["rows"], manifest.stats["rows"]["read"]
@@ -105,7 +105,7 @@ def _check_filtered(file: FoundFile) -> list[str]:
             faults[f"it has {rows:,} rows, not {recorded:,}"] = None
         if (
             entry == manifest.files[-1]
-            and (total := sum((e.info or {})["rows"] for e in manifest.files)) != read
+            and (total := sum((e.info or {}).get("rows", 0) for e in manifest.files)) != read
         ):
             faults[f"the kept and removed files have {total:,} rows, but {read:,} were read"] = None
     return list(faults)

@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from prep.cleaning import report
 from prep.cleaning.contamination.against import Benchmarks, parse_against, resolve_benchmarks
+from prep.cleaning.earlier import INDEX, parse_earlier, resolve_earlier
 from prep.cleaning.filters import with_filter_keys
 from prep.cleaning.step_settings import FoundSteps, StepSettings, find_steps
 from prep.core.errors import SettingsError
 from prep.core.settings import Role, key, list_of, number, one_of, text
+from prep.core.untrusted import printable
 from prep.engine.claim import pinned_commits
 from prep.engine.job import Job, Target
+from prep.engine.manifest import Manifest
 from prep.engine.phases import Outcome, Phase, Plan
 from prep.engine.stage import Stage
 from prep.inspection.format import Inspection
@@ -50,6 +53,9 @@ class CleanSettings(StepSettings, DatasetOrSources):
     threshold: float = key(
         0.8, _similarity, "The Jaccard similarity of word 5-grams that makes a near duplicate."
     )
+    dedup_against: tuple[Any, ...] = key(
+        (), parse_earlier, "Earlier outputs of `clean`, or any datasets. Their rows count as seen."
+    )
     against: tuple[Any, ...] = key(
         (), parse_against, "Benchmark datasets. A document that holds an item is removed."
     )
@@ -66,15 +72,22 @@ def plan(settings: CleanSettings, job: Job) -> Plan:
     source = settings.find_files(job, pins)
     benchmarks = resolve_benchmarks(settings.against, settings.against_columns, job, pins)
     steps = find_steps(settings, pins, lambda: _device(job))
-    inputs = [*source.inputs, *benchmarks.inputs, *steps.inputs]
-    target = Target("clean", settings, inputs, patterns=("kept/*.parquet", "removed/*.parquet"))
+    method = settings.dedup, settings.threshold
+    earlier = resolve_earlier(settings.dedup_against, settings.dataset, *method, job, pins)
+    inputs = [
+        *source.inputs,
+        *benchmarks.inputs,
+        *steps.inputs,
+        *(i for each in earlier for i in each.inputs),
+    ]
+    target = Target("clean", settings, inputs, patterns=("kept/*.parquet", "removed/*.parquet", f"{INDEX}/*"))
     skip_bad = settings.on_error == "skip"
 
     @functools.cache
     def cleaner(stage: Stage) -> "Cleaner":
         from prep.cleaning.clean import Cleaner
 
-        return Cleaner(stage, _screen(settings, source, steps, benchmarks), skip_bad)
+        return Cleaner(stage, _screen(settings, source, steps, benchmarks), skip_bad, earlier)
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
         outcome = cleaner(stages[0]).outcome()
@@ -84,7 +97,10 @@ def plan(settings: CleanSettings, job: Job) -> Plan:
     def describe() -> Iterator[str]:
         from prep.cleaning.clean import estimate_funnel
 
-        return estimate_funnel(job, target, _screen(settings, source, steps, benchmarks), skip_bad)
+        yield from estimate_funnel(job, target, _screen(settings, source, steps, benchmarks), skip_bad)
+        for each in earlier:
+            how = "from its index" if each.index else "read in full"
+            yield f"seen   {printable(each.name)}, {how}. The estimates leave it out."
 
     def phase(number: int, stages: Sequence[Stage]) -> Phase:
         return cleaner(stages[0]).phase(number)
@@ -131,6 +147,11 @@ def _without_effect(settings: CleanSettings) -> Iterator[str]:
         yield "against_columns has no effect without against."
 
 
+def _accept(settings: CleanSettings, manifest: Manifest) -> None:
+    bad = manifest.stats["rows"]["bad"] + sum(each["bad"] for each in manifest.stats.get("dedup_against", ()))
+    refuse_skipped_rows(settings, replace(manifest, stats={"rows": {"bad": bad}}))
+
+
 TASK = Task(
     name="clean",
     about="Filter a corpus, and remove duplicates and benchmark items.",
@@ -140,7 +161,7 @@ TASK = Task(
     plan=plan,
     figures=report.figures,
     sections=report.sections,
-    accept=refuse_skipped_rows,
+    accept=_accept,
     warnings=report.warnings,
     corrections=CORRECTIONS,
     inspection=Inspection(formats=[FILTERED_TEXT]),

@@ -183,6 +183,12 @@ def texts_with_copies(folder, seed):
     )
 
 
+def cleaned_before(folder, seed):
+    texts_with_copies(folder, seed)
+    run_job(request(f"task=clean dataset.path={folder}/texts/c.jsonl dedup=near out={folder}/before"))
+    _lines(folder / "seen.jsonl", map(json.loads, (folder / "texts/b.jsonl").read_text().splitlines()[:3]))
+
+
 def pages(folder, seed):
     rng = random.Random(seed)
     folder.mkdir(parents=True, exist_ok=True)
@@ -247,6 +253,11 @@ FAULT_JOBS["clean:sources"] = Job(
     "sources.web={}/crawl.warc.gz sources.own={}/texts dedup=exact",
     "crawl.warc.gz",
     [pages, texts_with_copies],
+)
+FAULT_JOBS["clean:earlier"] = Job(
+    "dataset.path={}/texts dataset.exclude=c.jsonl dedup=near dedup_against={}/before,{}/seen.jsonl",
+    "seen.jsonl",
+    [cleaned_before],
 )
 FAULT_JOBS["sft:sources"] = Job(
     "sources.a={}/chats.jsonl sources.a.weight=1 sources.b={}/texts/a.jsonl sources.b.weight=2 model={}/tokenizer",

@@ -255,7 +255,7 @@ def test_results_that_are_read_or_left_out_unexpectedly_are_named(capsys):
 def test_verify_reads_the_rows(source):
     made = clean(dedup="near")
     assert main(["task=verify", "input=out"]) == 0
-    entry = made.files[0]
+    entry = next(each for each in made.files if each.path.startswith("removed/"))
     rows = pq.read_table(path := Path("out", entry.path))
     pq.write_table(rows.set_column(5, "kept_row", rows["row"])[::-1][1:], path)
     assert len(FILTERED_TEXT.check(FoundFile(path, made, entry))) == 3
