@@ -182,10 +182,18 @@ def _positive(config: Mapping[str, Any], key: str, kind: type = int, limit: int 
     return kind(value)
 
 
+def _table(config: Mapping[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(value := config.get(key) or {}, dict):
+        raise _Unrunnable(key, value)
+    return value
+
+
 def _translated(architecture: Architecture, config: Mapping[str, Any]) -> Hyperparameters:
     for key, value in architecture.fixed.items():
         if (config.get(key) or None) != (value or None):
             raise _Unrunnable(key, config.get(key))
+    if config.get("is_causal") is False:
+        raise _Unrunnable("is_causal", False)
     width, heads = _positive(config, "hidden_size"), _positive(config, "num_attention_heads")
     head_size = _positive(config, "head_dim") if config.get("head_dim") else width // heads
     if head_size % 2 or not (head_size and (architecture.free_head_size or head_size * heads == width)):
@@ -277,17 +285,18 @@ def _rope(
     architecture: Architecture, config: Mapping[str, Any], head_size: int, context: int
 ) -> tuple[dict[str, Any], dict[str, list[float]]]:
     """Return RoPE's metadata and its tensors, from the keys of transformers 4 or 5."""
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(given, dict):
-        raise _Unrunnable("rope_parameters", given)
+    older, newer = (_table(config, key) for key in ("rope_scaling", "rope_parameters"))
+    given = _table(newer, "full_attention") | older if architecture.name == "gemma3" else older or newer
     rope = {
         "rope_theta": config["rope_theta"],
         "partial_rotary_factor": config.get("partial_rotary_factor") or 1,
         _ORIGINAL: context,
-        **{key: value for key, value in (given.get("full_attention") or given).items() if value is not None},
+        **{key: value for key, value in given.items() if value is not None},
         **({_ORIGINAL: config[_ORIGINAL]} if config.get(_ORIGINAL) else {}),
     }
     kind = rope.get("rope_type", rope.get("type", "default"))
+    if "full_attention" in rope or (architecture.name == "gemma3" and "rope_type" in newer):
+        raise _Unrunnable("rope_parameters", newer)
     kind = "longrope" if architecture.name == "phi3" and kind in ("su", "yarn") else kind
     if kind not in architecture.rope_types:
         raise _Unrunnable("rope_type", kind)
@@ -301,7 +310,7 @@ def _rope(
     if architecture.name == "gemma3":
         local = {
             "rope_theta": config.get("rope_local_base_freq", 1e4),
-            **(given.get("sliding_attention") or {}),
+            **_table(newer, "sliding_attention"),
         }
         if local.get("rope_type", "default") != "default":
             raise _Unrunnable("sliding_attention", local)

@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from prep.core.arrays import Array, npy_header
 from prep.core.errors import InputError
+from prep.core.memory import keep_freed_blocks
 from prep.core.progress import Progress
 from prep.core.threads import ordered_map
 from prep.core.untrusted import printable
@@ -118,6 +119,7 @@ def extract(
     scales: Mapping[str, GgufTensor],
 ) -> None:
     """Write the tensors that are not finished. Those with an entry in `scales` are multiplied by it."""
+    keep_freed_blocks()
     missing = [tensor for tensor in tensors if not stage.finished(names[tensor.name])]
     batches = (batch for tensor in missing for batch in _batches(tensor, scales.get(tensor.name)))
 

@@ -1,5 +1,6 @@
 """`convert` to GGUF, read back with the gguf package. llama.cpp's own verdict is in test_convert_gguf_peers.py."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -8,12 +9,15 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from tokenizers import normalizers, pre_tokenizers
 
 from prep.core.errors import InputError, PrepError
-from prep.ggml.architectures import hyperparameters
+from prep.ggml.architectures import ARCHITECTURES, hyperparameters
 from prep.ggml.model import open_model
-from prep.ggml.placement import GgufWeights
+from prep.ggml.placement import GgufWeights, tensor_shapes
+from prep.ggml.writing import encode_metadata
 from prep.quant.gguf.ollama import go_template
 from tests import tokenizers_made as made
 from tests.gguf_sources import (
@@ -28,6 +32,27 @@ from tests.gguf_sources import (
 from tests.safetensors_made import contents, interrupt, run, write
 
 UP = "model.layers.0.mlp.up_proj.weight"
+_SIZES = [
+    "hidden_size",
+    "intermediate_size",
+    "moe_intermediate_size",
+    "num_hidden_layers",
+    "vocab_size",
+    "num_experts",
+]
+_ROPE = [
+    "rope_scaling",
+    "rope_parameters",
+    "rope_type",
+    "rope_theta",
+    "factor",
+    "full_attention",
+    "long_factor",
+]
+_KEYS = st.sampled_from([*_SIZES, *_ROPE, "head_dim", "layer_types", "sliding_window", "text_config"])
+_VALUES = st.sampled_from(
+    [None, True, 0, -1, 2, 0.5, 1e400, 2**70, "yarn", "llama3", "longrope", "linear", [], [1]]
+)
 
 
 def llama(**settings):
@@ -268,6 +293,30 @@ def test_a_missing_or_cut_off_tokenizer_is_refused():
     Path("model/tokenizer.json").write_bytes(Path("other/tokenizer.json").read_bytes()[:999])
     with pytest.raises(InputError, match="is no tokenizer"):
         converted(out="again")
+
+
+def test_a_token_that_only_the_tokenizers_settings_list_is_carried():
+    plain_llama()
+    save_tokenizer(
+        "model", added_tokens_decoder={"3003": {"content": "<new>", "special": True}}, eos_token="<new>"
+    )
+    fields = gguf.GGUFReader(converted()).fields
+    assert (
+        fields["tokenizer.ggml.tokens"].contents(fields["tokenizer.ggml.eos_token_id"].contents()) == "<new>"
+    )
+
+
+@given(
+    st.sampled_from(list(ARCHITECTURES)),
+    st.dictionaries(_KEYS, _VALUES | st.dictionaries(_KEYS, _VALUES), max_size=3),
+)
+def test_any_config_is_translated_or_refused(kind, changes):
+    config = dict.fromkeys(_SIZES, 8) | {"model_type": kind, "num_attention_heads": 2} | changes
+    with contextlib.suppress(InputError):
+        model = hyperparameters(config, "it")
+        assert encode_metadata(model.metadata) and all(
+            min(shape) > 0 for shape in tensor_shapes(model).values()
+        )
 
 
 def test_the_modelfile_has_the_stops_and_the_sampling():

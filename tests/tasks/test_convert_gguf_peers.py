@@ -136,6 +136,7 @@ TOKENIZERS = {
     "qwen2": lambda: made.byte_level(made.QWEN2, normalizers.NFC(), ["<think>", "the t"]),
     "gpt-4o": lambda: made.byte_level(made.O200K),
     "tekken": lambda: made.byte_level(made.TEKKEN, ignore_merges=True),
+    "deepseek-coder": tokenizer_families.SMALL["DeepSeek Coder"],
     "Llama 2": lambda: starting_with("<s>", tokenizer_families.SMALL["Llama 2"]()),
     "Gemma": like_gemma,
     "Mistral's vocabulary": lambda: tokenizer_of("Llama 2"),

@@ -77,7 +77,9 @@ class GgufSource:
         self.tensors = placements.by_tensor({weight.name: weight.shape for weight in weights}, model.shown)
         """The placements that fill each tensor, by its name."""
         self.shapes = {name: placements.shapes[name] for name in self.tensors}
-        if integers := [weight.name for weight in weights if not weight.floating]:
+        if integers := [
+            weight.name for weight in weights if not (weight.floating or UNUSED.fullmatch(weight.name))
+        ]:
             raise InputError(f"{model.shown} has integers without a scale in {some(integers)}.")
 
     def check_tokenizer(self) -> None:

@@ -5,7 +5,7 @@ llama.cpp has a fixed list of pre-tokenizers. One is chosen by the tokenizer's s
 
 import array
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +52,9 @@ PRE_TOKENIZERS: dict[tuple[str, ...], dict[bool, str]] = {
     (_by_letters(_DIGIT, r"\p{M}"),): {False: "qwen35"},
     (_by_case(_DIGIT + "{1,3}", f"{_CONTRACTION}?"),): {False: "gpt-4o"},
     (_by_case(_DIGIT),): {True: "tekken"},
+    (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", _DIGIT): {
+        False: "deepseek-coder"
+    },
 }
 """llama.cpp's names, by the patterns that cut a text in turn, and then by `ignore_merges`."""
 
@@ -122,6 +125,7 @@ def _translated(file: _TokenizerFile, files: Files, config: Config, size: int) -
         raise _Unsupported(f"has a {printable(model.type)} model, not BPE")
     if model.continuing_subword_prefix or model.end_of_word_suffix:
         raise _Unsupported("marks the parts of words")
+    file.added_tokens += _added_by_settings(files, {each.content for each in file.added_tokens})
     ids = model.vocab | {each.content: each.id for each in file.added_tokens}
     if outside := [token for token, number in ids.items() if not 0 <= number < size]:
         # Gemma 3's text models list the image token, for which they have no row.
@@ -134,6 +138,8 @@ def _translated(file: _TokenizerFile, files: Files, config: Config, size: int) -
             )
         warnings.append(f"The model has no row for the token {some(outside)}, so the file leaves it out.")
         del ids[outside[0]]
+    if len(set(ids.values())) < len(ids):
+        raise _Unsupported("has two tokens of the same id")
     tokens, types = [f"[PAD{n}]" for n in range(size)], array.array("i", [TokenType.UNUSED]) * size
     for token, number in ids.items():
         tokens[number], types[number] = token, TokenType.NORMAL
@@ -161,7 +167,7 @@ def _translated(file: _TokenizerFile, files: Files, config: Config, size: int) -
     roles, templates = special_tokens(files), chat_templates(files)
     stops = _stops(files, config, ids, roles, templates.get("default"), size)
     metadata |= {_KEY.LIST: tokens, _KEY.TOKEN_TYPE: types, **_templates(templates)}
-    metadata |= _special_ids(file, ids, roles, stops, config)
+    metadata |= _special_ids(file, ids, roles, stops, config, size)
     if unnamed := stops[len(_STOP_KEYS) :]:
         listed = some(tokens[each] for each in unnamed)
         warnings.append(f"GGUF has keys for three stop tokens, so only the Modelfile has {listed}.")
@@ -174,6 +180,14 @@ def _translated(file: _TokenizerFile, files: Files, config: Config, size: int) -
             f"so text with {some(dict.fromkeys(each.content for each in odd), 3)} may get other ids."
         )
     return GgufVocabulary(metadata, [tokens[each] for each in stops], roles, like_phi3, warnings)
+
+
+def _added_by_settings(files: Files, known: Collection[str]) -> list[_AddedToken]:
+    """List the added tokens that only tokenizer_config.json has. transformers adds them as it loads."""
+    settings = read_json(files["tokenizer_config.json"]) if "tokenizer_config.json" in files else {}
+    listed = (settings.get("added_tokens_decoder") or {}).items()
+    found = (msgspec.convert(each | {"id": int(number)}, _AddedToken) for number, each in listed)
+    return [each for each in found if each.content not in known]
 
 
 def _steps(step: Mapping[str, Any] | None, inner: str) -> list[Mapping[str, Any]]:
@@ -320,6 +334,7 @@ def _special_ids(
     roles: Mapping[str, str],
     stops: Sequence[int],
     config: Config,
+    size: int,
 ) -> dict[str, Any]:
     before, after = _around_text(file.post_processor)
     if len(before) > 1 or after not in ([], stops[:1]):
@@ -328,7 +343,7 @@ def _special_ids(
     starts = [*before, ids.get(roles.get("bos_token", "")), config.get("bos_token_id"), stops[0]]
     others = {_KEY.PAD_ID: roles.get("pad_token"), _KEY.UNK_ID: file.model.unk_token}
     return {
-        _KEY.BOS_ID: next(each for each in starts if type(each) is int and 0 <= each < len(ids)),
+        _KEY.BOS_ID: next(each for each in starts if type(each) is int and 0 <= each < size),
         **dict(zip(_STOP_KEYS, stops, strict=False)),
         **{key: ids[token] for key, token in others.items() if token and token in ids},
         _KEY.ADD_BOS: bool(before),
