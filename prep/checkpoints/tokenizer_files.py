@@ -224,7 +224,9 @@ def chat_templates(files: Files) -> dict[str, str]:
     if names := [path for path in files if TEMPLATE.fullmatch(path) and path.endswith(".jinja")]:
         texts = {path: content(files[path]).decode("utf-8-sig", errors="replace") for path in names}
         return {
-            "default" if "/" not in path else path.rpartition("/")[2].removesuffix(".jinja"): text
+            "default" if "/" not in path else path.rpartition("/")[2].removesuffix(".jinja"): re.sub(
+                "\r\n?", "\n", text
+            )
             for path, text in texts.items()
         }
     bodies = (read_json(files[name]) for name in (_SETTINGS, "chat_template.json") if name in files)

@@ -319,6 +319,14 @@ def test_any_config_is_translated_or_refused(kind, changes):
         )
 
 
+def test_a_template_saved_on_windows_gives_the_same_files():
+    llama()
+    converted()
+    Path("model/chat_template.jinja").write_text(CHATML, "utf-8-sig", newline="\r\n")
+    converted(out="windows")
+    assert contents("windows") == contents("out")
+
+
 def test_the_modelfile_has_the_stops_and_the_sampling():
     llama()
     Path("model/generation_config.json").write_text('{"temperature": 0.6, "top_k": 20, "top_p": null}')

@@ -140,6 +140,7 @@ TOKENIZERS = {
     "Llama 2": lambda: starting_with("<s>", tokenizer_families.SMALL["Llama 2"]()),
     "Gemma": like_gemma,
     "Mistral's vocabulary": lambda: tokenizer_of("Llama 2"),
+    "Mistral": tokenizer_families.SMALL["Mistral"],
     "Phi-3": like_phi3,
     "SmolLM2": lambda: from_hub(llama_cpp.MODEL),
     "GPT-2": lambda: from_hub("openai-community/gpt2"),
@@ -167,6 +168,8 @@ def test_llama_cpp_gives_the_ids_of_tokenizer_json(name):
     texts = [unicodedata.normalize("NFC", text) for text in texts]
     if name in ("gpt-4o", "tekken"):  # as the warning says
         texts = [text.replace("É", "E").replace("é", "e") for text in texts]
+    if name == "Mistral":  # likewise
+        texts = [text.lstrip(" ") for text in texts if "<" not in text]
     assert [text for text in texts if loaded.ids(text) != tokenizer.encode(text).ids] == []
     assert b"a  b" in b"".join(map(loaded.piece, loaded.ids("a  b")))
 
