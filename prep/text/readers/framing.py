@@ -49,7 +49,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     # Large dumps are made with `zstd --long=31`, which the default window refuses.
     "zstd": partial(zstd.ZstdDecompressor, options={zstd.DecompressionParameter.window_log_max: 31}),
 }
-DAMAGED: tuple[Any, ...] = OSError, EOFError, lzma.LZMAError, zstd.ZstdError, igzip_lib.IsalError
+_DAMAGED: tuple[Any, ...] = OSError, EOFError, lzma.LZMAError, zstd.ZstdError, igzip_lib.IsalError
 _ENCODINGS = {
     codecs.BOM_UTF32_LE: "UTF-32-LE",
     codecs.BOM_UTF32_BE: "UTF-32-BE",
@@ -144,7 +144,7 @@ def _inflate(read: Callable[[], bytes], compression: str, size: int) -> Iterator
             starved = member.needs_input and not (data := data or read())
             try:
                 block = member.decompress(data, size)
-            except DAMAGED as error:
+            except _DAMAGED as error:
                 raise UnreadableData(
                     f"the {compression} data is damaged ({error}), perhaps before this row too; "
                     "download or write the file again"
@@ -296,10 +296,10 @@ def bounds(data: bytes, breaks: Array) -> Array:
     return offsets if offsets[-1] == len(data) else np.append(offsets, len(data))
 
 
-def in_process_pool(function: Callable[[T], R], argument: T) -> R:
-    """Return `function(argument)` for a reader that holds the GIL. With several workers, a child runs it."""
+def in_process_pool(function: Callable[[], R]) -> R:
+    """Return `function()` for a reader that holds the GIL. With several workers, a child runs it."""
     pool = POOL.get()
-    return pool.call(lambda _, argument: function(argument), argument) if pool else function(argument)
+    return pool.call(lambda _: function()) if pool else function()
 
 
 class BadRow(Exception):

@@ -7,7 +7,7 @@ import codecs
 import io
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -58,7 +58,7 @@ def html_page(data: bytes) -> Page:
         return Page(fault=str(error))
 
 
-def warc_pages(records: Sequence[bytes | Page]) -> list[Page]:
+def warc_pages(records: Iterable[bytes | Page]) -> list[Page]:
     """Read whole records, and leave out those that are no pages. A `Page` among them stands for a broken one."""
     pages = (each if isinstance(each, Page) else _warc_page(each) for each in records)
     return [page for page in pages if page is not None]

@@ -9,7 +9,7 @@ import pytest
 from prep.text.batch import ReadOptions
 from prep.text.corpus import Corpus
 from prep.text.files import find_files
-from prep.text.readers import crawls, framing
+from prep.text.readers import framing, warc
 from prep.text.where import parse_where
 from tests.crawls_made import DATE, crawl, page, record, response
 from tests.text.reading import cause, read, texts_of
@@ -120,7 +120,7 @@ def test_an_oversized_page_is_refused_quickly_and_a_large_video_is_no_row(tmp_pa
 
 
 def test_damage_loses_only_the_records_that_it_touches_and_is_always_reported(tmp_path, monkeypatch):
-    monkeypatch.setattr(crawls, "_BLOCK", 512)
+    monkeypatch.setattr(warc, "BLOCK", 512)
     rng = random.Random(0)
     texts = [rng.randbytes(rng.randrange(1, 900)).hex() for _ in range(12)]
     members = [gzip.compress(response(page(text)), mtime=0) for text in texts]
@@ -143,7 +143,7 @@ def test_a_cut_off_file_keeps_its_whole_records(tmp_path):
 def test_one_file_divides_among_processes_that_end_with_the_reading(tmp_path, monkeypatch):
     monkeypatch.setattr(framing, "BATCH_BYTES", 100_000)
     rng, before = random.Random(0), set(psutil.Process().children())
-    texts = [rng.randbytes(2000).hex() for _ in range(150)]
+    texts = [rng.randbytes(2000).hex() for _ in range(400)]
     (tmp_path / "a.warc.gz").write_bytes(crawl(texts))
     options = ReadOptions(where=parse_where("url != 'https://example.org/1'"), all_columns=True)
     batches, children = [], set()
@@ -157,3 +157,13 @@ def test_one_file_divides_among_processes_that_end_with_the_reading(tmp_path, mo
         "url": "https://example.org/2",
         "date": DATE,
     }
+
+
+def test_a_file_is_not_divided_inside_an_archive_that_was_crawled(tmp_path, monkeypatch):
+    monkeypatch.setattr(framing, "BATCH_BYTES", 40_000)
+    rng = random.Random(0)
+    texts = [rng.randbytes(3000).hex() for _ in range(300)]
+    inner = response(crawl(texts[:60]), headers="Content-Type: application/gzip")
+    outer = [crawl(texts[at : at + 50]) + gzip.compress(inner, 0) for at in range(0, 300, 50)]
+    result = read(tmp_path / "a.warc.gz", b"".join(outer))
+    assert result.texts == texts and result.batches > 10 and result.source_bytes == len(b"".join(outer))
