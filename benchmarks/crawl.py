@@ -21,8 +21,12 @@ PACKAGES = (
 
 
 def rows(bench: Bench) -> Iterator[Row]:
+    def repeated(folder: Path) -> None:
+        (folder / "crawl.warc.gz").write_bytes(4 * (once / "crawl-0.warc.gz").read_bytes())
+
+    once = crawl(bench, files=1)
     cores = len(os.sched_getaffinity(0))
-    for case, folder in ("one WARC file", crawl(bench, files=1)), ("one WET file", wet(bench)):
+    for case, folder in ("one WARC file", bench.built("large-crawl", repeated)), ("one WET file", wet(bench)):
         commands = bench.peer("read_corpus", folder, cores), bench.peer("bare_resiliparse", folder)
         ours, theirs = bench.best(*commands)
         yield Row(

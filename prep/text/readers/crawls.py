@@ -1,7 +1,7 @@
 """Reads WARC, WET and HTML files, with one row for each page."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -17,7 +17,7 @@ from prep.text.columns import STRING, Column, choose
 from prep.text.readers import framing, warc
 from prep.text.readers.filters import filtered, table_columns
 from prep.text.readers.framing import ByteCounter, Content, in_process_pool
-from prep.text.readers.pages import PAGE_LIMIT, Page, html_page, warc_pages
+from prep.text.readers.pages import PAGE_LIMIT, Page, Pages, html_page, warc_pages
 from prep.text.readers.plain import file_columns
 
 _COLUMNS = "text", "url", "date"
@@ -33,7 +33,7 @@ def html_units(content: Content, options: ReadOptions) -> list[FileUnit]:
         with closing(content.stored(ByteCounter())) as blocks:
             while len(data) <= PAGE_LIMIT and (block := next(blocks, None)) is not None:
                 data += block
-        return with_columns(_batch([in_process_pool(partial(html_page, bytes(data)))], content.file.size))
+        return with_columns(_batch(in_process_pool(partial(html_page, bytes(data))), content.file.size))
 
     return [catching_unit(lambda: [batch], content.file.size)]
 
@@ -43,15 +43,14 @@ def warc_units(content: Content, options: ReadOptions) -> list[FileUnit]:
     column = _COLUMNS[choose([Column(name, STRING) for name in _COLUMNS], options)]
     content = replace(content, head=b"")
 
-    def decode(read: Callable[[], list[Page]], source_bytes: int) -> Batch:
+    def decode(read: Callable[[], Pages], source_bytes: int) -> Batch:
         pages = in_process_pool(read)
         batch = _batch(pages, source_bytes)
-        urls, dates = string_array([page.url for page in pages]), string_array([page.date for page in pages])
-        table = pa.table([batch.texts, urls, dates], _COLUMNS)
+        table = pa.table([batch.texts, string_array(pages.urls), string_array(pages.dates)], _COLUMNS)
         if column != "text":
             batch = Batch(table[column].combine_chunks(), source_bytes).with_faults(batch.faults)
         if options.where:
-            unread = [row for row, page in enumerate(pages) if page.fault and not page.url]
+            unread = [fault.row for fault in batch.faults if not pages.urls[fault.row]]
             batch = filtered(batch, options.where, table_columns(options.where, table), unread)
         return replace(batch, columns=table if options.all_columns else None, text_column=column)
 
@@ -61,16 +60,15 @@ def warc_units(content: Content, options: ReadOptions) -> list[FileUnit]:
     return [catching_unit(batches, content.file.size)]
 
 
-def _batch(pages: Sequence[Page], source_bytes: int) -> Batch:
-    texts = strings(b"".join(page.text for page in pages), bounds_of([len(page.text) for page in pages]))
-    return Batch(texts, source_bytes).with_faults(
-        Fault(row, printable(f"{page.fault} ({redact(page.url)[:200]})" if page.url else page.fault))
-        for row, page in enumerate(pages)
-        if page.fault
+def _batch(pages: Pages, source_bytes: int) -> Batch:
+    return Batch(strings(pages.texts, bounds_of(pages.sizes)), source_bytes).with_faults(
+        Fault(row, printable(f"{fault} ({redact(url)[:200]})" if url else fault))
+        for row, (fault, url) in enumerate(zip(pages.faults, pages.urls, strict=True))
+        if fault
     )
 
 
-def _work(content: Content, counter: ByteCounter) -> Iterator[tuple[Callable[[], list[Page]], int]]:
+def _work(content: Content, counter: ByteCounter) -> Iterator[tuple[Callable[[], Pages], int]]:
     """Divide a file into batches. Yield the function that gives each one's pages, and its stored bytes."""
     is_gzip, held = content.compression == "gzip", b""
     blocks = (

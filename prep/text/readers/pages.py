@@ -24,7 +24,7 @@ except ImportError:
     ) from None
 
 PAGE_LIMIT = 16 << 20
-DEPTH_LIMIT = 4096
+DEPTH_LIMIT = 10_000
 """The parser's time grows with the square of the depth: a megabyte of `<div>` would take ten minutes."""
 
 _TOO_LARGE = f"the page is larger than {PAGE_LIMIT >> 20} MiB"
@@ -47,21 +47,36 @@ class Page(NamedTuple):
     """Why it is a bad row."""
 
 
+class Pages(NamedTuple):
+    """The fields of several pages, which pass between processes several times as fast in this form."""
+
+    texts: bytes
+    sizes: list[int]
+    urls: tuple[str | None, ...]
+    dates: tuple[str | None, ...]
+    faults: tuple[str | None, ...]
+
+    @classmethod
+    def of(cls, pages: Iterable[Page]) -> "Pages":
+        texts, urls, dates, faults = [*zip(*pages, strict=True)] or [()] * 4
+        return cls(b"".join(texts), [*map(len, texts)], urls, dates, faults)
+
+
 class _BadPage(Exception):
     """The message is the cause."""
 
 
-def html_page(data: bytes) -> Page:
+def html_page(data: bytes) -> Pages:
     try:
-        return Page(_main_text(data, None))
+        return Pages.of([Page(_main_text(data, None))])
     except _BadPage as error:
-        return Page(fault=str(error))
+        return Pages.of([Page(fault=str(error))])
 
 
-def warc_pages(records: Iterable[bytes | Page]) -> list[Page]:
+def warc_pages(records: Iterable[bytes | Page]) -> Pages:
     """Read whole records, and leave out those that are no pages. A `Page` among them stands for a broken one."""
     pages = (each if isinstance(each, Page) else _warc_page(each) for each in records)
-    return [page for page in pages if page is not None]
+    return Pages.of(filter(None, pages))
 
 
 def _warc_page(data: bytes) -> Page | None:
@@ -140,9 +155,11 @@ def _main_text(html: bytes, charset: str | None) -> bytes:
 
 def _is_too_deep(html: bytes) -> bool:
     """Count the elements that are open after each block, since the parser cannot be stopped."""
-    if len(html) < 4 * DEPTH_LIMIT or html.count(b"<") <= DEPTH_LIMIT:
+    if len(html) < 4 * DEPTH_LIMIT or (tags := html.count(b"<")) <= DEPTH_LIMIT:
         return False
-    open_now, block = Counter[bytes](), 2 * DEPTH_LIMIT
+    if tags - html.count(b"</") <= DEPTH_LIMIT:
+        return False
+    open_now, block = Counter[bytes](), DEPTH_LIMIT
     for start in range(0, len(html), block):
         for (slash, name), count in Counter(_NESTING_TAG.findall(html, start, start + block)).items():
             open_now[name.lower()] += -count if slash else count

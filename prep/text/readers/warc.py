@@ -14,7 +14,7 @@ from typing import Any
 from isal import igzip_lib
 
 from prep.text.batch import UnreadableData
-from prep.text.readers.pages import PAGE_LIMIT, Page, warc_pages
+from prep.text.readers.pages import PAGE_LIMIT, Page, Pages, warc_pages
 
 BLOCK = 1 << 16
 """What is read at a time, and the room for a record's WARC header, and for its HTTP header."""
@@ -39,7 +39,7 @@ def records(blocks: Iterator[bytes], is_gzip: bool) -> Iterator[bytes | Page]:
         yield from itertools.islice(group, 1 if is_broken else None)
 
 
-def gzip_pages(members: bytes) -> list[Page]:
+def gzip_pages(members: bytes) -> Pages:
     """Read the pages in whole gzip members."""
     return warc_pages(records((members[at : at + BLOCK] for at in range(0, len(members), BLOCK)), True))
 
