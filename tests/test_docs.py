@@ -26,6 +26,7 @@ from prep.tasks import NAMES
 from tests.cleaning.fasttext_made import write_fasttext
 from tests.conftest import ROOT
 from tests.corpora import gpt2, texts, write_jsonl, write_parquet
+from tests.crawls_made import crawl
 from tests.gguf_made import write_gguf
 from tests.hub_server import HubServer
 from tests.stores.conftest import s3  # noqa: F401
@@ -171,6 +172,7 @@ def inputs(tmp_path_factory):
     write_chats(root / "my/chats.jsonl")
     write_jsonl(root / "my/notes.jsonl", texts(20))
     write_jsonl(root / "my/quiz.jsonl", [{"question": "Which of the two rivers is the longer one, and why?"}])
+    (root / "my/pages.warc.gz").write_bytes(crawl(texts(20)))
     write_raw(root / "my/raw")
     write_fasttext(root / "my/lid.bin", {"</s>": [9, 0]}, ["en", "de"])
     write_fasttext(root / "my/quality.bin", {"</s>": [1, 0]}, ["hq", "cc"])
