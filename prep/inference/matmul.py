@@ -76,7 +76,7 @@ class OneDnnMatmul(TorchFunctionMode):
             is_plain = {"is_causal"} <= options <= {"is_causal", "scale", "enable_gqa"} and args[0].ndim == 4
             # Its products are too small to divide among many threads.
             if is_plain and args[0].shape[2] == args[1].shape[2] > _QUERIES and torch.get_num_threads() <= 2:
-                return _causal_attention(*args, scale=kwargs.get("scale"))
+                return _causal_attention(args[0], args[1], args[2], kwargs.get("scale"))
         return func(*args, **kwargs)
 
 
