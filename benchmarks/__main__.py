@@ -26,6 +26,7 @@ NAMES = [
     "merges",
     "gguf",
     "convert_gguf",
+    "evaluate",
     "lora",
     "sft",
     "samples",

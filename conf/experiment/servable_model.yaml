@@ -1,6 +1,6 @@
 # @package _global_
-# A training checkpoint and an adapter as two folders that vLLM and transformers serve: bf16 and quantised.
-# Run it as: prep experiment=servable_model steps.merged.input=my/model steps.merged.lora=my/adapter out=served
+# A training checkpoint and an adapter as a release: bf16, fp8, 4 bits and GGUF, evaluated against bf16.
+# Run it as: prep experiment=servable_model steps.merged.input=my/model steps.merged.lora=my/adapter steps.evaluate.dataset=my/held_out out=release
 defaults:
   - override /task: pipeline
 
@@ -14,3 +14,17 @@ steps:
     task: convert
     input: ${steps.merged.out}/bf16
     variants: fp8_dynamic
+  small:
+    task: convert
+    input: ${steps.merged.out}/bf16
+    variants: [w4a16, gguf_q8_0, gguf_q4_k_m]
+    name: model
+  evaluate:
+    task: evaluate
+    reference: ${steps.merged.out}/bf16
+    input:
+      - ${steps.merged.out}
+      - ${steps.quantised.out}
+      - ${steps.small.out}
+    dataset: quickstart
+    max_kl: 0.5

@@ -18,12 +18,13 @@ from prep.cli.launch import Launcher, print_error, summary_hidden
 from prep.cli.run import Recorder, Result, attempt, shown_out, write_card_of
 from prep.core import console
 from prep.core.errors import ConflictError, InputError, PrepError
-from prep.core.secrets import redact
+from prep.core.quantities import show_size
 from prep.core.sections import Bars, Section, Table
 from prep.core.signals import terminable
 from prep.core.untrusted import printable, some
 from prep.engine.job import Target
-from prep.tasks.task import Task
+from prep.engine.manifest import portable
+from prep.tasks.task import Command, Task
 from prep.tracking.entries import cut, metrics_of
 from prep.tracking.record import TrackedRun
 from prep.tracking.report import Report
@@ -127,7 +128,7 @@ class Sweep:
                     recorder.begin(result.started)
                 self._where = recorder.finish(result) or self._where
         if result.manifest_paths and step.name and step.request.task.name == "evaluate":
-            _add_to_cards(job, step, result)
+            _add_to_cards(job, result)
         if len(job.results) == len(job.steps) and not any(each.failed for each in job.results):
             job.save_config(finished=True)
         if self._quiet:
@@ -177,16 +178,14 @@ def _blocked(job: SweepJob, step: JobStep) -> Result | None:
     return Result("waiting") if any(result.state == "waiting" for result in before.values()) else None
 
 
-def _add_to_cards(job: SweepJob, step: JobStep, result: Result) -> None:
+def _add_to_cards(job: SweepJob, result: Result) -> None:
     """Put each model's entry of an evaluation on its card, if an earlier step of the pipeline made that model."""
     try:
-        [evaluation], scored = (
-            result.manifests(),
-            [Path(redact(each)) for each in step.request.settings.input],
-        )
+        [evaluation] = result.manifests()
+        scored = [Path(row["input"]) for row in evaluation.stats["inputs"]]
         for maker, made in zip(job.steps, job.results, strict=False):
             for manifest in (each for each in made.manifests() if "card" in each.stats):
-                folder = Path(maker.request.job.location, manifest.stats["card"]["path"]).parent
+                folder = Path(portable(maker.request.job.location), manifest.stats["card"]["path"]).parent
                 if folder in scored:
                     write_card_of(maker.request, manifest, (evaluation, scored.index(folder)))
     except (PrepError, OSError) as error:
@@ -266,6 +265,7 @@ class _StepRow(NamedTuple):
     name: str
     path: str
     result: Result
+    task: Command[Any]
 
     @property
     def figures(self) -> list[str]:
@@ -274,7 +274,12 @@ class _StepRow(NamedTuple):
 
 def _rows(jobs: Sequence[SweepJob]) -> list[_StepRow]:
     return [
-        _StepRow(_joined(job.name * (len(jobs) > 1), step.name) or job.request.label, _path(step), result)
+        _StepRow(
+            _joined(job.name * (len(jobs) > 1), step.name) or job.request.label,
+            _path(step),
+            result,
+            step.request.task,
+        )
         for job in jobs
         for step, result in zip(job.steps, job.results, strict=True)
     ]
@@ -322,9 +327,33 @@ def _report(title: str, rows: Sequence[_StepRow]) -> Report:
     ]
     cells = [[r.name, r.result.state, r.result.cause or "; ".join(r.figures), r.path] for r in rows]
     counts = {str(state): str(count) for state, count in Counter(row.result.state for row in rows).items()}
-    return Report(
-        title, counts, [Table("Jobs", ["job", "status", "figures", "path"], cells), *plots[:_PLOTS]], []
+    jobs = Table("Jobs", ["job", "status", "figures", "path"], cells)
+    return Report(title, counts, [jobs, *_release_record(rows), *plots[:_PLOTS]], [])
+
+
+def _release_record(rows: Sequence[_StepRow]) -> list[Section]:
+    """Give the evaluations, the variants of a model with their sources, and every step's warnings."""
+    scores, variants, warnings = list[Section](), list[list[str]](), list[list[str]]()
+    for row in rows:
+        with contextlib.suppress(PrepError, OSError):  # a later job may have replaced them
+            for made in row.result.manifests():
+                assert isinstance(row.task, Task)
+                warnings += ([row.name, made.name, each] for each in row.task.warnings(made))
+                if made.task == "evaluate":
+                    scores += (
+                        replace(each, title=f"{row.name}: {each.title}") for each in row.task.sections(made)
+                    )
+                elif made.task == "convert" and "variant" in made.stats:
+                    sources = some(portable([made.settings["input"], *made.settings.get("lora", ())]))
+                    calibration = some(portable((made.settings.get("calibration") or {}).get("path") or []))
+                    variants.append(
+                        [row.name, made.stats["variant"], show_size(made.bytes), sources, calibration]
+                    )
+    tables = (
+        Table("Variants", ["job", "variant", "size", "made from", "calibrated on"], variants),
+        Table("Warnings", ["job", "artifact", "warning"], warnings),
     )
+    return [*scores, *(table for table in tables if table.rows)]
 
 
 def _numbers(result: Result) -> dict[str, float]:

@@ -13,19 +13,22 @@ from prep.checkpoints.checkpoint import locate
 from prep.checkpoints.folders import Blob, read_json
 from prep.checkpoints.inputs import open_inputs
 from prep.checkpoints.model import ADAPTER_CONFIG, VOCABULARY, Model, find_companions
-from prep.checkpoints.names import is_index
+from prep.checkpoints.names import SUFFIX, is_index
 from prep.checkpoints.tokenizer_files import id_difference, is_tokenizer_file, token_ids, tokenizer_in
 from prep.core.errors import InputError, SettingsError
 from prep.core.secrets import redact
+from prep.core.settings import is_hub_id
 from prep.core.untrusted import printable, some
 from prep.engine.claim import pinned_commits
 from prep.engine.job import Job
 from prep.engine.lineage import by_hash
+from prep.engine.manifest import manifests_in
 from prep.ggml import model as gguf
 from prep.ggml.header import Skipped
 from prep.inference.stored import StoredModel
 from prep.quant.accounting import weights_of
-from prep.stores.files import Input, without_query
+from prep.stores.files import Input, is_http, without_query
+from prep.stores.store import open_store
 
 Files = Mapping[str, Blob]
 _CONFIG = "config.json"
@@ -56,6 +59,18 @@ class Comparison:
     def inputs(self) -> list[Input]:
         found = [entry for each in self.candidates.values() for entry in each.inputs]
         return list(dict.fromkeys([*found, *_read_companions(self.companions)]))
+
+
+def variants_at(location: str) -> list[str]:
+    """List the variants in an `out` of `convert`, largest first. Any other location stands for itself."""
+    if is_hub_id(location) or is_http(location) or (store := open_store(location)).stat():
+        return [location]
+    found = []
+    for made in sorted(manifests_in(location), key=lambda made: (-made.bytes, made.name)):
+        names = [each.path for each in made.files if each.path.endswith((SUFFIX, ".gguf"))]
+        if made.task == "convert" and "variant" in made.stats and names:
+            found.append(store.locate(min(names).partition("/")[0]))
+    return found or [location]
 
 
 def open_comparison(

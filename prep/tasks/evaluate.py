@@ -20,7 +20,7 @@ from prep.engine.manifest import Manifest, portable
 from prep.engine.phases import Outcome, Plan
 from prep.engine.stage import Stage
 from prep.inference import evaluation
-from prep.inference.candidates import open_comparison
+from prep.inference.candidates import open_comparison, variants_at
 from prep.inference.evaluation import EVALUATION
 from prep.inference.model import require
 from prep.tasks.task import Task
@@ -35,7 +35,7 @@ class EvaluateSettings:
     input: tuple[str, ...] = key(
         (),
         list_of(location_or_hub),
-        "The models to score: model folders, hub ids, checkpoints or GGUF files.",
+        "The models to score: folders, hub ids, checkpoints, GGUF files, or all in an `out` of convert.",
     )
     reference: str | None = key(
         None, location_or_hub, "The model that they should equal. By default the first input."
@@ -63,7 +63,7 @@ class EvaluateSettings:
     device: str = key("auto", text, "auto, cpu, mps or cuda:0.", Role.FREE)
 
     def as_in(self, manifest: Manifest) -> "EvaluateSettings":
-        return replace(self, reference=self.reference or next(iter(self.input), None))
+        return replace(self, reference=self.reference or manifest.settings["reference"])
 
 
 def plan(settings: EvaluateSettings, job: Job) -> Plan:
@@ -71,7 +71,8 @@ def plan(settings: EvaluateSettings, job: Job) -> Plan:
         raise SettingsError("Say which models to score, as in input=variants/fp8_dynamic,variants/w4a16.")
     if settings.max_length < 2:
         raise SettingsError("max_length must be 2 or more, since a sample's first token is not predicted.")
-    reference, scored = settings.reference or settings.input[0], list(dict.fromkeys(settings.input))
+    inputs = [variant for each in settings.input for variant in variants_at(each)]
+    reference, scored = settings.reference or inputs[0], list(dict.fromkeys(inputs))
     if settings.max_kl is not None and scored == [reference]:
         raise SettingsError("max_kl needs two models. Name the original with reference=MODEL.")
     require("task=evaluate", "torch", "transformers", "accelerate")
@@ -103,7 +104,7 @@ def plan(settings: EvaluateSettings, job: Job) -> Plan:
             {"input": portable(redact(location)), "bytes": comparison.candidates[location].bytes}
             | evaluation.summarised(scores[location])
             | {"quantised_activations": scorer().rounds_inputs(location)}
-            for location in settings.input
+            for location in inputs
         ]
         first = scores[scored[0]]
         tokens = sum(each.tokens for each in first)
@@ -136,7 +137,7 @@ def plan(settings: EvaluateSettings, job: Job) -> Plan:
 TASK = Task(
     name="evaluate",
     about="Score variants of a model against the original: size, perplexity and KL divergence.",
-    example="input=variants/w4a16 reference=HuggingFaceTB/SmolLM2-135M-Instruct dataset.path=my/chats.jsonl",
+    example="input=variants reference=HuggingFaceTB/SmolLM2-135M-Instruct dataset.path=my/chats.jsonl",
     settings=EvaluateSettings,
     label=lambda settings: label_of(settings.reference or next(iter(settings.input), None)),
     plan=plan,

@@ -270,3 +270,29 @@ def test_activations_that_are_not_simulated_are_refused(made):
     configured(quantization_config=settings | cache)(Path("variants/fp8_dynamic"))
     with pytest.raises(InputError, match="a quantised KV cache, which prep does not simulate"):
         evaluate(made, "variants/fp8_dynamic")
+
+
+@pytest.mark.slow
+def test_servable_model_evaluates_every_variant_and_its_gate_holds(made, monkeypatch):
+    from prep.cli import sweep
+    from prep.cli.main import main
+
+    reports, report = [], sweep._report
+    monkeypatch.setattr(sweep, "_report", lambda *given: reports.append(report(*given)) or reports[-1])
+    words = ["experiment=servable_model", f"steps.merged.input={made}/model", "out=o"]
+    words += [f"steps.evaluate.dataset={made}/chats.jsonl", "steps.evaluate.max_samples=4"]
+    assert main([*words, "steps.evaluate.max_kl=1e-5"]) == 1
+    sections = {each.title: each for each in reports[-1].sections}
+    assert [row[1] for row in sections["Jobs"].rows] == ["built"] * 3 + ["failed"]
+    variants = {"bf16", "fp8_dynamic", "w4a16", "gguf_q8_0", "gguf_q4_k_m"}
+    assert {row[1] for row in sections["Variants"].rows} == variants
+    scored = {
+        row[0].removeprefix("model_").removesuffix(".gguf") for row in sections["evaluate: Quality"].rows
+    }
+    assert scored == variants
+    assert any("The figures rest on" in row[2] for row in sections["Warnings"].rows)
+    [row] = (
+        each for each in json.loads(Path("o/evaluate/evaluation.json").read_text()) if "w4" in each["input"]
+    )
+    assert f"| {row['kl']:.4f} |" in Path("o/small/w4a16/README.md").read_text()
+    assert main([*words, "steps.evaluate.max_kl=5", "tracking=none"]) == 0
