@@ -1,5 +1,6 @@
 """Checks and parses a job's config into a request: the task, its settings, and how to run it."""
 
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from prep.core.errors import SettingsError, nearest
-from prep.core.replay import as_config, escaped, map_texts, typed_differently
+from prep.core.replay import as_config, escaped, map_texts, texts_in, typed_differently
 from prep.core.secrets import redact, redact_all, remember_secrets
 from prep.core.settings import (
     Role,
@@ -25,7 +26,8 @@ from prep.core.settings import (
     text,
 )
 from prep.core.untrusted import slug
-from prep.engine.job import Job, Layout
+from prep.core.user_code import REFERENCE
+from prep.engine.job import Job, Layout, Recipe
 from prep.engine.lineage import Revisions
 from prep.engine.manifest import digest, portable
 from prep.stores.files import is_http
@@ -59,7 +61,9 @@ class Common:
     )
     force: bool = key(False, flag, "Replace another request's artifact, or files that prep did not write.")
     dry_run: bool = key(False, flag, "Print what would be read, written and skipped, and do none of it.")
-    workers: int | None = key(None, positive, "Threads. By default, the CPUs that this process may use.")
+    workers: int | None = key(
+        None, positive, "Threads. By default, the CPUs that this process may use, or one for each Ray worker."
+    )
     vars: dict[str, Any] | None = key(
         None,
         table_of(lambda value: value),
@@ -154,6 +158,10 @@ def parse_request(values: dict[str, Any]) -> Request:
     workers = common.workers or common.layout.cpus()
     revisions = Revisions(task.corrections if isinstance(task, Task) else ())
     job = Job(task.name, Path(out).absolute(), workers, common.force, common.layout, revisions, typed=typed)
+    if common.layout.ray and isinstance(task, Task):
+        named = (each for _, each in texts_in(values) if REFERENCE.fullmatch(each))
+        modules = sorted({each.partition(":")[0] for each in named})
+        job = replace(job, recipe=Recipe(functools.partial(task.plan, settings), modules))
     if common.staging and "://" in common.staging:
         raise SettingsError("staging must be a folder on a file system, not a URL.")
     if "://" in out:

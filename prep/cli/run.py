@@ -25,6 +25,7 @@ from prep.engine.decide import reuse_without_inputs
 from prep.engine.job import Job
 from prep.engine.lineage import inherited_faults
 from prep.engine.manifest import Manifest
+from prep.stores.store import keeping_listings
 from prep.tasks import revisions_of
 from prep.tasks.task import Query, Task
 from prep.tracking.settings import sqlite_path
@@ -210,7 +211,8 @@ def _produce(task: Task[Any], request: Request, on_finishing: Callable[[], None]
     settings, job = request.settings, request.job
     job.output.catch_up()
     try:
-        plan = task.plan(settings, job)
+        with keeping_listings(job.recipe.listings) if job.recipe else contextlib.nullcontext():
+            plan = task.plan(settings, job)
     except InputUnavailable as error:
         if not (reused := reuse_without_inputs(job, task.parts(settings), error)):
             raise
@@ -240,6 +242,9 @@ def _summary(task: Task[Any], job: Job, produced: Produced, seconds: float) -> s
     files = sorted(files, key=lambda entry: -entry.bytes) if len(files) > 5 else files
     rows = {"files": some(f"{entry.path} ({show_size(entry.bytes)})" for entry in files)} if files else {}
     rows |= task.figures_of(produced.manifests)
+    if job.layout.ray and produced.built and (nodes := produced.built[0].ranks):
+        busy = sum(node["seconds"] for node in nodes) or 1
+        rows["nodes"] = some(f"{node['host']} ({node['seconds'] / busy:.0%})" for node in nodes)
     if produced.built and produced.reused:
         rows["up to date"] = some(manifest.name for manifest in produced.reused)
     done = (
@@ -252,7 +257,9 @@ def _summary(task: Task[Any], job: Job, produced: Produced, seconds: float) -> s
 def _throughput(built: Sequence[Manifest], seconds: float) -> dict[str, float]:
     metrics = {"seconds": seconds}
     # The last rank's own time is not the job's: the others worked before or beside it.
-    seconds = max([seconds, *(rank["seconds"] for manifest in built for rank in manifest.ranks)])
+    seconds = max(
+        [seconds, *(rank["seconds"] for manifest in built for rank in manifest.ranks if "tasks" not in rank)]
+    )
     if built:
         metrics["bytes_per_second"] = sum(manifest.bytes for manifest in built) / seconds
     if tokens := sum(_tokens(manifest) for manifest in built):

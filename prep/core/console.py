@@ -95,6 +95,16 @@ def quiet() -> contextlib.AbstractContextManager[logging.Handler]:
     return _logging_to(logging.NullHandler())
 
 
+def collected(lines: list[tuple[int, str]]) -> contextlib.AbstractContextManager[logging.Handler]:
+    """Collect the log's levels and messages, for another process to show."""
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            lines.append((record.levelno, safe(record.getMessage())))
+
+    return _logging_to(Collector())
+
+
 @contextlib.contextmanager
 def _logging_to(handler: H) -> Iterator[H]:
     logger = logging.getLogger("prep")

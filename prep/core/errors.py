@@ -38,8 +38,10 @@ class OutputError(PrepError):
 class Damaged(OutputError):
     """A part that fails its checksum, or is gone."""
 
-    def __init__(self) -> None:
-        super().__init__("A work file was damaged. Run the same command again to redo it.")
+    def __init__(
+        self, message: str = "A work file was damaged. Run the same command again to redo it."
+    ) -> None:
+        super().__init__(message)
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

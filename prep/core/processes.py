@@ -131,11 +131,11 @@ def _run_child(descriptor: int, grace: float) -> None:
         connection.recv()(connection)
     except Exception as error:
         with contextlib.suppress(OSError):
-            connection.send(_portable(error))
+            connection.send(portable_error(error))
     os._exit(0)  # a library's threads can hang an ordinary exit
 
 
-def _portable(error: Exception) -> Exception:
+def portable_error(error: Exception) -> Exception:
     """Return an error, or a plainer one if it does not survive pickling. A bug keeps its traceback as a note."""
     plain, trace = isinstance(error, PrepError), "".join(traceback.format_exception(error))
     copy = PrepError(str(error)) if plain else RuntimeError(f"{type(error).__name__}: {error}")
@@ -216,4 +216,4 @@ def _serve(build: bytes, connection: Connection) -> None:
             function, args, kwargs = pickle.loads(request)
             connection.send(cloudpickle.dumps(function(built(), *args, **kwargs)))
         except Exception as error:
-            connection.send(_portable(error))
+            connection.send(portable_error(error))

@@ -60,6 +60,12 @@ class Source(NamedTuple):
     path: str
     sha256: str
 
+    @property
+    def relative_path(self) -> str:
+        """Its path below a folder of `sys.path`."""
+        path = Path(self.path)
+        return "/".join(path.parts[-1 - self.module.count(".") - (path.stem == "__init__") :])
+
 
 def own_sources(module: str) -> list[Source]:
     """List a module, its parent packages and what they import of the user's code, by name. Nothing is run."""

@@ -2,13 +2,13 @@
 
 import contextlib
 import datetime
-import functools
 import logging
 import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from prep.core.errors import ConflictError, Damaged, InputUnavailable, OutputError, PrepError
 from prep.core.quantities import show_size
@@ -92,7 +92,12 @@ def produce(job: Job, plan: Plan, on_finishing: Callable[[], None] = lambda: Non
         _check_space(job, stages)
 
         # Run this rank's share. The last rank to end goes on, and the others stop here.
-        phases = _phases(plan, stages)
+        phases, nodes = plan.phases_for(stages), list[dict[str, Any]]()
+        if job.recipe:
+            from prep.engine.cluster.driver import run_on_cluster
+
+            unhashed = [entry.path for entry in _unhashed(stages)]
+            nodes, phases = run_on_cluster(phases, stages, library_versions(plan.libraries), unhashed), []
         done = _run_share(job, phases, stages) if job.layout.world_size > 1 else 0
         seconds = time.monotonic() - started
         with folder_lock(job.out):
@@ -106,7 +111,7 @@ def produce(job: Job, plan: Plan, on_finishing: Callable[[], None] = lambda: Non
         on_finishing()
         for stage in stages if job.layout.world_size > 1 else ():
             stage.refresh()
-        hasher = stack.enter_context(contextlib.closing(_hasher(stages)))
+        hasher = stack.enter_context(contextlib.closing(InputHasher(_unhashed(stages))))
         for make in phases[done:]:
             complete(*make(), stages)
         outcomes = plan.finish(stages)
@@ -116,10 +121,8 @@ def produce(job: Job, plan: Plan, on_finishing: Callable[[], None] = lambda: Non
             stage.watch.check()
 
         # Commit.
-        versions = _library_versions(plan.libraries)
-        built = [
-            _publish(work, outcome, hashes, versions) for work, outcome in zip(works, outcomes, strict=True)
-        ]
+        versions = library_versions(plan.libraries)
+        built = [_publish(*each, hashes, versions, nodes) for each in zip(works, outcomes, strict=True)]
         old = [work.comparison.manifest.created for work in works if work.comparison]
         confirmed = [manifest for manifest in built if manifest.created in old]  # made again, and found equal
         return Produced([manifest for manifest in built if manifest not in confirmed], reused + confirmed)
@@ -224,25 +227,10 @@ def _check_space(job: Job, stages: Sequence[Stage]) -> None:
         )
 
 
-def _phases(plan: Plan, stages: Sequence[Stage]) -> list[Callable[[], tuple[Phase, Stage]]]:
-    """Return a function for each phase, which makes it once, and names the stage that has its journal."""
-
-    def later(make: Callable[[Sequence[Stage]], Phase], stage: Stage) -> Callable[[], tuple[Phase, Stage]]:
-        return functools.cache(lambda: (make(stages), stage))
-
-    def given(units: Phase) -> Callable[[Sequence[Stage]], Phase]:
-        return lambda stages: units
-
-    table = (
-        plan.units if isinstance(plan.units, Mapping) else {each.name: plan.units for each in plan.targets}
-    )
-    first = [later(given(units), stage) for stage in stages if (units := table.get(stage.target.name))]
-    return first + [later(make, stages[0]) for make in plan.phases]
-
-
 def _run_share(job: Job, phases: Sequence[Callable[[], tuple[Phase, Stage]]], stages: Sequence[Stage]) -> int:
     layout = job.layout
-    with contextlib.closing(_hasher(stages, slice(layout.rank, None, layout.world_size))) as hasher:
+    own = _unhashed(stages, slice(layout.rank, None, layout.world_size))
+    with contextlib.closing(InputHasher(own)) as hasher:
         done = run_as_rank(phases, stages)
         if hashes := hasher.hashes():
             stages[0].watch.check()
@@ -252,11 +240,11 @@ def _run_share(job: Job, phases: Sequence[Callable[[], tuple[Phase, Stage]]], st
     return done
 
 
-def _hasher(stages: Sequence[Stage], share: slice = slice(None)) -> InputHasher:
-    """Begin to hash those inputs that no rank has hashed."""
+def _unhashed(stages: Sequence[Stage], share: slice = slice(None)) -> list[Input]:
+    """List the inputs that are to be hashed, less those that a rank or a worker has."""
     known = _recorded_hashes(stages)
     inputs = [entry for stage in stages for entry in inputs_to_hash(stage.target)]
-    return InputHasher([entry for entry in inputs[share] if entry.path not in known])
+    return [entry for entry in inputs[share] if entry.path not in known]
 
 
 def _recorded_hashes(stages: Sequence[Stage]) -> dict[str, str]:
@@ -267,7 +255,11 @@ def _recorded_hashes(stages: Sequence[Stage]) -> dict[str, str]:
 
 
 def _publish(
-    work: Work, outcome: Outcome, input_hashes: Mapping[str, str], versions: dict[str, str]
+    work: Work,
+    outcome: Outcome,
+    input_hashes: Mapping[str, str],
+    versions: dict[str, str],
+    nodes: list[dict[str, Any]],
 ) -> Manifest:
     """Turn a stage's finished files into an artifact."""
     job, target = work.stage.job, work.stage.target
@@ -285,7 +277,7 @@ def _publish(
         created=datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
         cwd=os.getcwd(),
         versions=versions,
-        ranks=work.claim.rank_figures(),
+        ranks=nodes or work.claim.rank_figures(),
         revision=job.revisions.current,
         typed=job.typed,
         replaces=_replaces(work),
@@ -295,7 +287,7 @@ def _publish(
     return _keep_old_files(work, manifest) or _commit(work, manifest)
 
 
-def _library_versions(libraries: Sequence[str]) -> dict[str, str]:
+def library_versions(libraries: Sequence[str]) -> dict[str, str]:
     from importlib import metadata
 
     versions = {}
@@ -351,7 +343,7 @@ def _commit(work: Work, manifest: Manifest) -> Manifest:
         if committed:
             if (files := list(map(job.output.versioned, manifest.files))) != manifest.files:
                 job.output.write_manifest(manifest := replace(manifest, files=files))
-            work.claim.clear()
+            work.claim.clear(new)
     if not committed:
         raise OutputError(f"Work files in {stage.folder} changed during the run. Run the same command again.")
     return manifest
@@ -368,6 +360,10 @@ def describe_plan(job: Job, plan: Plan) -> Iterator[str]:
             yield f"read   {more:,} more files ({total} in all)"
         yield from _describe_decision(Survey(job, target))
     yield from plan.describe()
+    if job.recipe and (targets := [each for each in plan.targets if not Survey(job, each).reusable()]):
+        from prep.engine.cluster.estimate import describe_work
+
+        yield from describe_work(job, plan, targets)
 
 
 def _describe_decision(survey: Survey) -> Iterator[str]:

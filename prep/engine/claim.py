@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import platform
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,8 @@ from prep.stores.store import write_atomic
 
 log = logging.getLogger(__name__)
 
+WORK_FORMAT = 2
+"""Of parts and journals. Unfinished work in another one is started again."""
 _REFUSED = "refused"
 
 
@@ -149,6 +151,7 @@ class Claim:
             "asked": self._request_id,
             "revision": self.job.revisions.current,
             "schema": SCHEMA,
+            "work": WORK_FORMAT,
         }
         if stored_request(self.folder) != request:
             write_atomic(self.folder / REQUEST, [json.dumps(request).encode()])
@@ -197,8 +200,8 @@ class Claim:
         request = stored_request(self.folder)
         return request is None or request.get("asked") == self._request_id
 
-    def clear(self) -> None:
-        self.job.output.clear(self.folder)
+    def clear(self, published: Container[str] = ()) -> None:
+        self.job.output.clear(self.folder, published)
         # The request goes last, since it says whose the rest is.
         for path in sorted(self.folder.iterdir(), key=lambda path: path.name == REQUEST):
             if path.suffix != locks.SUFFIX:

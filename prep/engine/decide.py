@@ -20,7 +20,7 @@ from prep.core.quantities import parse_size
 from prep.core.secrets import MASK, redact
 from prep.core.settings import Role, as_plain, chosen, keys_of, resolved
 from prep.core.untrusted import some
-from prep.engine.claim import Unfinished, published_by, stored_identity
+from prep.engine.claim import WORK_FORMAT, Unfinished, published_by, stored_identity
 from prep.engine.job import Job, Target, content_hash
 from prep.engine.lineage import Defect, all_files, owners
 from prep.engine.manifest import (
@@ -171,7 +171,8 @@ def _reason_to_discard(job: Job, target: Target, work: Unfinished) -> str | None
     )
     if request["task"] != job.task:
         changes = [f"it belongs to task={request['task']}"]
-    if not changes and (request.get("schema"), request.get("revision")) != (SCHEMA, job.revisions.current):
+    made_by = [request.get(name) for name in ("schema", "work", "revision")]
+    if not changes and made_by != [SCHEMA, WORK_FORMAT, job.revisions.current]:
         return "another release began it"
     input_changed = request["inputs"] != target.inputs_digest and not target.tracks_inputs
     if not changes and input_changed and target.additive:

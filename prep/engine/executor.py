@@ -19,7 +19,7 @@ from prep.engine.journal import Record
 from prep.engine.manifest import FileEntry, digest
 from prep.engine.phases import Feed, Fold, Map, Outcome, Phase, Unit
 from prep.engine.stage import Stage
-from prep.engine.stream import PLACES, write_places
+from prep.engine.stream import PLACES, read_places, write_places
 
 T = TypeVar("T")
 _ALONE = Layout()
@@ -47,11 +47,16 @@ def run_rank_share(stage: Stage, units: Map[T], share: Layout = _ALONE) -> dict[
     else:
         own = range(share.rank, 2**63 - 1 if units.total is None else units.total, share.world_size)
     chosen = itertools.islice(units.source(), own.start, own.stop, own.step)
-    return _run(stage, units, chosen, units.total and len(own))
+    return run_units(stage, units, chosen, units.total and len(own))
 
 
 def run_remaining(stage: Stage, units: Map[T]) -> None:
-    files, results = _collect(stage, units, run_rank_share(stage, units))
+    take_results(stage, units, run_rank_share(stage, units))
+
+
+def take_results(stage: Stage, units: Map[T], records: dict[str, Record] | None = None) -> None:
+    """Add the files and results of a complete Map to the stage."""
+    files, results = _collect(stage, units, records or _unit_records(stage))
     if twice := results.keys() & stage.unit_results.keys():
         raise ValueError(f"Two units have the key {min(twice)!r}.")
     stage.unit_files += files
@@ -59,8 +64,13 @@ def run_remaining(stage: Stage, units: Map[T]) -> None:
 
 
 def is_complete(stage: Stage, units: Map[Any]) -> bool:
+    return all(map(done_test(stage), units.source()))
+
+
+def done_test(stage: Stage) -> Callable[[Unit[Any]], bool]:
+    """Return a function that tells whether the journal, as it is now, shows a unit as done."""
     records = _unit_records(stage)
-    return all(_finished_files(stage, unit, records) is not None for unit in units.source())
+    return lambda unit: _finished_files(stage, unit, records) is not None
 
 
 def _collect(
@@ -77,8 +87,8 @@ def _collect(
     return entries, results
 
 
-def _run(stage: Stage, units: Map[T], chosen: Iterable[Unit[T]], total: int | None) -> dict[str, Record]:
-    records, parts = _unit_records(stage), _earlier_parts(stage)
+def run_units(stage: Stage, units: Map[T], chosen: Iterable[Unit[T]], total: int | None) -> dict[str, Record]:
+    records = _unit_records(stage)
 
     def is_done(unit: Unit[T]) -> bool:
         return _finished_files(stage, unit, records) is not None
@@ -96,7 +106,7 @@ def _run(stage: Stage, units: Map[T], chosen: Iterable[Unit[T]], total: int | No
                 result = units.run(stage, unit.item)
             if not unit.files:
                 files = filter(None, map(stage.finished, names))
-                records[unit.key] = _record(stage, unit.key, files, result, parts)
+                records[unit.key] = record_unit(stage, unit.key, files, result)
         progress.advance(1)
 
     threads = max(1, min(stage.job.workers, units.threads or stage.job.workers, total or stage.job.workers))
@@ -110,23 +120,18 @@ def _run(stage: Stage, units: Map[T], chosen: Iterable[Unit[T]], total: int | No
     return records
 
 
-def _record(stage: Stage, key: str, files: Iterable[FileEntry], result: Any, parts: str) -> Record:
+def record_unit(stage: Stage, key: str, files: Iterable[FileEntry], result: Any) -> Record:
     kept = list(files)
     record = {"key": key, "files": {entry.path: _version(entry) for entry in kept}, "result": result}
     if not all(entry.sha256 for entry in kept):
-        record["after"] = parts
+        record["after"] = stage.earlier_parts()
     stage.record("unit", **record)
     return dict(json.loads(json.dumps(record)))
 
 
 def _unit_records(stage: Stage) -> dict[str, Record]:
-    records, parts = {record["key"]: record for record in stage.records("unit")}, _earlier_parts(stage)
+    records, parts = {record["key"]: record for record in stage.records("unit")}, stage.earlier_parts()
     return {key: record for key, record in records.items() if record.get("after", parts) == parts}
-
-
-def _earlier_parts(stage: Stage) -> str:
-    """Hash the list of the earlier phases' parts. A later part may point into them, and they may be cut anew."""
-    return digest([[entry.path, entry.bytes] for entry in stage.unit_files if not entry.sha256])
 
 
 def _version(entry: FileEntry) -> str | int:
@@ -160,7 +165,7 @@ def folded(fold: Fold[Any, Any], stages: Sequence[Stage]) -> list[Outcome] | Non
 def consume(fold: Fold[Any, Any], stages: Sequence[Stage], feed: Feed) -> list[Outcome]:
     outcomes = []
     for stage, each in zip(stages, fold.consume(feed), strict=True):
-        record = _record(stage, _fold_key(fold, stage), each.files, each.stats, _earlier_parts(stage))
+        record = record_unit(stage, _fold_key(fold, stage), each.files, each.stats)
         outcomes.append(Outcome(each.files, record["result"]))
     return outcomes
 
@@ -179,7 +184,9 @@ def writing_maps(outcomes: Sequence[Outcome], stages: Sequence[Stage]) -> list[t
 
     def write(stage: Stage, places: FileEntry) -> None:
         discard_used_parts()
-        write_places(stage, places, stages[0])
+        file = stage.create(places.path.removeprefix(PLACES))
+        write_places(file, read_places(stage.path_of(places.path)), stages[0])
+        stage.keep(file, places.info)
 
     return [(stage, Map(own.copy, write, total=len(own), label="Writing")) for stage, own in units.items()]
 

@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 PART_SECONDS = 2.0
 PART_BYTES = 16 << 20
 _MARGIN = 1.02
-_PREFIX = "fold/"
-_END = object()
+PARTS = "fold/"
+END = object()
 """Stands for the batch after a unit's last."""
 
 
@@ -50,7 +50,7 @@ class PartFeed:
         defers: bool = False,
     ) -> None:
         self._stage, self._fold, self._wait, self._defers = stage, fold, wait, defers
-        self._parts = _Parts(stage, fold)
+        self._parts = StoredParts(stage, fold)
         self._places: dict[tuple[int, int], _UnitPlace] = {}
         self._witnesses = [PartWriter(stage, f"witness/{stage.process}").close().path] if defers else []
         """An empty part that is lost with the others, without which a checkpoint of places is of no use."""
@@ -75,7 +75,7 @@ class PartFeed:
 
     def passed(self, position: Position) -> None:
         if place := self._places.get(position[:2]):
-            name, version = _name(self._fold), self._fold.version(position)
+            name, version = parts_prefix(self._fold), self._fold.version(position)
             self._stage.record(
                 "passed", fold=name, position=position, place=place, version=version, needs=self._witnesses
             )
@@ -96,7 +96,7 @@ class PartFeed:
         """Yield the stored results for as long as ranks supply them, and return the units that are left."""
         for unit in units:
             position, number = unit.position, self._places[unit.position[:2]].number
-            while (batch := self._parts.after(position)) is not _END:
+            while (batch := self._parts.after(position)) is not END:
                 if isinstance(batch, StoredBatch):
                     position = position._replace(batch=position.batch + 1)
                     yield position, self._fold.load(batch)
@@ -148,8 +148,12 @@ def store_share(
     """Compute one rank's units into parts. If it stops too early, the consumer computes whatever is missing."""
     own = layout.rank, layout.world_size
     # Another rank of this world holds none of our units, and reading its indexes would cost ranks times parts.
-    parts = _Parts(stage, fold, lambda info: info["rank"] == list(own) or info["rank"][1] != own[1])
-    estimate, writer, offsets = _Estimate(fold.budget), _ShareWriter(stage, fold, own), dict[Any, int]()
+    parts = StoredParts(stage, fold, lambda info: info["rank"] == list(own) or info["rank"][1] != own[1])
+    estimate, writer, offsets = (
+        _Estimate(fold.budget),
+        ShareWriter(stage, fold, own, PART_BYTES, PART_SECONDS),
+        dict[Any, int](),
+    )
     passed = [Position(*record["position"]) for record in _passed(stage, fold)]
 
     def units() -> Iterator[OrderedUnit[Any]]:
@@ -161,7 +165,7 @@ def store_share(
             is_small = 8 * unit.source_bytes * layout.world_size <= total
             if share.takes(number, is_small) and (rest := parts.split(unit)[1]):
                 offsets[unit.position[:2]] = offset
-                yield _with_end(rest)
+                yield with_end(rest)
 
     def demand() -> int | None:
         if fold.budget is None:
@@ -170,13 +174,13 @@ def store_share(
         return max(0, int(end - estimate.reached) // layout.world_size)
 
     def work(batch: Any) -> Any:
-        return _END if batch is _END else fold.run(batch)
+        return END if batch is END else fold.run(batch)
 
     try:
         with closing((fold.schedule or run_in_order)(units(), work, stage.job.workers, demand)) as results:
             for position, result in results:
                 estimate.reached = offsets.pop(position[:2], estimate.reached)
-                if result is not _END:
+                if result is not END:
                     if estimate.is_beyond(estimate.reached) or share.is_over():
                         break
                     amount, size = fold.measure(result)
@@ -193,21 +197,23 @@ def store_share(
     writer.flush()
 
 
-class _ShareWriter:
-    """Gathers a rank's results into parts, which end soon so that the consumer can take them."""
+class ShareWriter:
+    """Gathers a rank's results into parts, each of at most about this size and time."""
 
-    def __init__(self, stage: Stage, fold: Fold[Any, Any], rank: tuple[int, ...]) -> None:
-        self._stage, self._fold, self._rank = stage, fold, rank
+    def __init__(
+        self, stage: Stage, fold: Fold[Any, Any], rank: tuple[int, ...], size: int, seconds: float
+    ) -> None:
+        self._stage, self._fold, self._rank, self._size, self._seconds = stage, fold, rank, size, seconds
         self._part: PartWriter | None = None
 
     def add(self, after: Position, result: Any) -> None:
         if self._part is None:
-            name = f"{_name(self._fold)}/{self._stage.process}-{'-'.join(map(str, after))}"
+            name = f"{parts_prefix(self._fold)}/{self._stage.process}-{'-'.join(map(str, after))}"
             self._part, self._first, self._opened = PartWriter(self._stage, name), after, time.monotonic()
-        data, arrays = (None, {}) if result is _END else self._fold.store(result)
-        self._part.add([after, self._fold.version(after), result is _END, data], **arrays)
+        data, arrays = (None, {}) if result is END else self._fold.store(result)
+        self._part.add([after, self._fold.version(after), result is END, data], **arrays)
         self._last = after
-        if self._part.size >= PART_BYTES or time.monotonic() - self._opened >= PART_SECONDS:
+        if self._part.size >= self._size or time.monotonic() - self._opened >= self._seconds:
             self.flush()
 
     def flush(self) -> None:
@@ -216,7 +222,7 @@ class _ShareWriter:
         self._part = None
 
 
-class _Parts:
+class StoredParts:
     """The parts of all ranks and attempts. Positions are looked up in order, so few indexes are in memory."""
 
     def __init__(
@@ -236,7 +242,7 @@ class _Parts:
         return self._add_recorded()
 
     def after(self, position: Position) -> object:
-        """Return the stored batch that starts at a position, `_END` if its unit ends there, or None."""
+        """Return the stored batch that starts at a position, `END` if its unit ends there, or None."""
         while self._positions and self._positions[0] <= position:
             self._batches.pop(heapq.heappop(self._positions), None)
         while self._unopened and self._unopened[0][0][:2] <= position[:2]:
@@ -248,14 +254,18 @@ class _Parts:
         stored: list[StoredBatch] = []
         while isinstance(batch := self.after(unit.after(len(stored)).position), StoredBatch):
             stored.append(batch)
-        return stored, None if batch is _END else unit.after(len(stored))
+        return stored, None if batch is END else unit.after(len(stored))
 
     def discard_through(self, position: Position) -> None:
         while self._by_end and self._by_end[0][0] <= position:
             self._stage.discard(heapq.heappop(self._by_end)[1])
 
     def _add_recorded(self) -> bool:
-        names, count, prefix = self._stage.recorded_since(self._seen), len(self._by_end), _name(self._fold)
+        names, count, prefix = (
+            self._stage.recorded_since(self._seen),
+            len(self._by_end),
+            parts_prefix(self._fold),
+        )
         self._seen += len(names)
         for name in (name for name in names if name.startswith(prefix)):
             if (entry := self._stage.finished(name)) and (info := entry.info) and self._wanted(info):
@@ -272,7 +282,7 @@ class _Parts:
             after, version, is_end, data = batch.data
             if (after := Position(*after)) > position and version == self._fold.version(after):
                 heapq.heappush(self._positions, after)
-                self._batches[after] = _END if is_end else replace(batch, data=data)
+                self._batches[after] = END if is_end else replace(batch, data=data)
 
 
 def _placed(
@@ -288,7 +298,7 @@ def _placed(
 
 def _passed(stage: Stage, fold: Fold[Any, Any]) -> list[dict[str, Any]]:
     """List the consumers' records of their checkpoints, less those that a changed input or lost parts void."""
-    name = _name(fold)
+    name = parts_prefix(fold)
     return [
         record
         for record in stage.records("passed")
@@ -298,9 +308,9 @@ def _passed(stage: Stage, fold: Fold[Any, Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _name(fold: Fold[Any, Any]) -> str:
-    return _PREFIX + digest(fold.key)[:16]
+def parts_prefix(fold: Fold[Any, Any]) -> str:
+    return PARTS + digest(fold.key)[:16]
 
 
-def _with_end(unit: OrderedUnit[Any]) -> OrderedUnit[Any]:
-    return replace(unit, batches=lambda: itertools.chain(unit.batches(), [lambda: _END]))
+def with_end(unit: OrderedUnit[Any]) -> OrderedUnit[Any]:
+    return replace(unit, batches=lambda: itertools.chain(unit.batches(), [lambda: END]))

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from prep.core.errors import PrepError, SettingsError
 from prep.core.quantities import parse_count
-from prep.core.settings import Role, key, positive, resolved
+from prep.core.settings import Role, flag, key, positive, resolved, text
 from prep.engine.lineage import Revisions
 from prep.engine.manifest import SUFFIX, WORK, Manifest, digest, portable
 from prep.engine.output import OutputFolder, StagedOutput
@@ -32,8 +32,19 @@ class Slot(NamedTuple):
 class Layout:
     rank: int = key(0, parse_count, "This process's number, from 0.", Role.FREE)
     world_size: int = key(1, positive, "How many ranks share the job.", Role.FREE)
+    ray: bool = key(False, flag, "Run on a Ray cluster. `layout=ray` sets it.", Role.FREE)
+    address: str | None = key(
+        None,
+        text,
+        "The Ray cluster's HOST:PORT. By default RAY_ADDRESS, or the one that runs here.",
+        Role.FREE,
+    )
 
     def __post_init__(self) -> None:
+        if self.address and not self.ray:
+            raise SettingsError("layout.address names a Ray cluster, so it needs layout=ray.")
+        if self.ray and self.world_size > 1:
+            raise SettingsError("layout=ray divides the job itself. Leave out layout.world_size.")
         if self.rank >= self.world_size:
             raise SettingsError(
                 f"layout.rank={self.rank} is outside the world: "
@@ -42,6 +53,8 @@ class Layout:
 
     def cpus(self) -> int:
         """Count this rank's cores. torchrun, and some Slurm setups, do not confine a process to them."""
+        if self.ray:
+            return 1  # each core is a worker
         granted, beside = (os.environ.get(name, "") for name in ("SLURM_CPUS_PER_TASK", "LOCAL_WORLD_SIZE"))
         cpus = min(available_cpus(), int(granted)) if granted.isdecimal() else available_cpus()
         return max(1, cpus // max(1, int(beside)) if beside.isdecimal() and self.world_size > 1 else cpus)
@@ -55,6 +68,17 @@ class Layout:
 
 def available_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a cluster's worker needs to plan the job as the driver did."""
+
+    plan: Callable[["Job"], Any]
+    modules: Sequence[str]
+    """The user's own, which are sent along."""
+    listings: dict[Any, Any] = field(default_factory=dict)
+    """What the driver's plan found in object stores."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +97,8 @@ class Job:
     typed: dict[str, Any] = field(default_factory=dict, compare=False)
     """Goes into `Manifest.typed`."""
     staged: StagedOutput | None = field(default=None, compare=False)
+    recipe: Recipe | None = field(default=None, compare=False)
+    """Set in the driver of a job that runs on a cluster."""
 
     def writing_to(self, url: str, staging: Path) -> "Job":
         """Return a job that writes to a URL, through a folder of its own under `staging`."""

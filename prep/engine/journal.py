@@ -13,13 +13,18 @@ Record = dict[str, Any]
 
 class Journal:
     def __init__(self, folder: Path, process: str) -> None:
-        self.path = folder / f"journal@{process}"
+        self.paths = [folder / f"journal@{process}"]
+        """The last is the one that grows."""
         self._lock = threading.Lock()
 
     def append(self, record: Record) -> None:
         body = json.dumps(record, separators=(",", ":")).encode()
-        with self._lock, open(self.path, "ab") as file:
+        with self._lock, open(self.paths[-1], "ab") as file:
             file.write(b"%08x %s\n" % (zlib.crc32(body), body))
+
+    def start_another_file(self) -> None:
+        with self._lock:
+            self.paths.append(Path(f"{self.paths[0]}-{len(self.paths):06}"))
 
 
 def read_journals(folder: Path, offsets: dict[str, int] | None = None) -> Iterator[Record]:

@@ -115,7 +115,7 @@ class Manifest:
     versions: dict[str, str] = field(default_factory=dict)
     """The versions of prep and of the libraries that shape the bytes."""
     ranks: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    """For each rank of a divided job: its host, and the seconds and bytes of its share."""
+    """For each rank or node of a divided job: its host, and the seconds and bytes of its share."""
     revision: int = 1
     """The revision of the task's code that wrote it."""
     replaces: Predecessor = field(default_factory=lambda: Predecessor())
@@ -351,7 +351,7 @@ class BlockHash:
 
     def __init__(self, pool: Executor | None = None) -> None:
         self._pool, self._size = pool, 0
-        self._digests, self._pending = hashlib.sha256(), deque[Future[bytes]]()
+        self._digests, self._pending = bytearray(), deque[Future[bytes]]()
         self._last, self._unhashed = hashlib.sha256(), list[memoryview]()
         """The last block: the hash of its start, and the rest of it."""
 
@@ -368,23 +368,30 @@ class BlockHash:
                 self._last.update(head)
 
     def hexdigest(self) -> str:
+        return self.joined(self.blocks())
+
+    def blocks(self) -> bytes:
+        """Return the joined digests of the blocks so far."""
         last, self._unhashed = _digest(self._last, self._unhashed), []
-        if self._size <= BLOCK:
-            return last.hex()
         self._collect(0)
-        return _MARK + _digest(self._digests.copy(), [last]).hex()
+        return bytes(self._digests) + last
+
+    @staticmethod
+    def joined(blocks: bytes) -> str:
+        """Return a file's hash from its blocks' digests, which several machines may have computed."""
+        return blocks.hex() if len(blocks) == 32 else _MARK + hashlib.sha256(blocks).hexdigest()
 
     def _end_block(self) -> None:
         if self._pool:
             self._pending.append(self._pool.submit(_digest, self._last, self._unhashed))
             self._collect(_BLOCKS_AHEAD)
         else:
-            self._digests.update(self._last.digest())
+            self._digests += self._last.digest()
         self._last, self._unhashed = hashlib.sha256(), []
 
     def _collect(self, ahead: int) -> None:
         while len(self._pending) > ahead:
-            self._digests.update(self._pending.popleft().result())
+            self._digests += self._pending.popleft().result()
 
 
 def _digest(state: "hashlib._Hash", views: Sequence[bytes | memoryview]) -> bytes:

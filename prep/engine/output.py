@@ -11,11 +11,11 @@ import json
 import posixpath
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from prep.core.threads import ordered_map
+from prep.core.threads import grouped, ordered_map
 from prep.core.untrusted import slug, stays_inside
 from prep.engine.locks import Lease, folder_lock, held_locks
 from prep.engine.manifest import OWN_FILE, WORK, FileEntry, Manifest, digest
@@ -28,6 +28,7 @@ REQUEST = "request.json"
 """In a work folder: says whose work it is."""
 # The intent file's name says how far the commit has come: once new files may be in place, nothing is removed again.
 _REMOVING, _RENAMING = "commit-removing.json", "commit-renaming.json"
+_DELETED_AT_ONCE = 1000
 _RECORD = re.compile(rf"{re.escape(WORK)}/[^/]+/({re.escape(REQUEST)}|journal@[\w-]+)")
 
 
@@ -176,8 +177,8 @@ class OutputFolder:
     def upload_record(self, path: Path) -> None:
         """Upload a small file that may be growing."""
 
-    def clear(self, work: Path) -> None:
-        """Delete the uploaded part of a work folder."""
+    def clear(self, work: Path, published: Container[str]) -> None:
+        """Delete the uploaded part of a work folder, and the uploads that killed processes left open."""
 
     def _upload_missing(self, sizes: Sequence[tuple[Path, int]]) -> bool:
         """Upload the work files that the store lacks. Return False if one is lost."""
@@ -187,7 +188,7 @@ class OutputFolder:
 class StagedOutput(OutputFolder):
     """An `out` that is a URL. It keeps a listing of the store, and checks the lease before every change."""
 
-    _requests_at_once = 8
+    _requests_at_once = 32
 
     def __init__(self, store: Store, staging: Path) -> None:
         """`staging` may serve many URLs, each of which gets a folder of its own."""
@@ -211,6 +212,22 @@ class StagedOutput(OutputFolder):
     def has_uploaded(self, path: Path, size: int) -> bool:
         found = self._listed.get(self.name_of(path))
         return getattr(found, "size", found) == size
+
+    def note_upload(self, path: Path, size: int) -> None:
+        """Count a work file as uploaded, which another process has sent."""
+        self._listed[self.name_of(path)] = size
+
+    def planned_from(self) -> tuple[dict[str, File | int], dict[str, bytes]]:
+        """Return what a plan may read of `out`: the listing without work files, the manifests and the requests."""
+        records = [*self.folder.glob("*.prep.*"), *self.folder.glob(f"{WORK}/*/{REQUEST}")]
+        listed = {name: file for name, file in self._listed.items() if not name.startswith(f"{WORK}/")}
+        return listed, {self.name_of(path): path.read_bytes() for path in records}
+
+    def restore(self, listed: dict[str, File | int], records: dict[str, bytes]) -> None:
+        """Take `planned_from` of another machine, in place of `catch_up`."""
+        self._listed = listed
+        for name, content in records.items():
+            FolderStore(self.folder).write(name, content)
 
     def versioned(self, entry: FileEntry) -> FileEntry:
         return entry.stamped(self.stat(entry.path) or self.store.file(entry.path))
@@ -272,8 +289,14 @@ class StagedOutput(OutputFolder):
     def upload_record(self, path: Path) -> None:
         self.write(self.name_of(path), path.read_bytes())
 
-    def clear(self, work: Path) -> None:
-        self._each(self.delete, self.starting_with(f"{self.name_of(work)}/"))
+    def clear(self, work: Path, published: Container[str]) -> None:
+        folder = f"{self.name_of(work)}/"
+        self.store.abort_uploads(lambda name: name.startswith(folder) or name in published)
+        for names in grouped(self.starting_with(folder), lambda name: 1, _DELETED_AT_ONCE):
+            self._lease.check()
+            self.store.delete_all(names)
+            for name in names:
+                self._listed.pop(name, None)
         self.store.remove_empty_folders(self.name_of(work))
 
     def _upload_missing(self, sizes: Sequence[tuple[Path, int]]) -> bool:

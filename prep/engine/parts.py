@@ -19,7 +19,9 @@ from prep.core.errors import Damaged
 from prep.engine.manifest import FileEntry
 from prep.engine.stage import Stage
 
-_BLOCK = 1 << 20
+_BLOCK = 1 << 16
+_WORTH_A_READ = 64 << 10
+"""Checksums that follow within so many bytes are read with the data, since each read may be a request."""
 
 
 class PartWriter:
@@ -75,16 +77,27 @@ class StoredArray:
         return replace(self, span=self.span[span])
 
     def read(self) -> Array:
-        """Return the values, read-only. Whole blocks of 1 MiB are read, to check them."""
+        """Return the values, read-only. Whole blocks of 64 KiB are read, to check them."""
         if not self.span:
             return np.empty(0, self.dtype)
         start, stop = self.span.start * self.dtype.itemsize, self.span.stop * self.dtype.itemsize
         first, last = start // _BLOCK, -(-stop // _BLOCK)
-        data = self.read_unchecked(first * _BLOCK, min(self.nbytes, last * _BLOCK) - first * _BLOCK)
-        found = [checksum([memoryview(data)[at : at + _BLOCK]]) for at in range(0, len(data), _BLOCK)]
-        if np.array(found, "<u4").tobytes() != self.read_unchecked(self.nbytes + 4 * first, 4 * len(found)):
+        begin, end = first * _BLOCK, min(self.nbytes, last * _BLOCK)
+        if self.nbytes - end <= _WORTH_A_READ:
+            both = memoryview(self.read_unchecked(begin, self.nbytes + 4 * last - begin))
+            data, stored = both[: end - begin], bytes(both[4 * (first - last) :])
+        else:
+            data = memoryview(self.read_unchecked(begin, end - begin))
+            stored = self.read_unchecked(self.nbytes + 4 * first, 4 * (last - first))
+        found = [isal_zlib.crc32(data[at : at + _BLOCK], 1) for at in range(0, len(data), _BLOCK)]
+        if np.array(found, "<u4").tobytes() != stored:
             raise Damaged
-        return np.frombuffer(data, self.dtype, len(self), start - first * _BLOCK)
+        return np.frombuffer(data, self.dtype, len(self), start - begin)
+
+    def extent(self) -> range:
+        """Return the bytes of the part that `read` may ask for."""
+        first = self.span.start * self.dtype.itemsize // _BLOCK * _BLOCK
+        return range(self.offset + first, self.offset + self.nbytes + 4 * -(-self.nbytes // _BLOCK))
 
     def stored(self) -> tuple["StoredArray", Array]:
         whole = replace(self, span=range(self.nbytes // self.dtype.itemsize))

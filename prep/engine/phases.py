@@ -5,6 +5,7 @@ A phase is a `Map` or a `Fold`. It says what the work is, and never where it run
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -32,6 +33,16 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Resources:
+    """What a cluster reserves for a process that runs a phase's units. The key `workers` raises `cpus`."""
+
+    cpus: int = 1
+    memory: int = 1 << 30
+    gpus: int = 0
+    """Reserved only on a cluster that has any."""
+
+
+@dataclass(frozen=True)
 class Unit(Generic[T]):
     key: str
     """Unique among all phases of the job, and the same whatever the workers and ranks."""
@@ -39,6 +50,8 @@ class Unit(Generic[T]):
     """What `Map.run` needs to do it."""
     files: Sequence[str] = ()
     """For a unit that returns nothing: the files or parts that it writes. It is done when they are intact."""
+    bookmark: Any = None
+    """Small data for `Map.seek`."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +76,9 @@ class Map(Generic[T]):
     threads: int | None = None
     """The most units that a process runs at once, if their memory sets a limit."""
     label: str = "Working"
+    resources: Resources = Resources()
+    seek: Callable[[Any], Iterable[Unit[T]]] | None = None
+    """Yields the units from a bookmark on, for a source that is too slow to be listed on every worker."""
 
 
 class Position(NamedTuple):
@@ -152,6 +168,7 @@ class Fold(Generic[T, R]):
     """JSON data for what a batch depends on beyond the job's identity, for a target that `tracks_inputs`."""
     schedule: Schedule | None = None
     """Replaces the plain one, as readers of text do to prefetch."""
+    resources: Resources = Resources()
 
 
 Phase = Map[Any] | Fold[Any, Any]
@@ -183,7 +200,23 @@ class Plan:
     units: Map[Any] | Mapping[str, Map[Any]] | None = None
     """A first phase that is known in advance. It runs for each stage, or is a table by the targets' names."""
     phases: Sequence[Callable[[Sequence[Stage]], Phase]] = ()
-    """Each is called once those before it are complete, on every rank, and so must be quick and write nothing.
+    """Each is called on every rank or worker once those before it are complete. It must be quick and write nothing.
 
     A Map runs with the first stage, and the outcomes of a Fold go to all. They follow `units`.
     """
+
+    def phases_for(self, stages: Sequence[Stage]) -> list[Callable[[], tuple[Phase, Stage]]]:
+        """Return a function for each phase, which makes it once, and names the stage that has its journal."""
+
+        def later(
+            make: Callable[[Sequence[Stage]], Phase], stage: Stage
+        ) -> Callable[[], tuple[Phase, Stage]]:
+            return functools.cache(lambda: (make(stages), stage))
+
+        def given(units: Phase) -> Callable[[Sequence[Stage]], Phase]:
+            return lambda stages: units
+
+        names = (each.name for each in self.targets)
+        table = self.units if isinstance(self.units, Mapping) else dict.fromkeys(names, self.units)
+        first = [later(given(units), stage) for stage in stages if (units := table.get(stage.target.name))]
+        return first + [later(make, stages[0]) for make in self.phases]

@@ -18,7 +18,7 @@ from prep.core.untrusted import printable, stays_inside
 from prep.engine.decide import other_artifact_error, unknown_files_error
 from prep.engine.job import Job, Target, Watch
 from prep.engine.journal import Journal, Record, read_journals
-from prep.engine.manifest import BlockHash, FileEntry, Hash, Manifest
+from prep.engine.manifest import BlockHash, FileEntry, Hash, Manifest, digest, hash_like
 from prep.engine.output import FileChecks
 from prep.engine.workfile import Prefix, ScratchFile, WorkFile
 
@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from prep.core.processes import Pool
 
 T = TypeVar("T")
+
+RANGES = ".ranges/"
+"""Begins the names of the ranges that a large file is joined from."""
 
 
 class Stage:
@@ -56,12 +59,14 @@ class Stage:
         """In `Plan.finish`: the files of all units, in their order."""
         self.unit_results: dict[str, Any] = {}
         """In `Plan.finish`: what each unit returned, by its key, in order."""
+        self._earlier_parts = -1, ""
         self._this_thread = threading.local()
-        self._expected: tuple[dict[str, str], Sequence[str]] = {}, ()
+        self.expected_hashes: dict[str, str] = {}
+        self._reasons: Sequence[str] = ()
         self._replaceable: set[str] = set()
         self._marked_for_removal: list[str] = []
         self.folder = job.work_folder(target.name)
-        self.process = f"{time.time_ns():x}-{uuid.uuid4().hex[:8]}"
+        self.process = process_name()
         self._journal = Journal(self.folder, self.process)
         self._open: weakref.WeakSet[WorkFile] = weakref.WeakSet()
         self._checked: set[str] = set()
@@ -97,6 +102,12 @@ class Stage:
                 if name not in self._checked:
                     self._files[name] = FileEntry(**record["entry"]), record["work"]
 
+    def earlier_parts(self) -> str:
+        """Hash the list of the earlier phases' parts. A later part may point into them, and they may be cut anew."""
+        if self._earlier_parts[0] != (count := len(self.unit_files)):
+            self._earlier_parts = count, digest([[e.path, e.bytes] for e in self.unit_files if not e.sha256])
+        return self._earlier_parts[1]
+
     def recorded_since(self, count: int) -> list[str]:
         """List the files in the journals, after the first `count`."""
         return self._file_names[count:]
@@ -108,6 +119,9 @@ class Stage:
         """Return the journal records of one kind, as of the last refresh."""
         return self._records.get(kind, [])
 
+    def record_kinds(self) -> list[str]:
+        return list(self._records)
+
     def create(self, name: str) -> WorkFile:
         getattr(self._this_thread, "created", []).append(name)
         return self._opened(name, None)
@@ -118,39 +132,63 @@ class Stage:
     def keep(self, file: WorkFile, info: dict[str, Any] | None = None) -> FileEntry:
         """Sync a complete file and record it. An additive artifact publishes it at once."""
         entry = file.seal(info)
+        self._take(entry, file.path.name, self._is_stored(file))
+        return entry
+
+    def receive(self, entry: FileEntry, work: str) -> None:
+        """Keep a file that a cluster's worker has stored under a work name."""
+        self._replaceable.update([entry.path] if entry.path in self._files else [])
+        self._take(entry, work, is_stored=True)
+
+    def _take(self, entry: FileEntry, work: str, is_stored: bool) -> None:
         self.kept_bytes += entry.bytes
-        hashes, reasons = self._expected
-        if hashes.get(entry.path, entry.sha256) != entry.sha256:
-            raise other_artifact_error(self.job, self.target.manifest_path(self.job.out), reasons)
-        if not self.target.additive or isinstance(file, ScratchFile):
-            self._hold(file, entry)
-            return entry
+        if self.expected_hashes.get(entry.path, entry.sha256) != entry.sha256:
+            raise other_artifact_error(self.job, self.target.manifest_path(self.job.out), self._reasons)
+        if not self.target.additive or not entry.sha256:
+            self._hold(entry, work, is_stored)
+            return
         self._before_publishing()
         may_replace = self.job.force or entry.path in self._replaceable
         if not may_replace and self._is_taken(entry.path) and self.job.output.checked(entry) is None:
             raise unknown_files_error(self.job, [entry.path])
         # The record comes first: a published file without one would be taken for the user's.
         self._note(entry, None)
-        self._place(file, entry)
-        return entry
+        self._place(entry, work, is_stored)
 
-    def _hold(self, file: WorkFile, entry: FileEntry) -> None:
+    def _is_stored(self, file: WorkFile) -> bool:
+        """Tell whether a sealed file is in the store, or still needs an upload."""
+        return True
+
+    def _hold(self, entry: FileEntry, work: str, is_stored: bool) -> None:
         """Keep a finished file in the work folder until the commit."""
-        self._note(entry, file.path.name)
+        self._note(entry, work)
 
     def _is_taken(self, name: str) -> bool:
         return os.path.lexists(self.job.out / name)
 
-    def _place(self, file: WorkFile, entry: FileEntry) -> None:
+    def _place(self, entry: FileEntry, work: str, is_stored: bool) -> None:
         """Give a finished file its final name."""
-        self.job.output.move(self.job.output.name_of(file.path), entry.path)
+        self.job.output.move(self.job.output.name_of(self.folder / work), entry.path)
 
     def flush(self) -> None:
         """Wait until every kept file is stored where it belongs. On a local disk they already are."""
 
+    def share(self) -> dict[str, tuple[FileEntry, str | None]]:
+        """Put the intact files where other machines can read them, and return them with their work names."""
+        return {name: self._files[name] for name in self.recorded() if self.finished(name)}
+
+    def save_if_due(self) -> None:
+        """Put the journal where another machine can resume from it, unless that was just done."""
+
+    def hashes_blocks(self, name: str) -> bool | None:
+        """Tell which kind of hash a file must have, or return None if either will do."""
+        if expected := self.expected_hashes.get(name):
+            return isinstance(hash_like(expected), BlockHash)
+        return self.target.hashes_blocks or name.startswith(RANGES) or None
+
     def must_reproduce(self, old: Manifest, reasons: Sequence[str]) -> None:
         """Refuse to keep a file that differs from the one of its name in `old`."""
-        self._expected = {entry.path: entry.sha256 for entry in old.files}, reasons
+        self.expected_hashes, self._reasons = {entry.path: entry.sha256 for entry in old.files}, reasons
 
     @contextlib.contextmanager
     def kept_by_this_thread(self) -> Iterator[list[str]]:
@@ -176,10 +214,12 @@ class Stage:
 
     def adopt(self, name: str, info: dict[str, Any] | None = None) -> FileEntry:
         """Record a file that is already under its final name, once the task has checked it."""
-        self._before_publishing()
-        entry = FileEntry.of(self.job.out / name, name, info)
-        self._note(entry, None, adopted=True)
+        self.receive_adopted(entry := FileEntry.of(self.job.out / name, name, info))
         return entry
+
+    def receive_adopted(self, entry: FileEntry) -> None:
+        self._before_publishing()
+        self._note(entry, None, adopted=True)
 
     def finished(self, name: str) -> FileEntry | None:
         """Return the file of that name if this or an earlier attempt finished it and it is intact."""
@@ -252,7 +292,7 @@ class Stage:
         for path in self.folder.glob(f"{work_stem(name)}@*"):
             if path.stat().st_size < size:
                 continue
-            if (prefix := Prefix(path, size, self._new_hash)).hash.hexdigest() == sha256:
+            if (prefix := Prefix(path, size, self._hash_for(name))).hash.hexdigest() == sha256:
                 return prefix
         return None
 
@@ -307,7 +347,7 @@ class Stage:
             del self._files[name]
             self._replaceable.add(name)
         file = (kind or self._file_type(name))(
-            name, self._work_path(name), prefix, self._new_hash, self.job.workers
+            name, self._work_path(name), prefix, self._hash_for(name), self.job.workers
         )
         self._open.add(file)
         return file
@@ -315,8 +355,8 @@ class Stage:
     def _file_type(self, name: str) -> Callable[..., WorkFile]:
         return WorkFile
 
-    def _new_hash(self) -> Hash:
-        return BlockHash(self._block_hashers) if self.target.hashes_blocks else hashlib.sha256()
+    def _hash_for(self, name: str) -> Callable[[], Hash]:
+        return (lambda: BlockHash(self._block_hashers)) if self.hashes_blocks(name) else hashlib.sha256
 
     def _work_path(self, name: str) -> Path:
         return self.folder / f"{work_stem(name)}@{self.process}"
@@ -337,6 +377,10 @@ class Stage:
         self._files[entry.path] = entry, work
         self._checked.add(entry.path)
         getattr(self._this_thread, "names", []).append(entry.path)
+
+
+def process_name() -> str:
+    return f"{time.time_ns():x}-{uuid.uuid4().hex[:8]}"
 
 
 def work_stem(name: str) -> str:

@@ -6,16 +6,15 @@ rank can then write the file from that list. Each entry is a line of JSON, follo
 
 import functools
 import json
-import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from prep.engine.journal import Record
 from prep.engine.manifest import FileEntry, digest
 from prep.engine.stage import Stage
-from prep.engine.workfile import Prefix, WorkFile
+from prep.engine.workfile import WorkFile
 
 if TYPE_CHECKING:
     import numpy as np
@@ -85,7 +84,11 @@ class Stream:
                 self._uses.add((array.part, name))
                 array.stage.record("use", part=array.part, target=self.stage.target.name, file=name)
             source = [array.part, array.offset, array.nbytes, array.dtype.str]
-            _add_entry(places, {"from": source, "as": dtype.str}, ranges.astype("<i8"))
+            _add_entry(
+                places,
+                {"from": source, "as": dtype.str, "size": len(values) * dtype.itemsize},
+                ranges.astype("<i8"),
+            )
         else:
             _add_entry(places, {}, _converted(values, dtype))
 
@@ -101,7 +104,7 @@ class Stream:
         (file := self.file(self._actual(name))).flush()
         if file.name == name:
             return file.path.read_bytes()
-        return b"".join(make() for _, _, make in _entries(file.path, self._holder))
+        return b"".join(place.fetch(self._holder) for place in read_places(file.path))
 
     def _actual(self, name: str) -> str:
         """Return the name under which a file is open. An earlier attempt may have begun it either way."""
@@ -160,7 +163,8 @@ class Stream:
         for name, (size, sha256) in checkpoint["open"].items():
             if (prefix := self.stage.find_prefix(name, size, sha256)) is None:
                 return None
-            if name.startswith(PLACES) and not all(map(self._holder.finished, _parts_in(prefix))):
+            places = read_places(prefix.path, size) if name.startswith(PLACES) else ()
+            if not all(self._holder.finished(place.part) for place in places if place.part):
                 return None  # they were deleted once the file had been written
             prefixes[name] = prefix
         self._open = {name: self.stage.take_over(name, prefix) for name, prefix in prefixes.items()}
@@ -169,51 +173,57 @@ class Stream:
         return cursor
 
 
-def write_places(stage: Stage, places: FileEntry, holder: Stage) -> None:
-    """Write a file from the list of its places. `holder` has the parts."""
-    file = stage.create(places.path.removeprefix(PLACES))
-    for entry, size, make in _entries(stage.path_of(places.path), holder):
-        if entry.get("at_start"):
-            file.rewrite_start(make())
+class Place(NamedTuple):
+    """An entry of a list of places: bytes, or ranges of an array in a part."""
+
+    entry: Record
+    data: bytes
+
+    @property
+    def part(self) -> str | None:
+        return str(self.entry["from"][0]) if "from" in self.entry else None
+
+    @property
+    def size(self) -> int:
+        """The bytes that it adds to the file."""
+        return 0 if self.entry.get("at_start") else int(self.entry.get("size", len(self.data)))
+
+    def source(self, holder: Stage) -> "tuple[StoredArray, Array]":
+        import numpy as np
+
+        from prep.engine.parts import StoredArray
+
+        part, offset, size, name = self.entry["from"]
+        array = StoredArray(
+            holder, part, offset, size, dtype := np.dtype(name), range(size // dtype.itemsize)
+        )
+        return array, np.frombuffer(self.data, "<i8").reshape(-1, 2)
+
+    def fetch(self, holder: Stage) -> Any:
+        from prep.engine.parts import gather
+
+        return gather(*self.source(holder)).astype(self.entry["as"], copy=False) if self.part else self.data
+
+
+def read_places(path: Path, size: int | None = None) -> Iterator[Place]:
+    """Yield the entries of a list of places, or those in its first `size` bytes."""
+    with open(path, "rb") as file:
+        while (size is None or file.tell() < size) and (line := file.readline()):
+            yield Place(entry := json.loads(line), file.read(entry["bytes"]))
+
+
+def write_places(file: WorkFile, places: Iterable[Place], holder: Stage) -> None:
+    """Append to a file what its places say. `holder` has the parts."""
+    for place in places:
+        if place.entry.get("at_start"):
+            file.rewrite_start(place.data)
         else:
-            file.write_later(size, make)
-    stage.keep(file, places.info)
+            file.write_later(place.size, functools.partial(place.fetch, holder))
 
 
 def _add_entry(places: WorkFile, entry: Record, data: Any) -> None:
     places.write(json.dumps(entry | {"bytes": memoryview(data).nbytes}).encode() + b"\n")
     places.write(data)
-
-
-def _parts_in(places: Prefix) -> Iterator[str]:
-    with open(places.path, "rb") as file:
-        while file.tell() < places.size:
-            entry = json.loads(file.readline())
-            file.seek(entry["bytes"], os.SEEK_CUR)
-            yield from entry.get("from", ())[:1]
-
-
-def _entries(path: Path, holder: Stage) -> Iterator[tuple[Record, int, Callable[[], Any]]]:
-    """Yield each entry of a list of places, with the size of its bytes and a function that fetches them."""
-    import numpy as np
-
-    from prep.engine.parts import StoredArray, gather
-
-    def fetch(array: StoredArray, ranges: "Array", dtype: str) -> "Array":
-        return gather(array, ranges).astype(dtype, copy=False)
-
-    with open(path, "rb") as file:
-        for entry in map(json.loads, iter(file.readline, b"")):
-            data = file.read(entry["bytes"])
-            if "from" not in entry:
-                yield entry, len(data), functools.partial(bytes, data)
-                continue
-            (part, offset, size, dtype), ranges = entry["from"], np.frombuffer(data, "<i8").reshape(-1, 2)
-            array = StoredArray(
-                holder, part, offset, size, np.dtype(dtype), range(size // np.dtype(dtype).itemsize)
-            )
-            size = int(np.diff(ranges).sum()) * np.dtype(entry["as"]).itemsize
-            yield entry, size, functools.partial(fetch, array, ranges, entry["as"])
 
 
 def _converted(values: "Array | Unread", dtype: "np.dtype[Any]") -> "Array":

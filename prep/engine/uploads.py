@@ -21,6 +21,7 @@ from prep.engine.workfile import Prefix, WorkFile
 T = TypeVar("T")
 
 JOURNAL_SECONDS = 2.0
+JOURNAL_BYTES = 1 << 20
 AT_ONCE = 8
 WAITING_BYTES = 256 << 20
 FIRST_SIZE = 64 << 20
@@ -261,7 +262,7 @@ class UploadingStage(Stage):
         parts.find_earlier()
         if size and 0 in parts.names:
             longest = max(local, key=lambda path: path.stat().st_size, default=self._work_path(name))
-            prefix = parts.restore(longest, size, self._new_hash)
+            prefix = parts.restore(longest, size, self._hash_for(name))
             if prefix and prefix.hash.hexdigest() == sha256:
                 return prefix
         # A file that was open at the last checkpoint may have been finished and uploaded since.
@@ -272,6 +273,22 @@ class UploadingStage(Stage):
     def flush(self) -> None:
         self._wait_for_all()
         self._send_journal()
+
+    def receive(self, entry: FileEntry, work: str) -> None:
+        self._output.note_upload(self.folder / work, entry.bytes)
+        super().receive(entry, work)
+
+    def share(self) -> dict[str, tuple[FileEntry, str | None]]:
+        self._wait_for_all()
+        for entry, work in (files := super().share()).values():
+            if work and not self._output.has_uploaded(path := self.folder / work, entry.bytes):
+                self._start(entry.path, entry.bytes, functools.partial(self._output.upload, path))
+        self._wait_for_all()
+        return files
+
+    def save_if_due(self) -> None:
+        if time.monotonic() >= self._journal_due:
+            self._send_journal()
 
     def close(self) -> None:
         super().close()
@@ -306,23 +323,26 @@ class UploadingStage(Stage):
         start, wait = functools.partial(self._start, name), functools.partial(self._uploads.wait, name)
         return functools.partial(MultipartFile, self._parts(name), start, wait)
 
-    def _hold(self, file: WorkFile, entry: FileEntry) -> None:
+    def _is_stored(self, file: WorkFile) -> bool:
         # A file with holes is joined before it is recorded, or a later attempt would take it for finished.
-        joined = _join(file)
-        super()._hold(file, entry)
-        if self._is_output(entry.path) and not joined:
-            self._start(entry.path, entry.bytes, lambda: self._upload(file.path))
+        if not (isinstance(file, MultipartFile) and file.is_in_parts):
+            return False
+        file.join()
+        return True
+
+    def _hold(self, entry: FileEntry, work: str, is_stored: bool) -> None:
+        super()._hold(entry, work, is_stored)
+        if self._is_output(entry.path) and not is_stored:
+            self._start(entry.path, entry.bytes, lambda: self._upload(self.folder / work))
 
     def _is_taken(self, name: str) -> bool:
         return bool(self._output.stat(name))
 
-    def _place(self, file: WorkFile, entry: FileEntry) -> None:
-        joined = _join(file)
-
+    def _place(self, entry: FileEntry, work: str, is_stored: bool) -> None:
         def upload() -> None:
-            if not joined:
-                self._upload(file.path)
-            self._uploaded.append((file.path, entry))
+            if not is_stored:
+                self._upload(self.folder / work)
+            self._uploaded.append((self.folder / work, entry))
 
         self._unpublished.add(entry.path)
         self._start(entry.path, entry.bytes, upload)
@@ -337,7 +357,7 @@ class UploadingStage(Stage):
     def _start(self, name: str, size: int, upload: Callable[[], None]) -> None:
         def run() -> None:
             upload()
-            self._send_journal_if_due()
+            self.save_if_due()
             self._publish_recorded()
 
         self._uploads.start(name, size, run)
@@ -348,18 +368,15 @@ class UploadingStage(Stage):
             if path not in self._read_by_task:
                 path.unlink(missing_ok=True)
 
-    def _send_journal_if_due(self) -> None:
-        if time.monotonic() >= self._journal_due:
-            self._send_journal()
-
     def _send_journal(self) -> None:
-        """Upload this process's journal, so that another machine can resume. A long one is sent less often."""
+        """Upload this process's journal, so that another machine can resume."""
         with self._sending_journal:
-            started, path = time.monotonic(), self._journal.path
-            waiting = list(_drained(self._uploaded))
-            if path.exists() and not self._output.has_uploaded(path, path.stat().st_size):
+            path, waiting = self._journal.paths[-1], list(_drained(self._uploaded))
+            if path.exists() and not self._output.has_uploaded(path, size := path.stat().st_size):
+                if size > JOURNAL_BYTES:  # an object cannot be appended to, so it is sent whole each time
+                    self._journal.start_another_file()
                 self._output.upload_record(path)
-                self._journal_due = time.monotonic() + max(JOURNAL_SECONDS, 10 * (time.monotonic() - started))
+                self._journal_due = time.monotonic() + JOURNAL_SECONDS
             self._recorded.extend(waiting)
 
 
@@ -368,11 +385,3 @@ def _drained(queue: deque[T]) -> Iterator[T]:
     with contextlib.suppress(IndexError):
         while True:
             yield queue.popleft()
-
-
-def _join(file: WorkFile) -> bool:
-    """Finish the upload of a file that went in parts, and return whether it was one."""
-    if not (isinstance(file, MultipartFile) and file.is_in_parts):
-        return False
-    file.join()
-    return True

@@ -125,8 +125,11 @@ class WorkFile:
         self._catch_up()
 
     def sha256(self) -> str:
+        return self.hash().hexdigest()
+
+    def hash(self) -> Hash:
         self._catch_up()
-        return self._hash.hexdigest()
+        return self._hash
 
     def _catch_up(self, ahead: int = 0) -> None:
         while self._hashing and (len(self._hashing) > ahead or self._hashing[0].done()):

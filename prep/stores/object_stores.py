@@ -2,8 +2,9 @@
 
 import contextlib
 import glob
+import posixpath
 import re
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -92,7 +93,7 @@ def fsspec_files(url: str) -> list[RemoteFile]:
 
 
 def listed_file(url: str, filesystem: Any, path: str, info: Mapping[str, Any]) -> RemoteFile:
-    return RemoteFile(url, info["size"], _version_of(info), _Fsspec(filesystem, path))
+    return RemoteFile(url, info["size"], _version_of(info), _Fsspec(url, filesystem, path))
 
 
 def _version_of(info: Mapping[str, Any]) -> str | None:
@@ -104,8 +105,13 @@ def _version_of(info: Mapping[str, Any]) -> str | None:
 
 @dataclass(frozen=True)
 class _Fsspec:
+    url: str
     filesystem: Any
     path: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A file system's pickle holds its configuration, and another machine has credentials of its own.
+        return _reconnected, (self.url, self.path)
 
     def blocks(self, file: RemoteFile, start: int, end: int) -> Generator[bytes, None, None]:
         while start < end:
@@ -129,6 +135,40 @@ class _Fsspec:
             info = self.filesystem.info(self.path)
         if (info["size"], _version_of(info)) != (file.size, file.version):
             raise RemoteError(file.url, CHANGED)
+
+
+def _reconnected(url: str, path: str) -> _Fsspec:
+    return _Fsspec(url, connect(url)[0], path)
+
+
+def delete_all(s3: Any, paths: Sequence[str]) -> None:
+    """Delete up to a thousand objects of one bucket, in one request."""
+    objects = [{"Key": s3.split_path(path)[1]} for path in paths]
+    bucket = s3.split_path(paths[0])[0]
+    answer = s3.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": objects, "Quiet": True})
+    for failed in answer.get("Errors", ()):  # alone, it raises the error that a retry understands
+        s3.rm_file(f"{bucket}/{failed['Key']}")
+
+
+def abort_uploads(s3: Any, root: str, chosen: Callable[[str], bool]) -> None:
+    """Abort the open multipart uploads whose names below `root` are chosen, if the credentials allow that."""
+    bucket, folder = s3.split_path(root)[:2]
+    prefix, after = posixpath.join(folder, ""), dict[str, str]()
+    with contextlib.suppress(PermissionError):
+        while True:  # MinIO takes a prefix for a whole name, so the bucket's uploads are listed
+            page = s3.call_s3("list_multipart_uploads", Bucket=bucket, **after)
+            for each in page.get("Uploads", ()):
+                if each["Key"].startswith(prefix) and chosen(each["Key"].removeprefix(prefix)):
+                    with contextlib.suppress(FileNotFoundError):
+                        s3.call_s3(
+                            "abort_multipart_upload",
+                            Bucket=bucket,
+                            Key=each["Key"],
+                            UploadId=each["UploadId"],
+                        )
+            if not page.get("IsTruncated"):
+                return
+            after = {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
 
 
 def copy(filesystem: Any, source: str, path: str) -> None:

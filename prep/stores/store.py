@@ -13,6 +13,7 @@ functions of `engine/lineage.py` take a URL too, and an artifact's file is `mani
 """
 
 import contextlib
+import copy
 import errno
 import functools
 import hashlib
@@ -20,9 +21,9 @@ import os
 import posixpath
 import stat
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 from prep.core.errors import InputUnavailable, OutputError
 from prep.core.secrets import redact
@@ -33,6 +34,29 @@ from prep.stores.retry import NoSuchFile, RemoteError, retried
 
 T = TypeVar("T")
 Place: TypeAlias = "str | Path | Store"
+
+
+_listings: list[dict[Any, Any]] = []
+
+
+@contextlib.contextmanager
+def keeping_listings(known: dict[Any, Any]) -> Iterator[None]:
+    """Answer the listings of object stores from `known`, and add the others to it.
+
+    A cluster's workers thus plan from the files that the driver saw, and send no request for it.
+    """
+    _listings.append(known)
+    try:
+        yield
+    finally:
+        _listings.pop()
+
+
+def listed_once(question: Any, ask: Callable[[], T]) -> T:
+    known = _listings[-1] if _listings else {}
+    if question not in known:
+        known[question] = ask()
+    return cast(T, copy.copy(known[question]))
 
 
 class StoreError(OutputError):
@@ -123,7 +147,7 @@ class Store:
         raise NotImplementedError
 
     def join(self, parts: Sequence[str], name: str) -> None:
-        """Make one file of several, on the server. It needs `can_join`."""
+        """Make one file of several, in a folder or on a server that `can_join`."""
         raise NotImplementedError
 
     def move(self, source: str, name: str) -> None:
@@ -133,6 +157,14 @@ class Store:
     def delete(self, name: str) -> None:
         """Delete a file, if it exists."""
         raise NotImplementedError
+
+    def delete_all(self, names: Sequence[str]) -> None:
+        """Delete up to a thousand files."""
+        for name in names:
+            self.delete(name)
+
+    def abort_uploads(self, chosen: Callable[[str], bool]) -> None:
+        """End the unfinished uploads of these names, which a server would keep and bill."""
 
     def sync(self, *folders: str) -> None:
         """Make the moves and deletions in these folders durable."""
@@ -190,6 +222,10 @@ class FolderStore(Store):
         file = open_store(source).file()
         write_synced(self._placed(name), file.blocks(0, file.size))
 
+    def join(self, parts: Sequence[str], name: str) -> None:
+        files = map(self.file, parts)
+        write_synced(self._placed(name), (block for file in files for block in file.blocks(0, file.size)))
+
     def move(self, source: str, name: str) -> None:
         os.replace(self.path / source, self._placed(name))
 
@@ -224,15 +260,19 @@ class ObjectStore(Store):
                 raise RemoteError(self.location, "it is a file, and out must name a folder")
             return self._relative(found.values())
 
-        return {name: self._file(name, info) for name, info in self._call(find, "", not folder).items()}
+        found = self._listing("files", folder, lambda: self._call(find, "", not folder))
+        return {name: self._file(name, info) for name, info in found.items()}
 
     def listdir(self) -> tuple[list[str], list[str]]:
-        found = self._if_present(lambda filesystem, root: self._relative(filesystem.ls(root, True)), "") or {}
+        def list_folder(filesystem: Any, root: str) -> dict[str, Any]:
+            return self._relative(filesystem.ls(root, True))
+
+        found = self._listing("listdir", "", lambda: self._if_present(list_folder, "") or {})
         folders = {name for name, info in found.items() if info["type"] == "directory"}
         return sorted(found.keys() - folders), sorted(folders)
 
     def stat(self, name: str = "") -> RemoteFile | None:
-        info = self._if_present(lambda filesystem, path: filesystem.info(path), name)
+        info = self._listing("stat", name, lambda: self._if_present(lambda fs, path: fs.info(path), name))
         return self._file(name, info) if info and info["type"] != "directory" else None
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
@@ -276,6 +316,15 @@ class ObjectStore(Store):
     def delete(self, name: str) -> None:
         self._if_present(lambda filesystem, path: filesystem.rm_file(path), name)
 
+    def delete_all(self, names: Sequence[str]) -> None:
+        if not self.can_join:
+            return super().delete_all(names)
+        return self._call(lambda s3, _: object_stores.delete_all(s3, list(map(self._path, names))), "")
+
+    def abort_uploads(self, chosen: Callable[[str], bool]) -> None:
+        if self.can_join:
+            self._call(lambda s3, root: object_stores.abort_uploads(s3, root, chosen), "")
+
     @functools.cached_property
     def _connection(self) -> tuple[Any, str]:
         # s3fs holds each part of an upload, 50 MB, in memory, and by default sends ten at once.
@@ -304,6 +353,9 @@ class ObjectStore(Store):
 
     def _file(self, name: str, info: Any) -> RemoteFile:
         return object_stores.listed_file(self.locate(name), self._connection[0], self._path(name), info)
+
+    def _listing(self, kind: str, name: str, ask: Callable[[], T]) -> T:
+        return ask() if self._is_output else listed_once((kind, self.location, name), ask)
 
     def _if_present(self, function: Callable[[Any, str], T], name: str) -> T | None:
         def attempt(filesystem: Any, path: str) -> T | None:
@@ -376,7 +428,7 @@ def files_at(url: str, pins: Mapping[str, str] | None = None, missing_ok: bool =
             from prep.stores.hub import hub_files
 
             return hub_files(url, pins or {})
-        return object_stores.fsspec_files(url)
+        return listed_once(("files_at", url), lambda: object_stores.fsspec_files(url))
     except RemoteError as error:
         if missing_ok and isinstance(error, NoSuchFile):
             return []

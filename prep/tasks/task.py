@@ -77,14 +77,9 @@ class Task(Command[S]):
                 [each["rank"], each["host"], show_seconds(each["seconds"]), show_size(each["bytes"])]
                 for each in ranks
             ]
-            sections.append(
-                Table(
-                    "Ranks",
-                    ["rank", "host", "time", "written"],
-                    rows,
-                    "Each rank's work in its last attempt.",
-                )
-            )
+            kind = "node" if "tasks" in ranks[0] else "rank"
+            note = f"Each {kind}'s work in its last attempt."
+            sections.append(Table(f"{kind.title()}s", [kind, "host", "time", "written"], rows, note))
         return Report(f"{self.name}: {label}", self.figures_of(manifests), sections, manifests)
 
 

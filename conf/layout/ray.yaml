@@ -1,0 +1,3 @@
+# The workers of a running Ray cluster do the job.
+ray: true
+address: null

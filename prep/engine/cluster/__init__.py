@@ -1,0 +1,1 @@
+"""The executor of a Ray cluster. A driver keeps the journal, and workers exchange all bytes through the store."""
