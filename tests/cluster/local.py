@@ -126,6 +126,7 @@ class LocalCluster(contextlib.ExitStack):
             "AWS_DEFAULT_REGION": "us-east-1",
             "AWS_EC2_METADATA_DISABLED": "true",
             "RAY_TMPDIR": str(self.folder),
+            "RAY_health_check_period_ms": "500",  # so that a killed node is missed in seconds
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": uuid.uuid4().hex,
             "RAY_USAGE_STATS_ENABLED": "0",

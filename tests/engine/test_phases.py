@@ -194,10 +194,10 @@ def die_while_writing(toy, monkeypatch):
     """Leave the Fold of two ranks complete, and the first files of each written."""
     write = executor.write_places
 
-    def write_some(stage, places, holder):
-        if int(Path(places.path).stem) >= 4:
+    def write_some(file, places, holder):
+        if int(Path(file.name).stem) >= 4:
             raise KeyboardInterrupt
-        write(stage, places, holder)
+        write(file, places, holder)
 
     def run(rank):
         with contextlib.suppress(KeyboardInterrupt):
