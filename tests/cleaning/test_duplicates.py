@@ -244,7 +244,7 @@ def test_tiny_partitions_give_the_result_of_deciding_in_order(monkeypatch, seed)
 
 
 def test_clusters_settle_in_rounds_and_no_unit_opens_more_parts_as_the_corpus_grows(monkeypatch):
-    rng, opened, read, run = random.Random(0), [set()], Stage.read, executor._record
+    rng, opened, read, run = random.Random(0), [set()], Stage.read, executor.record_unit
     pages = [page(rng, 60) for _ in range(3)]
     write_in_parts(monkeypatch, [f"{pages[at % 3]} {at % 250}" for at in range(400)])
     monkeypatch.setattr(sorted_parts, "SLICE_BYTES", 20_000)
@@ -252,7 +252,7 @@ def test_clusters_settle_in_rounds_and_no_unit_opens_more_parts_as_the_corpus_gr
     monkeypatch.setattr(stats, "GROUP", 3)
     monkeypatch.setattr(rounds.Rounds, "_sweep", None)
     monkeypatch.setattr(Stage, "read", lambda self, name, *at: opened[-1].add(name) or read(self, name, *at))
-    monkeypatch.setattr(executor, "_record", lambda *arguments: opened.append(set()) or run(*arguments))
+    monkeypatch.setattr(executor, "record_unit", lambda *arguments: opened.append(set()) or run(*arguments))
     clean(dedup="near", workers=1)
     assert duplicates() == {at: at % 3 for at in range(3, 400)}
     assert max(map(len, opened[:-1])) <= 12

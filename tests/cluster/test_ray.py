@@ -139,7 +139,7 @@ def test_a_submitted_sweep_of_pipelines_runs_a_users_filter_and_is_on_record(clu
         "clean": {
             "task": "clean",
             "dataset": {"path": f"{url}/in/texts"},
-            "filters": {"custom": "short:keep"},
+            "filters": ["short:keep"],
         },
         "tokens": {
             "task": "tokenize",

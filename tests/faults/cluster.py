@@ -23,7 +23,10 @@ from tests.cluster.local import ISOLATED, STORE, LocalCluster, ended, is_isolate
 from tests.faults import jobs
 
 RELAY = "127.0.0.1:9001"
-SHRUNK = "import tests.faults.jobs as jobs; jobs.shrink_units(); jobs.shrink_cluster()"
+SHRUNK = (
+    "from tests.faults import jobs; from prep.engine import locks; from prep.engine.cluster import dispatch, writing; "
+    "jobs.shrink_units(); writing.RANGE_BYTES = 8 << 20; locks.EXPIRY_SECONDS = 6; dispatch.FIRST_LATE_SECONDS = 20"
+)
 _BUSY = b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 
 
