@@ -134,7 +134,9 @@ def test_a_submitted_sweep_of_pipelines_runs_a_users_filter_and_is_on_record(clu
     from mlflow import MlflowClient
 
     url, store = tokenizing.url, f"sqlite:///{cluster.shared}/mlflow.db"
-    (here / "short.py").write_text("def keep(text):\n    return len(text) < 40\n")
+    (here / "short.py").write_text(
+        "def keep(batch):\n    return [len(text) < 40 for text in batch['text'].to_pylist()]\n"
+    )
     steps = {
         "clean": {
             "task": "clean",

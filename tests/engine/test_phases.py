@@ -275,8 +275,8 @@ def test_a_rank_goes_on_when_another_has_written_its_file_and_deleted_the_parts(
         if team._meetings == 2:
             team._share = Layout()
 
-    def write_in_turn(stage, places, holder):
-        if stage.job.layout.rank == slow:
+    def write_in_turn(file, places, holder):
+        if holder.job.layout.rank == slow:
             has_begun.set()
             assert is_overtaken.wait(60)
             stage.catch_up()
