@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from unittest import mock
 import prep
 from benchmarks import corpus
 from benchmarks.measure import Bench, Row
+from prep.engine import executor, ranks
 from prep.engine.manifest import BlockHash, Hash
 from prep.tokens.tokenize import Blocks, Tokenization
 
@@ -29,6 +31,33 @@ def _costs(**keys: Any) -> tuple[float, float, int]:
     with mock.patch.object(Tokenization, "_consume", timed):
         [made] = prep.run("tokenize", tracking="none", **keys)
     return seconds[0], seconds[1], made.stats["train"]["tokens"]
+
+
+def consumer_share(task: str, **keys: Any) -> tuple[float, float]:
+    """Run two ranks on threads. Return the CPU time of the consumer, and of the whole job."""
+    own, consume, start, joined = list[float](), executor.consume, ranks.Team.__init__, threading.Barrier(2)
+
+    def timed(*arguments: Any) -> Any:
+        started, outcomes = time.thread_time(), consume(*arguments)
+        own.append(time.thread_time() - started)
+        return outcomes
+
+    def together(*arguments: Any) -> None:
+        start(*arguments)
+        joined.wait()
+
+    def run(rank: int) -> None:
+        prep.run(task, tracking="none", workers=1, layout={"rank": rank, "world_size": 2}, **keys)
+
+    shutil.rmtree(keys["out"], ignore_errors=True)
+    whole = time.process_time()
+    with (
+        mock.patch.object(executor, "consume", timed),
+        mock.patch.object(ranks.Team, "__init__", together),
+        ThreadPoolExecutor(2) as pool,
+    ):
+        list(pool.map(run, range(2)))
+    return sum(own), time.process_time() - whole
 
 
 def _feeding(state: Hash, path: Path) -> float:
@@ -60,3 +89,11 @@ def rows(bench: Bench) -> Iterator[Row]:
     for case, seconds in cases.items():
         ours = f"{seconds:.2f} s of CPU for {tokens / 1e6:.0f}M tokens"
         yield Row(f"tokenize, {case}", ours, beside, 100 * seconds / whole, "% of the work", at_most=2)
+    tokenized, common = bench.out / "tokens", {"format": "datatrove"}
+    for task, keys in {
+        "tokenize": {"dataset": source, "val_tokens": 100_000, "out": tokenized},
+        "mix": {"inputs": tokenized, "shuffle": True, "dedup": True, "out": bench.out / "mixed"},
+    }.items():
+        own, whole = consumer_share(task, **common | keys)
+        case, beside = f"{task}, the consumer of two ranks", f"both ranks, {whole:.1f} s"
+        yield Row(case, f"{own:.2f} s of CPU", beside, 100 * own / whole, "% of the work", at_most=2)

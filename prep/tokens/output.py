@@ -51,7 +51,7 @@ class SplitWriter(abc.ABC):
 
     def _append(self, name: str, ids: Ids) -> None:
         for start in range(0, len(ids), _WRITE_TOKENS):
-            batch = ids[start : start + _WRITE_TOKENS]
+            batch = ids if len(ids) <= _WRITE_TOKENS else ids[start : start + _WRITE_TOKENS]
             # A temporary file may be closed before another thread gets to read it.
             self.stream.append_as(name, batch.read() if isinstance(batch, FileIds) else batch, self.dtype)
 
@@ -64,20 +64,23 @@ class WholeDocumentWriter(SplitWriter):
 
     def write(self, documents: Documents) -> None:
         ids, lengths, limit = documents.ids, documents.lengths, self.layout.limit
-        while len(lengths):
-            count, size = len(lengths), len(ids)
-            if limit is not None and self.held + size > limit:
-                ends = np.cumsum(lengths := as_array(lengths))
-                count = int(np.searchsorted(ends, limit - self.held, "right"))
-                if count == 0 and self.held:
-                    self._close_shard()
-                    continue
-                count = max(count, 1)
-                size = int(ends[count - 1])
-            self._append(self._name, ids[:size])
-            if self.layout.spec.companions:
-                self.stream.append(self._lengths_name, lengths[:count])
-            self.held, ids, lengths = self.held + size, ids[size:], lengths[count:]
+        while limit is not None and len(lengths) and self.held + len(ids) > limit:
+            ends = np.cumsum(lengths := as_array(lengths))
+            count = int(np.searchsorted(ends, limit - self.held, "right"))
+            if count == 0 and self.held:
+                self._close_shard()
+                continue
+            size = int(ends[(count := max(count, 1)) - 1])
+            self._add(ids[:size], lengths[:count])
+            ids, lengths = ids[size:], lengths[count:]
+        if len(lengths):
+            self._add(ids, lengths)
+
+    def _add(self, ids: Ids, lengths: Ids) -> None:
+        self._append(name := self._name, ids)
+        if self.layout.spec.companions:
+            self.stream.append(f"{name}.lengths", lengths)
+        self.held += len(ids)
 
     def close(self) -> None:
         # nanoGPT opens val.bin even if it is empty; the other readers fail on an empty file.
@@ -88,14 +91,10 @@ class WholeDocumentWriter(SplitWriter):
     def _name(self) -> str:
         return self.layout.shard(self.part, self.shard)
 
-    @property
-    def _lengths_name(self) -> str:
-        return f"{self._name}.lengths"
-
     def _close_shard(self) -> None:
         if self.layout.spec.companions:
             self.stream.close(
-                self._lengths_name, {"split": self.split, "lengths_of": self._name, "total": self.held}
+                f"{self._name}.lengths", {"split": self.split, "lengths_of": self._name, "total": self.held}
             )
         self._seal(self._name, self.held)
         self.shard, self.held = self.shard + 1, 0
