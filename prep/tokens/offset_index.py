@@ -4,6 +4,7 @@ An entry is made at the first batch boundary after every `STEP` tokens, so a sma
 The index is in the manifest because a further file would change the artifact's identity.
 """
 
+import itertools
 from typing import NamedTuple
 
 from prep.core.errors import InputError
@@ -29,12 +30,14 @@ class IndexEntry(NamedTuple):
     file: int = 0
     """This and the following fields are a `RowPosition`."""
     file_rows: int = 0
-    piece: int = 0
-    chunk: int = 0
+    unit: int = 0
+    batch: int = 0
 
 
 _FIELDS = " ".join(IndexEntry._fields)
-"""Stored with the entries. If readers ever divide files differently, change it, so that old entries are ignored."""
+"""Stored with the entries. If readers ever divide files differently, rename the fields that this outdates."""
+_NEEDED = IndexEntry._fields.index("unit")
+"""Without the fields from here on, a row is found by reading its file from the start."""
 
 
 def _step(tokens: int) -> int:
@@ -73,9 +76,14 @@ class OffsetIndexWriter:
 
 def read_index(stats: TokenStats) -> list[IndexEntry]:
     """Return an artifact's entries in order. The first is always the start of train."""
-    index = stats.get("offset_index")
-    lines = index["entries"] if index and index["fields"] == _FIELDS else []
+    if not (index := stats.get("offset_index")):
+        return [IndexEntry()]
+    pairs = zip(index["fields"].split(), IndexEntry._fields, strict=False)
+    known = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
     try:
-        return [IndexEntry(), *(IndexEntry(*map(int, line.split())) for line in lines)]
+        return [
+            IndexEntry(),
+            *(IndexEntry(*map(int, line.split()[:known])) for line in index["entries"] if known >= _NEEDED),
+        ]
     except ValueError:
         raise InputError("The offset_index in the manifest is damaged.") from None

@@ -123,7 +123,7 @@ class RowSearch:
             start.rows,
             0 if self.has_copies else max(0, self._val_documents - start.val_documents),
         )
-        position = RowPosition(start.file, start.file_rows, start.piece, start.chunk)
+        position = RowPosition(start.file, start.file_rows, start.unit, start.batch)
         with closing(corpus.read(workers, position, stop, _PREFETCH_BYTES)) as batches:
             for batch in batches:
                 has_text = self._has_text(batch)

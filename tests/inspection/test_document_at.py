@@ -92,6 +92,15 @@ def test_every_format_leads_to_the_file_and_row(format, indexed):
     check("out", train_of(files), 40 if format == "nanogpt" else 8)
 
 
+def test_an_index_of_files_that_were_divided_otherwise_still_leads_to_the_row(indexed, monkeypatch):
+    files, keys = mixed_source()
+    with monkeypatch.context() as patch:
+        patch.setattr(offset_index, "_FIELDS", offset_index._FIELDS.replace("unit batch", "piece chunk"))
+        patch.setattr(framing, "BATCH_BYTES", framing.BATCH_BYTES // 3)
+        tokenize("in", **keys)
+    check("out", train_of(files), 8)
+
+
 @pytest.mark.parametrize("distinct", [50, 600])
 def test_a_small_artifact_needs_no_index(distinct):
     files, keys = mixed_source(distinct)

@@ -33,6 +33,7 @@ Decode = Callable[[bytes, int], Batch]
 """Parses a frame. The second argument is the number of stored bytes that the frame came from."""
 
 BATCH_BYTES = 4 << 20
+_BATCH_LINES = 1 << 16
 READ_BYTES = 1 << 20
 ROW_LIMIT = 1 << 30
 OVERLAP = 1 << 16
@@ -248,8 +249,11 @@ def serial_unit(
 
 def line_units(content: Content, decode: Decode) -> list[FileUnit]:
     """Divide a file with one row per line into byte ranges, or into one unit if it cannot be seeked."""
+    # Memory goes with the rows as well as the bytes, so a batch of very short lines is smaller.
+    line = len(content.head) // max(1, content.head.count(b"\n"))
+    step = min(BATCH_BYTES, max(8, line) * _BATCH_LINES)
     if not content.seekable:
-        return [serial_unit(content, partial(frames, boundary=last_line), decode)]
+        return [serial_unit(content, partial(frames, boundary=last_line, size=step), decode)]
 
     def unit(start: int, end: int) -> FileUnit:
         ahead = UnitPrefetch(content.file, lambda: [(max(0, start - 1), end + OVERLAP)])
@@ -260,7 +264,7 @@ def line_units(content: Content, decode: Decode) -> list[FileUnit]:
         return catching_unit(lambda: [batch], end - start, ahead.begin)
 
     size = content.file.size
-    return [unit(start, min(start + BATCH_BYTES, size)) for start in range(0, size, BATCH_BYTES)]
+    return [unit(start, min(start + step, size)) for start in range(0, size, step)]
 
 
 def _lines_from(content: Content, start: int, end: int) -> bytes:
