@@ -297,7 +297,7 @@ class _InstancePool:
         for _ in range(workers):
             self._idle.put((-1, None))
         self._caches = workers + 1
-        self._generation = self._read = self._read_before = 0
+        self._generation = self._read = self._read_before = self._largest = 0
         self._floor: int | None = None
         self._lock = threading.Lock()
 
@@ -316,7 +316,10 @@ class _InstancePool:
             # Where resident memory cannot be read, the bytes of text are used instead.
             level = _resident_bytes() or self._read
             self._floor = min(level, self._floor or level)
-            earned = _CACHE_BYTES * self._caches // 3 + (self._read - self._read_before) // 2
+            self._largest = max(size, self._largest)  # the batches in hand take memory too
+            earned = (_CACHE_BYTES // 3 + 8 * self._largest) * self._caches + (
+                self._read - self._read_before
+            ) // 2
             if level - self._floor > min(earned, _CACHE_BYTES * self._caches):
                 self._generation, self._floor, self._read_before = self._generation + 1, None, self._read
 
