@@ -279,10 +279,10 @@ def test_a_rank_goes_on_when_another_has_written_its_file_and_deleted_the_parts(
         if holder.job.layout.rank == slow:
             has_begun.set()
             assert is_overtaken.wait(60)
-            stage.catch_up()
+            holder.catch_up()
         else:
             assert has_begun.wait(60)
-            if places.path.endswith("7.bin"):
+            if file.name.endswith("7.bin"):
                 is_overtaken.set()
         write(stage, places, holder)
 
