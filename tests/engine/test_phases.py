@@ -284,7 +284,7 @@ def test_a_rank_goes_on_when_another_has_written_its_file_and_deleted_the_parts(
             assert has_begun.wait(60)
             if file.name.endswith("7.bin"):
                 is_overtaken.set()
-        write(stage, places, holder)
+        write(file, places, holder)
 
     monkeypatch.setattr(ranks.Team, "_meet", meet_and_take_all)
     monkeypatch.setattr(executor, "write_places", write_in_turn)
