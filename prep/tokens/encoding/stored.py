@@ -49,13 +49,15 @@ class StoredRows:
     dtype: np.dtype[Any]
     spans: list[RowSpan]
     counts: TrainCounts | None
+    table: Array | None
+    """Read at once if there are no counts. On a cluster a worker does that, which saves the driver a request."""
 
     @property
     def rows(self) -> int:
         return sum(span.rows for span in self.spans)
 
     def read(self) -> EncodedRows:
-        rows, table = self.rows, self.batch.array("table", np.int64).read()
+        rows, table = self.rows, _table(self.batch) if self.table is None else self.table
         ids, is_clean = self.batch.array("ids", self.dtype), self.batch.data["is_clean"]
         documents = Documents(ids, table[:rows], no_stray_eots=is_clean)
         return EncodedRows(self.spans, table[rows : 2 * rows], documents, table[2 * rows :].view(np.uint64))
@@ -69,6 +71,10 @@ class StoredRows:
             ids = GatheredIds(whole, runs, np.arange(0, len(runs), 2), range(self.counts.train.tokens))
         lengths = self.batch.array("train" if "train" in self.batch.places else "table", np.int64)
         return Documents(ids, cast(Array, lengths[: self.counts.train.documents]), no_stray_eots=True)
+
+
+def _table(batch: StoredBatch) -> Array:
+    return batch.array("table", np.int64).read()
 
 
 class RowStore:
@@ -94,7 +100,7 @@ class RowStore:
         ]
         if counts := batch.data.get("counts"):
             counts = TrainCounts(**counts | {"train": SplitCounts(**counts["train"])})
-        return StoredRows(batch, self._spec.encoder.dtype, spans, counts)
+        return StoredRows(batch, self._spec.encoder.dtype, spans, counts, None if counts else _table(batch))
 
     def _count(self, block: EncodedRows, name: str, val: HashSet | None) -> tuple[TrainCounts, Array]:
         lengths, sizes = block.documents.lengths, block.sizes
