@@ -11,6 +11,7 @@ from benchmarks.measure import Bench
 NAMES = [
     "clean",
     "crawl",
+    "curation",
     "tokenize",
     "tokenizer_families",
     "serial",

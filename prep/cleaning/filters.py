@@ -1,4 +1,4 @@
-"""The filters that `filters` names: the published rules of Gopher, C4 and FineWeb, and the user's own functions.
+"""The filters that `filters` names: the published rules of Gopher, C4, FineWeb and RefinedWeb, and the user's own.
 
 A built-in filter is a dataclass of keys with a method `measure`, listed in `FILTERS`. Its keys, its help, its Step
 and its lines in the report all follow from that. A rule has the name of its key, and the value `off` turns it off.
@@ -198,11 +198,37 @@ class FineWeb:
         )
 
 
+@dataclass(frozen=True)
+class RefinedWeb:
+    min_alphabetic_words: Limit = key(0.8, SHARE, "Lowest share of words between spaces that hold a letter.")
+    max_line_uppercase: Limit = key(0.5, SHARE, "Delete lines with a higher share of capitals than this.")
+    min_line_words: Limit = key(2, COUNT, "Delete lines with fewer words than this.")
+    boilerplate: bool = key(
+        True, flag, "Delete lone numbers, counters such as `3 likes`, and prompts such as `Sign-in`."
+    )
+    max_deleted_words: Limit = key(0.05, SHARE, "Highest share of words that may be deleted.")
+
+    def measure(self, documents: "DocumentBatch") -> Measured:
+        from prep.cleaning.counting.refinedweb import correct_lines
+        from prep.cleaning.languages import UNSPACED
+
+        uppercase = 1.0 if self.max_line_uppercase == OFF else self.max_line_uppercase
+        fewest = whole(self.min_line_words) * (documents.languages != UNSPACED)
+        found = correct_lines(documents.texts, uppercase, fewest, self.boilerplate)
+        figures = {
+            EMPTY: found.words == 0,
+            "min_alphabetic_words": _per(found.alphabetic, found.words),
+            "max_deleted_words": _per(found.before - found.after, found.before),
+        }
+        return Measured(figures, found.texts)
+
+
 FILTERS: dict[str, type[Filter]] = {
     "gopher_quality": GopherQuality,
     "gopher_repetition": GopherRepetition,
     "c4": C4,
     "fineweb": FineWeb,
+    "refinedweb": RefinedWeb,
 }
 
 

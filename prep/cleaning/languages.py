@@ -17,9 +17,13 @@ from prep.core.arrays import Array
 ENGLISH, OTHER, UNSPACED = range(3)
 """`OTHER` is unknown or has no published values. `UNSPACED` is written without spaces between words."""
 OTHER_NAME, UNSPACED_NAME = "other", "without spaces"
-WORD_RULES = tuple(
-    f"gopher_quality.{rule}"
-    for rule in ("min_mean_word_length", "max_mean_word_length", "min_alphabetic_words", "min_stop_words")
+WORD_RULES = (
+    *("gopher_quality.min_mean_word_length", "gopher_quality.max_mean_word_length"),
+    *(
+        "gopher_quality.min_alphabetic_words",
+        "gopher_quality.min_stop_words",
+        "refinedweb.min_alphabetic_words",
+    ),
 )
 """Their defaults describe English."""
 SPACE_RULES = (

@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite import ir
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
+from numba.extending import intrinsic
 
 from prep.core import progress
 
@@ -48,3 +50,18 @@ def kernel(function: F) -> F:
 def inline(function: F) -> F:
     """Compile a small function into the kernels that call it, so that their loops can be vectorised."""
     return cast(F, numba.njit(inline="always", error_model="numpy")(function))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Ask the processor to bring an element into its cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        item = builder.gep(context.make_array(array)(context, builder, arguments[0]).data, [arguments[1]])
+        address, number = builder.bitcast(item, ir.IntType(8).as_pointer()), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(function, [address, *map(number, (0, 3, 1))])  # to read, keep close, data
+        return context.get_dummy_value()
+
+    return numba.types.none(array, numba.types.int64), generate

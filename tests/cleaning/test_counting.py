@@ -15,7 +15,9 @@ from prep.cleaning.counting.stop_words import count_stop_words
 from prep.cleaning.counting.tags import KINDS, STARTS_TOKEN, TABLE_SIZE, kind_table
 from prep.cleaning.counting.tokens import TaggedTexts
 from prep.cleaning.filters import C4, FineWeb, GopherQuality, GopherRepetition
+from prep.cleaning.steps import DocumentBatch
 from tests.cleaning import plain
+from tests.cleaning.made import batch
 from tests.cleaning.plain import kinds_of, split_words
 
 MARKS = [
@@ -114,7 +116,7 @@ def test_hostile_documents_take_linear_time(piece):
     keys = C4(max_word_length="off", end_punctuation=False, min_line_words="off", min_sentences=10**9)
     assert_same_counts([piece * 100], [0], keys)
     text = f"a{piece * (1_000_000 // len(piece))}a"
-    started, documents = time.process_time(), SimpleNamespace(tagged=tagged([text]))
+    started, documents = time.process_time(), DocumentBatch(batch([text]))
     for each in GopherQuality(), GopherRepetition(), FineWeb(), keys:
         each.measure(documents)
     assert time.process_time() - started < 3  # quadratic time would be minutes

@@ -86,6 +86,10 @@ BROKEN = {
         "curly_bracket": f"{FIVE}\nCall f() {{ and stop.",
         "min_sentences": "Mr. Smith came at 5 p.m. today. He sat. He ate... slowly. He left.",
     },
+    "refinedweb": {
+        "min_alphabetic_words": lines(10, "{} 1 2 3 {}"),
+        "max_deleted_words": GOOD + "\nMenu" * 6,
+    },
     "fineweb": {
         "min_punctuated_lines": lines(9, "{} of the {}") + ".",
         "max_short_lines": lines(10, size=1),
@@ -150,6 +154,20 @@ def test_c4_edits_even_if_it_may_remove_nothing():
     assert kept() == [{"text": FIVE}]
 
 
+def test_refinedweb_deletes_lines_and_prompts():
+    deleted = ["Menu", "ALL RIGHTS RESERVED", "2024", "(1.2K Likes)", "Read more...", " "]
+    edited = {"Sign-in to reply": "to reply", "You have 3 items in cart now": "You have 3 now"}
+    stays = ["", "NASA and the ESA agree", "3 likes for it", f"Sign-in {words(10)}"]
+    text = "\n".join([*deleted, GOOD, *edited, *stays]) + "\n\n\n\nThe end"
+    expected = "\n".join([GOOD, *edited.values(), *stays]) + "\n\nThe end"
+    steps = filters("refinedweb", max_deleted_words="off")
+    assert judged(steps, ["", text, text.replace("\n", "\r\n"), GOOD])[1].to_pylist() == [
+        expected,
+        expected,
+        GOOD,
+    ]
+
+
 def test_later_filters_see_earlier_edits():
     text = GOOD + "\nMenu" * 30
     assert reasons(filters("c4", "fineweb"), [text, "x"]) == [None, "min_sentences"]
@@ -162,7 +180,9 @@ def test_empty_rows_are_removed_and_empty_batches_pass(name):
     assert all(reasons(steps, ["", None])) and reasons(steps, []) == []
     given = Batch(batch(["x", GOOD]).texts.slice(1), 0)
     texts = judged(steps, given)[1]
-    assert texts.to_pylist() == [GOOD] and steps[0].edits == (name == "c4") == (texts is not given.texts)
+    assert texts.to_pylist() == [GOOD] and steps[0].edits == (name in ("c4", "refinedweb")) == (
+        texts is not given.texts
+    )
 
 
 def test_threads_can_share_steps():

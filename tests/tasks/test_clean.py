@@ -145,11 +145,6 @@ def test_the_edits_of_c4_are_written_and_are_what_is_compared():
     assert kept() == [{"n": 0, "text": text}] and made.stats["edited_bytes"] == 14
 
 
-def test_text_without_spaces_is_warned_of():
-    write_jsonl("in/a.jsonl", ["東京は日本の首都です。" * 30])
-    assert "not written with spaces" in warnings(clean(filters="fineweb"))
-
-
 def test_a_change_to_a_users_filter_makes_the_result_outdated(cli):
     write_jsonl("in/a.jsonl", [{"text": "a", "n": 1}, {"text": "b", "n": 2}])
     job, code = (

@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 from prep.cleaning.annotation.fasttext_file import HIERARCHICAL, LABEL_PREFIX, SOFTMAX, FastTextFile, Features
 from prep.cleaning.counting.tags import EACH_BYTE, U, combine, entry_point, load, lowest_bit, routine, signed
 from prep.core.arrays import Array, text_bytes
-from prep.core.compiled import inline
+from prep.core.compiled import inline, prefetch
 
 CACHE_BYTES, _MOST_SLOTS = 24 << 20, 1 << 18
 _LANES = 16
@@ -143,20 +143,6 @@ def _add_lanes(context: Any, target: Any, to: Any, source: Any, at: Any, factor:
     return void(target, to, source, at, factor), generate
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _prefetch(context: Any, array: Any, at: Any) -> Any:
-    def generate(machine: Any, builder: Any, signature: Any, given: Any) -> None:
-        item = builder.gep(machine.make_array(signature.args[0])(machine, builder, given[0]).data, [given[1]])
-        address, number = builder.bitcast(item, ir.IntType(8).as_pointer()), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
-        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
-        builder.call(
-            prefetch, [address, number(0), number(3), number(1)]
-        )  # to read, into every cache, as data
-
-    return void(array, at), generate
-
-
 @inline
 def _add(target: Array, to: int, source: Array, at: int, width: int, factor: Any) -> None:
     done = 0
@@ -182,8 +168,8 @@ def _add_buckets(
     for each in range(count):
         row = signed(features.pruned_rows[U(buckets[each])]) if features.is_pruned else buckets[each]
         buckets[each] = (features.words + row) * width
-        _prefetch(inputs, buckets[each])
-        _prefetch(inputs, buckets[each] + width - 1)
+        prefetch(inputs, buckets[each])
+        prefetch(inputs, buckets[each] + width - 1)
     for each in range(count):
         _add(target, to, inputs, buckets[each], width, _ONE)
     return count
@@ -315,8 +301,8 @@ def _mean_row(data: Array, at: int, end: int, model: _Model, scratch: _Scratch) 
                     at = end
                     break
                 slot = signed(key >> U(40) & mask)
-                _prefetch(slots, 2 * slot)
-                _prefetch(sums, slot * len(hidden))
+                prefetch(slots, 2 * slot)
+                prefetch(sums, slot * len(hidden))
                 words[count, 0], words[count, 1], words[count, 2], words[count, 3] = (
                     at,
                     stop,

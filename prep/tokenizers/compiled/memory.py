@@ -14,6 +14,7 @@ from numba.extending import intrinsic
 
 from prep.core.arrays import Array, Ragged, bounds_of, utf8_rows
 from prep.core.compiled import inline, kernel
+from prep.core.compiled import prefetch as prefetch
 from prep.tokenizers.compiled.regex import BLOCK, BLOCKS
 
 HIGH_BITS = np.uint64(0x8080808080808080)
@@ -87,20 +88,7 @@ def _copy(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> 
     return types.none(target, types.int64, source, types.int64, types.int64), generate
 
 
-def _prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Ask the processor to bring an element into its cache."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address = builder.bitcast(_address(context, builder, signature, arguments, 0), _BYTES)
-        kind = ir.FunctionType(ir.VoidType(), [_BYTES, *[_INT32] * 3])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], kind)
-        builder.call(function, [address, *map(_INT32, (0, 3, 1))])  # to read, keep close, data
-        return context.get_dummy_value()
-
-    return types.none(array, types.int64), generate
-
-
-load, get, put, put_eight, copy, prefetch = map(intrinsic, (_load, _get, _put, _put_eight, _copy, _prefetch))
+load, get, put, put_eight, copy = map(intrinsic, (_load, _get, _put, _put_eight, _copy))
 
 
 @inline
