@@ -87,7 +87,7 @@ def prose(seed, topic):
 @pytest.mark.parametrize("recipe", ["fineweb", "dclm"])
 def test_a_recipe_runs_from_a_crawl_to_token_shards(recipe, cli):
     good = f"{prose(0, 'boats')} Write to ann@corp.com now."
-    texts = [good, prose(1, "Boote"), f"{good} Thank you.", "The boats.", prose(2, "boats spam")]
+    texts = [good, prose(1, "Boote"), f"{good} Thank you.", "The boats left.", prose(2, "boats spam")]
     Path("a.warc.gz").write_bytes(crawl(texts))
     write_fasttext("lid.bin", LANGUAGES, ["en", "de"])
     write_fasttext("quality.bin", {"boats": [1, 0], "spam": [0, 20]}, ["hq", "cc"])
