@@ -5,11 +5,12 @@ import itertools
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from prep.cleaning.decisions import Decisions
+from prep.cleaning.direct import can_write_directly
 from prep.cleaning.duplicates import find_duplicates
 from prep.cleaning.earlier import EarlierCorpus
 from prep.cleaning.report import amount, by_reason, documents_of
@@ -25,7 +26,6 @@ from prep.engine.stage import Stage
 from prep.text.corpus import Corpus, Rows
 
 _SAMPLES = 8
-_NOTHING = Map[Any](tuple, total=0)
 
 
 @dataclass
@@ -36,21 +36,15 @@ class Cleaner:
     earlier: Sequence[EarlierCorpus] = ()
     sample: Sequence[OrderedUnit[Rows]] | None = None
     """What a dry run reads in place of the source. It writes no files."""
-
-    def __post_init__(self) -> None:
-        self._coming, self._made, self._totals = self.phases(), list[Map[Any]](), list[str]()
-
-    def phase(self, number: int) -> Map[Any]:
-        """Return a phase, given that those before it are complete. Beyond the last, they are empty."""
-        self._made += itertools.islice(self._coming, max(0, number + 1 - len(self._made)))
-        return self._made[number] if number < len(self._made) else _NOTHING
+    _totals: Sequence[str] = field(default=(), init=False)
 
     def phases(self) -> Iterator[Map[Any]]:
         def source_units() -> Iterable[OrderedUnit[Rows]]:
             return self.screen.corpus.units(Position()) if self.sample is None else self.sample
 
         self._seen = [seen_corpus(each, self.screen) for each in self.earlier]
-        yield scan_map(self.stage, self.screen, source_units, self.skip_bad)
+        direct = self.sample is None and can_write_directly(self.screen)
+        yield scan_map(self.stage, self.screen, source_units, self.skip_bad, direct=direct)
         self._seen = yield from find_seen(self.stage, self._seen, self.skip_bad)
         method, decisions = self.screen.method, Decisions()
         if method and self.parts:
@@ -84,10 +78,9 @@ class Cleaner:
         return stats | ({"dedup_against": [each.stats() for each in self._seen]} if self._seen else {})
 
     def outcome(self) -> Outcome:
-        assert self._made and next(self._coming, None) is None, "the plan has too few phases"
         survey = self.survey(warn=True)  # again, so that one process warns of bad rows
         index = index_files(self.stage, survey) if self.screen.method else []
-        return Outcome([*index, *written_files(self.stage, survey)], self.stats(survey))
+        return Outcome([*index, *written_files(self.parts, survey)], self.stats(survey))
 
 
 def estimate_funnel(job: Job, target: Target, screen: Screen, skip_bad: bool) -> Iterator[str]:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from prep.cleaning.minhash import HASHES, gram_set, jaccard
 from prep.cleaning.operators import operators_differ, same_signs
@@ -22,6 +23,7 @@ from prep.cleaning.words import word_hashes
 from prep.core.arrays import Array, Ragged
 from prep.core.errors import Damaged
 from prep.engine.parts import PartWriter, checksum
+from prep.text.arrow import is_valid
 
 DECISION = np.dtype([("kept_row", "<i8"), ("similarity", "<f4")])
 """For each row, the kept row that it duplicates, or else its own number."""
@@ -33,6 +35,7 @@ _MARGIN = 0.12
 _CHECKED = 8
 """A document is compared in full with at most this many others, those with the highest estimates."""
 _CACHED_BYTES = 64 << 10
+_NO_ROW: tuple[int, bytes, Array] = -1, b"", np.empty(0)
 
 
 class Version(NamedTuple):
@@ -125,7 +128,7 @@ class Decider:
         """The indexes of rows that must be decided again, and of those whose new decision has not been sent."""
         self._stale.update(np.searchsorted(self._rows, np.unique(pairs[:, 0])).tolist())
         self._read_text = part.text_reader()
-        self._latest: tuple[int, bytes, Array] = -1, b"", np.empty(0)
+        self._latest = _NO_ROW
         """The row that it compared last, with its text and its 5-grams."""
         self._short_grams = functools.lru_cache(256)(_grams_of)
 
@@ -244,6 +247,7 @@ class Decider:
 
     def _similarity(self, row: int, theirs: bytes, their_grams: Array) -> float:
         if self._latest[0] != row:
+            self._latest = _NO_ROW  # frees a large text before the next is read
             self._latest = row, (text := self._own_text(row)), _grams_of(text)
         _, ours, grams = self._latest
         similarity, alike = jaccard(grams, their_grams)
@@ -272,9 +276,10 @@ class Decider:
 
 
 def _grams_of(text: bytes) -> Array:
-    try:
-        _ = text.isascii() or text.decode()  # it is not checked yet, and the kernels trust their input
-    except UnicodeDecodeError:
-        raise Damaged from None
-    texts = Ragged(np.frombuffer(text, np.uint8), np.array([0, len(text)], np.int64))
-    return gram_set(word_hashes(texts).values)
+    bounds = np.array([0, len(text)], np.int64)
+    # It is not checked yet, and the kernels trust their input. Python would decode it to four times its size.
+    if not text.isascii():
+        buffers = [None, pa.py_buffer(bounds), pa.py_buffer(text)]
+        if not is_valid(pa.Array.from_buffers(pa.large_string(), 1, buffers)):
+            raise Damaged
+    return gram_set(word_hashes(Ragged(np.frombuffer(text, np.uint8), bounds)).values, overwrite=True)

@@ -47,11 +47,16 @@ def signatures(words: Ragged) -> Array:
 
 
 @inline
-def _gram(words: Any, at: Any) -> Any:
+def _whole_gram(words: Any, at: Any) -> Any:
     value = words[at] * STEP
     for offset in range(1, GRAM):
         value = (value + words[at + offset]) * STEP
-    return np.uint32(value >> np.uint64(16))  # the highest bits that no operator changes
+    return value
+
+
+@inline
+def _gram(words: Any, at: Any) -> Any:
+    return np.uint32(_whole_gram(words, at) >> np.uint64(16))  # the highest bits that no operator changes
 
 
 @kernel
@@ -70,33 +75,46 @@ def _lower_signatures(values: Array, bounds: Array, factors: Array, terms: Array
                 signature[k] = min(signature[k], min(first, second))
 
 
-def gram_set(words: Array) -> Array:
+def gram_set(words: Array, overwrite: bool = False) -> Array:
     """Return the sorted, distinct hashes of one document's 5-grams. Only the low 16 bits depend on operators."""
-    grams = _grams(words)
-    grams = (grams << _OPERATOR_BITS) | (grams >> WORD_BITS)
+    grams = (words if overwrite else words.copy())[: max(0, len(words) - GRAM + 1)]
+    _hash_grams(words, grams)
     grams.sort()
-    if not len(repeated := np.flatnonzero((grams[1:] ^ grams[:-1]) <= _OPERATORS)):
-        return grams
-    starts = np.delete(np.arange(len(grams)), repeated + 1)
-    return np.asarray((grams[starts] & ~_OPERATORS) | (np.add.reduceat(grams, starts) & _OPERATORS))
+    return grams[: _join_repeats(grams)]
 
 
+@kernel
+def _hash_grams(words: Array, grams: Array) -> None:
+    for at in range(len(grams)):
+        value = _whole_gram(words, at)
+        grams[at] = (value << _OPERATOR_BITS) | (value >> WORD_BITS)
+
+
+@kernel
+def _join_repeats(grams: Array) -> int:
+    """Keep one of the 5-grams that differ only in their operators, with the sum of those. Return how many are left."""
+    count = min(1, len(grams))
+    for at in range(1, len(grams)):
+        last, gram = grams[count - 1], grams[at]
+        if last ^ gram <= _OPERATORS:
+            grams[count - 1] = (last & ~_OPERATORS) | ((last + gram) & _OPERATORS)
+        else:
+            grams[count] = gram
+            count += 1
+    return count
+
+
+@kernel
 def jaccard(first: Array, second: Array) -> tuple[float, bool]:
     """Return the similarity of two sets of 5-grams, and whether the shared ones have the same operators too."""
-    both = np.concatenate([first, second])
-    both.sort()
-    steps = both[1:] ^ both[:-1]
-    shared = int(np.count_nonzero(steps <= _OPERATORS))
-    return shared / max(1, len(both) - shared), shared + int(np.count_nonzero(steps)) == len(steps)
-
-
-def _grams(words: Array) -> Array:
-    count = max(0, len(words) - GRAM + 1)
-    grams = words[:count] * STEP
-    for offset in range(1, GRAM):
-        grams += words[offset : offset + count]
-        grams *= STEP
-    return grams
+    ours = theirs = shared = equal = 0
+    while ours < len(first) and theirs < len(second):
+        a, b = first[ours] >> _OPERATOR_BITS, second[theirs] >> _OPERATOR_BITS
+        shared += a == b
+        equal += first[ours] == second[theirs]
+        ours += a <= b
+        theirs += b <= a
+    return shared / max(1, len(first) + len(second) - shared), equal == shared
 
 
 class Keys(NamedTuple):

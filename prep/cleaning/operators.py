@@ -1,14 +1,20 @@
 """Tells whether two similar texts have other operators between the same words, as `a < b` and `a > b` do."""
 
 import functools
+import io
+import itertools
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
+import numpy as np
+import xxhash
+
 from prep.cleaning.words import SPELLINGS, is_operator
 
+LONG_TEXT = 1 << 20
 _WORD = re.compile(r"([^\W_]+)")
 _PUNCTUATION = frozenset({" ", ", ", ". ", "'", "\n"})
 _LAYOUT = re.compile(r"\n[ \t]*(?:[-*+>|][ \t]+)+|(?<=\n)[-=*~+|: \t]{3,}\r?(?=\n)")
@@ -42,7 +48,24 @@ def operators_differ(first: bytes, second: bytes) -> bool:
     """Compare the operators of two UTF-8 texts, wherever they stand between the same words, or between numbers.
 
     Dashes, bullets, emphasis and exclamation marks vary between copies of the same prose, and do not count.
+    This takes a hundred times the texts' size, so of long ones only the lines that differ are compared, piece by piece.
     """
+    if len(first) + len(second) <= 2 * LONG_TEXT:
+        return _pieces_differ(first, second)
+    ours, theirs = (
+        np.fromiter(map(xxhash.xxh3_64_intdigest, io.BytesIO(each)), np.uint64) for each in (first, second)
+    )
+    first, second = (
+        b"".join(itertools.compress(io.BytesIO(text), np.isin(own, other, invert=True)))
+        for text, own, other in ((first, ours, theirs), (second, theirs, ours))
+    )
+    pieces = (
+        (first[at : at + LONG_TEXT], second[at : at + LONG_TEXT]) for at in range(0, len(first), LONG_TEXT)
+    )
+    return any(a != b and _pieces_differ(a, b) for a, b in pieces)
+
+
+def _pieces_differ(first: bytes, second: bytes) -> bool:
     split = (_WORD.split(f"\n{text.decode(errors='ignore').lower()}") for text in (first, second))
     texts = [(["", "", *parts[1::2], "", ""], parts[::2]) for parts in split]
     wanted = {

@@ -80,7 +80,7 @@ class IndexedPart(ScannedPart):
     """A part of an earlier job. Its decisions are final, and the place of a text is the number of its row."""
 
     file: File
-    kept_files: Sequence[tuple[SourceFile, int]]
+    texts_in: Sequence[tuple[SourceFile, int]]
     """Each with its rows."""
     options: ReadOptions
     method: Method
@@ -124,11 +124,9 @@ class IndexedPart(ScannedPart):
 
     def text_reader(self) -> Callable[[int, int], bytes]:
         """Return a function that reads a kept row's text. Ask in order, since it decodes a row group at a time."""
-        kept, firsts = self._read("kept"), bounds_of([rows for _, rows in self.kept_files]).tolist()
-        units = functools.cache(lambda file: units_of(self.kept_files[file][0], self.options))
-        decoded = functools.lru_cache(1)(
-            lambda file, unit: _texts(self.kept_files[file][0], units(file)[unit])
-        )
+        kept, firsts = self._read("kept"), bounds_of([rows for _, rows in self.texts_in]).tolist()
+        units = functools.cache(lambda file: units_of(self.texts_in[file][0], self.options))
+        decoded = functools.lru_cache(1)(lambda file, unit: _texts(self.texts_in[file][0], units(file)[unit]))
 
         def read(row: int, size: int) -> bytes:
             at = int(np.searchsorted(kept, row - self.start))

@@ -10,6 +10,7 @@ import itertools
 import json
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -18,18 +19,20 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
+from prep.cleaning.direct import DirectFiles, read_back
 from prep.cleaning.minhash import HASHES, first_copies
-from prep.cleaning.screen import EXAMPLES, ROW, Screen, Screened
+from prep.cleaning.screen import EXAMPLES, ROW, Screen, Screened, passed_schema, passed_table
 from prep.cleaning.tally import merged
 from prep.core.arrays import Array
 from prep.core.errors import Damaged, InputError
-from prep.core.memory import keep_freed_blocks
+from prep.core.memory import keep_freed_blocks, release_memory
 from prep.core.progress import Progress
+from prep.core.threads import ordered_map
 from prep.engine.manifest import FileEntry, digest
 from prep.engine.parts import PartWriter, StoredBatch, read_part
 from prep.engine.phases import Map, OrderedUnit, Position, Unit
+from prep.engine.schedule import LARGE_RESULT
 from prep.engine.stage import Stage
-from prep.text.arrow import with_texts
 from prep.text.batch import Batch
 from prep.text.corpus import Corpus, RowPosition, Rows, read_units
 from prep.text.report import RowCounts, RowSpan
@@ -50,30 +53,77 @@ class _Rest(NamedTuple):
     """Of its next parts."""
     start: Position
     bytes_before: int
+    direct: DirectFiles | None
 
 
 def scan_map(
-    stage: Stage, screen: Screen, source_units: SourceUnits, skip_bad: bool, prefix: str = _PREFIX
+    stage: Stage,
+    screen: Screen,
+    source_units: SourceUnits,
+    skip_bad: bool,
+    prefix: str = _PREFIX,
+    direct: bool = False,
 ) -> Map[_Rest]:
-    count = None
+    """With `direct`, the rows that pass go into kept files and not into the parts."""
+    count, most = None, 1 + screen.corpus.size // UNIT_BYTES
 
     def units() -> Iterator[Unit[_Rest]]:
         nonlocal count
         # Listing the source opens every file, so it is not done again once all are scanned.
         is_done = count is not None and all(
-            _stored(stage, f"{prefix}-{number}")[1] is None for number in range(count)
+            _stored(stage, f"{prefix}-{number}")[2] is None for number in range(count)
         )
         listed = size = 0
         for own in itertools.repeat([], count or 0) if is_done else _grouped(source_units()):
-            done, start = _stored(stage, key := f"{prefix}-{listed}")
+            done, kept, start = _stored(stage, key := f"{prefix}-{listed}")
             names = map(_part_name, itertools.repeat(key), itertools.count(len(done)))
             # How many parts a unit gives is known only at its end. Until then it names the next one, which it lacks.
-            files = done if start is None else [*done, _part_name(key, len(done))]
-            yield Unit(key, _Rest(own, names, start or Position(), size), files)
+            following = _part_name(key, len(done))
+            lacking = [] if start is None else [*_kept_files(stage.finished(following)), following]
+            stem, chats = f"kept/{file_stem(listed, most)}", screen.corpus.options.chats
+            writer = DirectFiles(stage, stem, len(kept), chats) if direct else None
+            yield Unit(key, _Rest(own, names, start or Position(), size, writer), [*kept, *done, *lacking])
             listed, size = listed + 1, size + sum(unit.source_bytes for unit in own)
         count = listed
 
-    return Map(units, run_many=lambda stage, rests: _scan(stage, screen, rests, skip_bad))
+    def run(stage: Stage, rests: Iterator[_Rest]) -> None:
+        keep_freed_blocks()
+        with Progress("Reading", screen.corpus.size) as progress:
+            rests, workers = _reporting_gaps(rests, progress), stage.job.workers
+            if not direct:
+                _scan(stage, screen, rests, skip_bad, workers, progress)
+                release_all()
+                return
+            # One thread compresses a unit's rows, so several units run at once, and share the workers.
+            threads = min(workers, most)
+
+            def scan(rest: _Rest) -> None:
+                assert rest.direct
+                with rest.direct.open:
+                    _scan(stage, screen, iter([rest]), skip_bad, -(-workers // threads), progress)
+
+            deque(ordered_map(scan, rests, threads, 2, stage.stopping), 0)
+            stage.stopping.clear()
+
+    return Map(units, run_many=run)
+
+
+def release_all() -> None:
+    """Return to the system what Arrow and malloc keep for the threads that freed it."""
+    pa.default_memory_pool().release_unused()
+    release_memory()
+
+
+def file_stem(number: int, count: int) -> str:
+    return f"part-{number:0{max(5, len(str(count)))}d}"
+
+
+def _reporting_gaps(rests: Iterator[_Rest], progress: Progress) -> Iterator[_Rest]:
+    reached = 0
+    for rest in rests:
+        progress.advance(rest.bytes_before - reached)  # done earlier, or elsewhere
+        reached = rest.bytes_before + sum(unit.source_bytes for unit in rest.source_units)
+        yield rest
 
 
 def _grouped(source_units: Iterable[OrderedUnit[Rows]]) -> Iterator[list[OrderedUnit[Rows]]]:
@@ -87,52 +137,68 @@ def _grouped(source_units: Iterable[OrderedUnit[Rows]]) -> Iterator[list[Ordered
         yield group
 
 
-def _stored(stage: Stage, unit: str) -> tuple[list[str], Position | None]:
-    """Return the names of a unit's first intact parts, and where to go on unless they are all."""
-    done, start = list[str](), Position()
+def _stored(stage: Stage, unit: str) -> tuple[list[str], list[str], Position | None]:
+    """Return the names of a unit's first intact parts and of their kept files, and where to go on, if anywhere."""
+    done, kept, start = list[str](), list[str](), Position()
     while (entry := stage.finished(_part_name(unit, len(done)))) and entry.info:
+        if not all(map(stage.finished, _kept_files(entry))):
+            break
         done.append(entry.path)
+        kept += _kept_files(entry)
         if entry.info["following"] is None:
-            return done, None
+            return done, kept, None
         start = Position(*entry.info["following"])
-    return done, start
+    return done, kept, start
 
 
-def _scan(stage: Stage, screen: Screen, rests: Iterator[_Rest], skip_bad: bool) -> None:
+def _kept_files(part: FileEntry | None) -> list[str]:
+    return list(part.info.get("kept", ())) if part and part.info else []
+
+
+def _scan(
+    stage: Stage, screen: Screen, rests: Iterator[_Rest], skip_bad: bool, workers: int, progress: Progress
+) -> None:
     """Read units as one stream, so that no thread waits at the end of one."""
-    keep_freed_blocks()
-    begun, progress = deque[_Rest](), Progress("Reading", screen.corpus.size)
-    writer, previous = None, Position()
+    begun, writer, previous = deque[_Rest](), None, Position()
 
     def unread() -> Iterator[OrderedUnit[Rows]]:
-        reached = 0
         for rest in rests:
             begun.append(rest)
-            progress.advance(rest.bytes_before - reached)  # done earlier, or elsewhere
-            reached = rest.bytes_before + sum(unit.source_bytes for unit in rest.source_units)
             for unit in (unit for unit in rest.source_units if unit.position[:2] >= rest.start[:2]):
                 yield unit.after(rest.start.batch) if unit.position[:2] == rest.start[:2] else unit
 
     def end_unit() -> None:
         nonlocal writer
-        names = begun.popleft().names
-        (writer or ScanWriter(stage, next(names))).close(None)
+        rest = begun.popleft()
+        (writer or ScanWriter(stage, next(rest.names), rest.direct)).close(None)
         writer = None
 
-    with progress, closing(read_units(unread(), screen, stage.job.workers, lambda: None)) as results:
+    with closing(read_units(unread(), screen, workers, lambda: None, _size_of)) as results:
         for position, (spans, batches) in results:
+            if stage.stopping.is_set():
+                raise CancelledError
             while position[:2] > begun[0].source_units[-1].position[:2]:
                 end_unit()
             if writer and (writer.text_bytes >= PART_BYTES or writer.rows >= PART_ROWS):
                 writer.close(previous)
                 writer = None
             if not skip_bad and (bad := next((span for span in spans if span["faults"]), None)):
-                _refuse_bad_row(screen.corpus, bad["file"], bad["faults"][0]["cause"], stage.job.workers)
-            writer, previous = writer or ScanWriter(stage, next(begun[0].names)), position
+                _refuse_bad_row(screen.corpus, bad["file"], bad["faults"][0]["cause"], workers)
+            writer, previous = writer or ScanWriter(stage, next(begun[0].names), begun[0].direct), position
             writer.add(spans, batches)
+            is_large = _size_of((spans, batches)) > LARGE_RESULT
+            batches.clear()  # the schedule still refers to the list while it reads on
+            if is_large:
+                release_all()
             progress.advance(sum(span["source_bytes"] for span in spans))
     while begun:
         end_unit()
+
+
+def _size_of(result: tuple[Any, list[Screened]]) -> int:
+    """Return the bytes of a result. Only one document can make it count as large, and not many small ones."""
+    sizes = np.concatenate([np.empty(0, np.uint32), *(each.table["size"] for each in result[1])])
+    return max(int(sizes.max(initial=0)), min(LARGE_RESULT, int(sizes.sum()) + len(sizes)))
 
 
 def _refuse_bad_row(corpus: Corpus, file: int, cause: str, workers: int) -> None:
@@ -156,19 +222,21 @@ def _part_name(unit: str, number: int) -> str:
 
 
 class ScanWriter:
-    def __init__(self, stage: Stage, name: str) -> None:
-        self.rows = self.text_bytes = 0
+    def __init__(self, stage: Stage, name: str, direct: DirectFiles | None) -> None:
+        self.rows, self.text_bytes, self._direct = 0, 0, direct
         self._part, self._batches, self._shown = PartWriter(stage, name), list[Screened](), Counter[int]()
         self._notes: dict[str, Any] = {"spans": [], "schemas": {}, "examples": [], "tally": {}}
 
     def add(self, spans: list[dict[str, Any]], batches: list[Screened]) -> None:
         self._notes["spans"] += spans
+        if self._direct:
+            self._direct.add(spans, batches)
         for each in batches:
             each.table["text_at"] += self._part.size
             if len(each.data):
-                self._part.add([each.text_column, each.records], rows=each.data)
-                schema = pa.ipc.open_stream(each.data).schema
-                serialised = schema.remove(len(schema) - 1).serialize()
+                if not self._direct:
+                    self._part.add([each.text_column, each.records], rows=each.data)
+                serialised = passed_schema(each.data).serialize()
                 self._notes["schemas"][base64.b64encode(serialised).decode()] = None
             for code, row, example in each.examples:
                 self._shown[code] += 1
@@ -198,6 +266,8 @@ class ScanWriter:
             spans=_joined(self._notes["spans"]),
             bad=sum(len(span["faults"]) for span in self._notes["spans"]),
             schemas=digest(list(self._notes["schemas"])),
+            largest=int(table["size"].max(initial=0)),
+            **(self._direct.end_part() if self._direct else {}),
         )
 
 
@@ -253,11 +323,18 @@ class ScannedPart:
 
     def passed_rows(self) -> Iterator[tuple[pa.Table, str]]:
         """Yield the rows that passed the screen, with the name of their text column."""
+        yield from read_back(self.stage, self.kept_files)
         for batch in read_part(self.stage, self.entry)[:-1]:
-            text_column, records = batch.data
-            table = pa.ipc.open_stream(pa.py_buffer(batch.array("rows").read())).read_all()
-            columns, texts = table.remove_column(table.num_columns - 1), table.columns[-1].chunk(0)
-            yield columns if records else with_texts(columns, text_column, texts), text_column
+            yield passed_table(batch.array("rows").read(), *batch.data), batch.data[0]
+
+    @property
+    def has_huge_document(self) -> bool:
+        return bool((self.entry.info or {})["largest"] > LARGE_RESULT)
+
+    @property
+    def kept_files(self) -> list[str]:
+        """List the files that hold its rows, if those were written directly."""
+        return _kept_files(self.entry)
 
     def text(self, row: int, limit: int) -> bytes:
         """Read the beginning of one row's text."""

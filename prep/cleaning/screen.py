@@ -263,6 +263,19 @@ def _serialised(batch: Batch) -> tuple[pa.Buffer, Array, Array]:
     return data, bounds[:-1] + (values.address - data.address if values.size else 0), np.diff(bounds)
 
 
+def passed_schema(data: Any) -> pa.Schema:
+    """Return the source's columns of `Screened.data`, with their `source_metadata`."""
+    schema = pa.ipc.open_stream(data).schema
+    return schema.remove(len(schema) - 1)
+
+
+def passed_table(data: Any, text_column: str, records: bool) -> pa.Table:
+    """Return the rows of `Screened.data`, with the texts back in their column."""
+    table = pa.ipc.open_stream(pa.py_buffer(data)).read_all()
+    columns, texts = table.remove_column(table.num_columns - 1), table.columns[-1].chunk(0)
+    return columns if records else with_texts(columns, text_column, texts)
+
+
 def _write(table: pa.Table, sink: pa.NativeFile) -> None:
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)

@@ -1,7 +1,9 @@
 """The last phase: writes each part's kept rows, and the record of its removed ones."""
 
 import base64
+import contextlib
 import os
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +15,7 @@ from prep.cleaning.contamination.index import CONTAMINATION
 from prep.cleaning.decisions import Decisions, duplicates_in
 from prep.cleaning.earlier import INDEX
 from prep.cleaning.output_index import write_index, write_sources
-from prep.cleaning.scan import ScannedPart, ScannedParts
+from prep.cleaning.scan import ScannedPart, ScannedParts, file_stem, release_all
 from prep.cleaning.schema import KeptColumns, kept_columns
 from prep.cleaning.screen import PASSED, ROW, Screen
 from prep.cleaning.steps import rows_of
@@ -82,10 +84,13 @@ def take_survey(parts: ScannedParts, corpus: Corpus, skip_bad: bool, warn: bool 
             if (file, first) != following:
                 stretches.append((row, file, first))
             row, following = row + rows, (file, first + rows)
-    stored = [pa.ipc.read_schema(pa.py_buffer(base64.b64decode(each))) for each in schemas]
-    columns = kept_columns(stored, corpus.options.chats)
+    columns = kept_columns(list(map(_schema, schemas)), corpus.options.chats)
     table = np.array(stretches, np.int64).reshape(-1, 3)
     return SourceSurvey(_names(corpus), table, reading, columns, SourceRows.of(corpus.files, table))
+
+
+def _schema(stored: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored)))
 
 
 def _names(corpus: Corpus) -> list[str]:
@@ -115,25 +120,44 @@ REMOVED = pa.schema(
 def write_map(
     parts: ScannedParts, screen: Screen, survey: Callable[[], SourceSurvey], decisions: Decisions
 ) -> Map[ScannedPart]:
-    digits = max(5, len(str(len(parts))))
+    large = threading.Lock()
 
     def unit(part: ScannedPart) -> Unit[ScannedPart]:
         # Damage to a part may have led to wrong decisions. If those that replace them differ, so does the key.
         return Unit(f"write {part.number} {decisions.checksum(part)}", part)
 
     def write(stage: Stage, part: ScannedPart) -> None:
-        _write_part(stage, f"part-{part.number:0{digits}d}", part, screen, survey(), decisions)
+        # Writing a document takes several times its size, so huge ones take turns.
+        with large if part.has_huge_document else contextlib.nullcontext():
+            _write_part(stage, file_stem(part.number, len(parts)), part, screen, survey(), decisions)
+            if part.has_huge_document:
+                release_all()
 
     return Map(lambda: map(unit, parts), write, total=len(parts), label="Writing")
 
 
-def written_files(stage: Stage, survey: SourceSurvey) -> list[FileEntry]:
+def written_files(parts: ScannedParts, survey: SourceSurvey) -> list[FileEntry]:
     """List the units' files. A folder without rows gets an empty file, so that its glob still loads."""
-    files = []
+    stage, files = parts.stage, list[FileEntry]()
+    written = {entry.path: entry for entry in stage.unit_files}
+    for part in parts:
+        if part.kept_files and f"{_stem_in_place_of(part)}-00000.parquet" in written:
+            for name in part.kept_files:
+                del written[name]
     for folder, columns in ("removed", survey.removed_schema), ("kept", survey.columns.schema):
-        found = [entry for entry in stage.unit_files if entry.path.startswith(f"{folder}/")]
+        found = [written[name] for name in sorted(written) if name.startswith(f"{folder}/")]
         files += found or [write_empty(stage, f"{folder}/part-00000", columns, documents=folder == "kept")]
     return files
+
+
+def _stem_in_place_of(part: ScannedPart) -> str:
+    """Name the files that replace a part's directly written ones."""
+    return part.kept_files[0].removesuffix(".parquet")
+
+
+def _stays_as_written(part: ScannedPart, common: KeptColumns) -> bool:
+    own = (kept_columns([_schema(each)], common.chats).schema for each in part.notes()["schemas"])
+    return (part.entry.info or {})["placed"] and all(each.equals(common.schema, True) for each in own)
 
 
 def index_files(stage: Stage, survey: SourceSurvey) -> list[FileEntry]:
@@ -144,18 +168,29 @@ def index_files(stage: Stage, survey: SourceSurvey) -> list[FileEntry]:
 def _write_part(
     stage: Stage, stem: str, part: ScannedPart, screen: Screen, survey: SourceSurvey, decisions: Decisions
 ) -> None:
-    table, decided, common = part.array("table", ROW), decisions.of(part), survey.columns
-    duplicate, passed, done = duplicates_in(part, decided), np.flatnonzero(table["code"] == PASSED), 0
-    with ParquetWriter(stage, f"kept/{stem}", common.schema.metadata) as writer:
-        for columns, text_column in part.passed_rows():
-            rows, done = passed[done : done + len(columns)], done + len(columns)
-            kept = np.flatnonzero(~duplicate[rows])
-            conformed = common.conformed(rows_of(columns, kept), text_column)
-            writer.write_documents(conformed, common.text, survey.origins(part.start + rows[kept]))
+    table, decided = part.array("table", ROW), decisions.of(part)
+    duplicate, passed = duplicates_in(part, decided), np.flatnonzero(table["code"] == PASSED)
+    if not part.kept_files:
+        _write_kept(stage, f"kept/{stem}", part, survey, passed, duplicate)
+    elif not _stays_as_written(part, survey.columns):
+        _write_kept(stage, _stem_in_place_of(part), part, survey, passed, duplicate)
     with ParquetWriter(stage, f"removed/{stem}") as writer:
         writer.write_table(_record(part, screen, survey, table, decided))
     if screen.method:
         write_index(stage, stem, part, screen.method, decisions, passed[~duplicate[passed]])
+
+
+def _write_kept(
+    stage: Stage, stem: str, part: ScannedPart, survey: SourceSurvey, passed: Array, duplicate: Array
+) -> None:
+    common, done = survey.columns, 0
+    with ParquetWriter(stage, stem, common.schema.metadata, statistics=not part.has_huge_document) as writer:
+        for columns, text_column in part.passed_rows():
+            rows, done = passed[done : done + len(columns)], done + len(columns)
+            kept = np.flatnonzero(~duplicate[rows])
+            columns = common.conformed(rows_of(columns, kept), text_column)
+            writer.write_documents(columns, common.text, survey.origins(part.start + rows[kept]))
+            del columns  # before the next batch is read, since it may be huge
 
 
 def _record(

@@ -14,6 +14,7 @@ R = TypeVar("R")
 
 _AHEAD = 4
 """How many batches per worker may be running or waiting to be consumed."""
+LARGE_RESULT = 16 << 20
 
 
 @dataclass
@@ -56,13 +57,17 @@ def _tasks(unit: OrderedUnit[T], work: Callable[[T], R]) -> Iterator[Callable[[]
 
 
 def in_order(
-    units: Iterator[Iterator[Callable[[], R]]], workers: int, waits: bool = False
+    units: Iterator[Iterator[Callable[[], R]]],
+    workers: int,
+    waits: bool = False,
+    size_of: Callable[[R], int] | None = None,
 ) -> Generator[R, None, None]:
     """Yield each batch's result in order. An error is raised only when its batch is reached.
 
-    `waits` says that taking the next unit may block, so an extra thread does that.
+    `waits` says that taking the next unit may block, so an extra thread does that. With `size_of`, batches run one
+    at a time at first and after a large result, until as many bytes of small ones have followed.
     """
-    schedule = _Schedule(units, workers)
+    schedule = _Schedule(units, workers, size_of)
     threads = [threading.Thread(target=schedule.work, args=(True, not waits)) for _ in range(workers)]
     threads += [threading.Thread(target=schedule.work, args=(False, True))] if waits else []
     try:
@@ -78,8 +83,12 @@ def in_order(
 
 
 class _Schedule(Generic[R]):
-    def __init__(self, units: Iterator[Iterator[Callable[[], R]]], workers: int) -> None:
-        self._units, self._workers = units, workers
+    def __init__(
+        self, units: Iterator[Iterator[Callable[[], R]]], workers: int, size_of: Callable[[R], int] | None
+    ) -> None:
+        self._units, self._workers, self._size_of = units, workers, size_of
+        self._caution = 1 if size_of else 0
+        """The bytes of small results that must come before batches run side by side."""
         self._open_units: list[_OpenUnit[R]] = []
         self._change = threading.Condition()
         self._opening = self._ended = self._stopped = False
@@ -115,10 +124,11 @@ class _Schedule(Generic[R]):
         with self._change:
             while not self._stopped:
                 held = [max(1, unit.begun - unit.taken + unit.busy) for unit in self._open_units]
-                room = sum(held) < _AHEAD * self._workers
+                room = sum(held) < (1 if self._caution else _AHEAD * self._workers)
                 for place, unit in enumerate(self._open_units if advances else ()):
                     # Later units may fill the window, so the first has room of its own.
-                    may_grow = room or (place == 0 and held[0] <= self._workers)
+                    has_own = unit.begun == unit.taken if self._caution else held[0] <= self._workers
+                    may_grow = room or (place == 0 and has_own)
                     if may_grow and not (unit.busy or unit.ended):
                         unit.busy = True
                         self._change.notify_all()
@@ -159,9 +169,11 @@ class _Schedule(Generic[R]):
         if batch is None:
             return
         try:
-            result = batch()
+            result = made = batch()
+            size = self._size_of(made) if self._size_of else 0
         except BaseException as error:
-            result = error
+            result, size = error, 0
         with self._change:
+            self._caution = size if size > LARGE_RESULT else max(0, self._caution - size)
             unit.results[index] = result
             self._change.notify_all()

@@ -15,10 +15,11 @@ from prep.cleaning.step_settings import FoundSteps, StepSettings, find_steps
 from prep.core.errors import SettingsError
 from prep.core.settings import Role, key, list_of, number, one_of, text
 from prep.core.untrusted import printable
+from prep.engine.chaining import in_turn
 from prep.engine.claim import pinned_commits
 from prep.engine.job import Job, Target
 from prep.engine.manifest import Manifest
-from prep.engine.phases import Outcome, Phase, Plan
+from prep.engine.phases import Outcome, Plan
 from prep.engine.stage import Stage
 from prep.inspection.format import Inspection
 from prep.inspection.rows import FILTERED_TEXT
@@ -102,10 +103,7 @@ def plan(settings: CleanSettings, job: Job) -> Plan:
             how = "from its index" if each.index else "read in full"
             yield f"seen   {printable(each.name)}, {how}. The estimates leave it out."
 
-    def phase(number: int, stages: Sequence[Stage]) -> Phase:
-        return cleaner(stages[0]).phase(number)
-
-    phases = [functools.partial(phase, number) for number in range(_PHASES)]
+    phases = in_turn(lambda stage: cleaner(stage).phases(), _PHASES)
     return Plan([target], finish, phases=phases, describe=describe, libraries=("pyarrow", *source.libraries))
 
 

@@ -54,9 +54,16 @@ class RowPosition(NamedTuple):
 
 
 def read_units(
-    units: Iterator[OrderedUnit[C]], work: Callable[[C], R], workers: int, demand: Demand
+    units: Iterator[OrderedUnit[C]],
+    work: Callable[[C], R],
+    workers: int,
+    demand: Demand,
+    size_of: Callable[[R], int] | None = None,
 ) -> Generator[tuple[Position, R], None, None]:
-    """The `Schedule` of a corpus. It prefetches remote units, and cancels their requests when it is closed."""
+    """The `Schedule` of a corpus. It prefetches remote units, and cancels their requests when it is closed.
+
+    `size_of` gives a result's bytes, so that huge documents are read one at a time.
+    """
     scope = Scope()
     # Work that holds the GIL in this process would stall the threads that feed the others.
     pool = Pool(type(None), workers, in_process=False) if workers > 1 else None
@@ -86,7 +93,11 @@ def read_units(
         first = list(itertools.islice(units, 1))
     units = itertools.chain(first, units)
     window = PrefetchWindow(units, workers, scope) if first and first[0].remote else None
-    results = in_order(map(tasks_of, window or units), workers, waits=window is not None)
+
+    def sized(result: tuple[Position, R] | None) -> int:
+        return size_of(result[1]) if size_of and result else 0
+
+    results = in_order(map(tasks_of, window or units), workers, window is not None, size_of and sized)
     try:
         for result in results:
             if result:

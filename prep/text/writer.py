@@ -36,13 +36,22 @@ class ParquetWriter:
     """Writes `<stem>-00000.parquet`, `<stem>-00001.parquet` and so on. Use it in a `with` block.
 
     A new file also begins where the columns or their types change. `metadata` goes into each file's schema, in place
-    of the name of the text column.
+    of the name of the text column. `first` is the number of the first file. Turn `statistics` off for huge values,
+    since pyarrow copies the least and the greatest several times.
     """
 
-    def __init__(self, stage: Stage, stem: str, metadata: Mapping[bytes, bytes] | None = None) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        stem: str,
+        metadata: Mapping[bytes, bytes] | None = None,
+        first: int = 0,
+        statistics: bool = True,
+    ) -> None:
         self.files: list[FileEntry] = []
         """Complete once the block has ended. Without rows there are no files."""
-        self._stage, self._stem, self._metadata = stage, stem, metadata
+        self._stage, self._stem, self._metadata, self._first = stage, stem, metadata, first
+        self._statistics = statistics
         self._text_column: str | None = None
         self._pending: pa.Table | None = None
         self._sizes, self._ids = np.empty(0, np.int64), np.empty((0, 2), np.int64)
@@ -89,9 +98,9 @@ class ParquetWriter:
     def _write_group(self, rows: int) -> None:
         assert self._pending is not None
         if self._file is None:
-            work = self._stage.create(f"{self._stem}-{len(self.files):05d}.parquet")
+            work = self._stage.create(f"{self._stem}-{self._first + len(self.files):05d}.parquet")
             named = None if self._text_column is None else {TEXT_COLUMN_KEY: self._text_column.encode()}
-            self._file = _OpenFile(work, self._pending.schema, self._metadata or named)
+            self._file = _OpenFile(work, self._pending.schema, self._metadata or named, self._statistics)
         self._file.write(self._pending.slice(0, rows), int(self._sizes[:rows].sum()), self._ids[:rows])
         self._pending, self._sizes, self._ids = (
             self._pending.slice(rows),
@@ -143,13 +152,20 @@ class _Sink(io.RawIOBase):
 
 
 class _OpenFile:
-    def __init__(self, work: WorkFile, schema: pa.Schema, metadata: Mapping[bytes, bytes] | None) -> None:
+    def __init__(
+        self, work: WorkFile, schema: pa.Schema, metadata: Mapping[bytes, bytes] | None, statistics: bool
+    ) -> None:
         self.work, self.schema, self.rows, self.size = work, schema, 0, 0
         self._ids: list[Array] = []
         stored = schema.with_metadata(metadata) if metadata else schema
         try:
             self._writer = pq.ParquetWriter(
-                _Sink(work), stored, compression="zstd", compression_level=1, write_page_checksum=True
+                _Sink(work),
+                stored,
+                compression="zstd",
+                compression_level=1,
+                write_page_checksum=True,
+                write_statistics=statistics,
             )
         except pa.ArrowException as error:
             raise OutputError(f"Parquet cannot hold the columns of {work.name}: {one_line(error)}") from None

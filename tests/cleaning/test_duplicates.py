@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from prep.cleaning import decisions as confirm
 from prep.cleaning import duplicates as rounds
-from prep.cleaning import minhash, scan, stats
+from prep.cleaning import minhash, operators, scan, stats
 from prep.cleaning.minhash import bands_for, signatures
-from prep.cleaning.words import mixed, word_hashes
+from prep.cleaning.words import STEP, mixed, word_hashes
 from prep.core.arrays import Ragged, bounds_of, utf8_rows
 from prep.engine import executor, sorted_parts
 from prep.engine.stage import Stage
@@ -33,11 +33,35 @@ from tests.corpora import write_jsonl
 ROWS_PER_PART = 10
 
 
+def plain_grams(words):
+    powers = STEP ** np.arange(5, 0, -1, dtype=np.uint64)
+    return np.array([words[at : at + 5] @ powers for at in range(len(words) - 4)], np.uint64)
+
+
+@given(*[st.lists(st.sampled_from([1, 2, 1 + (7 << 48)]), max_size=30)] * 2)
+def test_the_similarity_is_that_of_sets_of_words_without_their_operators(first, second):
+    a, b = (
+        {tuple(w % 2**48 for w in each[at : at + 5]) for at in range(len(each) - 4)}
+        for each in (first, second)
+    )
+    found, alike = minhash.jaccard(*(minhash.gram_set(np.array(each, np.uint64)) for each in (first, second)))
+    assert found == len(a & b) / max(1, len(a | b)) and (alike or (a & b and first != second))
+
+
+def test_long_texts_differ_where_a_line_has_another_operator(monkeypatch):
+    monkeypatch.setattr(operators, "LONG_TEXT", 100)
+    lines = [f"total_{n} = total_{n - 1} + {n} * rate" for n in range(60)]
+    texts = [lines, ["Added.", *lines[:50], lines[50].replace("+", "-"), *lines[51:]], ["rate -= 1", *lines]]
+    write_jsonl("in/rows.jsonl", ["\n".join(each) for each in texts])
+    clean(dedup="near")
+    assert duplicates() == {2: 0}
+
+
 @given(st.lists(st.integers(0, 40), max_size=5))
 def test_the_kernel_gives_the_signatures_of_the_plain_code(sizes):
     words = Ragged(mixed(np.arange(sum(sizes), dtype=np.uint64) + np.uint64(7)), bounds_of(sizes))
     for row, signature in enumerate(signatures(words)):
-        grams = (minhash._grams(words.row(row)) >> np.uint64(16)).astype(np.uint32)
+        grams = (plain_grams(words.row(row)) >> np.uint64(16)).astype(np.uint32)
         hashed = grams[:, None] * minhash._FACTORS + minhash._TERMS
         assert np.array_equal(signature, hashed.min(axis=0, initial=0xFFFFFFFF))
 

@@ -360,3 +360,17 @@ def test_a_long_text_file_is_one_document_up_to_a_limit(monkeypatch):
     monkeypatch.setattr(screen, "MAX_DOCUMENT_BYTES", 200)
     with pytest.raises(InputError, match=r"a.txt: it is one document of over 200 B"):
         clean("a.txt", "other", dedup="near")
+
+
+@pytest.mark.parametrize("other", ["short", "long " * 50])
+def test_json_lines_with_huge_strings_keep_all_their_columns(monkeypatch, other):
+    monkeypatch.setattr("prep.text.readers.json.LONG_FRAME", 0)
+    monkeypatch.setattr("prep.text.readers.json.LONG_STRING", 100)
+    monkeypatch.setattr(scan, "LARGE_RESULT", 100)
+    rows = [
+        {"n": 1, "meta": {"text": 'é "a"\n' * 50, "by": other}},
+        {"n": 2, "meta": {"text": "b", "by": "c"}},
+    ]
+    write_jsonl("in/a.jsonl", rows)
+    clean(dedup="near", dataset={"column": "meta.text"})
+    assert kept() == rows

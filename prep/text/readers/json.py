@@ -205,11 +205,14 @@ def _chat(path: Key, options: ReadOptions, line: bytes) -> str | None:
 
 
 def _decode(key: Key | None, options: ReadOptions, numbered: bool, data: bytes, source_bytes: int) -> Batch:
-    if not (options.chats or options.all_columns) and (short := _shorten(data)):
+    if not options.chats and (short := _shorten(data)):
         batch = _decode_whole(key, options, numbered, short.data, source_bytes)
-        if not _needs_long_strings(short, batch, options.where):
+        in_other_columns = options.all_columns and short.strings.keys() - set(batch.texts.to_pylist())
+        if not (in_other_columns or _needs_long_strings(short, batch, options.where)):
             with suppress(ValueError):
-                return replace(batch, texts=short.restore(batch.texts))
+                texts, columns = short.restore(batch.texts), batch.columns
+                columns = None if columns is None else arrow.with_texts(columns, batch.text_column, texts)
+                return replace(batch, texts=texts, columns=columns)
     return _decode_whole(key, options, numbered, data, source_bytes)
 
 
