@@ -13,7 +13,8 @@ import numpy as np
 from prep.checkpoints.numbers import from_float32, to_float32
 from prep.core.arrays import Array
 from prep.core.compiled import inline, kernel
-from prep.quant.variants import E2M1, E4M3, CodeType, Quantised, Scheme
+from prep.quant.search import best_scales
+from prep.quant.variants import E2M1, E4M3, SCALE_TYPES, CodeType, Quantised, Scheme
 from prep.quant.weights import RANK_STEP, TILE
 
 
@@ -23,16 +24,38 @@ class NotFinite(ValueError):
 
 def quantise(scheme: Scheme, values: Array, weight_peak: float, precision: str = "F32") -> Quantised:
     """Quantise rows that hold whole blocks. The values may be overwritten."""
-    (rows, width), (block_rows, block_columns), kind = values.shape, scheme.block, scheme.codes
-    if size := scheme.rotation(width):
+    if size := scheme.rotation(values.shape[1]):
         rotate(values, size)  # which keeps lengths, so the error needs no way back
+    return encode(scheme, values, find_scales(scheme, values, weight_peak, precision))
+
+
+def find_scales(
+    scheme: Scheme, values: Array, weight_peak: float, precision: str, importance: Array | None = None
+) -> "BlockScales":
+    """Choose the scale of each block. If the scheme searches, `importance` weighs the error of each column."""
+    (rows, width), (block_rows, block_columns), rule = values.shape, scheme.block, scheme.scale_rule
     peaks = np.empty((rows, width // (block_columns or width)), np.float32)
     find_peaks(values, peaks)
     if block_rows > 1:
         peaks = peaks.reshape(-1, block_rows, peaks.shape[1]).max(axis=1)
     if not (math.isfinite(peak := float(np.maximum.reduce(peaks, None))) and math.isfinite(weight_peak)):
         raise NotFinite
-    stored, divisors, overall = RULES[scheme.scale_rule](peaks, ScaleInputs(kind, weight_peak, precision))
+    plain = RULES[rule](peaks, ScaleInputs(scheme.codes, weight_peak, precision))._replace(peak=peak)
+    if not scheme.searches:
+        return plain
+    dtype = SCALE_TYPES.get(rule, [precision])[0]
+    scales = (
+        to_float32(plain.stored.data, dtype).reshape(peaks.shape) if scheme.needs_peak else plain.divisors
+    )
+    best = best_scales(values, scales, plain.overall, rule, dtype, importance)
+    stored = _powers_of_two(best.view(np.int32) >> 23).stored if dtype == "U8" else from_float32(best, dtype)
+    return plain._replace(stored=np.asarray(stored), divisors=best / np.float32(plain.overall))
+
+
+def encode(scheme: Scheme, values: Array, scales: "BlockScales") -> Quantised:
+    """Round rows to the nearest codes."""
+    (rows, width), block_rows, kind = values.shape, scheme.block[0], scheme.codes
+    stored, divisors, overall, peak = scales
     divisors = np.repeat(divisors, block_rows, axis=0) if block_rows > 1 else divisors
     codes, sums = np.empty((rows, width), np.uint8), np.empty((2, width), np.float32)
     unit = 2.0 ** -min(126, max(-126, math.frexp(peak)[1]))
@@ -67,6 +90,8 @@ class BlockScales(NamedTuple):
     """In float32: a value is its code times this."""
     overall: float = 1
     """NVFP4's second scale, of which the whole weight has one."""
+    peak: float = 0
+    """The largest magnitude among the values."""
 
 
 def _float32(peaks: Array, context: ScaleInputs) -> BlockScales:
@@ -98,7 +123,7 @@ def _global_scale(weight_peak: float, precision: str) -> float:
 def _nvfp4(peaks: Array, context: ScaleInputs) -> BlockScales:
     overall = np.float32(_global_scale(context.weight_peak, context.precision))
     scales = _rounded(peaks / np.float32(E2M1.largest), context.precision) * overall
-    stored, divisors, _ = _stored_as("F8_E4M3", np.minimum(scales, np.float32(E4M3.largest)), peaks)
+    stored, divisors, *_ = _stored_as("F8_E4M3", np.minimum(scales, np.float32(E4M3.largest)), peaks)
     return BlockScales(stored, divisors / overall, float(overall))
 
 

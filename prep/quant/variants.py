@@ -49,6 +49,8 @@ class Scheme:
     needs_peak: bool = False
     """Whether the rule uses the whole weight's largest magnitude, which takes a pass of its own."""
     rotates: bool = False
+    searches: bool = False
+    """Whether scales near the rule's are tried too."""
 
     def rotation(self, columns: int) -> int | None:
         """Return the size of the Hadamard rotation for a weight of this width, if there is one."""
@@ -245,6 +247,15 @@ class Variant:
     def is_served(self) -> bool:
         """Whether it is in the compressed-tensors format, and so always a model folder."""
         return isinstance(self.layout, CompressedLayout)
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether it is served in 4 bits, where a search for the groups' scales and calibration pay."""
+        return isinstance(self.layout, CompressedLayout) and self.layout.scheme.codes.bits == 4
+
+    def searching(self) -> Variant:
+        assert isinstance(self.layout, CompressedLayout)
+        return replace(self, layout=replace(self.layout, scheme=replace(self.layout.scheme, searches=True)))
 
     def with_groups_of(self, size: int) -> Variant:
         if not (self.takes_group_size and isinstance(self.layout, CompressedLayout)):
