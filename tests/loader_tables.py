@@ -67,7 +67,20 @@ def rearranged():
     return {name: sorted(patterns) for name, patterns in sorted(found.items())}
 
 
-TABLES = {"float32_modules.json": float32_modules, "rearranged.json": rearranged}
+def experts():
+    """Name the gate, up and down of an expert, for the architectures whose experts transformers stacks as it loads."""
+    from transformers import conversion_mapping
+
+    found = {}
+    for name, steps in conversion_mapping._build_checkpoint_conversion_mapping().items():
+        joining = (step for step in steps if "MergeModulelist" in repr(getattr(step, "operations", ())))
+        matrices = [each.split(".")[-2] for step in joining for each in step.source_patterns]
+        if name.islower() and matrices in (["gate_proj", "up_proj", "down_proj"], ["w1", "w3", "w2"]):
+            found[name] = matrices
+    return dict(sorted(found.items()))
+
+
+TABLES = {"experts.json": experts, "float32_modules.json": float32_modules, "rearranged.json": rearranged}
 
 if __name__ == "__main__":
     for file, table in TABLES.items():

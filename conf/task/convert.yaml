@@ -3,6 +3,7 @@
 defaults:
   - /prep_keys/convert
   - /variants: null
+  - /calibration: null
   - /shards: null
   - _self_
 

@@ -169,10 +169,8 @@ def _made(manifest: Manifest, figures: Figures, bases: Sequence[str]) -> Iterato
         yield f"Based on {', '.join(f'[{each}](https://huggingface.co/{each})' for each in bases)}."
     if count := stats["card"]["adapters"]:
         yield f"LoRA adapters merged: {count}."
-    if settings.get("calibration") and stats.get("quantised"):
-        yield "Calibrated on up to {calibration_samples} samples of {calibration_length} tokens.".format(
-            **settings
-        )
+    if counts := stats.get("calibration"):
+        yield f"Calibrated on {counts['samples']:,} samples of up to {settings['calibration_length']:,} tokens."
     yield from (f"{label.capitalize()}: {figures[label]}." for label in _MADE if label in figures)
 
 

@@ -278,7 +278,7 @@ def _place_steps(config: DictConfig) -> None:
     for name, keys in steps.items():
         if not keys.get("task"):
             raise SettingsError(f"The step {name} has no task.{nearest(name, set(steps) - {name})}")
-        for group in "dataset", "val_dataset":
+        for group in "dataset", "val_dataset", "calibration":
             if f"{group}{STEP_DOT}path" in keys and isinstance(keys.get(group), str):
                 del keys[group]  # another path inherits nothing from a preset
         steps[name] = {str(key).replace(".", STEP_DOT): value for key, value in keys.items()}

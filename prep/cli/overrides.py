@@ -38,6 +38,7 @@ SHORTHAND = {
     "steps": "file",
     "dataset": "dataset.path",
     "val_dataset": "val_dataset.path",
+    "calibration": "calibration.path",
     "tokenizer": "tokenizer.name",
     "recipe": "recipe.file",
     "variants": f"{LISTED}.variants",

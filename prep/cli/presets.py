@@ -29,7 +29,7 @@ _PLUGIN_GROUPS = {
 }
 """A plugin with one of these keys gets the group's presets."""
 _TASK_LINE = re.compile(r"""(?m)^(?: *- (?:override )?/?)?task: *['"]?(?!null\b)([\w.:-]+)""")
-_SHARED_PRESETS = {"val_dataset": "dataset"}
+_SHARED_PRESETS = {"val_dataset": "dataset", "calibration": "dataset"}
 """Groups that have no folder, and the group whose presets they take."""
 
 

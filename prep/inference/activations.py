@@ -134,7 +134,7 @@ def _stated_inputs(checkpoint: Checkpoint) -> dict[str, Any]:
     return inputs[0] if inputs else {}
 
 
-_INPUT_PLACES = {"linear": 0, "_linear_pointwise": 0, "matmul": 0, "__matmul__": 0, "addmm": 1}
+_INPUT_PLACES = {"linear": 0, "_linear_pointwise": 0, "matmul": 0, "bmm": 0, "__matmul__": 0, "addmm": 1}
 """The weight is the next argument."""
 
 

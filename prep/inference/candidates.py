@@ -27,6 +27,7 @@ from prep.ggml import model as gguf
 from prep.ggml.header import Skipped
 from prep.inference.stored import StoredModel
 from prep.quant.accounting import weights_of
+from prep.quant.experts import restacked
 from prep.stores.files import Input, is_http, without_query
 from prep.stores.store import open_store
 
@@ -129,7 +130,11 @@ def _of_model(model: Model, config: Config) -> Candidate:
     def roundings() -> Mapping[str, Any]:
         from prep.inference.activations import input_roundings
 
-        return input_roundings(checkpoint, weights_of(checkpoint))
+        found = input_roundings(checkpoint, weights := weights_of(checkpoint))
+        for name, stack in restacked(checkpoint.read_config(), weights).items():
+            if own := [found.pop(each.name) for each in stack.matrices if each.name in found]:
+                found[name] = own[0]
+        return found
 
     size = sum(blob.size for name, blob in checkpoint.files.items() if not is_index(name))
     inputs = [*checkpoint.inputs(), *_read_companions(files)]

@@ -110,12 +110,17 @@ def _causal_attention(
     return result.view(rows, heads, tokens, -1)
 
 
+def cpu_has(dtype: torch.dtype) -> bool:
+    """Tell whether this CPU has instructions for a 16-bit type."""
+    # An older torch cannot report the CPU's instructions; float32 is correct on any CPU.
+    has: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return any(map(has.get, _INSTRUCTIONS[dtype]))
+
+
 def fast_matmul(dtype: torch.dtype, devices: Sequence[str]) -> contextlib.AbstractContextManager[Any]:
     """Return a context in which a CPU multiplies matrices of this type in its fastest way."""
     if list(devices) == ["cpu"] and dtype == torch.float32 and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
         return OneDnnMatmul()
-    # An older torch cannot report the CPU's instructions; float32 is correct on any CPU.
-    has: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    if list(devices) != ["cpu"] or dtype == torch.float32 or any(map(has.get, _INSTRUCTIONS[dtype])):
+    if list(devices) != ["cpu"] or dtype == torch.float32 or cpu_has(dtype):
         return contextlib.nullcontext()
     return Float32Matmul(dtype)

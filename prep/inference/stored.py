@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from prep.checkpoints.architectures import Config, Shapes
 from prep.core.arrays import Array
+from prep.quant.experts import Restacked, restacked
 from prep.quant.weights import Weight
 
 _VALUES_AT_ONCE = 1 << 18
@@ -22,9 +23,22 @@ class StoredModel:
     @classmethod
     def of(cls, shown: str, config: Config, weights: Sequence[Weight]) -> "StoredModel":
         """Take the weights that `convert` would write."""
-        named: Mapping[str, Weight] = {weight.name: weight for weight in weights}
-        shapes = {name: weight.shape for name, weight in named.items()}
-        return cls(shown, config, shapes, lambda name: values_of(named[name]))
+        stacks = restacked(config, weights)
+        joined = {weight for stack in stacks.values() for weight in stack.matrices}
+        named: Mapping[str, Weight] = {weight.name: weight for weight in weights if weight not in joined}
+        shapes = {name: each.shape for name, each in named.items()}
+        shapes |= {name: each.shape for name, each in stacks.items()}
+        return cls(
+            shown, config, shapes, lambda n: _stacked(stacks[n]) if n in stacks else values_of(named[n])
+        )
+
+
+def _stacked(stack: Restacked) -> Array:
+    import numpy as np
+
+    values = np.concatenate([values_of(each) for each in stack.matrices])
+    experts = values.reshape(stack.shape[0], -1, values.shape[1])
+    return experts.swapaxes(1, 2).copy() if stack.transposed else experts
 
 
 def values_of(weight: Weight) -> Array:

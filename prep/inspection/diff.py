@@ -27,6 +27,7 @@ from prep.ggml.model import GgufModel
 from prep.ggml.placement import GgufWeights, Placement
 from prep.quant.accounting import weights_of
 from prep.quant.decoding import Rows
+from prep.quant.experts import split_experts, with_matrices
 from prep.quant.weights import Weight
 from prep.stores.files import files_kept_open
 
@@ -254,7 +255,9 @@ def tensors_of(models: Sequence[Model | GgufModel]) -> tuple[list[Tensors], list
         except InputError as error:
             failures.append(error)
     if not failures:
-        return _in_one_layout(models, found)
+        return _in_one_layout(
+            models, [_split_like(*each) for each in zip(models, found, found[::-1], strict=True)]
+        )
     if found or not all(isinstance(model, Model) for model in models):
         raise failures[0]
     stored = [
@@ -272,6 +275,19 @@ def _decoded(model: Model | GgufModel) -> Tensors:
     for name, why in model.refused.items():
         raise InputError(f"{printable(name)} in {model.inputs[0].path} {why}.")
     return {tensor.name: _of_gguf(tensor, model.shape(tensor)) for tensor in model.tensors}
+
+
+def _split_like(model: Model | GgufModel, own: Tensors, other: Tensors) -> Tensors:
+    """Split a model's stacks of experts if the other side has their matrices, as a served variant does."""
+    if (
+        not isinstance(model, Model)
+        or model.is_pipeline
+        or all(len(own[each].shape) != 3 for each in own.keys() - other)
+    ):
+        return own
+    weights = with_matrices(split_experts(model.only.read_config(), weights_of(model.only)))
+    is_split = any(weight.stack and weight.key in other for weight in weights)
+    return {weight.key: _of_weight(weight) for weight in weights} if is_split else own
 
 
 def _in_one_layout(

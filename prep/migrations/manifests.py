@@ -17,6 +17,7 @@ _ENGLISH_RULES = (
     "min_stop_words",
     "min_sentences",
 )
+_SERVED = ("fp8_dynamic", "fp8_block", "w8a8", "w4a16", "nvfp4a16", "mxfp4a16")
 
 
 def migrate(body: dict[str, Any]) -> dict[str, Any]:
@@ -39,6 +40,15 @@ def migrate(body: dict[str, Any]) -> dict[str, Any]:
                 identity[f"tokenizer.{name}"] = keys[name] = keys[name] or value
     if body["task"] == "convert" and "w4a16" not in body["settings"]["variants"]:
         body["settings"].pop("group_size", None)  # which was 128 also where it had no effect
+    if body["task"] == "convert" and "scale_search" not in body["settings"]:
+        variant, stats = body["stats"].get("variant", ""), body["stats"]
+        # Scales came from the peaks, and a served variant left stacked experts.
+        earlier = {
+            "scale_search": variant.endswith("4a16"),
+            "split_experts": "fused_experts" in stats and variant in _SERVED,
+        }
+        for name in filter(earlier.get, earlier):
+            body["settings"][name] = body["identity"][name] = False
     if body["task"] == "clean" and "assume_english" not in body["settings"] and _assumed_english(body):
         body["settings"]["assume_english"] = body["identity"]["assume_english"] = True
     return body

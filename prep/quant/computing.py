@@ -105,10 +105,16 @@ class Computer:
     def _convert(self, span: _Span, copies: bool) -> Converted:
         rows, weight = span.rows, span.rows.weight
         start, stop = (row * rows.row_bits // 8 for row in (span.start, span.stop))
-        changing = [n for n in span.variants if start < stop and not self._plans[n].copies(weight)]
-        raw = weight.tensor.read(start, stop - start) if copies or changing else b""
-        made: dict[int, Any] = dict.fromkeys(span.variants, raw if copies else None)
+        held = [n for n in span.variants if weight not in self._plans[n].absent]
+        changing = [n for n in held if start < stop and not self._plans[n].copies(weight)]
+        raw = weight.tensor.read(start, stop - start) if (copies and held) or changing else b""
+        made: dict[int, Any] = dict.fromkeys(span.variants, b"") | dict.fromkeys(
+            held, raw if copies else None
+        )
         for variant in changing:
+            if (calibrated := self._plans[variant].calibrated) and weight.name in calibrated:
+                made[variant] = calibrated.rows(weight.name, span.start, span.stop)
+                continue
             # The peak comes first, since finding it uses this thread's buffer too.
             peak = span.peaks[variant].value() if variant in span.peaks else 0.0
             made[variant] = _encoded(weight, self._plans[variant], _values(rows, raw, span.start), peak)
@@ -199,6 +205,10 @@ class _Peak:
             self._value = float(np.max(list(self._found.values())))  # unlike `max`, it keeps NaN
             self._spans = []  # whose rows hold an adapter's factors
         return self._value
+
+
+def largest_magnitude(weights: Iterable[Weight]) -> float:
+    return _Peak(map(Rows, weights)).value()
 
 
 def _peak_of(rows: Rows, start: int, stop: int) -> float:

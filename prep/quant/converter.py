@@ -272,7 +272,7 @@ class Converter:
             if shards := {f.name: f.specs for f in files if f.name.startswith(f"{each.stem}-")}:
                 index = index_of(shards, each.source.index_metadata)
                 entries.append(write_small(stage, index_name(each.stem), index))
-        return Outcome(entries, _stats(plan, self._weights, files, self._errors[variant].layers))
+        return Outcome(entries, _stats(plan, plan.held(self._weights), files, self._errors[variant].layers))
 
 
 class _Writer:

@@ -188,7 +188,7 @@ def outside_language_model(layers: Sequence[str]) -> set[str]:
 
 
 def is_fused_experts(weight: Weight) -> bool:
-    """Recognise the stacked matrices of a mixture of experts, which no quantised variant can hold."""
+    """Recognise the stacked matrices of a mixture of experts, which no quantised variant can hold as they are."""
     pattern = {2: _EXPERTS_IN_ROWS, 3: _EXPERTS}.get(len(weight.shape))
     return bool(weight.floating and pattern and pattern.search(weight.name))
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from prep.checkpoints.architectures import DECODERS, IN_BLOCK, Config, last_word, listed_for
 from prep.core.errors import SettingsError
 from prep.core.untrusted import printable, some
+from prep.quant.experts import has_linear_experts, only_vllm_splits
 from prep.quant.layers import (
     INCLUDED,
     LayerChoice,
@@ -98,10 +99,13 @@ def transformers_reading(
     """
     layout = variant.layout
     assert isinstance(layout, CompressedLayout)
-    if str(config.get("model_type")).startswith("llama4") and any(map(is_fused_experts, weights)):
+    is_linear = has_linear_experts(config) or config.get("model_type") == "llama4"
+    if is_linear and any(map(is_fused_experts, weights)):
         return Reading("the stacked experts")  # in a quantised model it looks for them one by one
     quantised = [f"{layer}.weight" for layer, choice in choices.items() if choice.quantise]
-    experts = [choices[group[0]].quantise for group in expert_groups(choices)]
+    experts = [] if is_linear else [choices[group[0]].quantise for group in expert_groups(choices)]
+    if experts and only_vllm_splits(config):
+        return Reading("the experts")
     others = {weight.name for weight in weights}.difference(quantised)
     has_floats = not all(experts) or bool(rearranged(config, others, ending=".weight"))
     scheme = layout.scheme
@@ -149,7 +153,8 @@ def check_global_scales(variant: Variant, config: Config, choices: Choices) -> N
     cut = dict.fromkeys(
         name.split(".")[-2] for name in rearranged(config, (f"{each}.weight" for each in chosen))
     )
-    if names := [".experts."] * bool(expert_groups(chosen)) + list(cut):
+    stacks = expert_groups(chosen) and not (has_linear_experts(config) or only_vllm_splits(config))
+    if names := [".experts."] * bool(stacks) + list(cut):
         raise SettingsError(
             f"transformers loads {some(cut) or 'a mixture of experts'} in {variant.name} without an error, and then "
             "computes nonsense.\nChoose w4a16, mxfp4a16 or fp8_dynamic. "

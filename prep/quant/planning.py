@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from prep.checkpoints.cards import card_of
 from prep.checkpoints.checkpoint import Checkpoint, locate
@@ -55,7 +55,8 @@ from prep.engine.job import Job, Target
 from prep.engine.manifest import Manifest
 from prep.ggml.mixes import MIXES
 from prep.quant.accounting import weights_of
-from prep.quant.layers import Cast, LayerChoice, Rule, float_type, plan_cast
+from prep.quant.experts import with_matrices, with_stacks
+from prep.quant.layers import Cast, LayerChoice, Rule, float_type, is_fused_experts, plan_cast
 from prep.quant.loaders import check_global_scales
 from prep.quant.variant_plan import Destination, VariantPlan
 from prep.quant.variants import DEFAULT_VARIANTS, GROUP_SIZE, VARIANTS
@@ -104,6 +105,14 @@ class ConvertSettings:
     )
     group_size: int | None = key(
         None, _group_size, "For w4a16: how many values of a row share a scale. By default one that fits."
+    )
+    scale_search: bool | None = key(
+        None, flag, "For w4a16, nvfp4a16 and mxfp4a16: search for each group's scale. By default true."
+    )
+    split_experts: bool | None = key(
+        None,
+        flag,
+        "For vLLM's variants: quantise experts that are one 3-D tensor, one by one. By default true.",
     )
     include: tuple[str, ...] = key((), list_of(parse_pattern), "Also quantise the layers that match.")
     exclude: tuple[str, ...] = key(
@@ -154,10 +163,11 @@ class ConvertSettings:
         served = (VARIANTS[each].is_served for each in self.safetensors_variants)
         return variant in VARIANTS and (self.save_as == "model" or any(served))
 
-    def of(self, variant: str) -> "ConvertSettings":
+    def of(self, variant: str) -> Self:
         """Return one artifact's settings. Of the keys that choose layers, only `exclude` concerns a cast."""
         if variant in MIXES:
-            unused: dict[str, Any] = {"group_size": None, "include": (), "like": None, "max_error": None}
+            unused: dict[str, Any] = {"include": (), "like": None, "max_error": None}
+            unused |= dict.fromkeys(("group_size", "scale_search", "split_experts"))
             return replace(self, variants=(variant,), save_as="files", **unused)
         kind = VARIANTS[variant]
         own = replace(
@@ -166,6 +176,8 @@ class ConvertSettings:
             name=None if self.as_model(variant) else self.name,
             save_as="model" if self.as_model(variant) else self.save_as,
             group_size=self.group_size if kind.takes_group_size else None,
+            scale_search=self.scale_search is not False if kind.has_groups else None,
+            split_experts=self.split_experts if kind.is_served else None,
         )
         return replace(own, include=(), like=None, max_error=None) if kind.is_plain else own
 
@@ -173,10 +185,12 @@ class ConvertSettings:
         """With the input out of reach, the manifest has the group size, and says if `exclude` changed a cast."""
         if self.gguf_variants:
             return self
+        split = made.settings.get("split_experts")
+        own = replace(self, split_experts=split) if None in (split, self.split_experts) else self
         chooses = self.group_size is None and VARIANTS[self.variants[0]].takes_group_size
         if chooses and ("group_size" in made.stats or "misfits" not in made.stats):
-            return replace(self, group_size=made.stats.get("group_size", GROUP_SIZE))
-        return replace(self, exclude=()) if not self.quantises and "exclude" not in made.identity else self
+            return replace(own, group_size=made.stats.get("group_size", GROUP_SIZE))
+        return replace(own, exclude=()) if not self.quantises and "exclude" not in made.identity else own
 
 
 @dataclass(frozen=True)
@@ -286,7 +300,8 @@ def choose_layers(
     rules = dict.fromkeys(families, Rule(settings.include, settings.exclude, layers))
     if True in families:
         rules[True] = replace(rules[True], served=model.checkpoints[0].read_config())
-    return {served: rule.choose(weights) for served, rule in rules.items()}, inputs
+    held = {True: with_matrices, False: with_stacks}
+    return {served: rule.choose(held[served](weights)) for served, rule in rules.items()}, inputs
 
 
 def _destinations(variant: str, settings: ConvertSettings, model: Model) -> list[Destination]:
@@ -319,7 +334,13 @@ def plan_variant(
 ) -> PlannedArtifact:
     kind, own, cast, config = VARIANTS[name], settings.of(name), Cast(), None
     plain, destinations, stats = kind.is_plain, _destinations(name, settings, model), dict[str, Any]()
+    matrices = {weight.layer for weight in weights if weight.stack and weight.layer in choices}
+    splits = kind.is_served and any(choices[layer].quantise for layer in matrices)
+    choices = choices if splits else {layer: each for layer, each in choices.items() if layer not in matrices}
+    every, weights = weights, (with_matrices if splits else with_stacks)(weights)
+    kind = kind.searching() if own.scale_search else kind
     if kind.is_served:
+        own = replace(own, split_experts=splits if splits or any(map(is_fused_experts, weights)) else None)
         config = _served_config(name, model)
         kind = kind.served_in(float_type(config, weights))
         cast, config = (
@@ -334,6 +355,7 @@ def plan_variant(
         cast = plan_cast(model, weights, settings.exclude, settings.quantises, kind.dtype)
         stats |= {"rounded": cast.rounded} if cast.rounded else {}
     variant = VariantPlan(kind, destinations, choices, settings.shard_size, cast.uncast, config)
+    variant = replace(variant, absent=set(every).difference(weights))
     if kind.takes_group_size and not settings.group_size:
         stats["group_size"] = variant.fitting_group_size(weights)
         own = replace(own, group_size=stats["group_size"])

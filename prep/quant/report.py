@@ -39,6 +39,12 @@ def figures(manifest: Manifest) -> Figures:
     found |= {
         name.replace("_", " "): str(stats[name]) for name in ("group_size", "float_type") if name in stats
     }
+    if counts := stats.get("calibration"):
+        found["calibrated"] = (
+            "{calibrated:,} of {layers:,} layers, on {tokens:,} tokens in {samples:,} samples".format(
+                **counts
+            )
+        )
     if stats.get("uncast"):
         found["not cast"] = some(stats["uncast"], 3)
     if stats.get("variant") in VARIANTS:
@@ -71,7 +77,12 @@ def warnings(manifest: Manifest) -> Iterator[str]:
     if misread := stats.get("unread_by_transformers"):
         yield (
             f"transformers would misread {misread} in {stats['variant']}, so the config makes it refuse this folder. "
-            "Serve it with vLLM. For transformers, choose another variant."
+            "Serve it with vLLM. For transformers, choose another variant"
+            + (
+                ", or leave the experts with split_experts=false."
+                if manifest.settings.get("split_experts")
+                else "."
+            )
         )
     if any(entry.path == index_name("adapter_model") for entry in manifest.files):
         yield "PEFT does not load a sharded adapter. Join the shards with task=merge before loading it."
@@ -85,6 +96,11 @@ def warnings(manifest: Manifest) -> Iterator[str]:
         advice = " A smaller group_size may fit them." if VARIANTS[stats["variant"]].takes_group_size else ""
         listed = some([f"{layer} ({reason})" for layer, reason in misfits], 3)
         yield f"{stats['variant']} leaves {len(misfits):,} layers unquantised: {listed}.{advice}"
+    if (counts := stats.get("calibration")) and 2 * counts["calibrated"] < counts["layers"]:
+        yield (
+            f"{stats['variant']} has {counts['layers'] - counts['calibrated']:,} of {counts['layers']:,} layers only "
+            "rounded, since calibration did no better on the text that it held out. More samples may help."
+        )
     if rounded := stats.get("rounded"):
         yield (
             f"The source keeps {some(rounded, 3)} in float32 beside narrower weights, "

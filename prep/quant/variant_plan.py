@@ -5,7 +5,7 @@ import json
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prep.checkpoints.checkpoint import Checkpoint
 from prep.checkpoints.header import LAYERS, Spec
@@ -17,6 +17,9 @@ from prep.quant.layers import LayerChoice, expert_groups, fused_groups
 from prep.quant.loaders import quantization_config, unignorable
 from prep.quant.variants import GROUP_SIZES, VARIANTS, Variant, WeightLayout
 from prep.quant.weights import Weight
+
+if TYPE_CHECKING:
+    from prep.quant.calibrated import CalibratedWeights
 
 _STALE_METADATA = {
     LAYERS,
@@ -52,6 +55,12 @@ class VariantPlan:
     """For a served variant: the model's config, to which the format is added."""
     fused: Mapping[str, Sequence[Weight]] = field(default_factory=dict)
     """For a served variant: the weights that become one matrix, under the layer of each."""
+    absent: Collection[Weight] = ()
+    """Stacks of experts that it holds as matrices, or the matrices if it holds the stacks."""
+    calibrated: "CalibratedWeights | None" = None
+
+    def held(self, weights: Sequence[Weight]) -> list[Weight]:
+        return [weight for weight in weights if weight not in self.absent]
 
     @property
     def model_type(self) -> str:
@@ -147,6 +156,8 @@ class VariantPlan:
 
     def specs(self, weight: Weight) -> list[Spec]:
         """List the tensors that a weight becomes, in the order in which they are made."""
+        if weight in self.absent:
+            return []
         if layout := self.layout_of(weight):
             return layout.specs(weight)
         return [
@@ -166,7 +177,7 @@ class VariantPlan:
         """Return a served variant's config.json by its path. It lists the layers that are left."""
         if self.config is None:
             return {}
-        described = quantization_config(self.variant, self.config, self.choices, weights)
+        described = quantization_config(self.variant, self.config, self.choices, self.held(weights))
         config = {**self.config, "quantization_config": described}
         return {f"{self.variant.name}/config.json": json.dumps(config, indent=2).encode() + b"\n"}
 
@@ -183,12 +194,19 @@ class VariantPlan:
             return [
                 (TensorFile(stem + SUFFIX, [spec for w in own for spec in self.specs(w)], metadata), len(own))
             ]
-        groups = {weight.name: self.specs(weight) for weight in own}
-        shards, firsts = pack(groups, self.shard_size), {group[0].name for group in groups.values()}
+        groups = {weight.name: self.specs(weight) for weight in self.held(own)}
+        shards = pack(groups, self.shard_size)
+        numbers = {groups[w.name][0].name: n for n, w in enumerate(own) if w.name in groups}
+        # An absent weight counts for the shard before it.
+        starts = [
+            0,
+            *(min(numbers.get(spec.name, len(own)) for spec in each) for each in shards[1:]),
+            len(own),
+        ]
         names = (
             [stem + SUFFIX] if len(shards) == 1 and destination.standard else shard_names(stem, len(shards))
         )
         return [
-            (TensorFile(name, specs, metadata), sum(spec.name in firsts for spec in specs))
-            for name, specs in zip(names, shards, strict=True)
+            (TensorFile(name, specs, metadata), stop - start)
+            for name, specs, start, stop in zip(names, shards, starts, starts[1:], strict=False)
         ]

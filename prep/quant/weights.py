@@ -95,6 +95,7 @@ class Weight:
         "name",
         "shape",
         "size",
+        "stack",
         "tensor",
         "updates",
     )
@@ -107,6 +108,8 @@ class Weight:
         self.layer = self.key.removesuffix(".weight")
         self.shape = encoding.shape if encoding and encoding.shape else tensor.shape
         self.updates: tuple[Update, ...] = ()
+        self.stack: Weight | None = None
+        """For an expert's matrix: the 3-D weight that it was split from."""
         self.dtype = tensor.dtype
         """Its type in the model, which it keeps when an adapter replaces its tensor."""
         self.size = math.prod(self.shape)
@@ -115,9 +118,8 @@ class Weight:
     @property
     def names(self) -> tuple[str, ...]:
         """What a user's pattern is matched against."""
-        return (self.key, self.layer, self.name, self.name.removesuffix(".weight"))[
-            : 4 if self.component else 2
-        ]
+        own = self.key, self.layer, self.name, self.name.removesuffix(".weight")
+        return own[: 4 if self.component else 2] + (self.stack.names if self.stack else ())
 
 
 @dataclass(frozen=True)

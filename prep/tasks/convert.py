@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from prep.checkpoints.inputs import (
@@ -22,14 +23,15 @@ from prep.engine.job import Job
 from prep.engine.manifest import Manifest, manifests_in
 from prep.engine.phases import Outcome, Plan
 from prep.engine.stage import Stage
+from prep.inference.calibration import Calibration, CalibrationSettings
 from prep.inspection.format import Inspection, Keys
 from prep.migrations.checkpoints import CONVERT_CORRECTIONS
 from prep.quant import report
 from prep.quant.accounting import weights_of
+from prep.quant.experts import split_experts
 from prep.quant.gguf.planning import GgufPlan, GgufSource, plan_gguf
 from prep.quant.layers import check_patterns
 from prep.quant.planning import (
-    ConvertSettings,
     artifact_name,
     as_trained,
     choose_layers,
@@ -52,7 +54,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def plan(settings: ConvertSettings, job: Job) -> Plan:
+def plan(settings: CalibrationSettings, job: Job) -> Plan:
     beside = bool(settings.gguf_variants) or any(map(settings.as_model, settings.variants))
     options = {"base_model": settings.base_model, "one_variant": True, "beside": beside}
     [model] = open_inputs([settings.input], job, settings.state, settings.strip, **options)
@@ -74,13 +76,15 @@ def _changed_meanwhile(stages: Sequence[Stage]) -> list[Outcome]:
     raise ConflictError(f"{stages[0].job.location} changed while this job checked it. Run the job again.")
 
 
-def _plan(settings: ConvertSettings, source: Model, job: Job, thorough: bool) -> Plan:
+def _plan(settings: CalibrationSettings, source: Model, job: Job, thorough: bool) -> Plan:
     model = as_trained(settings, source, job, thorough)
     wanted = [each for each in settings.safetensors_variants if not is_the_input(each, settings, model, job)]
     reads = bool(wanted or settings.gguf_variants)
     weights = [weight for each in model.checkpoints if reads for weight in weights_of(each)]
     merged = with_adapters(settings, model, weights, job)
     model, weights = merged.model, merged.weights
+    if settings.split_experts is not False and any(VARIANTS[each].is_served for each in wanted):
+        weights = split_experts(model.checkpoints[0].read_config(), weights)
     check_patterns("exclude", settings.exclude if reads else (), weights)
     ggufs = _plan_ggufs(settings, merged, thorough)
     families = {VARIANTS[each].is_served for each in wanted if not VARIANTS[each].is_plain}
@@ -93,21 +97,28 @@ def _plan(settings: ConvertSettings, source: Model, job: Job, thorough: bool) ->
         refuse_new_config_in_place(source, model, job)
         artifacts += shared_companions(settings, source, model, job)
     artifacts = [naming_adapters(each, merged) for each in artifacts]
-    named = {each.target.name: each for each in artifacts}
+    named, calibration = {each.target.name: each for each in artifacts}, Calibration(settings, merged, job)
+    targets = [calibration.add(each.target, each.variant, weights) for each in artifacts]
+    targets += [
+        calibration.add(with_adapter_inputs(each.target(settings), merged), each, weights)
+        for each in ggufs.values()
+    ]
 
     @functools.cache
     def converter(*stages: Stage) -> "Converter":
         from prep.quant.converter import Converter  # it needs numpy
 
         variants = [
-            each.variant for stage in stages if (each := named.get(stage.target.name)) and each.variant
+            replace(each.variant, calibrated=calibration.weights(stage.target.name, stages))
+            for stage in stages
+            if (each := named.get(stage.target.name)) and each.variant
         ]
         return Converter(weights, stages, variants, settings.max_error)
 
     def gguf_converter(stages: Sequence[Stage]) -> "GgufConverter":
         from prep.quant.gguf.converter import GgufConverter
 
-        return GgufConverter(ggufs, stages)
+        return GgufConverter(ggufs, stages, {name: calibration.weights(name, stages) for name in ggufs})
 
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
         converted, outcomes = converter(*stages).finish(), []
@@ -118,24 +129,32 @@ def _plan(settings: ConvertSettings, source: Model, job: Job, thorough: bool) ->
             outcomes.append(Outcome([*small, *made.files], made.stats | artifact.stats))
         for made in (gguf_converter(stages).outcome(stage) for stage in stages[len(own) :]):
             outcomes.append(Outcome(made.files, made.stats | merged.stats))
-        return outcomes
+        return [
+            Outcome(made.files, made.stats | calibration.stats(stage.target.name, stages))
+            for stage, made in zip(stages, outcomes, strict=True)
+        ]
 
     measuring = [] if settings.max_error is None else [lambda stages: converter(*stages).measuring()]
     writing_ggufs = [lambda stages: gguf_converter(stages).writing()] if ggufs else []
     return Plan(
-        [each.target for each in artifacts]
-        + [with_adapter_inputs(each.target(settings), merged) for each in ggufs.values()],
+        targets,
         finish,
         describe=lambda: [
             *(line for each in ggufs.values() for line in each.describe()),
             *_describe([each.variant for each in artifacts if each.variant], settings.max_error),
+            *calibration.describe(),
         ],
-        libraries=("numpy", "ml_dtypes"),
-        phases=[*measuring, lambda stages: converter(*stages).writing(), *writing_ggufs],
+        libraries=("numpy", "ml_dtypes", *calibration.libraries),
+        phases=[
+            *(calibration.phases() if thorough else ()),
+            *measuring,
+            lambda stages: converter(*stages).writing(),
+            *writing_ggufs,
+        ],
     )
 
 
-def _plan_ggufs(settings: ConvertSettings, merged: Merged, thorough: bool) -> dict[str, GgufPlan]:
+def _plan_ggufs(settings: CalibrationSettings, merged: Merged, thorough: bool) -> dict[str, GgufPlan]:
     if not settings.gguf_variants:
         return {}
     source = GgufSource(merged.model, merged.weights)
@@ -145,7 +164,7 @@ def _plan_ggufs(settings: ConvertSettings, merged: Merged, thorough: bool) -> di
     return {name: plan_gguf(variant, name, source, settings) for name, variant in names.items()}
 
 
-def _check_keys(settings: ConvertSettings, model: Model) -> None:
+def _check_keys(settings: CalibrationSettings, model: Model) -> None:
     for name in (
         name for name in ("include", "like", "max_error") if getattr(settings, name) not in (None, ())
     ):
@@ -153,6 +172,7 @@ def _check_keys(settings: ConvertSettings, model: Model) -> None:
             log.warning("%s has no effect on GGUF variants, which have llama.cpp's mix of types.", name)
         elif not settings.quantises:
             log.warning("%s has no effect, since no variant quantises.", name)
+    settings.check_calibration()
     size = settings.group_size or GROUP_SIZE
     if size != GROUP_SIZE and not any(
         VARIANTS[each].takes_group_size for each in settings.safetensors_variants
@@ -192,7 +212,7 @@ TASK = Task(
     name="convert",
     about="Merge adapters into a checkpoint, and cast or quantise it for vLLM, transformers, llama.cpp or ComfyUI.",
     example="input=model.safetensors variants=bf16,int8_convrot out=variants",
-    settings=ConvertSettings,
+    settings=CalibrationSettings,
     label=lambda settings: settings.name or label_of(settings.input),
     plan=plan,
     figures=report.figures,

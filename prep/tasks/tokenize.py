@@ -20,7 +20,7 @@ from prep.engine.stage import Stage
 from prep.migrations.datasets import CORRECTIONS
 from prep.migrations.tokens import VAL_IN_TRAIN, with_special_tokens
 from prep.tasks.task import Task
-from prep.text.dataset import Dataset, DatasetFiles, is_hub_dataset
+from prep.text.dataset import Dataset, DatasetFiles, is_hub_dataset, naming_keys
 from prep.text.hub_datasets import NoSuchSplit
 from prep.text.report import refuse_skipped_rows
 from prep.text.source import SourceFile
@@ -28,7 +28,7 @@ from prep.tokenizers.lookup import TokenizerSettings
 from prep.tokens import report
 from prep.tokens.layout import TokenFiles
 from prep.tokens.stats import TokenizerRecord
-from prep.tokens.warnings import check_train, naming_val_dataset, tokenize_warnings
+from prep.tokens.warnings import check_train, tokenize_warnings
 
 if TYPE_CHECKING:
     from prep.text.corpus import Corpus
@@ -59,7 +59,7 @@ class ValDataset(Dataset):
                 own, path=train.path, name=own.name or train.name, revision=own.revision or train.revision
             )
         pins = pins if own.revision == train.revision else {}
-        with naming_val_dataset():
+        with naming_keys("val_dataset"):
             if own.split or not any(map(is_hub_dataset, own.path)):
                 return own.resolve(job, pins)
             try:
@@ -211,7 +211,7 @@ def _val_corpus(settings: TokenizeSettings, source: DatasetFiles) -> "Corpus":
     options = replace(own, document=own.document or train.document).options()
     if train.column and not own.column:
         probe = Corpus(source.files, replace(options, column=train.column, where=None))
-        with naming_val_dataset(), contextlib.closing(probe.read(1, demand=0)) as batches:
+        with naming_keys("val_dataset"), contextlib.closing(probe.read(1, demand=0)) as batches:
             first = next(batches, None)
         if isinstance(first, Batch) and first.texts.null_count < len(first.texts):
             options = replace(options, column=train.column)

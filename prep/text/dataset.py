@@ -8,12 +8,13 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, get_args
 
-from prep.core.errors import InputError, InputUnavailable, SettingsError
+from prep.core.errors import InputError, InputUnavailable, PrepError, SettingsError
 from prep.core.secrets import redact
 from prep.core.settings import (
     is_hub_id,
@@ -54,9 +55,30 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_DATASET_KEY = re.compile(
+    r"(?<![\w/.-])dataset\.(?=(path|exclude|name|split|revision|where|column|ignore|document)\b)"
+)
 _LOOKUPS = 64
 _LISTED = 3
 _LEFT_OUT: Final = "excluded", "skipped", "linked"
+
+
+@contextmanager
+def naming_keys(group: str) -> Iterator[None]:
+    """Make errors and warnings that speak of `dataset` keys name those of another group, such as `val_dataset`."""
+
+    def rename(record: logging.LogRecord) -> bool:
+        record.msg, record.args = _DATASET_KEY.sub(f"{group}.", record.getMessage()), ()
+        return True
+
+    log.addFilter(rename)
+    try:
+        yield
+    except PrepError as error:
+        error.args = (_DATASET_KEY.sub(f"{group}.", str(error)),)
+        raise
+    finally:
+        log.removeFilter(rename)
 
 
 class _Found(NamedTuple):

@@ -18,6 +18,7 @@ from prep.engine.phases import Feed, Fold, Outcome, Position
 from prep.engine.stage import Stage
 from prep.text.batch import LongText
 from prep.text.corpus import Corpus, Rows, read_units
+from prep.text.dataset import naming_keys
 from prep.text.readers.detect import SourceChoice
 from prep.text.report import RowCounts, SourceStats
 from prep.tokenizers.documents import Documents
@@ -28,7 +29,7 @@ from prep.tokens.held_out import SeenTexts
 from prep.tokens.offset_index import IndexEntry
 from prep.tokens.output import TokenOutput
 from prep.tokens.stats import RowStats, TokenizeStats, TokenStats
-from prep.tokens.warnings import check_train, naming_val_dataset
+from prep.tokens.warnings import check_train
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ class Tokenization:
                 show_count(self._cut.train.tokens),
             )
         if spec.val_corpus and self._val_position is not None:
-            with naming_val_dataset():
+            with naming_keys("val_dataset"):
                 self._write_val_dataset(spec.val_corpus, Position(*self._val_position))
 
     def run(self, source: SourceRecord, val_source: SourceRecord | None) -> Outcome:

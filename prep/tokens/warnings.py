@@ -2,11 +2,9 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 
-from prep.core.errors import InputError, PrepError
+from prep.core.errors import InputError
 from prep.core.untrusted import some
 from prep.engine.manifest import Manifest
 from prep.text.report import source_warnings
@@ -16,27 +14,6 @@ from prep.tokens.stats import MixInputStats, TokenizerRecord, mix_stats, token_s
 NEARLY_EMPTY = 1024
 """Fewer tokens than one sequence of even a small model."""
 _MANY_UNKNOWN = 0.01
-_DATASET_KEY = re.compile(
-    r"(?<![\w/.-])dataset\.(?=(path|exclude|name|split|revision|where|column|ignore|document)\b)"
-)
-
-
-@contextmanager
-def naming_val_dataset() -> Iterator[None]:
-    """Make errors and warnings that speak of `dataset` keys name those of `val_dataset`."""
-
-    def rename(record: logging.LogRecord) -> bool:
-        record.msg, record.args = _DATASET_KEY.sub("val_dataset.", record.getMessage()), ()
-        return True
-
-    (logger := logging.getLogger("prep.text.dataset")).addFilter(rename)
-    try:
-        yield
-    except PrepError as error:
-        error.args = (_DATASET_KEY.sub("val_dataset.", str(error)),)
-        raise
-    finally:
-        logger.removeFilter(rename)
 
 
 def tokenize_warnings(manifest: Manifest) -> Iterator[str]:

@@ -390,7 +390,9 @@ def test_codes_scales_and_config_against_llmcompressor_and_the_error_in_transfor
     model.save_pretrained("model")
     source = model.state_dict()
     for name, manifest in zip(
-        sorted(SERVED), run("convert", input="model", variants=SERVED, out="ours"), strict=True
+        sorted(SERVED),
+        run("convert", input="model", variants=SERVED, out="ours", scale_search=False),
+        strict=True,
     ):
         ignore = ["lm_head", "model.embed_tokens"]
         model_free_ptq("model", f"theirs/{name}", scheme=name.upper(), ignore=ignore, device="cpu")
@@ -452,7 +454,11 @@ MODELS = {
         EXPERTS | {"exclude": "layers.1."},
         ["w4a16", "mxfp4a16", *NOT_IN_EXPERTS],
     ),
-    "llama4": (lambda: mixture("llama4_text", intermediate_size_mlp=128, head_dim=64), {}, SERVED),
+    "llama4, its experts left": (
+        lambda: mixture("llama4_text", intermediate_size_mlp=128, head_dim=64),
+        {"split_experts": False},
+        SERVED,
+    ),
     "cut on loading": (lambda: tiny("hrm_text"), {"include": "proj"}, ["w4a16", *NOT_IN_EXPERTS]),
     "cut, a block left": (lambda: tiny("hrm_text"), {"include": "proj", "exclude": "layers.1."}, SERVED),
 }

@@ -29,7 +29,11 @@ SIZES = {
 }
 RANDOM = {
     "qwen2 with a layer left": ("qwen2", {}, {"variants": "w8a8", "exclude": "layers.1.self_attn"}),
-    "granite with stacked experts": ("granitemoe", {"num_local_experts": 4}, {"variants": "w8a8"}),
+    "granite with stacked experts": (
+        "granitemoe",
+        {"num_local_experts": 4},
+        {"variants": "w8a8", "split_experts": False},
+    ),
     "mixtral with its experts left": ("mixtral", {}, {"variants": "w8a8", "exclude": ".experts."}),
     "phi3 in groups of 32": ("phi3", {"intermediate_size": 416, "pad_token_id": 0}, {"variants": "w4a16"}),
 }

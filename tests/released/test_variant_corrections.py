@@ -36,6 +36,7 @@ REUSED = {
     "groups": "task=convert input=in/narrow variants=w4a16 group_size=64",
 }
 NARROW = "task=convert input=in/narrow variants=w4a16"
+STACKS = "task=convert input=in/left_stacks variants=w8a8"
 
 
 def folder(name, more=None, dtype=torch.bfloat16, **config):
@@ -60,28 +61,40 @@ def make_inputs():
     folder("stacks", {f"{L}.mlp.experts.down_proj": stack})
     folder("experts", {f"{L}.mlp.experts.0.down_proj.weight": matrix}, model_type="qwen3_moe")
     folder("llama4", {f"{L}.feed_forward.experts.down_proj": stack}, model_type="llama4_text")
+    pair = {f"{L}.mlp.experts.down_proj": stack, f"{L}.mlp.experts.gate_up_proj": stack.repeat(1, 2, 1)}
+    folder("left_stacks", pair, model_type="gemma4_text")
     folder("falcon", model_type="falcon")
     folder("narrow", {f"{L}.mlp.up_proj.weight": matrix})
 
 
-written, project = project_of("second_release", make_inputs, REBUILT, REUSED, {"narrow": NARROW})
+written, project = project_of(
+    "second_release", make_inputs, REBUILT, REUSED, {"narrow": NARROW, "left": STACKS}
+)
+PLAIN = "scale_search=false"
 
 
 @pytest.mark.parametrize("name", REBUILT)
 def test_a_wrong_variant_is_reported_and_the_same_command_rebuilds_it(name):
-    check_rebuilt(name, *REBUILT[name])
+    line, reason = REBUILT[name]
+    check_rebuilt(name, f"{line} {PLAIN}" if "4a16" in line else line, reason)
 
 
 @pytest.mark.parametrize("name", REUSED)
 def test_a_right_variant_is_reused(name):
-    check_reused(name, REUSED[name])
+    check_reused(name, f"{REUSED[name]} {PLAIN}")
 
 
 def test_the_old_group_size_is_kept_and_named_and_one_that_fits_need_not_be_given():
-    with pytest.raises(PrepError, match="group_size=128"):
+    with pytest.raises(PrepError, match=f"reuse it: group_size=128 {PLAIN}"):
         run(f"{NARROW} out=out/narrow")
-    assert run(f"{NARROW} group_size=128 out=out/narrow").state == "reused"
-    assert run(f"{NARROW} out=out/groups").state == "reused"
+    assert run(f"{NARROW} group_size=128 {PLAIN} out=out/narrow").state == "reused"
+    assert run(f"{NARROW} {PLAIN} out=out/groups").state == "reused"
+
+
+def test_a_variant_with_stacked_experts_is_kept_and_the_message_names_the_key():
+    with pytest.raises(PrepError, match="reuse it: split_experts=false"):
+        run(f"{STACKS} out=out/left")
+    check_reused("left", f"{STACKS} split_experts=false")
 
 
 def test_without_its_source_a_cast_with_a_table_may_be_affected():

@@ -25,6 +25,7 @@ CASES = [
     *(f"sft trainer={name} pack=false" for name in ("axolotl", "olmo")),
     *(f"convert variants={name}" for name in ("fp16", "int8", "fp8")),
     *(f"convert:served variants={name}" for name in SERVED),
+    *(f"convert:served variants={name} scale_search=false" for name in ("w4a16", "mxfp4a16", "nvfp4a16")),
 ]
 
 

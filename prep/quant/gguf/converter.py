@@ -29,6 +29,7 @@ from prep.ggml.decode import decoder
 from prep.ggml.header import TYPE_IDS
 from prep.ggml.mixes import FLOAT_TYPES
 from prep.ggml.placement import Placement, row_spans
+from prep.quant.calibrated import CalibratedWeights
 from prep.quant.decoding import Rows
 from prep.quant.gguf.planning import GgufPlan
 from prep.quant.variant_plan import Unquantisable
@@ -39,11 +40,6 @@ _UNIT_VALUES = 1 << 25
 _FEWEST_UNITS = 64
 _MOST_THREADS = 16
 """More would only wait for the one that writes, each with its results in memory."""
-
-FinishedBlocks = Callable[[int, int], Array]
-"""Returns a range of a weight's rows, in the order of transformers, as rows of bytes of its ggml type."""
-BlockSource = Callable[[GgufPlan, str], FinishedBlocks | None]
-"""Looks up a variant's weight by its name in transformers, such as among the results of calibration."""
 
 Point = tuple[int, int]
 """The number of a tensor in the order of the source's `tensors`, and a row of it."""
@@ -81,10 +77,13 @@ class _EncodedSpan(NamedTuple):
 
 class GgufConverter:
     def __init__(
-        self, plans: Mapping[str, GgufPlan], stages: Sequence[Stage], finished: BlockSource = lambda *_: None
+        self,
+        plans: Mapping[str, GgufPlan],
+        stages: Sequence[Stage],
+        calibrated: Mapping[str, CalibratedWeights | None],
     ) -> None:
-        """`plans` are by the names of their artifacts. Stages of other artifacts are passed over."""
-        self._stages, self._finished = stages, finished
+        """`plans` and `calibrated` are by the names of their artifacts. Stages of other artifacts are passed over."""
+        self._stages, self._calibrated = stages, calibrated
         self._plans = {stage: plans[stage.target.name] for stage in stages if stage.target.name in plans}
         self._source = next(iter(plans.values())).source
         keep_freed_blocks()
@@ -157,10 +156,10 @@ class GgufConverter:
         reader = _SpanReader(span, rows)
         for plan in self._plans.values():
             kind = plan.tensors[placement.tensor].type
-            # Blocks from elsewhere are of the weight's own values.
-            takes_blocks = kind not in FLOAT_TYPES and not placement.changes_values
-            if takes_blocks and (finished := self._finished(plan, placement.weight)):
-                variants.append(reader.measured(kind, finished))
+            # Calibrated blocks are of the weight's own values.
+            calibrated = None if placement.changes_values else self._calibrated[plan.name]
+            if calibrated and placement.weight in calibrated:
+                variants.append(reader.taken(calibrated, kind))
             else:
                 variants.append(made.get(kind) or made.setdefault(kind, reader.encoded(kind)))
         return _EncodedSpan(*span.first, placement.tensor_row + span.stop, variants)
@@ -243,8 +242,9 @@ class _SpanReader:
             )
         return self._ordered(_Blocks(pack(BLOCK_TYPES[kind], codes, scales.blocks), error, norm))
 
-    def measured(self, kind: str, finished: FinishedBlocks) -> _Blocks:
-        data, values = np.ascontiguousarray(finished(self._start, self._stop)), self._values.reshape(-1)
+    def taken(self, calibrated: CalibratedWeights, kind: str) -> _Blocks:
+        data = calibrated.rows(self._placement.weight, self._start, self._stop).codes
+        values = self._values.reshape(-1)
         errors = decoder(TYPE_IDS[kind])(data.reshape(-1).data) - values
         return self._ordered(_Blocks(data, *(float(np.square(each).sum()) for each in (errors, values))))
 
