@@ -74,11 +74,13 @@ class Tree:
         self.process.wait()
 
     def cpu_seconds(self):
-        total = 0
-        for each in self.members():
-            with contextlib.suppress(psutil.Error):
-                total += sum(each.cpu_times()[:4])
-        return total
+        return sum(map(self.own_seconds, self.members()))
+
+    @staticmethod
+    def own_seconds(process):
+        with contextlib.suppress(psutil.Error):
+            return sum(process.cpu_times()[:2])
+        return 0
 
 
 class LocalCluster(contextlib.ExitStack):
@@ -127,6 +129,7 @@ class LocalCluster(contextlib.ExitStack):
             "AWS_EC2_METADATA_DISABLED": "true",
             "RAY_TMPDIR": str(self.folder),
             "RAY_health_check_period_ms": "500",  # so that a killed node is missed in seconds
+            "RAY_worker_niceness": "0",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": uuid.uuid4().hex,
             "RAY_USAGE_STATS_ENABLED": "0",
