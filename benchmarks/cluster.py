@@ -52,6 +52,10 @@ def _rows(bench: Bench, cluster: LocalCluster, chosen: list[str]) -> Iterator[Ro
         return f"{url}/{name}"
 
     chats, layers = round(5 * sft.CHATS * bench.scale), max(2, round(4e9 * bench.scale / convert.LAYER_BYTES))
+
+    def chat_folder() -> Path:
+        return bench.built(f"sft-{chats}", lambda folder: sft._write_chats(bench, folder, chats))
+
     jobs = {
         "tokenize": lambda: f"dataset.path={uploaded('text', corpus.parquet(bench))} format=llmc",
         "mix": lambda: f"inputs={url}/tokenize-single shuffle=true format=llmc",
@@ -59,8 +63,7 @@ def _rows(bench: Bench, cluster: LocalCluster, chosen: list[str]) -> Iterator[Ro
             f"dataset.path={uploaded('distinct', clean._corpus(bench, round(500 * bench.scale)))} dedup=near"
         ),
         "sft": lambda: (
-            f"dataset.path={uploaded('chats', bench.built(f'sft-{chats}', lambda at: sft._write_chats(bench, at, chats)))} "
-            f"model={MODEL} max_length={sft.MAX_LENGTH} pack=true"
+            f"dataset.path={uploaded('chats', chat_folder())} model={MODEL} max_length=4096 pack=true"
         ),
         "convert": lambda: (
             f"input={uploaded('model', convert._source(bench, 'large', [convert.WIDTH] * layers).parent)}"
