@@ -18,6 +18,8 @@ NAMES = [
     "formats",
     "remote",
     "ranks",
+    "cluster",
+    "driver",
     "shuffle",
     "checkpoints",
     "trainer_checkpoints",

@@ -10,7 +10,7 @@ from prep.engine.job import Job, Target
 from prep.engine.lineage import Correction
 from prep.engine.manifest import Manifest
 from prep.engine.parts import PartWriter, read_part
-from prep.engine.phases import Fold, Map, OrderedUnit, Outcome, Plan, Position, Unit
+from prep.engine.phases import Fold, Map, OrderedUnit, Outcome, Plan, Position, Resources, Unit
 from prep.engine.stage import Stage
 from prep.inspection.format import Format, FoundFile, Inspection, Span
 from prep.stores.files import Input
@@ -38,6 +38,7 @@ __all__ = [
     "Pool",
     "Position",
     "PrepError",
+    "Resources",
     "Role",
     "SettingsError",
     "Span",

@@ -3,6 +3,7 @@
 The reference's part holds its last block's output, which is far smaller than its logits.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -16,7 +17,7 @@ from prep.core.errors import Damaged, InputError, SettingsError
 from prep.core.memory import keep_freed_blocks
 from prep.engine.job import Job
 from prep.engine.parts import PartWriter, read_part
-from prep.engine.phases import Map, Unit
+from prep.engine.phases import Map, Resources, Unit
 from prep.engine.stage import Stage
 from prep.inference.activations import RoundedInputs
 from prep.inference.candidates import Comparison
@@ -40,7 +41,8 @@ class Scorer:
     ) -> None:
         """Raise for a model that cannot be run on the samples, or be compared with the reference."""
         self._candidates, self._reference, self._samples = comparison.candidates, reference, samples
-        self._device, self._workers = resolve_devices([device], job)[0], job.workers
+        self._asked, self._job, self._workers = device, job, job.workers
+        self._resources = Resources(memory=4 << 30, gpus=int(device != "cpu"))
         self._stored = {location: each.stored() for location, each in self._candidates.items()}
         self._roundings = {location: each.roundings() for location, each in self._candidates.items()}
         self._check(comparison)
@@ -48,10 +50,20 @@ class Scorer:
         self._groups = list(_groups(samples))
         keep_freed_blocks()
 
+    @functools.cached_property
+    def _device(self) -> str:
+        """Chosen where the model runs, since a cluster's driver may have no GPU."""
+        return resolve_devices([self._asked], self._job)[0]
+
     def reference_phase(self) -> Map[int]:
         units = [Unit(_part(group), group, [_part(group)]) for group in range(len(self._groups))]
         return Map(
-            units.copy, self._store_reference, total=len(units), threads=1, label="Running the reference"
+            units.copy,
+            self._store_reference,
+            total=len(units),
+            threads=1,
+            label="Running the reference",
+            resources=self._resources,
         )
 
     def scoring_phase(self, locations: Sequence[str]) -> Map[tuple[str, int]]:
@@ -60,7 +72,9 @@ class Scorer:
             for number, location in enumerate(locations)
             for group in range(len(self._groups))
         ]
-        return Map(units.copy, self._score, total=len(units), threads=1, label="Scoring")
+        return Map(
+            units.copy, self._score, total=len(units), threads=1, label="Scoring", resources=self._resources
+        )
 
     def scores(self, stage: Stage, number: int) -> list[SampleScore]:
         """Collect the results for the location with this number."""

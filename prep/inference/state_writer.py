@@ -19,7 +19,7 @@ from prep.core.progress import Progress
 from prep.core.threads import ordered_map
 from prep.core.untrusted import printable
 from prep.engine.manifest import Manifest
-from prep.engine.phases import Map, Outcome, Unit
+from prep.engine.phases import Map, Outcome, Resources, Unit
 from prep.engine.stage import Stage
 from prep.inference.folder import payload_name, row_of
 from prep.inference.inputs import Row, SampleDataset
@@ -56,6 +56,7 @@ class StateWriter:
     """Called only when some row must be computed."""
     max_failures: int
     trust_files: bool
+    resources: Resources
     _checked_beyond: bool = False
 
     def phase(self) -> Map[int]:
@@ -69,6 +70,7 @@ class StateWriter:
             run_many=lambda stage, rows: self._make(stage, list(rows)),
             total=self.count,
             contiguous=True,
+            resources=self.resources,
         )
 
     def _make(self, stage: Stage, numbers: Sequence[int]) -> None:

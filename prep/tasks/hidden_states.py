@@ -27,7 +27,7 @@ from prep.core.settings import (
 from prep.engine.claim import pinned_commits
 from prep.engine.job import Job, Target
 from prep.engine.manifest import Manifest
-from prep.engine.phases import Map, Plan
+from prep.engine.phases import Map, Plan, Resources
 from prep.engine.stage import Stage
 from prep.inference.folder import (
     REQUESTED_ROWS,
@@ -168,8 +168,12 @@ def plan(settings: HiddenStatesSettings, job: Job) -> Plan:
             model, spec, settings.device, batch_tokens, job, settings.trust_remote_code
         )
 
+    needs = Resources()
+    if settings.backend.name != "vllm":
+        weights = sum(each.bytes or 0 for each in model.inputs)
+        needs = Resources(memory=weights + (2 << 30), gpus=int("cpu" not in settings.device))
     states = StateWriter(
-        samples, count, spec, architecture, backend, settings.max_failures, settings.trust_files
+        samples, count, spec, architecture, backend, settings.max_failures, settings.trust_files, needs
     )
 
     def compute(stages: Sequence[Stage]) -> Map[int]:
