@@ -44,11 +44,12 @@ _BEFORE_VERSION = re.compile(
 _NETWORK = re.compile(
     rb"(?i)\b(?:ips?|ipv4|dns|(?:name)?servers?|hosts?|addr(?:ess(?:es)?)?|ping|resolvers?|gateway)\b|://\d|\b8\.8\.[48]\."
 )
+_HEADING = re.compile(rb"(?m)^[\d.]{7,11}(?:\.(?: |\xc2\xa0)| [A-Z][a-z])")
 _SMALL, _CONTEXT = 32, 40
 
 _PHONE = re.compile(
     rb"(?<![\w.+/)\]-])(?:"
-    rb"\+(?:1(?=(?:[ .()-]{0,2}\d){10}(?!\d))|[2-9]\d{0,2})(?:\d{8,13}|[ -]?\(\d{1,4}\)(?:[ -]?\d{1,10}+){1,5}"
+    rb"\+(?!214748364|429496729)(?:1(?=(?:[ .()-]{0,2}\d){10}(?!\d))|[2-9]\d{0,2})(?:\d{8,13}|[ -]?\(\d{1,4}\)(?:[ -]?\d{1,10}+){1,5}"
     rb"|(?:[ -]\d{1,10}+){1,6}|(?:\.\d{1,4}+){3,5})"
     rb"|(?:1[ .-]?)?(?:\([2-9]\d\d\) ?\d{3}[ .-]|[2-9]\d\d-\d{3}-|[2-9]\d\d\.\d{3}\.)\d{4}"
     rb"|\(0[1-9]\d{0,3}\) ?\d{3,4}[ -]?\d{3,4}|0[1-9]\d{1,2}([ -])\d{3,4}\1\d{4}"
@@ -113,10 +114,11 @@ def _ipv4_addresses(text: bytes, start: int, end: int) -> Iterator[Span]:
             continue
         near = max(0, first - _CONTEXT)
         # Four small numbers are far more often a version or a section than an address.
-        is_small = all(int(part) < _SMALL for part in found[0].split(b"."))
-        if not _BEFORE_VERSION.search(text, near, first) and (
-            not is_small or _NETWORK.search(text, near, last + _CONTEXT)
+        if all(int(part) < _SMALL for part in found[0].split(b".")) and (
+            _HEADING.match(text, first) or not _NETWORK.search(text, near, last + _CONTEXT)
         ):
+            continue
+        if not _BEFORE_VERSION.search(text, near, first):
             yield first, last
 
 
