@@ -16,6 +16,7 @@ from prep.engine import schedule
 from prep.text.writer import read_origin
 from tests.cleaning.made import clean, page, small_units, table  # noqa: F401
 from tests.corpora import contents, write_jsonl
+from tests.stores.conftest import bucket, s3  # noqa: F401
 
 # ruff: noqa: F811
 
@@ -90,3 +91,12 @@ def test_batches_run_one_at_a_time_after_a_large_one_and_then_side_by_side_again
     tasks = [*(lambda n=n: large(n) for n in range(6)), *[lambda: both.wait(60)] * 2]
     assert list(schedule.in_order((iter([each]) for each in tasks), 4, size_of=int))[:6] == sizes
     assert beside == [1] * 6
+
+
+@pytest.mark.peer
+def test_files_that_are_written_again_do_not_stay_in_an_object_store(keys, s3, bucket):
+    pq.write_table(pa.table({"text": ["last"], "n": [0.5]}), "in/c.parquet")
+    remote, local = clean(out=f"s3://{bucket}/out", **keys), clean(**keys)
+    assert remote.as_input().version == local.as_input().version
+    stored = {each["Key"] for each in s3.list_objects_v2(Bucket=bucket)["Contents"]}
+    assert stored == {f"out/{name}" for name in local.all_names()}

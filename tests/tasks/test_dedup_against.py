@@ -15,6 +15,7 @@ from prep.tasks.clean import TASK
 from tests.cleaning.made import clean, edited, kept, page, pages_with_copies, removed, small_units  # noqa: F401
 from tests.corpora import write_jsonl
 from tests.sft_made import chat
+from tests.stores.conftest import bucket, s3  # noqa: F401
 
 # ruff: noqa: F811
 
@@ -132,3 +133,13 @@ def test_datasets_passes_over_the_index():
     clean(dedup="near")
     found = {Path(each).parent.name for each in resolve_pattern("**", str(Path("out").absolute()))}
     assert found == {"out", "kept", "removed"} and Path("out/__index__/part-00000.bin").exists()
+
+
+@pytest.mark.peer
+def test_an_output_in_an_object_store_serves_by_its_index(small_units, bucket):
+    months(2)
+    clean("in/0.jsonl", f"s3://{bucket}/m0", dedup="near"), clean("in/0.jsonl", "m0", dedup="near")
+    remote = clean("in/1.jsonl", f"s3://{bucket}/m1", dedup="near", dedup_against=f"s3://{bucket}/m0")
+    local = clean("in/1.jsonl", "m1", dedup="near", dedup_against="m0")
+    assert remote.stats["dedup_against"][0]["index"]
+    assert remote.as_input().version == local.as_input().version
