@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -77,6 +78,9 @@ def rows(bench: Bench) -> Iterator[Row]:
 
     yield from two_ranks(bench, "clean", f"dataset.path={_corpus(bench, 10 * groups)}", FILTERS, "dedup=near")
 
+    yield from adding(bench, groups)
+    yield from huge_documents(bench)
+
     count = round(COPIES * bench.scale)
     for kind in "exact", "near":
         small, large = (
@@ -92,6 +96,55 @@ def rows(bench: Bench) -> Iterator[Row]:
             "× the time",
             at_most=11,
         )
+
+
+def adding(bench: Bench, groups: int) -> Iterator[Row]:
+    """Add a hundredth, of which every 20th document repeats one of the corpus. CPU time, less an empty job's."""
+    corpus, added = _corpus(bench, groups), _addition(bench, groups)
+    tiny = bench.built(
+        "one-row", lambda folder: pq.write_table(pa.table({"text": ["a"]}), folder / "a.parquet")
+    )
+    for kind in "exact", "near":
+        job = bench.prep("task=clean", f"dedup={kind}")
+        start = min(bench.once([*job, f"dataset.path={tiny}"]).cpu_seconds for _ in range(2))
+        whole = bench.once([*job, f"dataset.path={corpus}"]).cpu_seconds
+        shutil.rmtree(earlier := bench.work / "earlier", ignore_errors=True)
+        bench.out.rename(earlier)
+        command = [*job, f"dataset.path={added}", f"dedup_against={earlier}"]
+        more = min(bench.once(command).cpu_seconds for _ in range(2))
+        case, beside = f"adding 1% with dedup={kind}", f"all of it, {whole:.1f} CPU s; no rows, {start:.2f}"
+        yield Row(case, f"{more:.2f} CPU s", beside, 100 * (more - start) / (whole - start), "%", at_most=2)
+
+
+def _addition(bench: Bench, groups: int) -> Path:
+    def build(folder: Path) -> None:
+        rng, tables = np.random.default_rng(1), document_groups(bench)
+        texts = [text for _ in range(-(-groups // 100)) for text in _rewritten(next(tables)["text"], rng)]
+        texts, files = texts[: 10 * groups], sorted(_corpus(bench, groups).iterdir())
+        for row in range(19, len(texts), 20):
+            file = pq.ParquetFile(files[rng.integers(len(files))])
+            old = file.read_row_group(rng.integers(file.num_row_groups))["text"]
+            texts[row] = old[rng.integers(len(old))].as_py() + " Read more." * (row % 40 == 19)
+        pq.write_table(pa.table({"text": texts}), folder / "added.parquet", 1000)
+
+    return bench.built(f"addition-{groups}", build)
+
+
+def huge_documents(bench: Bench) -> Iterator[Row]:
+    def build(folder: Path) -> None:
+        rng, tables = np.random.default_rng(2), document_groups(bench)
+        text = ""
+        with pq.ParquetWriter(folder / "rows.parquet", pa.schema({"text": pa.string()})) as writer:
+            for number in range(4):
+                text = f"{text} The end." if number == 3 else ""
+                while len(text) < 50e6 * bench.scale:
+                    text += "\n".join(_rewritten(next(tables)["text"], rng))[: round(2.5e6 * bench.scale)]
+                writer.write_table(pa.table({"text": [text]}))
+
+    for key in "dedup=near", FILTERS:
+        job = bench.once(bench.prep("task=clean", f"dataset.path={bench.built('huge', build)}", key))
+        case = f"documents of {50 * bench.scale:.0f} MB, {key.partition('=')[0]}"
+        yield Row(case, f"{job.cpu_seconds:.1f} CPU s", "", job.megabytes, "MB", at_most=600)
 
 
 def _megabytes(folder: Path) -> float:

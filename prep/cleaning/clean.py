@@ -39,8 +39,8 @@ class Cleaner:
     _totals: Sequence[str] = field(default=(), init=False)
 
     def phases(self) -> Iterator[Map[Any]]:
-        def source_units() -> Iterable[OrderedUnit[Rows]]:
-            return self.screen.corpus.units(Position()) if self.sample is None else self.sample
+        def source_units(start: Position) -> Iterable[OrderedUnit[Rows]]:
+            return self.screen.corpus.units(start) if self.sample is None else self.sample
 
         self._seen = [seen_corpus(each, self.screen) for each in self.earlier]
         direct = self.sample is None and can_write_directly(self.screen)

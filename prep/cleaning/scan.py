@@ -42,7 +42,7 @@ UNIT_BYTES = 32 << 20
 PART_BYTES, PART_ROWS = 128 << 20, 1 << 16
 _PREFIX = "scanned"
 
-SourceUnits = Callable[[], Iterable[OrderedUnit[Rows]]]
+SourceUnits = Callable[[Position], Iterable[OrderedUnit[Rows]]]
 
 
 class _Rest(NamedTuple):
@@ -67,24 +67,30 @@ def scan_map(
     """With `direct`, the rows that pass go into kept files and not into the parts."""
     count, most = None, 1 + screen.corpus.size // UNIT_BYTES
 
-    def units() -> Iterator[Unit[_Rest]]:
+    def unit(number: int, own: list[OrderedUnit[Rows]], bytes_before: int) -> Unit[_Rest]:
+        done, kept, start = _stored(stage, key := f"{prefix}-{number}")
+        names = map(_part_name, itertools.repeat(key), itertools.count(len(done)))
+        # How many parts a unit gives is known only at its end. Until then it names the next one, which it lacks.
+        following = _part_name(key, len(done))
+        lacking = [] if start is None else [*_kept_files(stage.finished(following)), following]
+        stem, chats = f"kept/{file_stem(number, most)}", screen.corpus.options.chats
+        writer = DirectFiles(stage, stem, len(kept), chats) if direct else None
+        rest = _Rest(own, names, start or Position(), bytes_before, writer)
+        return Unit(key, rest, [*kept, *done, *lacking], own and (number, bytes_before, own[0].position))
+
+    def seek(bookmark: tuple[int, int, Position]) -> Iterator[Unit[_Rest]]:
         nonlocal count
+        number, size, position = bookmark
+        for own in _grouped(source_units(position)):
+            yield unit(number, own, size)
+            number, size = number + 1, size + sum(each.source_bytes for each in own)
+        count = number
+
+    def units() -> Iterator[Unit[_Rest]]:
         # Listing the source opens every file, so it is not done again once all are scanned.
-        is_done = count is not None and all(
-            _stored(stage, f"{prefix}-{number}")[2] is None for number in range(count)
-        )
-        listed = size = 0
-        for own in itertools.repeat([], count or 0) if is_done else _grouped(source_units()):
-            done, kept, start = _stored(stage, key := f"{prefix}-{listed}")
-            names = map(_part_name, itertools.repeat(key), itertools.count(len(done)))
-            # How many parts a unit gives is known only at its end. Until then it names the next one, which it lacks.
-            following = _part_name(key, len(done))
-            lacking = [] if start is None else [*_kept_files(stage.finished(following)), following]
-            stem, chats = f"kept/{file_stem(listed, most)}", screen.corpus.options.chats
-            writer = DirectFiles(stage, stem, len(kept), chats) if direct else None
-            yield Unit(key, _Rest(own, names, start or Position(), size, writer), [*kept, *done, *lacking])
-            listed, size = listed + 1, size + sum(unit.source_bytes for unit in own)
-        count = listed
+        if count is not None and all(_stored(stage, f"{prefix}-{n}")[2] is None for n in range(count)):
+            return (unit(number, [], 0) for number in range(count))
+        return seek((0, 0, Position()))
 
     def run(stage: Stage, rests: Iterator[_Rest]) -> None:
         keep_freed_blocks()
@@ -105,7 +111,7 @@ def scan_map(
             deque(ordered_map(scan, rests, threads, 2, stage.stopping), 0)
             stage.stopping.clear()
 
-    return Map(units, run_many=run)
+    return Map(units, run_many=run, seek=seek)
 
 
 def release_all() -> None:

@@ -21,7 +21,6 @@ from prep.cleaning.writing import SourceSurvey, take_survey
 from prep.core.errors import SettingsError
 from prep.core.untrusted import printable
 from prep.engine.parts import PartWriter
-from prep.engine.phases import Position
 from prep.engine.sorted_parts import Phases, run_units
 from prep.engine.stage import Stage
 from prep.text.corpus import Corpus
@@ -69,7 +68,7 @@ def find_seen(stage: Stage, corpora: Sequence[SeenCorpus], skip_bad: bool) -> Ph
         )
         found += [replace(each, parts=parts) for each, parts in zip(indexed, listed, strict=True)]
     for number, each in enumerate(corpora[len(indexed) :]):
-        units, prefix = functools.partial(each.screen.corpus.units, Position()), f"seen-{number}"
+        units, prefix = each.screen.corpus.units, f"seen-{number}"
         yield scan_map(stage, each.screen, units, skip_bad, prefix)
         found.append(replace(each, parts=scanned_parts(stage, prefix)))
     return found

@@ -4,7 +4,7 @@ import base64
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -122,9 +122,10 @@ def write_map(
 ) -> Map[ScannedPart]:
     large = threading.Lock()
 
-    def unit(part: ScannedPart) -> Unit[ScannedPart]:
-        # Damage to a part may have led to wrong decisions. If those that replace them differ, so does the key.
-        return Unit(f"write {part.number} {decisions.checksum(part)}", part)
+    def units(first: int = 0) -> Iterator[Unit[ScannedPart]]:
+        for part in map(parts.__getitem__, range(first, len(parts))):
+            # Damage to a part may have led to wrong decisions. If those that replace them differ, so does the key.
+            yield Unit(f"write {part.number} {decisions.checksum(part)}", part, bookmark=part.number)
 
     def write(stage: Stage, part: ScannedPart) -> None:
         # Writing a document takes several times its size, so huge ones take turns.
@@ -133,7 +134,7 @@ def write_map(
             if part.has_huge_document:
                 release_all()
 
-    return Map(lambda: map(unit, parts), write, total=len(parts), label="Writing")
+    return Map(units, write, total=len(parts), label="Writing", seek=units)
 
 
 def written_files(parts: ScannedParts, survey: SourceSurvey) -> list[FileEntry]:

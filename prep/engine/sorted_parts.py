@@ -42,11 +42,13 @@ def run_units(
 ) -> Phases[list[R]]:
     """Yield a Map unless it is empty, and return its results. `run` gets a name for its part, and an item."""
 
-    def units() -> Iterator[Unit[tuple[str, T]]]:
-        return (Unit(key := f"{name}-{number}", (key, item)) for number, item in enumerate(items))
+    def units(first: int = 0) -> Iterator[Unit[tuple[str, T]]]:
+        return (Unit(key := f"{name}-{n}", (key, items[n]), bookmark=n) for n in range(first, len(items)))
 
     if items:
-        yield Map(units, lambda _, each: run(*each), total=len(items), threads=threads, label=label)
+        yield Map(
+            units, lambda _, each: run(*each), total=len(items), threads=threads, label=label, seek=units
+        )
     return [stage.unit_results[unit.key] for unit in units()]
 
 
