@@ -16,6 +16,7 @@ import pytest
 from prep.cleaning import candidates, decisions, scan, screen, stats, writing
 from prep.cli.main import main
 from prep.core.errors import Damaged, InputError, OutputError, SettingsError
+from prep.engine import executor
 from prep.engine.manifest import Manifest
 from prep.inspection.format import FoundFile
 from prep.inspection.rows import FILTERED_TEXT
@@ -374,3 +375,19 @@ def test_json_lines_with_huge_strings_keep_all_their_columns(monkeypatch, other)
     write_jsonl("in/a.jsonl", rows)
     clean(dedup="near", dataset={"column": "meta.text"})
     assert kept() == rows
+
+
+def test_a_worker_finds_each_unit_from_its_bookmark(source, monkeypatch):
+    run, checked = executor.run_remaining, []
+
+    def checking(stage, phase):
+        units = list(phase.source())
+        for at, unit in enumerate(units):
+            found = next(iter(phase.seek(unit.bookmark)))
+            assert (found.key, found.bookmark, found.files) == (unit.key, unit.bookmark, unit.files)
+            checked.append(at)
+        run(stage, phase)
+
+    monkeypatch.setattr(executor, "run_remaining", checking)
+    clean(dedup="near")
+    assert max(checked) > 5
