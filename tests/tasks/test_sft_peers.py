@@ -34,14 +34,15 @@ def summed_loss(model, ids, labels):
     return torch.nn.functional.cross_entropy(logits, torch.tensor(labels[1:]), reduction="sum").item()
 
 
+@pytest.mark.parametrize("source", [{}, {"path": None, "sources": {"own": "chats.jsonl"}}])
 @pytest.mark.parametrize("pack", [False, True])
-def test_trl_trains_on_exactly_our_labels_and_keeps_samples_apart(samples, pack):
+def test_trl_trains_on_exactly_our_labels_and_keeps_samples_apart(samples, pack, source):
     import datasets
     import torch
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
     from trl import SFTConfig, SFTTrainer
 
-    sft(pack=pack, max_length=1500)  # longer than the rows that TRL keeps by default
+    sft(pack=pack, max_length=1500, **source)  # longer than the rows that TRL keeps by default
     rows = datasets.load_dataset("parquet", data_files="out/train/*.parquet", split="train")
     assert printed("load with") == 'load_dataset("parquet", data_files="out/train/*.parquet", split="train")'
     assert "max_length=None, packing=False" in printed("train with")

@@ -8,10 +8,11 @@ import pytest
 
 from prep.text.batch import ReadOptions
 from prep.text.corpus import Corpus
-from prep.text.files import find_files
+from prep.text.files import find_files, find_url
 from prep.text.readers import framing, warc
 from prep.text.where import parse_where
 from tests.crawls_made import DATE, crawl, page, record, response
+from tests.servers import FileServer
 from tests.text.reading import cause, read, texts_of
 
 HTML = "Content-Type: text/html"
@@ -167,3 +168,15 @@ def test_a_file_is_not_divided_inside_an_archive_that_was_crawled(tmp_path, monk
     outer = [crawl(texts[at : at + 50]) + gzip.compress(inner, 0) for at in range(0, 300, 50)]
     result = read(tmp_path / "a.warc.gz", b"".join(outer))
     assert result.texts == texts and result.batches > 10 and result.source_bytes == len(b"".join(outer))
+
+
+def test_a_remote_file_gives_the_batches_of_a_local_one(tmp_path, monkeypatch):
+    def batches(files):
+        return [batch.texts.to_pylist() for batch in Corpus(files, ReadOptions()).read(workers=2)]
+
+    monkeypatch.setattr(framing, "BATCH_BYTES", 400_000)
+    rng = random.Random(0)
+    (tmp_path / "a.warc.gz").write_bytes(crawl(rng.randbytes(3000).hex() for _ in range(300)))
+    with FileServer(tmp_path) as server:
+        remote = batches(find_url(f"{server.url}/a.warc.gz", {}))
+    assert remote == batches(find_files([str(tmp_path / "a.warc.gz")])) and len(remote) > 3
