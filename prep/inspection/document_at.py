@@ -22,7 +22,7 @@ from prep.stores.files import Input
 from prep.stores.paths import AnyPath, location_of, path_at
 from prep.text.batch import DocumentId
 from prep.text.corpus import Corpus
-from prep.text.dataset import RecordedDataset, State, possible_paths, recorded_dataset
+from prep.text.recorded import RecordedDataset, State, possible_paths, recorded_dataset
 from prep.text.source import dataset_entries
 from prep.tokenizers.encoder import Encoder
 from prep.tokenizers.lookup import find_tokenizer

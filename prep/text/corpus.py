@@ -31,7 +31,7 @@ from prep.text.prose import normalise_name
 from prep.text.readers.detect import SourceChoice, UnclearColumn, choose_for_source, units_of
 from prep.text.readers.framing import POOL
 from prep.text.records import CHAT_COLUMNS
-from prep.text.source import SourceFile, naming_source, with_source_keys
+from prep.text.source import SourceFile, errors_naming, with_keys_of
 
 C = TypeVar("C")
 R = TypeVar("R")
@@ -277,7 +277,7 @@ class Corpus:
         options = self._sources[file.source_name].options
         if not file.source:
             return units_of(file, options)
-        with naming_source(file.source.name):
+        with errors_naming(f"sources.{file.source.name}"):
             return [_of_source(unit, file.source.name) for unit in units_of(file, options)]
 
     def _pack(self, group: range) -> Iterator[Callable[[], Rows]]:
@@ -303,17 +303,18 @@ class Corpus:
 
 def _of_source(unit: FileUnit, name: str) -> FileUnit:
     """Make a unit's batches those of a named source: in their columns, and in the keys that their faults name."""
+    keys = f"sources.{name}"
 
     def read(lazy: LazyBatch) -> Batch | LongText:
-        with naming_source(name):
+        with errors_naming(keys):
             batch = lazy()
         if isinstance(batch, LongText):
             return replace(batch, constants={**batch.constants, SOURCE_NAME: name})
-        faults = tuple(replace(fault, cause=with_source_keys(fault.cause, name)) for fault in batch.faults)
+        faults = tuple(replace(fault, cause=with_keys_of(keys, fault.cause)) for fault in batch.faults)
         return _with_source_columns(replace(batch, faults=faults), name)
 
     def batches() -> Iterator[LazyBatch]:
-        with naming_source(name):
+        with errors_naming(keys):
             yield from (functools.partial(read, lazy) for lazy in unit.batches())
 
     return replace(unit, batches=batches)

@@ -1,7 +1,4 @@
-"""The `dataset` keys of the tasks that read text, and the files that they name.
-
-The dataset of a finished job is found again from its manifest, also after the project was moved.
-"""
+"""The `dataset` keys of the tasks that read text, and the files that they name."""
 
 import itertools
 import logging
@@ -11,10 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple
 
-from prep.core.errors import InputError, InputUnavailable, PrepError, SettingsError
+from prep.core.errors import InputError, InputUnavailable, SettingsError
 from prep.core.secrets import redact
 from prep.core.settings import (
     is_hub_id,
@@ -23,14 +19,12 @@ from prep.core.settings import (
     location,
     location_or_hub,
     one_of,
-    parse_settings,
     split_commas,
     text,
 )
 from prep.core.untrusted import printable, some
 from prep.engine.job import Job
-from prep.engine.lineage import owner_of
-from prep.engine.manifest import Manifest, portable
+from prep.engine.manifest import portable
 from prep.stores.files import Input, is_http, without_query
 from prep.stores.hub import Repository, parse_hub_url
 from prep.stores.retry import Call, RemoteError
@@ -47,7 +41,7 @@ from prep.text.files import find_files, find_url
 from prep.text.formats import format_of
 from prep.text.hub_datasets import hub_dataset
 from prep.text.report import SourceStats
-from prep.text.source import SourceFile, find_repeats, with_source_keys
+from prep.text.source import SourceFile, errors_naming, find_repeats, with_keys_of
 from prep.text.where import parse_where
 
 if TYPE_CHECKING:
@@ -55,9 +49,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_DATASET_KEY = re.compile(
-    r"(?<![\w/.-])dataset\.(?=(path|exclude|name|split|revision|where|column|ignore|document)\b)"
-)
 _LOOKUPS = 64
 _LISTED = 3
 _LEFT_OUT: Final = "excluded", "skipped", "linked"
@@ -68,15 +59,13 @@ def naming_keys(group: str) -> Iterator[None]:
     """Make errors and warnings that speak of `dataset` keys name those of another group, such as `val_dataset`."""
 
     def rename(record: logging.LogRecord) -> bool:
-        record.msg, record.args = _DATASET_KEY.sub(f"{group}.", record.getMessage()), ()
+        record.msg, record.args = with_keys_of(group, record.getMessage()), ()
         return True
 
     log.addFilter(rename)
     try:
-        yield
-    except PrepError as error:
-        error.args = (_DATASET_KEY.sub(f"{group}.", str(error)),)
-        raise
+        with errors_naming(group):
+            yield
     finally:
         log.removeFilter(rename)
 
@@ -176,9 +165,7 @@ class Dataset:
         names = [part for part in path.replace(os.sep, "/").split("/") if part and "*" not in part]
         return names[-1].partition(".")[0] if names else ""
 
-    def resolve(
-        self, job: Job, pins: Mapping[str, str], any_split: bool = False, source_name: str = ""
-    ) -> DatasetFiles:
+    def resolve(self, job: Job, pins: Mapping[str, str], any_split: bool = False) -> DatasetFiles:
         """Find the files, and refuse a source that has others. `any_split` lets held-out files pass."""
         if not self.path:
             raise SettingsError("Say what to read, as in dataset.path=my/corpus.")
@@ -203,8 +190,7 @@ class Dataset:
                 f"dataset.exclude leaves out every file: {some(map(redact, source.excluded))}."
             )
         for pattern in exclusion.unused:
-            name = with_source_keys("dataset.exclude", source_name)
-            log.warning("%s=%s has no effect: it matches no file or folder.", name, pattern)
+            log.warning("dataset.exclude=%s has no effect: it matches no file or folder.", pattern)
         exclusion.refuse_unknown(source.files)
         source.skipped = sorted(exclusion.skipped.keys() - {file.path for file in source.files})
         if not any_split:
@@ -213,7 +199,7 @@ class Dataset:
         source.linked = [source.files[index].path for index in sorted(repeats)]
         source.files = [file for index, file in enumerate(source.files) if index not in repeats]
         for warning in self._without_effect(source.files):
-            log.warning("%s", with_source_keys(warning, source_name))
+            log.warning("%s", warning)
         return source
 
     def refuse_held_out(self, files: Sequence[SourceFile]) -> None:
@@ -301,100 +287,3 @@ def _not_local(path: str) -> str:
     except InputUnavailable as error:
         return f"{error} It was taken for a hub dataset.\n"
     return ""
-
-
-State = Literal["unchanged", "touched", "changed", "gone"]
-"""`touched` is a file of the same size and another time, as after a copy."""
-
-
-@dataclass(frozen=True)
-class RecordedDataset:
-    """The files that a job read, in its order."""
-
-    files: Sequence[SourceFile]
-    options: ReadOptions
-    recorded: Sequence[Input]
-    """Each file as it was then."""
-
-    def is_gone(self, index: int) -> bool:
-        return not (self.files[index].is_remote or os.path.isfile(self.files[index].path))
-
-    def worst_state(self, indices: range) -> tuple[State, str]:
-        """Return the worst state among some files, and the first file in that state."""
-        states = {self.state(index): index for index in reversed(indices)}
-        worst = max(states, key=get_args(State).index)
-        return worst, redact(self.files[states[worst]].path)
-
-    def state(self, index: int) -> State:
-        file, then = self.files[index], self.recorded[index]
-        if file.is_remote:
-            return (
-                "unchanged"
-                if (file.input.bytes, file.input.version) == (then.bytes, then.version)
-                else "changed"
-            )
-        if self.is_gone(index):
-            return "gone"
-        now = Input.of_file(file.path)
-        if now.bytes != then.bytes:
-            return "changed"
-        if then.version and (owner := owner_of(Path(file.path))):
-            if owner[1].sha256 != then.version:
-                return "changed"
-            return "unchanged" if owner[1].mtime_ns == now.mtime_ns else "touched"
-        return "unchanged" if now.mtime_ns == then.mtime_ns else "touched"
-
-
-def possible_paths(path: str, manifest: Manifest) -> Iterator[str]:
-    """Yield a recorded path, and then where it would be if the job's working folder was moved with the artifact."""
-    yield path
-    if manifest.cwd and Path(path).is_relative_to(manifest.cwd):
-        relative = Path(path).relative_to(manifest.cwd)
-        yield from (str(root / relative) for root in (*manifest.path.absolute().parents, Path.cwd()))
-
-
-def _local_dataset(manifest: Manifest, options: ReadOptions) -> RecordedDataset:
-    """List the files of a job that read only local ones. Files added to their folders since are not among them."""
-    recorded = [entry for entry in manifest.inputs if entry.role == "data"]
-    files = [SourceFile(_find(entry, manifest)) for entry in recorded]
-    expected = manifest.stats.get("source", {}).get("linked", {}).get("count", 0)
-    if len(linked := set(find_repeats(files) if expected else ())) != expected:
-        raise InputError("the links among the source files are gone or have changed")
-    read = [index for index in range(len(files)) if index not in linked]
-    return RecordedDataset([files[i] for i in read], options, [recorded[i] for i in read])
-
-
-def _find(entry: Input, manifest: Manifest) -> Input:
-    """Return the first candidate of the recorded size, else any that exists, else the entry itself."""
-    other = None
-    for path in possible_paths(entry.path, manifest):
-        try:
-            now = Input.of_file(path)
-        except InputUnavailable:
-            continue
-        if now.bytes == entry.bytes:
-            return now
-        other = other or now
-    return other or entry
-
-
-def recorded_dataset(manifest: Manifest) -> RecordedDataset:
-    """List the files in the job's order. Remote ones are looked up again, a hub's at the recorded commit."""
-    if "dataset" not in manifest.settings:
-        raise InputError(f"task={manifest.task} has no dataset keys")
-    dataset = parse_settings(Dataset, manifest.settings["dataset"])
-    if all(map(os.path.isabs, dataset.path)):
-        return _local_dataset(manifest, dataset.options())
-    # Some of the hub's repositories may be benchmarks, which are listed after the dataset.
-    hubs = [entry for entry in reversed(manifest.inputs) if entry.role == "hub"]
-    commits = {entry.path: entry.version for entry in hubs if entry.version}
-    source = dataset.resolve(Job(manifest.task, manifest.folder), commits)
-    recorded = [entry for entry in manifest.inputs if entry.role == "data"]
-    files, repositories = (
-        [redact(entry.path) for entry in source.inputs if entry.role == role] for role in ("data", "hub")
-    )
-    if files != [entry.path for entry in recorded] or not set(repositories) <= {each.path for each in hubs}:
-        raise InputError("dataset.path no longer leads to the files that were read")
-    by_path = {entry.path: entry for entry in recorded}
-    before = [by_path.get(redact(file.path), file.input) for file in source.files]
-    return RecordedDataset(source.files, dataset.options(), before)

@@ -10,8 +10,8 @@ from prep.core.quantities import parse_count
 from prep.core.settings import Parser, group, key, number, parse_settings
 from prep.engine.job import Job
 from prep.text.batch import ReadOptions
-from prep.text.dataset import Dataset, DatasetFiles
-from prep.text.source import NamedSource, SourceFile, naming_source
+from prep.text.dataset import Dataset, DatasetFiles, naming_keys
+from prep.text.source import NamedSource, SourceFile
 
 Sources = dict[str, dict[str, Any]]
 """Each source's keys by its name, without those at their defaults."""
@@ -99,11 +99,8 @@ class DatasetOrSources:
         # A pin is by repository, and so cannot stand for two revisions of one.
         pins = pins if len(revisions) == len({path for path, _ in revisions}) else {}
         for name, dataset in self._datasets():
-            with naming_source(name):
-                found, source = (
-                    dataset.resolve(job, pins, source_name=name),
-                    NamedSource(name, dataset.options()),
-                )
+            with naming_keys(f"sources.{name}"):
+                found, source = dataset.resolve(job, pins), NamedSource(name, dataset.options())
             found.files = [replace(file, source=source) for file in found.files]
             for field, values in vars(found).items():
                 getattr(joined, field).extend(values)

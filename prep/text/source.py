@@ -45,17 +45,17 @@ class NamedSource:
     options: ReadOptions
 
 
-def with_source_keys(message: str, name: str) -> str:
-    """Rewrite the keys of `dataset` in a message as those of a named source, if there is a name."""
-    return _DATASET_KEY.sub(f"sources.{name}.", message) if name else message
+def with_keys_of(group: str, message: str) -> str:
+    """Rewrite the keys of `dataset` in a message as those of another group, such as `sources.web`."""
+    return _DATASET_KEY.sub(f"{group}.", message)
 
 
 @contextmanager
-def naming_source(name: str) -> Iterator[None]:
+def errors_naming(group: str) -> Iterator[None]:
     try:
         yield
     except PrepError as error:
-        error.args = (with_source_keys(str(error), name),)
+        error.args = (with_keys_of(group, str(error)),)
         raise
 
 

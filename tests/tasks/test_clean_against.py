@@ -14,7 +14,7 @@ from prep.core.errors import ConflictError
 from prep.engine.manifest import manifests_in
 from prep.inspection.artifact import rebuild_command
 from prep.tasks.inspect import inspection_of
-from prep.text.dataset import recorded_dataset
+from prep.text.recorded import recorded_dataset
 from tests.corpora import write_jsonl, write_parquet
 from tests.hub_server import HubServer
 

@@ -12,7 +12,8 @@ from prep.engine.manifest import Manifest
 from prep.inspection.artifact import rebuild_command
 from prep.inspection.format import Inspection
 from prep.text.readers import plain
-from tests.corpora import write_jsonl, write_parquet
+from tests.corpora import tokenize, write_jsonl, write_parquet
+from tests.servers import FileServer
 from tests.sft_made import random_chats, sft, write_inputs
 
 
@@ -84,3 +85,14 @@ def test_chats_of_several_layouts_are_cleaned_together_and_not_with_text():
     assert json.loads(Path("out/sft.prep.json").read_text())["stats"]["samples"] == 6
     with pytest.raises(PrepError, match=r"_pairs holds chats, and sources\.web does not"):
         clean("mixed", sources=sources | {"web": write_jsonl("web.jsonl", ["A text."])})
+
+
+def test_a_token_is_traced_to_its_row_in_a_remote_source(tmp_path, capsys):
+    write_jsonl("a.jsonl", ["one"])
+    write_jsonl("served/b.jsonl", ["one", "two"])
+    with FileServer(tmp_path / "served") as server:
+        clean(sources={"a": "a.jsonl", "b": f"{server.url}/b.jsonl"}, dedup="exact")
+        tokenize("./out", "tokens", val_tokens=0)
+        assert main(["task=inspect", "input=tokens", "at=2"]) == 0
+    printed = capsys.readouterr().out
+    assert f"{server.url}/b.jsonl, row 1" in printed and "is gone" not in printed

@@ -440,7 +440,7 @@ def test_ranks_that_run_at_once_share_the_writing_of_shards(chats, small_units, 
     phase = rendering.Renderer.phase
     monkeypatch.setattr(rendering.Renderer, "phase", lambda self: (both.wait(), phase(self))[1])
     settings = SftSettings(
-        Dataset(path=(os.path.abspath("chats.jsonl"),)), os.path.abspath("tokenizer"), **KEYS
+        Dataset(path=(os.path.abspath("chats.jsonl"),)), model=os.path.abspath("tokenizer"), **KEYS
     )
     jobs = [Job("sft", Path("out").absolute(), layout=Layout(rank, 2)) for rank in range(2)]
     with ThreadPoolExecutor(2) as ranks:
