@@ -34,8 +34,10 @@ def rows(bench: Bench) -> Iterator[Row]:
         beside = f"llama-quantize, {theirs.cpu_seconds:.1f} s"
         yield Row(case, f"{ours.cpu_seconds:.1f} s", beside, ratio, "× as fast", at_least=goal)
     for model, case in ("model", "the same"), ("vocabulary", "a vocabulary of 250,000"):
-        peak = bench.once([*convert(model, "q4_k_m", "q6_k"), "workers=64"]).megabytes
-        yield Row(f"{case}, two variants, 64 workers, memory", f"{peak:.0f} MB", "", peak, "MB", at_most=400)
+        peak = bench.once([*convert(model, "q4_k_m", "q5_k_m", "q6_k"), "workers=64"]).megabytes
+        yield Row(
+            f"{case}, three variants, 64 workers, memory", f"{peak:.0f} MB", "", peak, "MB", at_most=400
+        )
     shutil.rmtree(bench.out)
 
 

@@ -24,7 +24,7 @@ def rows(bench: Bench) -> Iterator[Row]:
         beside, ratio = f"plain gguf script, {_time(theirs)}", theirs.seconds / ours.seconds
         return Row(case, _time(ours), beside, ratio, "× as fast", at_least=goal)
 
-    yield beside_script("all of SmolLM2-135M at Q4_K_M, with stats", "smollm2", "weight", 3)
+    yield beside_script("all of SmolLM2-135M at Q4_K_M, with stats", "smollm2", "weight", 5)
     yield beside_script("one tensor behind a 150k vocabulary", "vocabulary", "blk.0.ffn_gate", 8)
 
     peak = bench.once(extract("tensor", "tensors=all", "workers=64")).megabytes

@@ -134,6 +134,9 @@ TOKENIZERS = {
     "llama-bpe": lambda: starting_with("<s>", made.byte_level(made.LLAMA3, ignore_merges=True)),
     "dbrx": lambda: made.byte_level(made.LLAMA3, removed=True),
     "qwen2": lambda: made.byte_level(made.QWEN2, normalizers.NFC(), ["<think>", "the t"]),
+    "qwen35": lambda: made.byte_level(
+        made.QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+    ),
     "gpt-4o": lambda: made.byte_level(made.O200K),
     "tekken": lambda: made.byte_level(made.TEKKEN, ignore_merges=True),
     "deepseek-coder": tokenizer_families.SMALL["DeepSeek Coder"],

@@ -35,10 +35,10 @@ from prep.quant.gguf.planning import GgufPlan
 from prep.quant.variant_plan import Unquantisable
 from prep.stores.files import files_kept_open
 
-_BATCH_VALUES = 1 << 20
+_BATCH_VALUES = 1 << 18
 _UNIT_VALUES = 1 << 25
 _FEWEST_UNITS = 64
-_MOST_THREADS = 16
+_MOST_THREADS = 12
 """More would only wait for the one that writes, each with its results in memory."""
 
 Point = tuple[int, int]
