@@ -1,6 +1,6 @@
 # @package _global_
 # A training checkpoint and an adapter as a release: bf16, fp8, 4 bits and GGUF, evaluated against bf16.
-# Run it as: prep experiment=servable_model steps.merged.input=my/model steps.merged.lora=my/adapter steps.evaluate.dataset=my/held_out out=release
+# Run it as: prep experiment=servable_model steps.merged.input=my/model steps.merged.lora=my/adapter steps.small.calibration=my/corpus steps.evaluate.dataset=my/held_out out=release
 defaults:
   - override /task: pipeline
 

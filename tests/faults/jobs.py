@@ -288,6 +288,12 @@ FAULT_JOBS["convert:gguf"] = Job(
     "model/model.safetensors",
     [whole_llama, tokenizer],
 )
+FAULT_JOBS["evaluate"] = Job(
+    "input={}/other/model reference={}/model tokenizer={}/tokenizer "
+    "dataset.path={}/texts max_samples={samples} device=cpu",
+    "other/model/model.safetensors",
+    [texts, tokenizer, model, lambda folder, seed: model(folder / "other", seed + 100)],
+)
 FAULT_JOBS["convert:lora"] = Job(
     f"{JOBS['convert'].keys} lora={{}}/adapter", "adapter/adapter_model.safetensors", [checkpoints, adapter]
 )

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import prep
 from prep.core.errors import InputError, PrepError, SettingsError
 from prep.inference import evaluation, scoring
+from prep.inference.activations import InputRounding
 from prep.inference.runner import Runner
 from prep.quant.variants import VARIANTS
 from prep.tasks.evaluate import TASK
@@ -263,6 +264,16 @@ def test_every_variant_is_scored_and_fewer_bits_score_worse(made):
     assert {name for name, row in rows.items() if row["quantised_activations"]} == {*eight, *floats, "nvfp4"}
 
 
+@pytest.mark.slow
+def test_the_inputs_of_quantised_experts_are_rounded_too(made, monkeypatch):
+    save_model(Path("source"), made / "tokenizer", "qwen3_moe", **EXPERTS)
+    convert("./source", "fp8_dynamic")
+    widths, apply = set(), InputRounding.apply
+    monkeypatch.setattr(InputRounding, "apply", lambda self, x: widths.add(x.shape[-1]) or apply(self, x))
+    [row] = evaluate(made, "variants", reference="./source")
+    assert widths == {SIZES["hidden_size"], EXPERTS["moe_intermediate_size"]} and 0 < row["kl"] < 0.1
+
+
 def test_activations_that_are_not_simulated_are_refused(made):
     convert(made / "model", "fp8_dynamic")
     settings = json.loads(Path("variants/fp8_dynamic/config.json").read_text())["quantization_config"]
@@ -281,11 +292,13 @@ def test_servable_model_evaluates_every_variant_and_its_gate_holds(made, monkeyp
     monkeypatch.setattr(sweep, "_report", lambda *given: reports.append(report(*given)) or reports[-1])
     words = ["experiment=servable_model", f"steps.merged.input={made}/model", "out=o"]
     words += [f"steps.evaluate.dataset={made}/chats.jsonl", "steps.evaluate.max_samples=4"]
+    words += [f"steps.small.calibration={made}/texts"]
     assert main([*words, "steps.evaluate.max_kl=1e-5"]) == 1
     sections = {each.title: each for each in reports[-1].sections}
     assert [row[1] for row in sections["Jobs"].rows] == ["built"] * 3 + ["failed"]
     variants = {"bf16", "fp8_dynamic", "w4a16", "gguf_q8_0", "gguf_q4_k_m"}
     assert {row[1] for row in sections["Variants"].rows} == variants
+    assert {row[1] for row in sections["Variants"].rows if row[4]} >= {"w4a16", "gguf_q4_k_m"}
     scored = {
         row[0].removeprefix("model_").removesuffix(".gguf") for row in sections["evaluate: Quality"].rows
     }

@@ -1,6 +1,6 @@
 """The bytes of every task's small job are pinned, so that no refactoring changes them unnoticed.
 
-A change that is meant needs a correction or a new default. `hidden_states` is reproducible only within a tolerance.
+A change that is meant needs a correction or a new default. What a model computes has a tolerance, and so no pin.
 """
 
 import json
@@ -15,7 +15,7 @@ from tests.faults.promises import Folder
 PINS = Path(__file__).with_name("pinned_outputs.json")
 SERVED = ["fp8_dynamic", "w8a8", "w4a16", "mxfp4a16"]
 CASES = [
-    *(job for job in FAULT_JOBS if job != "hidden_states"),
+    *(job for job in FAULT_JOBS if job not in ("hidden_states", "evaluate")),
     *(f"tokenize format={name}" for name in ("llmc", "npy", "megatron", "datatrove", "olmo")),
     "tokenize tokens=500 val_tokens=100",
     "clean dedup=exact",
