@@ -12,6 +12,8 @@ NAMES = [
     "clean",
     "crawl",
     "curation",
+    "stats",
+    "train_tokenizer",
     "tokenize",
     "tokenizer_families",
     "serial",
