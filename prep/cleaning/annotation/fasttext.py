@@ -20,7 +20,7 @@ from prep.cleaning.counting.tags import EACH_BYTE, U, combine, entry_point, load
 from prep.core.arrays import Array, text_bytes
 from prep.core.compiled import inline, prefetch
 
-CACHE_BYTES, _MOST_SLOTS = 24 << 20, 1 << 18
+CACHE_BYTES, _MOST_SLOTS = 64 << 20, 1 << 18
 _LANES = 16
 _AHEAD = 64
 """Words whose cache entries are fetched at once, which hides the wait for memory."""
@@ -168,7 +168,8 @@ def _add_buckets(
     for each in range(count):
         row = signed(features.pruned_rows[U(buckets[each])]) if features.is_pruned else buckets[each]
         buckets[each] = (features.words + row) * width
-        prefetch(inputs, buckets[each])
+        for column in range(0, width, _LANES):
+            prefetch(inputs, buckets[each] + column)
         prefetch(inputs, buckets[each] + width - 1)
     for each in range(count):
         _add(target, to, inputs, buckets[each], width, _ONE)
