@@ -40,7 +40,7 @@ EXAMPLES = {page.stem: page.read_text() for page in PAGES} | {f"released-{k}": v
 BUCKET = "my-bucket"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-ONLY_COMPOSED = ["hydra/launcher=submitit_slurm", "layout=ray"]
+ONLY_COMPOSED = ["experiment=fineweb_recipe", "hydra/launcher=submitit_slurm", "layout=ray"]
 """A command with one of these words is not run."""
 HUB_DATASETS = {"allenai/c4": "en", "HuggingFaceFW/fineweb-edu": "sample-10BT"}
 """What the stand-in hub serves."""

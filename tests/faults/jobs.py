@@ -11,6 +11,7 @@ from prep.cli.jobs import jobs_of
 from prep.cli.overrides import rewrite
 from prep.cli.presets import Presets
 from prep.cli.run import run_job
+from tests.cleaning.fasttext_made import write_fasttext
 from tests.crawls_made import crawl
 from tests.gguf_made import write_gguf
 from tests.safetensors_made import write
@@ -195,6 +196,17 @@ def pages(folder, seed):
     (folder / "crawl.warc.gz").write_bytes(crawl(_text(rng) for _ in range(SIZES["chats"])))
 
 
+def pages_to_score(folder, seed):
+    rng = random.Random(seed)
+    rows = (
+        {"text": f"{_text(rng)} {rng.choice(WORDS)}@corp.com", "url": f"https://{rng.choice(WORDS)}.test"}
+        for _ in range(2 * SIZES["texts"])
+    )
+    _lines(folder / "pages.jsonl", rows)
+    (folder / "domains").write_text("rank.test\nshard.test\n")
+    write_fasttext(folder / "model.bin", {word: [len(word) + seed % 2, 3.5] for word in WORDS}, ["en", "de"])
+
+
 JOBS = {
     "stats": Job(
         "sources.web={}/crawl.warc.gz sources.own={}/texts tokenizer.name={}/tokenizer by=date",
@@ -258,6 +270,12 @@ FAULT_JOBS["clean:earlier"] = Job(
     "dataset.path={}/texts dataset.exclude=c.jsonl dedup=near dedup_against={}/before,{}/seen.jsonl",
     "seen.jsonl",
     [cleaned_before],
+)
+FAULT_JOBS["clean:scores"] = Job(
+    "dataset.path={}/pages.jsonl block_urls={}/domains language=en language_model={}/model.bin redact=email "
+    "annotate.kind={}/model.bin keep=kind_score>0.6 dedup=exact",
+    "model.bin",
+    [pages_to_score],
 )
 FAULT_JOBS["sft:sources"] = Job(
     "sources.a={}/chats.jsonl sources.a.weight=1 sources.b={}/texts/a.jsonl sources.b.weight=2 model={}/tokenizer",
