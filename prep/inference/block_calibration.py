@@ -117,6 +117,16 @@ class Calibrator:
     def block_of(self, weight: Weight) -> int | None:
         return self._block_of.get((weight.stack or weight).name)
 
+    def memory(self) -> int:
+        """Estimate the bytes that `run` needs: for torch, a few copies of the largest block, and the states."""
+        runner, config = self._runner, self._runner.model.config.get_text_config(decoder=True)
+        block = max(sum(each.numel() for each in own.parameters()) for own in runner.blocks)
+        tokens = sum(len(ids) for batch, _ in self._ids for ids in batch)
+        outer = 2 * runner.model.get_input_embeddings().weight.numel()
+        return int(
+            (1 << 30) + 16 * block + 6 * outer + 12 * self._dtype.itemsize * tokens * config.hidden_size
+        )
+
     def run(
         self, number: int, grids: Mapping[Weight, FindGrid], before: Sequence[StoredBatch] | None
     ) -> tuple[list[CalibratedWeight], list[dict[str, Array]]]:

@@ -16,7 +16,7 @@ from prep.core.errors import InputError, SettingsError
 from prep.core.settings import group, key, positive
 from prep.engine.claim import pinned_commits
 from prep.engine.job import Job, Target
-from prep.engine.phases import Map, Phase, Unit
+from prep.engine.phases import Map, Phase, Resources, Unit
 from prep.engine.stage import Stage
 from prep.ggml.mixes import FLOAT_TYPES, MIXES
 from prep.inference.model import require
@@ -106,7 +106,12 @@ class Calibration:
         )
         request = target.fingerprint(self._job.task)[:16]
         if isinstance(plan, GgufPlan):
-            own = [each for each in self._weights if plan.types.get(each.name, "F32") not in FLOAT_TYPES]
+            # The file holds a few weights times a factor, and those are rounded.
+            placed = (
+                each for tensor in plan.source.tensors.values() for each in tensor if not each.changes_values
+            )
+            names = {each.weight for each in placed if plan.types[each.weight] not in FLOAT_TYPES}
+            own = [each for each in self._weights if each.name in names]
             self._variants[target.name] = _Variant(request, own, functools.partial(_ggml_grid, plan))
         else:
             own = [each for each in weights if plan.quantises(each)]
@@ -150,7 +155,8 @@ class Calibration:
         own = (self._variants.get(stage.target.name) for stage in stages)
         units = [Unit(part := each.part(block, "weights"), each, [part]) for each in own if each]
         label = f"Calibrating block {block + 1} of {self._calibrator.blocks}"
-        return Map(units.copy, functools.partial(self._run, block), total=len(units), threads=1, label=label)
+        run, needs = functools.partial(self._run, block), Resources(memory=self._calibrator.memory(), gpus=1)
+        return Map(units.copy, run, total=len(units), threads=1, label=label, resources=needs)
 
     def _run(self, block: int, stage: Stage, variant: _Variant) -> None:
         from prep.engine.parts import PartWriter, read_part

@@ -76,6 +76,7 @@ def test_each_4_bit_variant_has_under_half_the_divergence_of_rounding():
 
 
 def test_cancelling_the_errors_of_earlier_layers_lowers_the_divergence(monkeypatch):
+    monkeypatch.setattr(block_calibration, "cpu_has", lambda dtype: False)  # so float32 is tested too
     source = write_inputs(num_hidden_layers=3)
     convert()
     monkeypatch.setattr(block_calibration, "_FEWEST_TO_CORRECT", 10**9)

@@ -107,9 +107,10 @@ def test_a_quantised_stack_is_decoded_before_it_is_split():
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "lfm2_moe"])
+@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "qwen3_moe", "mixtral", "lfm2_moe"])
 def test_transformers_computes_with_the_experts_of_a_stacked_source(kind):
     more = {"num_dense_layers": 0, "layer_types": ["full_attention"] * 2} if kind == "lfm2_moe" else {}
+    more = {"layer_types": ["full_attention"] * 2} if "3_5" in kind else more
     saved(mixture(kind, **more)).save_pretrained("model", save_original_format=False)
     assert any(each.ndim == 3 for each in load_file("model/model.safetensors").values())
     for made in convert(["fp8_dynamic", "w8a8", "w4a16", "mxfp4a16"]):
@@ -147,6 +148,8 @@ def test_evaluate_and_calibration_run_experts_that_transformers_does_not_join(ki
     inputs = {"input": ["out/fp8_dynamic", "out/w4a16"], "reference": "model"}
     [scored] = run("evaluate", **inputs, dataset="text.jsonl", out="scores")
     assert all(0 < each["kl"] < 0.01 for each in scored.stats["inputs"])
+    with pytest.raises(PrepError, match="experts"):  # as a plain folder, transformers would not find them
+        run("convert", input="out/w4a16", variants="bf16", save_as="model", out="plain")
 
 
 @pytest.mark.peer
