@@ -32,6 +32,7 @@ NAMES = [
     "gguf",
     "convert_gguf",
     "evaluate",
+    "calibration",
     "lora",
     "sft",
     "samples",

@@ -126,6 +126,16 @@ def whole_llama(folder, seed):
     plain_llama(folder / "model", 256, 1, 260 + SIZES["rows"], seed, inner=32)
 
 
+def stacked_experts(folder, seed):
+    shapes = {"gate_up_proj": [2, 32, 64], "down_proj": [2, 32, 32]}
+    tensors = {
+        f"model.layers.0.mlp.experts.{name}": ("F32", shape, _floats(*shape, seed=seed).tobytes())
+        for name, shape in shapes.items()
+    }
+    write(folder / "model/model.safetensors", tensors, {"format": "pt"})
+    (folder / "model/config.json").write_text('{"model_type": "qwen3_vl_moe_text"}')
+
+
 def adapter(folder, seed):
     shapes = {"lora_A.weight": (2, 256), "lora_B.weight": (SIZES["rows"], 2)}
     shapes["lora_magnitude_vector"] = (SIZES["rows"],)
@@ -311,6 +321,17 @@ FAULT_JOBS["evaluate"] = Job(
     "dataset.path={}/texts max_samples={samples} device=cpu",
     "other/model/model.safetensors",
     [texts, tokenizer, model, lambda folder, seed: model(folder / "other", seed + 100)],
+)
+FAULT_JOBS["convert:experts"] = Job(
+    "input={}/model variants=bf16,w4a16 shard_size=3kB check_fit=false",
+    "model/model.safetensors",
+    [stacked_experts],
+)
+FAULT_JOBS["convert:calibrated"] = Job(
+    "input={}/model tokenizer={}/tokenizer variants=w4a16 group_size=8 "
+    "calibration={}/texts/a.jsonl calibration_samples=8",
+    "texts/a.jsonl",
+    [texts, tokenizer, model],
 )
 FAULT_JOBS["convert:lora"] = Job(
     f"{JOBS['convert'].keys} lora={{}}/adapter", "adapter/adapter_model.safetensors", [checkpoints, adapter]

@@ -51,7 +51,7 @@ class Scene:
             run_job(self.older)
             (self.root / "modules").write_text("\n".join(sys.modules))
 
-        if self.task in ("hidden_states", "evaluate"):
+        if self.task in ("hidden_states", "evaluate", "convert:calibrated"):
             importlib.import_module("transformers.models.llama.modeling_llama")  # once, not twice
         Child(work).expect(DONE)
         with warnings.catch_warnings(action="ignore"):

@@ -15,7 +15,7 @@ from tests.faults.promises import Folder
 PINS = Path(__file__).with_name("pinned_outputs.json")
 SERVED = ["fp8_dynamic", "w8a8", "w4a16", "mxfp4a16"]
 CASES = [
-    *(job for job in FAULT_JOBS if job not in ("hidden_states", "evaluate")),
+    *(job for job in FAULT_JOBS if job not in ("hidden_states", "evaluate", "convert:calibrated")),
     *(f"tokenize format={name}" for name in ("llmc", "npy", "megatron", "datatrove", "olmo")),
     "tokenize tokens=500 val_tokens=100",
     "clean dedup=exact",
