@@ -1,9 +1,11 @@
 """The types that describe a task: `Task` writes artifacts, and `Query` only reads."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from prep.core.headlines import Headline
 from prep.core.quantities import show_seconds, show_size
 from prep.core.sections import Figures, Section, Table
 from prep.engine.job import Job
@@ -29,6 +31,11 @@ class Command(Generic[S]):
     settings: type[S]
     label: Callable[[S], str]
     """The readable part of the default `out`, and the name of the run."""
+
+
+def _first_numbers(manifest: Manifest) -> list[Headline]:
+    numbers = [Headline(name, value) for name, value in manifest.stats.items() if type(value) in (int, float)]
+    return [*numbers[:3], Headline("size", manifest.bytes, "bytes")]
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,18 @@ class Task(Command[S]):
     """The fixes that changed its bytes. The task's revision is the highest of theirs."""
     inspection: Inspection = field(default_factory=Inspection)
     """Formats of its own for `inspect` and `verify`, and corrections to the command that rebuilds an artifact."""
+    headlines: Callable[[Manifest], Iterable[Headline]] = _first_numbers
+    """The few figures that a sweep compares. By default, the first three numbers among the stats, and the size."""
+
+    def headlines_of(self, manifests: Sequence[Manifest]) -> list[Headline]:
+        """Return a job's headline figures. Those of several artifacts start with the variant or the name."""
+        found = [(each, own) for each in manifests if (own := list(self.headlines(each)))]
+        return [
+            each._replace(name=f"{made.stats.get('variant', made.name)} {each.name}") if found[1:] else each
+            for made, own in found
+            for each in own
+            if math.isfinite(each.value)
+        ]
 
     def figures_of(self, manifests: Sequence[Manifest]) -> Figures:
         several = sum(bool(manifest.stats.keys() - {"left_out"}) for manifest in manifests) > 1

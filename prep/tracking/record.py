@@ -41,6 +41,7 @@ class TrackedRun:
         config: Mapping[str, Any],
         parent: "TrackedRun | None" = None,
         started: float | None = None,
+        tags: Mapping[str, str] = {},
     ) -> None:
         self._given_name: str | None = tracking.run_name
         self._key, self._uri = uuid.uuid4().hex, tracking.resolved_uri()
@@ -62,7 +63,7 @@ class TrackedRun:
                 time_ms=_ms(started),
                 parent_key=parent._key if parent else None,
                 params=entries.texts(entries.leaves(entries.plain(settings))),
-                tags=entries.texts((entries.plain(tracking.tags or {}) | own_tags).items()),
+                tags=entries.texts((entries.plain(tracking.tags or {}) | own_tags | dict(tags)).items()),
                 files={"config.yaml": as_yaml(entries.plain(config))},
             )
             shared_channel().send({"uri": self._uri, "start": self._start})
