@@ -12,7 +12,7 @@ from hydra.core.config_loader import ConfigLoader
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from prep.cli.adapter import config_loader, hydra_errors, load
-from prep.cli.overrides import LISTED, SHORTHAND, is_choice, key_of, quoted
+from prep.cli.overrides import LISTED, SHORTHAND, is_choice, key_of, quoted, takes_paths
 from prep.cli.presets import (
     BUILT_IN,
     COMMON_GROUPS,
@@ -181,6 +181,8 @@ def _primary_config(
             choices[group] = keys.pop(group)
         elif (shorthand := SHORTHAND.get(group, "").removeprefix(f"{group}.")).isidentifier():
             keys[group] = {shorthand: keys[group]}
+    for group in (each for each in groups if isinstance(keys.get(each), list) and takes_paths(each)):
+        keys[group] = {"path": keys[group]}
     later = _split_defaults(entries[entries.index("_self_") :])[0] if "_self_" in entries else {}
     for group, option in (later | typed).items():
         if option and group not in ("task", "experiment") and not re.search("[@/]", group):

@@ -28,6 +28,7 @@ from prep.cli.request import Request, parse_request
 from prep.cli.run import Result, attempt
 from prep.core import console
 from prep.core.errors import PrepError, SettingsError, one_line
+from prep.core.headlines import Headline
 from prep.core.replay import escaped
 from prep.core.secrets import redact_script
 from prep.engine.job import Slot, available_cpus
@@ -221,7 +222,10 @@ class Submission:
 
     def result(self, index: int) -> Result | None:
         path = Path(f"{self.prefix}-{index}.json")
-        return Result(**json.loads(path.read_bytes())) if path.exists() else None
+        if not path.exists():
+            return None
+        result = Result(**json.loads(path.read_bytes()))
+        return replace(result, headlines=list(map(Headline._make, result.headlines)))
 
     @contextlib.contextmanager
     def _slot(self, index: int) -> Iterator[Slot | None]:

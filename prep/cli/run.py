@@ -6,15 +6,16 @@ import json
 import logging
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from prep.cli.request import Request
 from prep.core import console
 from prep.core.errors import InputError, InputUnavailable, OutputError, PrepError
+from prep.core.headlines import Headline, as_metrics
 from prep.core.quantities import show_seconds, show_size
 from prep.core.secrets import redact_all
 from prep.core.sections import Figures
@@ -41,8 +42,8 @@ _ADVICE = {
     errno.EACCES: "Check the permissions, or choose another out.",
     errno.EROFS: "Choose another out.",
 }
-State = Literal["built", "reused", "answered", "dry run", "waiting", "skipped", "failed", "stopped"]
-"""A job is `waiting` for other ranks, or `skipped` because a step before it failed."""
+State = Literal["stopped", "failed", "skipped", "built", "reused", "shared", "answered", "dry run", "waiting"]
+"""From the worst. A step is `skipped` after one that failed, `shared` if another arm built it, or `waiting` for ranks."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Result:
     error: str | None = None
     started: float = 0
     ended: float = 0
+    headlines: list[Headline] = field(default_factory=list)
 
     @property
     def failed(self) -> bool:
@@ -64,7 +66,7 @@ class Result:
 
     @property
     def done(self) -> bool:
-        return self.state in ("built", "reused", "answered")
+        return self.state in ("built", "reused", "shared", "answered")
 
     @property
     def cause(self) -> str:
@@ -76,6 +78,13 @@ class Result:
 
     def manifests(self) -> list[Manifest]:
         return [Manifest.read(Path(path)) for path in self.manifest_paths]
+
+
+def combined(results: Sequence[Result]) -> Result:
+    """Combine results: the worst state, all logs, and the time from the first start to the last end."""
+    worst = min(results, key=lambda result: get_args(State).index(result.state))
+    started, ended = min(result.started for result in results), max(result.ended for result in results)
+    return replace(worst, log="".join(result.log for result in results), started=started, ended=ended)
 
 
 def run_job(request: Request) -> Result:
@@ -186,6 +195,7 @@ def _make(task: Task[Any], request: Request, recorder: "Recorder | None") -> Res
         _throughput(produced.built, seconds),
         log=console.safe(text) + "\n",
         error=failure,
+        headlines=task.headlines_of(produced.manifests) if produced.complete else [],
     )
 
 
@@ -280,7 +290,11 @@ class Recorder:
         parent: "TrackedRun | None" = None,
         name: str | None = None,
         is_step: bool = False,
+        params: Mapping[str, str] = {},
+        tags: Mapping[str, str] = {},
     ) -> None:
+        """`params` are recorded beside the job's settings."""
+        self._params, self._tags = dict(params), tags
         self._request, self._parent, self._name = request, parent, name or request.label
         self._is_step = is_step and parent is not None
         self._run: TrackedRun | None = None
@@ -291,8 +305,8 @@ class Recorder:
         if self._run is None and tracking.enabled and (request.writes or self._is_step):
             from prep.tracking.record import TrackedRun  # an untracked job starts without it
 
-            task, settings, config = request.task.name, request.resolved(), request.config()
-            self._run = TrackedRun(tracking, self._name, task, settings, config, self._parent, started)
+            task, settings, config = request.task.name, self._params | request.resolved(), request.config()
+            self._run = TrackedRun(tracking, self._name, task, settings, config, self._parent, started, self._tags)
 
     def finish(self, result: Result) -> str | None:
         """End the run, link the new manifests to it, and return how to open it. None if there is no run."""
@@ -307,7 +321,7 @@ class Recorder:
         where = self._run.finish(
             result.status,
             manifests=manifests,
-            metrics=result.metrics,
+            metrics=as_metrics(result.headlines) | result.metrics,
             report=task.report(self._request.label, manifests)
             if manifests and isinstance(task, Task)
             else None,

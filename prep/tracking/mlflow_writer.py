@@ -98,6 +98,7 @@ class MlflowWriter:
             "run_id": run.info.run_id,
             "experiment": experiment.name,
             "experiment_id": run.info.experiment_id,
+            "artifacts": run.info.artifact_uri,
         }
 
     def _log_settings(self, run_id: str, start: RunStart) -> None:

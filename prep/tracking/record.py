@@ -6,7 +6,9 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import unquote
 
 from prep.core.errors import PrepError, one_line
 from prep.core.replay import as_yaml
@@ -25,6 +27,7 @@ from prep.tracking.sidecar import Reply, TrackingError, shared_channel
 Status = Literal["FINISHED", "FAILED", "KILLED"]
 LOG_LIMIT = 5_000_000
 """Only this many characters from the end of a log are kept."""
+_REPORT = "report.html"
 
 _logger = logging.getLogger(__name__)
 
@@ -49,6 +52,8 @@ class TrackedRun:
         self._failure: Exception | None = None
         self.link: dict[str, str] | None = None
         """The value for `Manifest.tracking`. Set once the store has accepted the end of the run."""
+        self.report_path: Path | None = None
+        """Where the run's report lies, if the store keeps its files on this machine."""
         # A name that a whole sweep or pipeline shares is the parent's. The children keep names that tell them apart.
         if tracking.run_name and not (parent and parent._given_name == tracking.run_name):
             name = tracking.run_name
@@ -98,7 +103,7 @@ class TrackedRun:
                 end["files"]["prep.log"] = entries.clean(log)[-LOG_LIMIT:]
             end["files"] |= entries.manifest_files(manifests)
             if report is not None:
-                end["files"]["report.html"] = render(report)
+                end["files"][_REPORT] = render(report)
         except Exception as failure:  # the status and what was collected so far are still recorded
             self._failure = failure
         try:
@@ -127,6 +132,8 @@ class TrackedRun:
                 raise
             reply = (channel := shared_channel()).wait(channel.send(question))
         self.link = _link(self._uri, reply)
+        if _REPORT in end["files"] and reply["artifacts"].startswith("file:///"):
+            self.report_path = Path(unquote(reply["artifacts"].removeprefix("file://")), _REPORT)
         for warning in reply["warnings"].splitlines():
             _logger.warning("MLflow: %s", printable(redact(warning)))
 
