@@ -5,6 +5,7 @@ from typing import Any
 
 from prep.cleaning.filters import FILTERS
 from prep.cleaning.step_report import tally_figures, tally_sections
+from prep.core.headlines import Headline
 from prep.core.quantities import show_size
 from prep.core.sections import Bars, Cell, Figures, Section, Table
 from prep.core.untrusted import printable, some
@@ -64,6 +65,15 @@ def figures(manifest: Manifest) -> Figures:
     if bands := (duplicates := stats.get("duplicates", {})).get("bands"):
         found["MinHash"] = f"{bands} bands of {duplicates['hashes_per_band']} hashes"
     return found | source_figures(stats)
+
+
+def headlines(manifest: Manifest) -> Iterator[Headline]:
+    stats = manifest.stats
+    yield Headline("kept documents", stats["documents"])
+    yield Headline("kept", stats["documents"] / max(1, stats["rows"]["read"]), "%")
+    yield Headline("kept text", stats["text_bytes"], "bytes")
+    for reason, (documents, _) in by_reason(stats).items():
+        yield Headline(reason, documents, "documents", "removed")
 
 
 def warnings(manifest: Manifest) -> Iterator[str]:

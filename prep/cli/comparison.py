@@ -79,7 +79,10 @@ class Comparison:
         return [GridColumn(name, cells) for name, cells in self._keys.items()]
 
     def _note(self) -> str:
-        same = "; ".join(f"{each.title} {each.sample.shown}" for each in self._same)
+        same = "; ".join(
+            f"{each.sample.heading} {each.sample.shown}" + f" (step {each.step})" * bool(each.step)
+            for each in self._same
+        )
         return same and f"The same in every arm: {same}."
 
     def _failures(self) -> list[list[str]]:
@@ -120,7 +123,9 @@ class Comparison:
             for step, _, warning in warnings_of(job):
                 warned[step, warning][job.label] = None
         warnings = [["all" if len(a) == len(jobs) else some(a, 3), *which] for which, a in warned.items()]
-        folders = [[*(key.cells[at] for key in keys), *map(path_of, job.steps)] for at, job in enumerate(jobs)]
+        folders = [
+            [*(key.cells[at] for key in keys), *map(path_of, job.steps)] for at, job in enumerate(jobs)
+        ]
         names = [step.name or "out" for step in jobs[0].steps]
         alike = all([step.name or "out" for step in job.steps] == names for job in jobs)
         if not alike:
@@ -139,7 +144,9 @@ class Comparison:
     def _charts(self) -> list[ReportSection]:
         """Plot the figures against each key that takes numbers. Without such a key, each arm gets a bar."""
         figures = self._varying[:_PLOTTED_FIGURES]
-        numeric = [key for key, cells in self._keys.items() if sum(_number(v) is not None for v in set(cells)) > 1]
+        numeric = [
+            key for key, cells in self._keys.items() if sum(_number(v) is not None for v in set(cells)) > 1
+        ]
         if numeric and figures:
             return [self._curves(key, figures) for key in numeric[:_PLOTTED_KEYS]]
         return [self._bars(figure) for figure in figures]
@@ -177,7 +184,9 @@ class Comparison:
                     lines[colour, dash, tuple(row[name] for name in others)].append(point)
             curves = [Curve(sorted(own, key=lambda p: order[p[0]]), *line[:2]) for line, own in lines.items()]
             plots.append((figure.title, figure.sample.unit, curves))
-        legend: list[tuple[str, int | None, int]] = [(f"{coloured}={v}", at, 0) for at, v in enumerate(colours)]
+        legend: list[tuple[str, int | None, int]] = [
+            (f"{coloured}={v}", at, 0) for at, v in enumerate(colours)
+        ]
         legend += ((f"{dashed}={value}", None, at) for at, value in enumerate(dashes))
         rest = some(name for name in others if name not in (coloured, dashed))
         note = rest and f"Each value of {rest} has a line of its own. Point at a dot to see its arm."
@@ -216,7 +225,9 @@ def _number(value: str) -> float | None:
 def _trimmed(values: list[str]) -> list[str]:
     """Leave out the folders with which all of a key's values begin, if they are long."""
     paths = [value.split("/") for value in values]
-    shared = sum(1 for _ in itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False)))
+    shared = sum(
+        1 for _ in itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+    )
     shared = min(shared, *(len(list(filter(None, path))) - 1 for path in paths))
     is_long = shared > 0 and max(map(len, values)) > _LONG_VALUE and not values[0].startswith("[")
     return ["/".join(["…", *path[shared:]]) for path in paths] if is_long else values
@@ -229,7 +240,9 @@ def _heading_lines(column: GridColumn) -> list[str]:
 
 
 def _column_width(column: GridColumn) -> int:
-    return max(map(len, [column.step, *_heading_lines(column), *map(printable, column.cells[:_PRINTED_ARMS])]))
+    return max(
+        map(len, [column.step, *_heading_lines(column), *map(printable, column.cells[:_PRINTED_ARMS])])
+    )
 
 
 def _width(columns: Sequence[GridColumn]) -> int:

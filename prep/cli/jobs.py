@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,9 +28,10 @@ from prep.cli.overrides import (
     quoted,
     rewrite,
 )
-from prep.cli.presets import Presets
+from prep.cli.presets import NO_PRESET, Presets
 from prep.cli.request import Request, known_keys, parse_request, unknown_keys
 from prep.cli.run import Result
+from prep.cli.swept import short_names, swept_in
 from prep.core import console
 from prep.core.errors import SettingsError, nearest
 from prep.core.memory import loading
@@ -60,11 +61,15 @@ class JobStep:
     name: str | None
     """None for a job that is not a pipeline."""
     request: Request
-    after: tuple[str, ...] = ()
-    """The earlier steps whose output it reads, and those that it needs."""
+    reads: tuple[str, ...] = ()
+    """The earlier steps whose output it reads."""
     needs: tuple[str, ...] = ()
     other_ranks: tuple[Request, ...] = ()
     """Those that this command starts as well."""
+
+    @property
+    def after(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.reads, *self.needs)))
 
     @property
     def ranks(self) -> list[Request]:
@@ -80,9 +85,20 @@ class SweepJob:
     request: Request
     steps: list[JobStep]
     hydra: HydraKeys
+    subject: str
+    """Its experiment, or else its task or its pipeline's label."""
+    swept: dict[str, str] = field(default_factory=dict)
+    """The values in `name`, by the short names of their keys."""
     results: list[Result] = field(default_factory=list)
     run: "TrackedRun | None" = None
     """A pipeline's own MLflow run, the parent of its steps' runs."""
+
+    @property
+    def label(self) -> str:
+        return " ".join(map("=".join, self.swept.items()))
+
+    def outcomes(self) -> Iterator[tuple[JobStep, Result]]:
+        return zip(self.steps, self.results, strict=True)
 
     @property
     def is_pipeline(self) -> bool:
@@ -130,17 +146,23 @@ def jobs_of(overrides: Sequence[str], presets: Presets, sweep: bool) -> list[Swe
 
 
 def _job(
-    name: str, config: DictConfig, members: Sequence[Sequence[str]], position: JobPosition, composer: Composer
+    name: str,
+    config: DictConfig,
+    members: Sequence[Sequence[str]],
+    position: JobPosition,
+    composer: Composer,
+    swept: Collection[str] = (),
 ) -> SweepJob:
     """Make one job from its config, and the overrides of each of its ranks."""
     own, is_pipeline = members[0], config.get("task") == "pipeline"
     env_varies = "layout.rank" in str(OmegaConf.select(config, "hydra.job.env_set"))
     if is_pipeline:
         _place_steps(config)
+    experiment = config.hydra.runtime.choices.get("experiment")
     hydra = apply_hydra_keys(config, own, position, composer)
     with env_override(hydra.env):
         if is_pipeline:
-            request, steps = _pipeline(config, composer)
+            request, steps = _pipeline(config, composer, swept)
         else:
             request = parse_request(resolve(config, composer.presets))
             steps = [JobStep(None, request)]
@@ -153,7 +175,10 @@ def _job(
             "The ranks that one command starts share hydra.job.env_set, so it cannot use ${layout.rank}.\n"
             "They divide the machine's GPUs by themselves."
         )
-    return SweepJob(name, request, steps, hydra)
+    subject = request.label if is_pipeline else request.task.name
+    return SweepJob(
+        name, request, steps, hydra, subject if experiment in (None, NO_PRESET) else str(experiment)
+    )
 
 
 def _with_ranks(step: JobStep, job: Request, numbers: Sequence[str], all_ranks: bool) -> JobStep:
@@ -176,9 +201,12 @@ def _sweep(overrides: Sequence[str], composer: Composer) -> list[SweepJob]:
     records = composer.presets.recorded_jobs or [("", {})]
     jobs: list[SweepJob] = []
     for (recorded_name, recorded), (shared, members) in itertools.product(records, ranks.items()):
-        name = " ".join([recorded_name, *(as_typed(o) for o in shared if o not in constant)]).strip()
+        own = [as_typed(each) for each in shared if each not in constant]
+        name = " ".join([recorded_name, *own]).strip()
+        swept = swept_in(recorded_name) | dict(each.partition("=")[::2] for each in own)
         position = JobPosition(len(jobs), len(records) * len(ranks), multirun=True)
-        jobs.append(job := _job(name, composer.job(members[0], recorded), members, position, composer))
+        jobs.append(job := _job(name, composer.job(members[0], recorded), members, position, composer, swept))
+        job.swept = swept
         if len(jobs) == 1:
             _check_swept_lists(comma_swept, job)
         if job.hydra.launcher != jobs[0].hydra.launcher:
@@ -186,7 +214,12 @@ def _sweep(overrides: Sequence[str], composer: Composer) -> list[SweepJob]:
                 f"[{jobs[0].name}] and [{name}] have different launcher keys, but a sweep has one launcher.\n"
                 "Run them as separate commands."
             )
-    return jobs
+    kinds = {
+        (f"steps.{s.name}." if s.name else "", s.request.task.name): s for job in jobs for s in job.steps
+    }
+    known = (prefix + key for (prefix, _), step in kinds.items() for key in known_keys(step.request.task))
+    names = short_names({key for job in jobs for key in job.swept}, known)
+    return [replace(job, swept={names[key]: value for key, value in job.swept.items()}) for job in jobs]
 
 
 def _combinations(
@@ -303,7 +336,9 @@ def _read_steps(path: Path) -> dict[str, Any]:
     return body
 
 
-def _pipeline(config: DictConfig, composer: Composer) -> tuple[Request, list[JobStep]]:
+def _pipeline(
+    config: DictConfig, composer: Composer, swept: Collection[str]
+) -> tuple[Request, list[JobStep]]:
     """Return the request of a pipeline, and its steps."""
     own = {name: value for name, value in unresolved(config).items() if name != "hydra"}
     tasks = {name: find_task(keys["task"]) for name, keys in own["steps"].items() if keys["task"] in NAMES}
@@ -311,16 +346,17 @@ def _pipeline(config: DictConfig, composer: Composer) -> tuple[Request, list[Job
         if places := [f"steps.{name}.{key}=..." for name, task in tasks.items() if key in known_keys(task)]:
             raise SettingsError(f"In a pipeline, {key} belongs to a step: {' or '.join(places)}")
     values = resolve(config, composer.presets, skip=["steps"])
-    steps: dict[str, JobStep] = {}
+    steps, varying = dict[str, JobStep](), _varying_steps(own, swept)
     for name in own["steps"]:
         try:
             keys = _step_keys(name, config, list(steps))
             needs = _needs(keys.pop("needs", None), list(steps), list(own["steps"]))
-            request = _step_request(name, keys, values, composer)
+            request = _step_request(name, keys, values, composer, name in varying)
         except SettingsError as error:
             raise SettingsError(f"In step {name}: {error}") from error
-        after = tuple(n for n, step in steps.items() if n in needs or _reads(request, step.request))
-        steps[name] = JobStep(name, request, after, needs)
+        texts = [value for _, value in texts_in(as_plain(request.settings))]
+        reads = tuple(n for n, step in steps.items() if any(leads_to(each, step.request) for each in texts))
+        steps[name] = JobStep(name, request, reads, needs)
         with open_dict(config):
             config.steps[name].out = escaped(request.out)
     resolved = {
@@ -328,6 +364,18 @@ def _pipeline(config: DictConfig, composer: Composer) -> tuple[Request, list[Job
         for name, step in steps.items()
     }
     return parse_request(values | {"steps": resolved}), list(steps.values())
+
+
+def _varying_steps(pipeline: Mapping[str, Any], swept: Collection[str]) -> set[str]:
+    """Find the steps that differ among the arms of a sweep that has one `out` for all."""
+    if "out" in swept or "${" in str(pipeline.get("out")):
+        return set()
+    varying: set[str] = set()
+    for name, keys in pipeline["steps"].items():
+        is_swept = any(key.startswith(f"steps.{name}.") or f"${{{key}}}" in str(keys) for key in swept)
+        if is_swept or varying.intersection(_REFERENCE.findall(str(keys))):
+            varying.add(name)
+    return varying
 
 
 def _step_keys(name: str, config: DictConfig, earlier: Sequence[str]) -> dict[str, Any]:
@@ -361,7 +409,7 @@ def _needs(value: Any, earlier: Sequence[str], names: Sequence[str]) -> tuple[st
 
 
 def _step_request(
-    name: str, own: Mapping[str, Any], pipeline: Mapping[str, Any], composer: Composer
+    name: str, own: Mapping[str, Any], pipeline: Mapping[str, Any], composer: Composer, varies: bool
 ) -> Request:
     """Compose a step. Single values are read as on the command line, and lists and tables are taken as they are."""
     presets, typed = composer.presets, {}
@@ -383,19 +431,15 @@ def _step_request(
         raise SettingsError(f"say what task={task.name} is to read: steps.{name}.{min(sources)}=...")
     needs_folder = isinstance(task, Task) and not task.default_out(request.settings)
     if pipeline.get("out") and not values.get("out") and needs_folder:
-        return parse_request(values | {"out": os.path.join(location(pipeline["out"]), name)})
+        folders = [name, request.job.out.name] if varies else [name]
+        return parse_request(values | {"out": os.path.join(location(pipeline["out"]), *folders)})
     return request
 
 
-def _reads(step: Request, other: Request) -> bool:
-    """Tell whether a path in a step's settings is inside another step's output, or contains it."""
-    if not isinstance(other.task, Task):
-        return False
+def leads_to(value: str, step: Request) -> bool:
+    """Tell whether a text is a path inside a step's output, or one that contains it."""
     # Both sides are without secrets. A URL compares as a path does, by its parts.
-    out = Path(other.job.location.removeprefix("file://"))
-    for _, value in texts_in(as_plain(step.settings)):
-        path = Path(value.removeprefix("file://"))
-        whole = path if "://" in value else path.absolute()
-        if len(path.parts) > 1 and (whole.is_relative_to(out) or out.is_relative_to(path)):
-            return True
-    return False
+    out, path = (Path(each.removeprefix("file://")) for each in (step.job.location, value))
+    whole = path if "://" in value else path.absolute()
+    is_related = whole.is_relative_to(out) or out.is_relative_to(path)
+    return isinstance(step.task, Task) and len(path.parts) > 1 and is_related

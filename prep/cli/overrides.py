@@ -93,6 +93,12 @@ def _job_override(name: str, value: str, presets: Presets, sweep: bool, task: st
     if name.startswith("steps.") and name.count(".") > 2:
         _, step, key = name.split(".", 2)
         return f"++steps.{step}.{key.replace('.', STEP_DOT)}={text}"
+    if (
+        re.fullmatch(r"steps\.[^.]+\.\w+", name)
+        and takes_paths(name.rpartition(".")[2])
+        and text.startswith("[")
+    ):
+        return f"++{name}{STEP_DOT}path={text}"  # Hydra cannot put a list in the place of a table
     if re.fullmatch(r"sources\.[\w-]+", name) and value != "null" and not _MAPPING.fullmatch(value):
         return f"++{name}.path={text}"  # or the source's next key would replace the path
     if name == "task":
@@ -126,6 +132,11 @@ def _job_override(name: str, value: str, presets: Presets, sweep: bool, task: st
     if unknown and len(unknown) < len(values):
         raise SettingsError(f"A sweep over {name} takes presets, or values of {SHORTHAND[name]}, not both.")
     return f"++{SHORTHAND[name]}={text}"
+
+
+def takes_paths(group: str) -> bool:
+    """Tell whether a group is a dataset, for which a list stands for its `path`."""
+    return SHORTHAND.get(group) == f"{group}.path"
 
 
 def _names_presets(call: str, known: Sequence[str]) -> bool:

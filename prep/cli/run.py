@@ -43,7 +43,7 @@ _ADVICE = {
     errno.EROFS: "Choose another out.",
 }
 State = Literal["stopped", "failed", "skipped", "built", "reused", "shared", "answered", "dry run", "waiting"]
-"""From the worst. A step is `skipped` after one that failed, `shared` if another arm built it, or `waiting` for ranks."""
+"""Worst first. A step is `skipped` after a failed one, `shared` if another arm built it, or `waiting` for ranks."""
 
 
 @dataclass(frozen=True)
@@ -306,7 +306,9 @@ class Recorder:
             from prep.tracking.record import TrackedRun  # an untracked job starts without it
 
             task, settings, config = request.task.name, self._params | request.resolved(), request.config()
-            self._run = TrackedRun(tracking, self._name, task, settings, config, self._parent, started, self._tags)
+            self._run = TrackedRun(
+                tracking, self._name, task, settings, config, self._parent, started, self._tags
+            )
 
     def finish(self, result: Result) -> str | None:
         """End the run, link the new manifests to it, and return how to open it. None if there is no run."""

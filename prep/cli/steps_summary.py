@@ -49,15 +49,21 @@ def metrics_of_steps(job: SweepJob) -> dict[str, float]:
 def _figures(result: Result) -> list[str]:
     """Return a step's headline figures, or what a query has in their place."""
     own = [f"{each.heading} {each.shown}" for each in result.headlines if not each.group]
-    return own or [f"{label} {value}" for label, value in result.figures.items() if result.state == "answered"]
+    return own or [
+        f"{label} {value}" for label, value in result.figures.items() if result.state == "answered"
+    ]
 
 
 def steps_text(job: SweepJob, width: int) -> str:
     rows = [("step" if job.is_pipeline else "job", "status", "result", list[str]())]
     for step, result in job.outcomes():
-        rows.append((step.name or job.request.label, result.state, result.cause or path_of(step), _figures(result)))
+        rows.append(
+            (step.name or job.request.label, result.state, result.cause or path_of(step), _figures(result))
+        )
     names, states = (max(len(row[at]) for row in rows) for at in (0, 1))
-    lines = [f"{len(job.steps):,} steps: {counted(each.state for each in job.results)}"] * (len(job.steps) > 1)
+    lines = [f"{len(job.steps):,} steps: {counted(each.state for each in job.results)}"] * (
+        len(job.steps) > 1
+    )
     for name, state, outcome, figures in rows:
         line = cut(f"  {name:<{names}}  {state:<{states}}  {printable(outcome)}", width)
         for figure in figures:  # whole ones only, since a cut number misleads
@@ -102,7 +108,9 @@ def _release_record(job: SweepJob) -> Iterator[Section]:
             size, readers = show_size(made.bytes), task.figures(made).get("read by", "")
             variants.append([step, made.stats["variant"], size, sources, calibration, readers])
     if variants:
-        yield Table("Variants", ["step", "variant", "size", "made from", "calibrated on", "read by"], variants)
+        yield Table(
+            "Variants", ["step", "variant", "size", "made from", "calibrated on", "read by"], variants
+        )
     yield from scores
 
 
@@ -125,7 +133,9 @@ def flow_of(jobs: Sequence[SweepJob]) -> Flow:
         task, places[step.name] = step.request.task.name, len(boxes)
         title = task if task == step.name else f"{step.name} ({task})"
         needs = [places[name] for name in step.needs if name not in step.reads]
-        boxes.append(FlowBox(title, lines, "failed" if any(r.failed for r in results) else "step", reads, needs))
+        boxes.append(
+            FlowBox(title, lines, "failed" if any(r.failed for r in results) else "step", reads, needs)
+        )
     note = "A dashed arrow leads from a step that must succeed first." * any(box.needs for box in boxes)
     return Flow("Data flow", boxes, note)
 

@@ -20,16 +20,12 @@ from prep.cli.run import Recorder, Result, attempt, combined, write_card_of
 from prep.cli.steps_summary import metrics_of_steps, path_of, pipeline_report, steps_text
 from prep.core import console
 from prep.core.errors import ConflictError, InputError, PrepError
-from prep.core.quantities import show_size
-from prep.core.sections import Bars, Section, Table
 from prep.core.signals import terminable
-from prep.core.untrusted import printable, some
+from prep.core.untrusted import some
 from prep.engine.job import Target
 from prep.engine.manifest import portable
-from prep.tasks.task import Command, Task
-from prep.tracking.entries import cut, metrics_of
+from prep.tasks.task import Task
 from prep.tracking.record import TrackedRun
-from prep.tracking.report import Report
 from prep.tracking.settings import common_tracking
 
 _FULL_SUMMARIES = 16
@@ -61,7 +57,8 @@ class _Turn:
 
     @property
     def name(self) -> str:
-        return _joined(self.step.name, *map("=".join, self.swept.items()))
+        values = " ".join(map("=".join, self.swept.items()))
+        return f"{self.step.name} ({values})" if self.step.name and values else self.step.name or values
 
 
 class Sweep:
@@ -102,13 +99,20 @@ class Sweep:
         return {"task": self._jobs[0].request.values["task"], "jobs": configs}
 
     def _start(
-        self, jobs: Sequence[SweepJob], name: str, settings: dict[str, Any], config: dict[str, Any], tags: dict[str, str]
+        self,
+        jobs: Sequence[SweepJob],
+        name: str,
+        settings: dict[str, Any],
+        config: dict[str, Any],
+        tags: dict[str, str],
     ) -> TrackedRun | None:
         if jobs[0].request.common.dry_run or not jobs[0].request.common.tracking.enabled:
             return None
         with env_override(jobs[0].hydra.env):
             tracking = common_tracking([job.request.common.tracking for job in jobs])
-            return TrackedRun(tracking, name, jobs[0].request.task.name, settings, config, self._parent, tags=tags)
+            return TrackedRun(
+                tracking, name, jobs[0].request.task.name, settings, config, self._parent, tags=tags
+            )
 
     def _run_steps(self, jobs: Sequence[SweepJob], index: int) -> None:
         sharing = defaultdict[object, list[SweepJob]](list)
@@ -168,10 +172,12 @@ class Sweep:
                 job.save_config(finished=True)
         if self._quiet:
             done, total = sum(len(j.results) for j in self._jobs), sum(len(j.steps) for j in self._jobs)
-            console.complain(f"[{done}/{total}] {turn.name}: {_joined(result.state, path_of(step) * result.done)}")
+            console.complain(
+                f"[{done}/{total}] {turn.name}: {_joined(result.state, path_of(step) * result.done)}"
+            )
 
     def _recorder(self, turn: _Turn) -> Recorder:
-        """Make the recorder of an arm or of a step. Only an arm has the swept values as params, so that each is found once."""
+        """Make the recorder of an arm or a step. A step has the swept values as tags, so params find only arms."""
         job, request = turn.job, turn.step.request
         if not job.is_pipeline:
             return Recorder(request, self._parent, turn.name, params=turn.swept, tags=self._tags)
@@ -188,7 +194,11 @@ class Sweep:
                 if job.run:
                     whole, report = combined(job.results), pipeline_report(f"pipeline: {job.subject}", job)
                     where = job.run.finish(
-                        whole.status, metrics=metrics_of_steps(job), report=report, error=whole.error, ended=whole.ended
+                        whole.status,
+                        metrics=metrics_of_steps(job),
+                        report=report,
+                        error=whole.error,
+                        ended=whole.ended,
                     )
                     self._where = where or self._where
             if self._parent and comparison:

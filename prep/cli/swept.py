@@ -14,7 +14,7 @@ def swept_in(name: str) -> dict[str, str]:
 
 def short_names(swept: Collection[str], known: Iterable[str]) -> dict[str, str]:
     """Name each swept key by the fewest of its last words with which no other key or group of the jobs ends."""
-    others = {
+    others = set(swept) | {
         ".".join(words[:count])
         for words in (key.split(".") for key in (*swept, *known))
         for count in range(1, len(words) + 1)

@@ -21,9 +21,9 @@ class Headline(NamedTuple):
         if self.unit == "bytes":
             return show_size(self.value)
         if self.unit == "%":
-            return f"{self.value:.1%}" if self.value >= 0.1 or not self.value else f"{100 * self.value:.3g}%"
+            return f"{self.value:.1%}" if self.value >= 0.1 or not self.value else f"{100 * self.value:#.3g}%"
         is_whole = isinstance(self.value, int) or abs(self.value) >= 1000
-        return f"{round(self.value):,}" if is_whole else f"{self.value:.4g}"
+        return f"{round(self.value):,}" if is_whole else f"{self.value:#.4g}"
 
     @property
     def heading(self) -> str:

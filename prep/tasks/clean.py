@@ -158,6 +158,7 @@ TASK = Task(
     label=lambda settings: settings.source_label(),
     plan=plan,
     figures=report.figures,
+    headlines=report.headlines,
     sections=report.sections,
     accept=_accept,
     warnings=report.warnings,

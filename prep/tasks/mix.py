@@ -173,6 +173,7 @@ TASK = Task(
     label=label,
     plan=plan,
     figures=report.figures,
+    headlines=report.headlines,
     sections=report.sections,
     accept=lambda settings, manifest: settings.check_width(manifest.stats["tokenizer"]["size"]),
     warnings=lambda manifest: mix_warnings(with_special_tokens(manifest)),

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from prep.core.errors import InputError, SettingsError, not_found
+from prep.core.headlines import as_metrics
 from prep.core.replay import escaped, stored_as_config
 from prep.core.sections import Table
 from prep.core.settings import flag, key, location
@@ -75,7 +76,9 @@ def _sync(manifest: Manifest, tracking: Tracking) -> tuple[str, str | None]:
     tracking = replace(tracking, tags=(tracking.tags or {}) | {"prep.synced": "true"})
     run = TrackedRun(tracking, name, manifest.task, settings, config, started=created)
     report = task.report(name, [manifest]) if isinstance(task, Task) else None
-    if run.finish("FINISHED", manifests=[manifest], report=report, ended=created) is None or run.link is None:
+    metrics = as_metrics(task.headlines_of([manifest])) if isinstance(task, Task) else {}
+    where = run.finish("FINISHED", manifests=[manifest], metrics=metrics, report=report, ended=created)
+    if where is None or run.link is None:
         return "failed", None
     _link(manifest, run.link)
     return "recorded", run.link["run_id"]

@@ -254,6 +254,7 @@ TASK = Task(
     label=label,
     plan=plan,
     figures=report.figures,
+    headlines=report.headlines,
     sections=report.sections,
     accept=accept,
     warnings=lambda manifest: tokenize_warnings(with_special_tokens(manifest)),

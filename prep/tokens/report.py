@@ -2,7 +2,9 @@
 
 import itertools
 import os
+from collections.abc import Iterator
 
+from prep.core.headlines import Headline
 from prep.core.sections import Bars, Figures, Passage, Passages, Section, Table, doubling_bars
 from prep.engine.manifest import Manifest
 from prep.text.report import bad_rows, rows_figure, source_figures
@@ -26,6 +28,20 @@ def figures(manifest: Manifest) -> Figures:
     if unknown := stats["commonest"].get("unknown"):
         found["unknown tokens"] = f"{unknown / stats['commonest']['counted']:.2%} of train"
     return found | (_mix_figures(manifest) if "inputs" in stats else _tokenize_figures(manifest))
+
+
+def headlines(manifest: Manifest) -> Iterator[Headline]:
+    stats = manifest.stats
+    yield from (Headline(f"{split} tokens", stats[split]["tokens"]) for split in ("train", "val"))
+    if "inputs" not in stats:
+        yield Headline("bytes per token", stats["bytes_per_token"])
+        return
+    inputs = mix_stats(manifest)["inputs"]
+    yield Headline("most epochs", max(each["epochs"] for each in inputs))
+    if manifest.settings["dedup"]:
+        yield Headline("duplicates", sum(each["duplicates"] for each in inputs))
+    for number, each in enumerate(inputs if len(inputs) > 1 else (), 1):
+        yield Headline(f"input {number}", each["tokens"], "tokens", "train")
 
 
 def _tokenize_figures(manifest: Manifest) -> Figures:

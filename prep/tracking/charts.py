@@ -177,7 +177,9 @@ def traced(curves: Sequence[Curve], values: Mapping[str, float | None], unit: st
     xs = {value: round(left + width * at, 2) for value, at in zip(values, _spread(values), strict=True)}
 
     def y_of(value: float) -> float:
-        return round(frame.bottom - (frame.bottom - frame.top) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 2)
+        return round(
+            frame.bottom - (frame.bottom - frame.top) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 2
+        )
 
     x_ticks, end = [], 0.0
     for value, x in xs.items():
@@ -190,7 +192,7 @@ def traced(curves: Sequence[Curve], values: Mapping[str, float | None], unit: st
     return {
         "lines": [(each, [(xs[x], y_of(y), tip) for x, y, tip in each.points]) for each in curves],
         "x_ticks": x_ticks,
-        "y_ticks": [(y_of(tick), f"{tick / scale:.7g}{suffix}" if tick else "0") for tick in ticks],
+        "y_ticks": [(y_of(tick), f"{tick / scale:.12g}{suffix}" if tick else "0") for tick in ticks],
         "zero": frame.bottom,
     }
 
@@ -218,14 +220,18 @@ def layered(flow: Flow) -> dict[str, Any]:
         depths[at] = min(depths[to] for source, to in arrows if source == at) - 1
     # A slot is a column, with a box or with the box that a crossing arrow comes from.
     routes = [[*((d, at) for d in range(depths[at], depths[to])), (depths[to], to)] for at, to in arrows]
-    before = defaultdict[tuple[int, int], list[tuple[int, int]]](list, {(d, at): [] for at, d in enumerate(depths)})
+    before = defaultdict[tuple[int, int], list[tuple[int, int]]](
+        list, {(d, at): [] for at, d in enumerate(depths)}
+    )
     for earlier, later in (pair for route in routes for pair in itertools.pairwise(route)):
         before[later].append(earlier)
     heights = {(d, at): 34 + _BOX_LINE * len(boxes[at].lines) if d == depths[at] else 0 for d, at in before}
     ys: dict[tuple[int, int], float] = {}
     for depth in range(max(depths) + 1):
         column = [slot for slot in before if slot[0] == depth]
-        column.sort(key=lambda s: sum(ys[each] for each in before[s]) / len(before[s]) if before[s] else math.inf)
+        column.sort(
+            key=lambda s: sum(ys[each] for each in before[s]) / len(before[s]) if before[s] else math.inf
+        )
         y = -sum(heights[slot] + 16 for slot in column) / 2
         for slot in column:
             ys[slot], y = y + 8 + heights[slot] / 2, y + heights[slot] + 16
@@ -241,7 +247,9 @@ def layered(flow: Flow) -> dict[str, Any]:
     return {
         "width": max(depths) * pitch + _BOX_WIDTH + 4,
         "height": max(ys[slot] + heights[slot] / 2 for slot in ys) - top + 2,
-        "arrows": [(path(route), at in boxes[to].needs) for route, (at, to) in zip(routes, arrows, strict=True)],
+        "arrows": [
+            (path(route), at in boxes[to].needs) for route, (at, to) in zip(routes, arrows, strict=True)
+        ],
         "boxes": [
             {"x": 2 + d * pitch, "y": ys[d, at] - top - heights[d, at] / 2, "height": heights[d, at]}
             | {"width": _BOX_WIDTH, "box": box, "title": _short(box.title, 22)}

@@ -129,5 +129,10 @@ def _template() -> "jinja2.Template":
         "traced": charts.traced,
         "layered": charts.layered,
     }
-    environment.globals |= {"LIST_LIMIT": LIST_LIMIT, "ROW_LIMIT": ROW_LIMIT, "WIDE": charts.WIDE, "SMALL": charts.SMALL}
+    environment.globals |= {
+        "LIST_LIMIT": LIST_LIMIT,
+        "ROW_LIMIT": ROW_LIMIT,
+        "WIDE": charts.WIDE,
+        "SMALL": charts.SMALL,
+    }
     return environment.from_string(Path(__file__).with_name("report.html.j2").read_text("utf-8"))

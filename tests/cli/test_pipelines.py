@@ -106,9 +106,34 @@ def test_a_rank_that_reaches_an_incomplete_input_says_to_run_again(run):
 
 
 def test_a_swept_step_shares_the_steps_before_it(run):
-    assert run("-m", "steps.cut.tokens=1k,2k") == ["built"] * 4 + ["reused", "reused", "built", "built"]
-    run("-m", "steps.cut.tokens=1k,2k", "out=o", status=1)
+    run("-m", "steps.cut.tokens=1k,2k", "steps.cut.out=o", status=1)
     assert "would both write" in run.said and not Path("o").exists()
+    assert run("-m", "steps.cut.tokens=1k,2k", "out=o") == ["built"] * 2
+    assert run.said.count("tokenize: ") == 2 and written("o/a") == expected(ROWS, val_every=10)
+    assert [written(each) for each in sorted(Path("o/cut").iterdir())] == [
+        expected(ROWS, tokens=n, val_every=10) for n in (1000, 2000)
+    ]
+    assert len(os.listdir("o/blend")) == 2
+    assert run("-m", "steps.cut.tokens=2k,3k", "out=o") == ["reused", "built"]
+
+
+def test_a_shared_step_that_fails_is_tried_once(run):
+    os.remove("a.jsonl")
+    assert run("-m", "steps.cut.tokens=1k,2k", status=1) == ["failed"] * 2
+    assert run.said.count("[a]") == 1
+
+
+@pytest.mark.parametrize(
+    ("written_as", "typed"),
+    [
+        ("[a.jsonl, b.jsonl]", []),
+        *((each, ["steps.a.dataset=[a.jsonl,b.jsonl]"]) for each in ("c4", "{path: x}", "[x]")),
+    ],
+)
+def test_a_steps_dataset_may_be_a_list(run, written_as, typed):
+    Path("steps.yaml").write_text(f"a: {{task: tokenize, dataset: {written_as}}}")
+    run("out=o", *typed)
+    assert written("o/a") == expected(ROWS + texts(300, 1))
 
 
 def test_from_python(run):

@@ -47,8 +47,13 @@ def test_a_sweep_is_one_parent_and_a_failed_job_stops_no_other(launcher, tracked
     typed = ["-m", *JOB, "tokens=1k,1B,2k", "out=o/${tokens}", f"hydra/launcher={launcher}"]
     assert main([*typed, *tracked.keys]) == 1
     assert [written(f"o/{n}k") for n in (1, 2)] == [expected(ROWS, tokens=n * 1000) for n in (1, 2)]
-    table = [row.split()[:2] for row in capsys.readouterr().out.splitlines() if row.startswith("  tokens=")]
-    assert table == [["tokens=1B", "failed"], ["tokens=1k", "built"], ["tokens=2k", "built"]]
+    rows = capsys.readouterr().out.rpartition("status")[2].splitlines()[1:4]
+    one, two = (f"{len(written(f'o/{n}k')['train']):,}" for n in (1, 2))
+    assert [row.split()[:3] for row in rows] == [
+        ["1k", "built", one],
+        ["1B", "failed", "–"],
+        ["2k", "built", two],
+    ]
     runs = tracked.runs()
     parent = runs.pop("sweep of tokenize")
     assert {name: run.info.status for name, run in runs.items()} == {
@@ -161,20 +166,97 @@ def test_a_dry_run_under_submitit_leaves_nothing():
     assert not Path("outputs").exists()
 
 
-@pytest.mark.parametrize("columns", [80, 50])
 @pytest.mark.slow
-def test_a_large_sweep_ends_with_one_screen_whose_failures_come_first(columns, capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", str(columns))
+def test_a_large_sweep_ends_with_every_arm_and_then_the_failures(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
     write_jsonl("in.jsonl", texts(5))
-    budgets = ",".join([*map(str, range(1, 18)), "1B", "2B"])
-    assert main(["-m", *JOB, f"tokens={budgets}", "val_tokens=0", "tracking=none"]) == 1
+    budgets = ["1B", *map(str, range(1, 19))]
+    assert main(["-m", *JOB, f"tokens={','.join(budgets)}", "val_tokens=0", "tracking=none"]) == 1
     shown, progress = capsys.readouterr()
-    title, _, *rows, rest = lines = shown.strip().splitlines()
-    assert len(lines) <= 20 and max(map(len, lines)) <= columns
-    assert (title, rest.strip()) == ("19 jobs: 2 failed, 17 built", "and 3 more: 3 built")
-    assert [row.split()[:2] for row in rows[:3]] == [
-        ["tokens=1B", "failed"],
-        ["tokens=2B", "failed"],
-        ["tokens=1", "built"],
+    title, *table, failure = shown.strip().splitlines()
+    assert title == "19 arms: 1 failed, 18 built" and failure.startswith("[tokens=1B] ")
+    assert max(map(len, table)) <= 40
+    assert [row.split()[0] for row in table if " built" in row or " failed" in row] == budgets
+    assert "[18/19] tokens=17: built outputs/tokenize/" in progress
+
+
+ABLATION = [
+    "experiment=filter_ablation",
+    "steps.clean.dataset=raw.jsonl",
+    "steps.tokens.val_dataset=val.jsonl",
+]
+
+
+@pytest.mark.slow
+def test_in_the_filter_ablation_an_arm_is_one_run_with_its_values_and_figures(tracked, capsys):
+    import pyarrow.parquet as pq
+
+    repetitive = [f"The cat number {n} and the dog of the house. " * 20 for n in range(3)]
+    write_jsonl("raw.jsonl", [*texts(50, words=200), *repetitive, "Too short."])
+    write_jsonl("val.jsonl", texts(5, 1))
+    assert main([*ABLATION, "steps.clean.dedup=none", "out=o", *tracked.keys]) == 0
+    said, runs = capsys.readouterr().out, tracked.runs()
+    arms = {
+        run.data.params["filters"]: run
+        for run in runs.values()
+        if "filters" in run.data.params and "prep.arm" in run.data.tags
+    }
+    assert len(arms) == 4 and {parent_of(run) for run in arms.values()} == {
+        runs["sweep of filter_ablation"].info.run_id
+    }
+    vals = set()
+    for filters, arm in arms.items():
+        params, metrics = arm.data.params, arm.data.metrics
+        kept = pq.read_table(Path(params["steps.clean.out"], "kept")).num_rows
+        train, val = written(params["steps.tokens.out"]).values()
+        assert (metrics["clean.kept_documents"], metrics["tokens.train_tokens"]) == (kept, len(train))
+        assert sum(value for name, value in metrics.items() if name.startswith("clean.removed.")) == 54 - kept
+        assert parent_of(runs[f"tokens (filters={filters})"]) == arm.info.run_id
+        [row] = (line.split() for line in said.splitlines() if line.startswith(f"  {filters} "))
+        assert {str(kept), f"{len(train):,}"} <= set(row)
+        vals.add(tuple(val))
+    assert len(vals) == 1 and arms["[gopher_repetition]"].data.metrics["clean.removed.gopher_repetition"] >= 3
+    page = Path(said.rpartition("Report: ")[2].partition("\n")[0]).read_text()
+    assert page == tracked.report(runs["sweep of filter_ablation"]) and "clean: removed (documents)" in page
+
+
+def test_the_filter_ablation_needs_its_val_dataset(capsys):
+    assert main([*ABLATION[:2], "tracking=none"]) == 2
+    assert "steps.tokens.val_dataset" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("launcher", ["basic", pytest.param("joblib", marks=pytest.mark.slow)])
+def test_a_step_that_arms_share_is_one_run_whose_figures_they_all_have(launcher, tracked):
+    steps = [
+        "steps.a.task=tokenize",
+        "steps.a.dataset=in.jsonl",
+        "steps.b.task=mix",
+        "steps.b.inputs=${steps.a.out}",
     ]
-    assert "[17/19] tokens=17: built outputs/tokenize/" in progress
+    assert (
+        main(
+            [
+                "-m",
+                "task=pipeline",
+                *steps,
+                "steps.b.tokens=1k,2k",
+                f"hydra/launcher={launcher}",
+                *tracked.keys,
+            ]
+        )
+        == 0
+    )
+    runs = tracked.runs()
+    assert runs.keys() == {
+        "sweep of a-b",
+        "a",
+        *(name for n in (1, 2) for name in (f"b.tokens={n}k", f"b (b.tokens={n}k)")),
+    }
+    assert len(tracked.client.search_runs([runs["a"].info.experiment_id])) == 6
+    for n in 1, 2:
+        arm = runs[f"b.tokens={n}k"].data
+        assert (arm.params["b.tokens"], arm.metrics["b.train_tokens"]) == (
+            f"{n}k",
+            len(expected(ROWS, tokens=1000 * n)["train"]),
+        )
+        assert arm.metrics["a.train_tokens"] == len(expected(ROWS)["train"])

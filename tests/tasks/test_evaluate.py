@@ -288,14 +288,16 @@ def test_servable_model_evaluates_every_variant_and_its_gate_holds(made, monkeyp
     from prep.cli import sweep
     from prep.cli.main import main
 
-    reports, report = [], sweep._report
-    monkeypatch.setattr(sweep, "_report", lambda *given: reports.append(report(*given)) or reports[-1])
+    reports, report = [], sweep.pipeline_report
+    monkeypatch.setattr(
+        sweep, "pipeline_report", lambda *given: reports.append(report(*given)) or reports[-1]
+    )
     words = ["experiment=servable_model", f"steps.merged.input={made}/model", "out=o"]
     words += [f"steps.evaluate.dataset={made}/chats.jsonl", "steps.evaluate.max_samples=4"]
     words += [f"steps.small.calibration={made}/texts"]
     assert main([*words, "steps.evaluate.max_kl=1e-5"]) == 1
     sections = {each.title: each for each in reports[-1].sections}
-    assert [row[1] for row in sections["Jobs"].rows] == ["built"] * 3 + ["failed"]
+    assert [row[1] for row in sections["Steps"].rows] == ["built"] * 3 + ["failed"]
     variants = {"bf16", "fp8_dynamic", "w4a16", "gguf_q8_0", "gguf_q4_k_m"}
     assert {row[1] for row in sections["Variants"].rows} == variants
     assert {row[1] for row in sections["Variants"].rows if row[4]} >= {"w4a16", "gguf_q4_k_m"}
