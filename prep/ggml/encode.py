@@ -331,12 +331,11 @@ _EACH_BYTE = np.uint64(0x0101010101010101)
 
 @kernel
 def _pack_words(words: Array, flip: int, shift: int, bits: int, run: int, packed: Array) -> None:
-    """Pack eight codes at a time. `run` counts words."""
+    """Pack eight codes at a time. `run` counts words, and is a power of two."""
     flipped, mask, fields = _EACH_BYTE * np.uint64(flip), _EACH_BYTE * np.uint64((1 << bits) - 1), 8 // bits
-    for start in range(0, len(packed), run):
-        for at in range(run):
-            word = np.uint64(0)
-            for field in range(fields):
-                codes = words[np.uint64(start * fields + field * run + at)] ^ flipped
-                word |= (codes >> np.uint64(shift) & mask) << np.uint64(field * bits)
-            packed[np.uint64(start + at)] = word
+    packed[:] = 0
+    for field in range(fields):
+        for at in range(len(packed)):
+            within = at & run - 1
+            codes = words[np.uint64((at - within) * fields + field * run + within)] ^ flipped
+            packed[at] |= (codes >> np.uint64(shift) & mask) << np.uint64(field * bits)

@@ -155,7 +155,7 @@ def test_an_adapter_is_merged_and_a_quantised_source_is_decoded():
 
 def test_variants_made_together_equal_those_made_alone_and_a_rerun_reads_no_tokenizer(monkeypatch):
     llama(width=256, blocks=1)
-    variants = ["bf16", "gguf_q4_k_m", "w8a8", "gguf_q6_k"]
+    variants = ["bf16", "gguf_q4_k_m", "int8", "gguf_q6_k"]
     run("convert", input="model", variants=variants, out="all", workers=3)
     for each in variants:
         run("convert", input="model", variants=[each], out="each", workers=1)

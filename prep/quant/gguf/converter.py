@@ -35,7 +35,8 @@ from prep.quant.gguf.planning import GgufPlan
 from prep.quant.variant_plan import Unquantisable
 from prep.stores.files import files_kept_open
 
-_BATCH_VALUES = 1 << 18
+_BATCH_VALUES = 1 << 20
+"""Those of all variants together."""
 _UNIT_VALUES = 1 << 25
 _FEWEST_UNITS = 64
 _MOST_THREADS = 12
@@ -143,7 +144,7 @@ class GgufConverter:
             for start, stop in row_spans(each.placement)
             if each.start <= start < each.stop
         )
-        for batch in grouped(spans, lambda span: span[0].size, _BATCH_VALUES):
+        for batch in grouped(spans, lambda span: span[0].size, _BATCH_VALUES // len(self._plans)):
             yield functools.partial(list, batch)
 
     @files_kept_open()
