@@ -59,6 +59,7 @@ class Stage:
         """In `Plan.finish`: the files of all units, in their order."""
         self.unit_results: dict[str, Any] = {}
         """In `Plan.finish`: what each unit returned, by its key, in order."""
+        self.announced: dict[str, str] = {}
         self._earlier_parts = -1, ""
         self._this_thread = threading.local()
         self.expected_hashes: dict[str, str] = {}
@@ -114,6 +115,11 @@ class Stage:
 
     def record(self, kind: str, **content: Any) -> None:
         self._journal.append({"kind": kind, **content})
+
+    def announce(self, kind: str, part: str) -> None:
+        """Record a part that a Fold's consumer has made, for those who are still computing its batches."""
+        self.record(kind, part=part)
+        self.announced[kind] = part
 
     def records(self, kind: str) -> list[Record]:
         """Return the journal records of one kind, as of the last refresh."""

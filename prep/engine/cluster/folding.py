@@ -54,7 +54,7 @@ class ClusterFeed:
             (tuple(info["first"][:2]), tuple(info["last"][:2]), n) for info, n in stored if info
         )
         self._reached = list(itertools.accumulate((last for _, last, _ in self._stored), max))
-        self._files = files
+        self._files, self._announced = files, dict[str, str]()
 
     def stream(self, stage: Stage) -> Stream:
         return Stream(stage, not stage.target.additive, self._stages[0])
@@ -124,19 +124,23 @@ class ClusterFeed:
         first = bisect.bisect_left(self._reached, span.start[:2])
         names = self._stored[first : bisect.bisect_right(self._stored, span.last, key=lambda each: each[0])]
         parts = {name: self._files[name] for _, last, name in names if last >= span.start[:2]}
+        if (stage := self._stages[0]).announced != self._announced:
+            self._announced, self._files = dict(stage.announced), self._files | stage.share()
+        parts |= {name: self._files[name] for name in self._announced.values()}
         limit = None if demand is None else max(FIRST_BYTES, 2 * demand)
-        return self._tasks.start(Work(_compute, (self._number, span, parts, limit), span.source_bytes))
+        return self._tasks.start(Work(_compute, (self._number, span, parts, self._announced, limit), span.source_bytes))
 
 
 def _is_enough(ahead: int, demand: int | None) -> bool:
     return demand is not None and ahead >= demand
 
 
-def _compute(worker: Worker, number: int, span: _Span, stored: Files, limit: int | None) -> _Computed:
+def _compute(worker: Worker, number: int, span: _Span, stored: Files, announced: dict[str, str], limit: int | None) -> _Computed:
     """Store what earlier attempts lack of a span, up to `limit` source bytes, and load its results."""
     fold: Fold[Any, Any]
     fold, stage = worker.phase(number)
     stage.lend(stored)
+    stage.hear(announced)
     earlier, writer = StoredParts(stage, fold), ShareWriter(stage, fold, (0, 0), _PART_BYTES, float("inf"))
     listed, error, rest, read = list[OrderedUnit[Any]](), None, None, 0
 

@@ -121,6 +121,9 @@ class WorkerStage(Stage):
         self._files |= files
         self._file_names += files
 
+    def hear(self, announced: dict[str, str]) -> None:
+        self._records |= {kind: [{"kind": kind, "part": part}] for kind, part in announced.items()}
+
     def end_task(self, is_wanted: bool) -> None:
         """Forget the task's files, since the driver may take another attempt's."""
         for file in list(self._open):

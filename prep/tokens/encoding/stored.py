@@ -142,5 +142,5 @@ def share_val(stage: Stage, digest: str, hashes: Iterable[Array]) -> str:
         for block in hashes:
             part.add(hashes=block)
         part.close()
-    stage.record("val", part=name)
+    stage.announce("val", name)
     return name
