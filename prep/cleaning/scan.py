@@ -111,7 +111,7 @@ def scan_map(
             deque(ordered_map(scan, rests, threads, 2, stage.stopping), 0)
             stage.stopping.clear()
 
-    return Map(units, run_many=run, seek=seek)
+    return Map(units, run_many=run, seek=seek, label="Reading")
 
 
 def release_all() -> None:

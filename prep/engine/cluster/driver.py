@@ -113,22 +113,31 @@ class Driver:
         self._nodes, self._stages, self._context = nodes, stages, [setup]
         self._told = {stage: _Told() for stage in stages}
         self._logged: set[str] = set()
+        self._has_worked, self._files = True, list[Files]()
         self.shares = defaultdict[str, Counter[str]](Counter)
 
     def complete(self, number: int, make: Callable[[], tuple[Phase, Stage]]) -> None:
-        files = [stage.share() for stage in self._stages]
-        changes = [
-            self._told[stage].change(stage, own) for stage, own in zip(self._stages, files, strict=True)
-        ]
-        self._context.append(pickle.dumps(changes))
+        change = b""
+        if self._has_worked:  # a plan may have dozens of empty phases
+            self._files = [stage.share() for stage in self._stages]
+            change = pickle.dumps(
+                [
+                    self._told[stage].change(stage, own)
+                    for stage, own in zip(self._stages, self._files, strict=True)
+                ]
+            )
+        self._context.append(change)
         phase, stage = make()
+        self._has_worked = not (isinstance(phase, Map) and phase.total == 0)
+        if not self._has_worked:
+            return
         if isinstance(phase, Map):
             self._map(number, phase, stage)
             executor.take_results(stage, phase)
             return
         if (outcomes := executor.folded(phase, self._stages)) is None:
             with self._tasks(phase.resources, self._context) as tasks:
-                feed = folding.ClusterFeed(number, phase, self._stages, files[0], tasks)
+                feed = folding.ClusterFeed(number, phase, self._stages, self._files[0], tasks)
                 outcomes = executor.consume(phase, self._stages, feed)
         self._write(outcomes, phase)
         executor.complete(phase, stage, self._stages)

@@ -128,14 +128,18 @@ class ClusterFeed:
             self._announced, self._files = dict(stage.announced), self._files | stage.share()
         parts |= {name: self._files[name] for name in self._announced.values()}
         limit = None if demand is None else max(FIRST_BYTES, 2 * demand)
-        return self._tasks.start(Work(_compute, (self._number, span, parts, self._announced, limit), span.source_bytes))
+        return self._tasks.start(
+            Work(_compute, (self._number, span, parts, self._announced, limit), span.source_bytes)
+        )
 
 
 def _is_enough(ahead: int, demand: int | None) -> bool:
     return demand is not None and ahead >= demand
 
 
-def _compute(worker: Worker, number: int, span: _Span, stored: Files, announced: dict[str, str], limit: int | None) -> _Computed:
+def _compute(
+    worker: Worker, number: int, span: _Span, stored: Files, announced: dict[str, str], limit: int | None
+) -> _Computed:
     """Store what earlier attempts lack of a span, up to `limit` source bytes, and load its results."""
     fold: Fold[Any, Any]
     fold, stage = worker.phase(number)

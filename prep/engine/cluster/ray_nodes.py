@@ -90,7 +90,7 @@ class RayNodes:
         self._listed, self._nodes = 0.0, dict[str, dict[str, Any]]()
         self._needs: dict[str, int] = {}
         self._task: Any = None
-        self._context: Any = None
+        self._sent, self._context = list[Any](), list[Any]()
         self._has_warned = False
         self.hosts: dict[str, str] = {}
 
@@ -115,6 +115,7 @@ class RayNodes:
                     raise ClusterError(problem)
 
     def begin_phase(self, needs: Resources, context: Sequence[bytes]) -> None:
+        """`context` is as for `run_task`. It only grows, and each item goes to a node once."""
         import numpy as np
 
         nodes = [node for node in self._alive().values() if node.get("CPU")]
@@ -123,7 +124,10 @@ class RayNodes:
         self._needs = {"CPU": needs.cpus, "memory": min(needs.memory, largest), "GPU": gpus}
         self._task = self._function.options(num_cpus=needs.cpus, memory=self._needs["memory"], num_gpus=gpus)
         # A task is given arrays without a copy, so that it pays nothing for what its worker has already read.
-        self._context = self._ray.put([np.frombuffer(each, np.uint8) for each in context])
+        self._sent += [
+            each and self._ray.put(np.frombuffer(each, np.uint8)) for each in context[len(self._sent) :]
+        ]
+        self._context = self._sent[: len(context)]
 
     def slots(self) -> int:
         if not (count := sum(map(self._slots_of, self._alive().values()))) and not self._has_warned:
@@ -154,7 +158,7 @@ class RayNodes:
         task = (
             self._function.options(**needs, scheduling_strategy=_on(node, soft=True)) if node else self._task
         )
-        reference = task.remote(self._job, self._context, work)
+        reference = task.remote(self._job, work, *self._context)
         reference.future().add_done_callback(ended)
         return lambda: self._ray.cancel(reference)
 
@@ -178,7 +182,7 @@ def _on(node: str, soft: bool) -> Any:
     return NodeAffinitySchedulingStrategy(node, soft)
 
 
-def _run(job: str, context: Sequence[Any], work: Work) -> Reply:
+def _run(job: str, work: Work, *context: Any) -> Reply:
     import ray
 
     return run_task(ray.get_runtime_context().get_node_id(), job, context, work)

@@ -245,7 +245,7 @@ class Worker:
         ]
         self._makers, self._made = plan.phases_for(self.stages), 0
         self.changes: Sequence[Any] = ()
-        """For each phase so far, the pickled changes of the stages."""
+        """For each phase so far, the pickled changes of the stages, or no bytes."""
         self._units: tuple[int, int, Iterator[Unit[Any]]] = (-1, 0, iter(()))
 
     def _note(self, stage: int, method: str, /, *arguments: Any, **named: Any) -> None:
@@ -255,8 +255,9 @@ class Worker:
         """Make a phase, and first those before it, each from the stages as the driver then had them."""
         while (next_one := self._made) <= number:
             self._made += 1
-            for stage, change in zip(self.stages, pickle.loads(self.changes[next_one]), strict=True):
-                stage.apply(change)
+            if len(changes := self.changes[next_one]):
+                for stage, change in zip(self.stages, pickle.loads(changes), strict=True):
+                    stage.apply(change)
             with console.quiet():
                 self._makers[next_one]()
         made: tuple[Phase, Any] = self._makers[number]()
