@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -159,9 +160,11 @@ def parse_request(values: dict[str, Any]) -> Request:
     revisions = Revisions(task.corrections if isinstance(task, Task) else ())
     job = Job(task.name, Path(out).absolute(), workers, common.force, common.layout, revisions, typed=typed)
     if common.layout.ray and isinstance(task, Task):
-        named = (each for _, each in texts_in(values) if REFERENCE.fullmatch(each))
-        modules = sorted({each.partition(":")[0] for each in named})
-        job = replace(job, recipe=Recipe(functools.partial(task.plan, settings), modules))
+        named = [each.split(":") for _, each in texts_in(values) if REFERENCE.fullmatch(each)]
+        in_script = {name.partition(".")[0] for module, name in named if module == "__main__"}
+        script = {name: value for name, value in vars(sys.modules["__main__"]).items() if name in in_script}
+        modules = sorted({module for module, _ in named})
+        job = replace(job, recipe=Recipe(functools.partial(task.plan, settings), modules, script))
     if common.staging and "://" in common.staging:
         raise SettingsError("staging must be a folder on a file system, not a URL.")
     if "://" in out:

@@ -66,6 +66,10 @@ class Source(NamedTuple):
         path = Path(self.path)
         return "/".join(path.parts[-1 - self.module.count(".") - (path.stem == "__init__") :])
 
+    @property
+    def is_installed(self) -> bool:
+        return _must_stay(self.module) or is_library(self.path)
+
 
 def own_sources(module: str) -> list[Source]:
     """List a module, its parent packages and what they import of the user's code, by name. Nothing is run."""

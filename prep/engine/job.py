@@ -77,6 +77,8 @@ class Recipe:
     plan: Callable[["Job"], Any]
     modules: Sequence[str]
     """The user's own, which are sent along."""
+    script: dict[str, Any]
+    """What keys name as `__main__:NAME`."""
     listings: dict[Any, Any] = field(default_factory=dict)
     """What the driver's plan found in object stores."""
 

@@ -6,10 +6,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.cluster.local import HEAD, LOGIN, ROOT, ended
@@ -76,12 +79,10 @@ def test_a_job_outlives_a_fault(tokenizing, kind):
 def test_workers_write_ranges_of_one_file_with_the_hash_of_its_blocks(cluster, here, keys):
     url, rng = cluster.bucket(), np.random.default_rng(0)
     jobs.tokenizer(here / "in", 0)
-    rows = (rng.integers(ord("A"), ord("Z"), 400_000, np.uint8).tobytes().decode() for _ in range(25))
-    (here / "in/text.jsonl").write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
+    rows = [rng.integers(ord("A"), ord("Z"), 400_000, np.uint8).tobytes().decode() for _ in range(25)]
+    pq.write_table(pa.table({"text": rows}), here / "in/text.parquet", 3)
     cluster.upload(here / "in", f"{url}/in")
-    line = (
-        f"task=tokenize dataset.path={url}/in/text.jsonl tokenizer.name={url}/in/tokenizer val_every=9 {keys}"
-    )
+    line = f"task=tokenize dataset.path={url}/in/text.parquet tokenizer.name={url}/in/tokenizer val_every=9 {keys}"
     cluster.run(f"{line} out={here}/out")
     cluster.run(f"{line} out={url}/out layout=ray")
 
@@ -95,7 +96,21 @@ def test_workers_write_ranges_of_one_file_with_the_hash_of_its_blocks(cluster, h
     cluster.run(f"task=verify input={url}/out")
 
 
-def test_a_second_driver_does_not_redo_what_the_first_recorded(cluster):
+@pytest.mark.parametrize("task", ["tokenize", "shard"])
+def test_a_driver_on_another_machine_redoes_only_what_was_in_hand(cluster, task):
+    scene = ClusterScene(cluster, task)
+    with cluster.at_upload(99, None) as whole:
+        cluster.run(scene.new_line())
+    driver = cluster.start(line := scene.new_line())
+    with cluster.at_upload(len(whole) - 1, lambda node: (time.sleep(5), driver.kill())) as first:
+        driver.process.communicate()
+    with cluster.at_upload(99, None) as second:
+        cluster.run(line)
+    assert len(first) == len(whole) > 2 >= len(second)
+    scene.check()
+
+
+def test_a_larger_request_adds_its_files_and_aborts_a_dead_workers_upload(cluster):
     scene = ClusterScene(cluster, "gguf_extract")
     line = scene.new_line()
     bucket, _, prefix = scene.out.removeprefix("s3://").partition("/")
@@ -128,6 +143,23 @@ def test_a_users_task_reaches_the_workers_and_each_plans_it_once(cluster, here):
     assert {node for _, node, *_ in said} <= set(cluster.nodes)
     assert sorted(pid for *_, pid, first in said if first == "True") == sorted({pid for *_, pid, _ in said})
     assert re.search(r"nodes +node-\d+ \(\d+%\)", printed)
+
+
+def test_a_filter_in_the_users_script_reaches_the_workers(cluster, here, tokenizing):
+    url = tokenizing.url
+    (here / "script.py").write_text(
+        "import prep\n"
+        "def none(batch):\n    return [False] * len(batch)\n"
+        f"prep.run('task=clean', 'dataset={url}/in/texts', 'filters=__main__:none', 'out={url}/none', "
+        "'layout=ray', 'tracking=none')"
+    )
+    done = subprocess.run(
+        [sys.executable, "script.py"], cwd=here, env=cluster.environment, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr.decode()
+    removed = (name for name in cluster.names(f"{url}/none") if name.startswith("removed/"))
+    tables = (pq.read_table(pa.BufferReader(cluster.read(f"{url}/none/{name}"))) for name in removed)
+    assert sum(map(len, tables)) == 2 * jobs.SIZES["texts"]
 
 
 def test_a_submitted_sweep_of_pipelines_runs_a_users_filter_and_is_on_record(cluster, here, tokenizing):

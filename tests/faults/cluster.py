@@ -25,7 +25,8 @@ from tests.faults import jobs
 RELAY = "127.0.0.1:9001"
 SHRUNK = (
     "from tests.faults import jobs; from prep.engine import locks; from prep.engine.cluster import dispatch, writing; "
-    "jobs.shrink_units(); writing.RANGE_BYTES = 8 << 20; locks.EXPIRY_SECONDS = 6; dispatch.FIRST_LATE_SECONDS = 20"
+    "jobs.shrink_units(); writing.RANGE_BYTES = writing.LARGEST_SHARD = 8 << 20; "
+    "locks.EXPIRY_SECONDS = 6; dispatch.FIRST_LATE_SECONDS = 20"
 )
 _BUSY = b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 
@@ -93,10 +94,12 @@ class FaultyCluster(LocalCluster):
 
         def on_upload(port):
             with lock:
-                if len(seen) <= number and (node := self.node_at(port)):
-                    seen.append(node)
-                    if len(seen) > number:
-                        fault(node)
+                if len(seen) > number or not (node := self.node_at(port)):
+                    return
+                seen.append(node)
+                is_due = len(seen) > number
+            if is_due:
+                fault(node)
 
         self.relay.on_upload = on_upload
         try:

@@ -80,10 +80,8 @@ def _setup(stages: Sequence[Stage], versions: dict[str, str], marker: str) -> Se
 
     job = stages[0].job
     assert job.recipe
-    sources = [
-        each for module in job.recipe.modules for each in own_sources(module) if each.module != "__main__"
-    ]
-    modules = {each.relative_path: Path(each.path).read_bytes() for each in sources}
+    sources = [each for module in job.recipe.modules for each in own_sources(module)]
+    modules = {each.relative_path: Path(each.path).read_bytes() for each in sources if not each.is_installed}
     inputs = {entry.path for stage in stages for entry in stage.target.inputs} - {
         each.path for each in sources
     }

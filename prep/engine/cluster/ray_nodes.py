@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from prep.core.errors import PrepError, SettingsError, one_line
+from prep.core.errors import SettingsError, one_line
 from prep.core.quantities import show_size
 from prep.core.secrets import redact
 from prep.engine.cluster import requirements
 from prep.engine.cluster.dispatch import Cancel
-from prep.engine.cluster.worker import Reply, Work, run_task
+from prep.engine.cluster.worker import ClusterError, Reply, Work, run_task
 from prep.engine.phases import Resources
 
 log = logging.getLogger(__name__)
@@ -26,12 +26,6 @@ _CHECK_SECONDS = 20.0
 _RELIST_SECONDS = 5.0
 _RETRIES = 10
 """How often Ray runs a task again after its node or its process has died."""
-
-
-class ClusterError(PrepError):
-    """The cluster is missing, or has lost a task."""
-
-    temporary = True
 
 
 def join(address: str | None) -> Any:

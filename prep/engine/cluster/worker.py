@@ -23,7 +23,7 @@ from prep.core import console
 from prep.core.errors import InputError, PrepError
 from prep.core.processes import portable_error
 from prep.engine.cluster.requirements import Requirements, problem_here
-from prep.engine.job import Job, Recipe, Target
+from prep.engine.job import Job, Target
 from prep.engine.journal import Record
 from prep.engine.manifest import FileEntry, Manifest
 from prep.engine.phases import Map, Phase, Plan, Unit
@@ -38,6 +38,12 @@ Effect = tuple[int, str, tuple[Any, ...], dict[str, Any]]
 """A call for the driver to make: the stage's number, the method and its arguments."""
 ENGINE_RECORDS = frozenset({"checkpoint", "closed", "places", "use", "passed"})
 """These serve only the process that wrote them."""
+
+
+class ClusterError(PrepError):
+    """The cluster is missing, is unfit for the job, or has lost a task."""
+
+    temporary = True
 
 
 class Work(NamedTuple):
@@ -220,15 +226,14 @@ class Worker:
     """One job on one worker process. Its plan holds the tokenizer or the model, which is thus loaded once."""
 
     def __init__(self, setup: Setup) -> None:
-        if problem := problem_here(setup.requirements):
-            raise PrepError(problem)
         self._marker, self._folder = setup.marker, _private_folder()
         with contextlib.suppress(OSError):
             os.chdir(setup.requirements.cwd)
         _install(setup.modules, self._folder / "modules")
         job: Job = pickle.loads(setup.job)
-        recipe: Recipe = job.recipe  # type: ignore[assignment]
-        job = replace(job, recipe=None)
+        recipe, job = job.recipe, replace(job, recipe=None)
+        assert recipe
+        vars(sys.modules["__main__"]).update(recipe.script)
         if setup.url:
             job = job.writing_to(setup.url, self._folder)
             assert job.staged
@@ -318,18 +323,28 @@ def run_task(node: str, job: str, context: Sequence[Any], work: Work) -> Reply:
             if job not in _workers:
                 while _workers:
                     _workers.popitem()[1].close()
-                _workers[job] = Worker(pickle.loads(context[0]))
+                _workers[job] = _new_worker(pickle.loads(context[0]))
             started, _workers[job].changes = time.monotonic(), context[1:]
             _workers[job].run(work, reply)
             reply.seconds, _workers[job].changes = time.monotonic() - started, ()
     except Exception as error:
         reply.error = portable_error(error)
     except BaseException:  # cancelled at any line, so nothing that it holds can be trusted
-        _workers.pop(job, None)
+        if worker := _workers.pop(job, None):
+            worker.close()
         raise
     reply.log = [(level, line) for level, line in reply.log if level >= logging.WARNING]
     reply.cpu_seconds = time.process_time() - cpu
     return reply
+
+
+def _new_worker(setup: Setup) -> Worker:
+    if problem := problem_here(setup.requirements):
+        raise ClusterError(problem)
+    try:
+        return Worker(setup)
+    except (PrepError, ImportError, OSError) as error:  # the driver has planned the same without one
+        raise ClusterError(f"The Ray node {os.uname().nodename} cannot plan this job.\n{error}") from None
 
 
 def dumps(value: Any, stages: Sequence[Stage]) -> bytes:
