@@ -143,7 +143,11 @@ class Comparison:
 
     def _charts(self) -> list[ReportSection]:
         """Plot the figures against each key that takes numbers. Without such a key, each arm gets a bar."""
-        figures = self._varying[:_PLOTTED_FIGURES]
+        shapes: dict[tuple[str | None, ...], _Figure] = {}
+        for figure in self._varying:  # a count and its share would give one chart twice
+            largest = max(map(abs, figure.values))
+            shapes.setdefault(tuple(each and f"{each.value / largest:.9g}" for each in figure.arms), figure)
+        figures = list(shapes.values())[:_PLOTTED_FIGURES]
         numeric = [
             key for key, cells in self._keys.items() if sum(_number(v) is not None for v in set(cells)) > 1
         ]
@@ -156,7 +160,7 @@ class Comparison:
         labels, values = [" · ".join(row.values()) for row, _ in arms], [each.value for _, each in arms]
         unit = figure.sample.unit
         if unit == "bytes":
-            power = min(int(math.log10(max(values))) // 3, 4)
+            power = min(int(math.log10(max(1, *values))) // 3, 4)
             values, unit = [each / 1000**power for each in values], f"{' kMGT'[power].strip()}B"
         values = [100 * each for each in values] if unit == "%" else values
         return Bars(figure.title, labels, values, " · ".join(self._keys), unit)
