@@ -2,6 +2,7 @@
 
 from prep import run
 from prep.core.errors import InputError, PrepError, SettingsError
+from prep.core.headlines import Headline
 from prep.core.processes import Pool
 from prep.core.quantities import parse_count, parse_size
 from prep.core.sections import Bars, Table
@@ -25,6 +26,7 @@ __all__ = [
     "Fold",
     "Format",
     "FoundFile",
+    "Headline",
     "Input",
     "InputError",
     "Inspection",

@@ -5,12 +5,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from prep.core.headlines import Headline
 from prep.core.quantities import show_size
 from prep.core.sections import Bars, Figures, Section, Table
 from prep.core.untrusted import some
 from prep.engine.manifest import Manifest
 
 _HISTOGRAMS = 48
+
+
+def headlines(manifest: Manifest) -> Iterator[Headline]:
+    yield Headline("tensors", len(manifest.files))
+    yield Headline("size", manifest.bytes, "bytes")
+    yield Headline("non-finite values", manifest.stats["non_finite"])
 
 
 def figures(manifest: Manifest) -> Figures:

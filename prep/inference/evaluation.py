@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from prep.core.headlines import Headline
 from prep.core.quantities import show_size
 from prep.core.sections import Figures, Point, Scatter, Section, Table
 from prep.core.untrusted import printable
@@ -105,6 +106,19 @@ def figures(manifest: Manifest) -> Figures:
     if rounded := [name for name, row in names if row["quantised_activations"]]:
         found["activations"] = f"quantised for {printable(', '.join(rounded))}"
     return found | source_figures(stats)
+
+
+def headlines(manifest: Manifest) -> Iterator[Headline]:
+    """Give an input's figures. Of several inputs, give the worst of each figure, and every KL."""
+    rows = manifest.stats["inputs"]
+    which = "worst " * (len(rows) > 1)
+    yield Headline(f"{which}KL", max(row["kl"] for row in rows), "nats")
+    yield Headline(f"{which}perplexity", max(row["perplexity"] for row in rows))
+    yield Headline(f"{which}same top token", min(row["same_top_token"] for row in rows), "%")
+    if len(rows) > 1:
+        yield from (
+            Headline(name, row["kl"], "nats", "KL") for name, row in zip(_names(rows), rows, strict=True)
+        )
 
 
 def sections(manifest: Manifest) -> list[Section]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from prep.checkpoints.names import index_name, mmgp_warnings
+from prep.core.headlines import Headline
 from prep.core.quantities import show_size
 from prep.core.sections import Bars, Figures, Section, Table
 from prep.core.untrusted import some
@@ -60,6 +61,22 @@ def figures(manifest: Manifest) -> Figures:
     if "bytes_saved" in stats:
         found["saved"] = f"{show_size(stats['bytes_saved'])} of {show_size(stats['source_bytes'])}"
     return found | left_out
+
+
+def headlines(manifest: Manifest) -> Iterator[Headline]:
+    if "tensors" not in (stats := manifest.stats):
+        return
+    yield Headline("size", manifest.bytes, "bytes")
+    if "variant" not in stats:
+        yield Headline("tensors", stats["tensors"])
+        yield Headline("files", len(manifest.files))
+    if stats.get("quantised"):
+        yield Headline("mean error", stats["mean_error"], "%")
+        yield Headline("worst error", stats["max_error"], "%")
+    if stats.get("variant") in MIXES:
+        yield Headline("bits per weight", 8 * stats["tensor_bytes"] / stats["values"])
+    if "bytes_saved" in stats:
+        yield Headline("saved", stats["bytes_saved"], "bytes")
 
 
 def warnings(manifest: Manifest) -> Iterator[str]:

@@ -240,6 +240,7 @@ TASK = Task(
     label=lambda settings: settings.name or "-".join(map(label_of, settings.input[:2])),
     plan=plan,
     figures=_figures,
+    headlines=report.headlines,
     sections=_sections,
     warnings=_warnings,
     corrections=AVERAGE_CORRECTIONS,

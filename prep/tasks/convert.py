@@ -216,6 +216,7 @@ TASK = Task(
     label=lambda settings: settings.name or label_of(settings.input),
     plan=plan,
     figures=report.figures,
+    headlines=report.headlines,
     sections=report.sections,
     warnings=report.warnings,
     corrections=CONVERT_CORRECTIONS,

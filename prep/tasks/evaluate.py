@@ -142,6 +142,7 @@ TASK = Task(
     label=lambda settings: label_of(settings.reference or next(iter(settings.input), None)),
     plan=plan,
     figures=evaluation.figures,
+    headlines=evaluation.headlines,
     sections=evaluation.sections,
     table=evaluation.table,
     warnings=evaluation.warnings,

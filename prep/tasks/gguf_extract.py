@@ -123,6 +123,7 @@ TASK = Task(
     label=lambda settings: (settings.input or "").partition("?")[0].rpartition("/")[2].removesuffix(".gguf"),
     plan=plan,
     figures=report.figures,
+    headlines=report.headlines,
     sections=report.sections,
     table=report.table,
     accept=_accept,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from prep.core.errors import InputError, SettingsError
+from prep.core.headlines import Headline
 from prep.core.quantities import parse_count, show_size
 from prep.core.settings import (
     Role,
@@ -229,6 +230,11 @@ def _rebuild_keys(manifest: Manifest, keys: Keys) -> Keys:
     return {name: manifest.settings[name] for name in ("input", "model")} | keys | rows
 
 
+def _headlines(manifest: Manifest) -> list[Headline]:
+    counts = [Headline(name, manifest.stats[name]) for name in ("rows", "tokens")]
+    return [*counts, Headline("size", manifest.bytes, "bytes")]
+
+
 TASK = Task(
     name="hidden_states",
     about="Compute a target model's hidden states for each sample.",
@@ -237,6 +243,7 @@ TASK = Task(
     label=lambda settings: os.path.basename(settings.input or ""),
     plan=plan,
     figures=states_figures,
+    headlines=_headlines,
     sections=states_sections,
     warnings=states_warnings,
     corrections=CORRECTIONS,

@@ -141,6 +141,7 @@ TASK = Task(
     label=lambda settings: settings.name or "-".join(label_of(each.path) for each in settings.input[:2]),
     plan=plan,
     figures=report.figures,
+    headlines=report.headlines,
     sections=report.sections,
     warnings=report.warnings,
     corrections=MERGE_CORRECTIONS,

@@ -81,6 +81,7 @@ TASK = Task(
     label=lambda settings: label_of(settings.input),
     plan=plan,
     figures=report.figures,
+    headlines=report.headlines,
     sections=report.sections,
     warnings=report.warnings,
     corrections=SHARD_CORRECTIONS,

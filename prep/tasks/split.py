@@ -202,6 +202,7 @@ TASK = Task(
     label=lambda settings: "-".join(map(label_of, settings.input[:2])),
     plan=plan,
     figures=report.figures,
+    headlines=report.headlines,
     sections=report.sections,
     warnings=report.warnings,
     corrections=SPLIT_CORRECTIONS,

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from prep.core.headlines import Headline
 from prep.core.memory import loading
 from prep.core.quantities import show_size
 from prep.core.sections import Bars, Cell, Figures, Section, Table, doubling_bars
@@ -145,6 +146,13 @@ def _check(file: FoundFile) -> list[str]:
         ]
 
 
+def _headlines(manifest: Manifest) -> Iterator[Headline]:
+    stats = manifest.stats
+    yield from (Headline(name, stats[name]) for name in ("documents", "tokens"))
+    yield Headline("text", stats["bytes"], "bytes")
+    yield Headline("bytes per token", stats["bytes"] / max(1, stats["tokens"]))
+
+
 TASK = Task(
     name="stats",
     about="Count a corpus's documents, bytes and tokens by any column.",
@@ -153,6 +161,7 @@ TASK = Task(
     label=lambda settings: settings.source_label(),
     plan=plan,
     figures=_figures,
+    headlines=_headlines,
     sections=lambda manifest: list(_sections(manifest)),
     table=_groups,
     accept=refuse_skipped_rows,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from prep.core.errors import InputError, InputUnavailable, SettingsError, one_line
+from prep.core.headlines import Headline
 from prep.core.quantities import parse_count, show_size
 from prep.core.sections import Cell, Figures, Section, Table
 from prep.core.settings import Role, key, list_of, one_of, positive, text
@@ -186,6 +187,15 @@ def _check(file: FoundFile) -> list[str]:
     return faults + ["a text does not decode to itself"] * (decoded != probe)
 
 
+def _headlines(manifest: Manifest) -> Iterator[Headline]:
+    sample = manifest.stats["sample"]
+    size, tokens = (sum(own.get(name, 0) for own in sample.values()) for name in ("bytes", "tokens"))
+    yield Headline("bytes per token", size / max(1, tokens))
+    yield Headline("sample", size, "bytes")
+    for name, own in sample.items() if len(sample) > 1 else ():
+        yield Headline(name, own["bytes"] / max(1, own.get("tokens", 0)), group="bytes per token")
+
+
 TASK = Task(
     name="train_tokenizer",
     about="Train a byte-level BPE tokenizer on a corpus.",
@@ -194,6 +204,7 @@ TASK = Task(
     label=lambda settings: f"{settings.source_label()}-{settings.vocab_size}",
     plan=plan,
     figures=_figures,
+    headlines=_headlines,
     sections=lambda manifest: list(_sections(manifest)),
     table=_compression,
     accept=refuse_skipped_rows,

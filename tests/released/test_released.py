@@ -95,3 +95,18 @@ def test_a_new_run_joins_the_old_store(stored, cli):
         runs = store.execute("select experiment_id, status from runs").fetchall()
     assert runs == [(runs[0][0], "FINISHED")] * 2
     assert len(list(Path("outputs").rglob("report.html"))) == 2
+
+
+@pytest.mark.slow
+def test_sync_adds_every_old_artifact_to_the_old_store_with_its_headline_figures(stored, cli):
+    def read(query):
+        with contextlib.closing(sqlite3.connect(STORE)) as store:
+            return set(store.execute(query))
+
+    before = [read(f"select * from {table}") for table in ("runs", "params", "metrics")]
+    cli("task=sync", "input=finished", "tracking=local")
+    after = [read(f"select * from {table}") for table in ("runs", "params", "metrics")]
+    assert all(old < new for old, new in zip(before, after, strict=True))
+    [made] = manifests_in(Path("finished/tokenize"))
+    query = f"select value from metrics where key = 'train_tokens' and run_uuid = '{made.run_id}'"
+    assert read(query) == {(made.stats["train"]["tokens"],)}
