@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import xxhash
 
-from prep.chat.rendering import stored
+from prep.chat.sample_parts import SamplePart
 from prep.chat.splits import shard_count, shards_of
 from prep.core.arrays import Array, bounds_of
-from prep.engine.parts import StoredBatch
 
 Select = Callable[[int], Array]
 """Returns the places of some samples of a part, given its number."""
@@ -19,11 +18,11 @@ _LOT_BITS = 20
 
 class Blend:
     def __init__(
-        self, parts: Sequence[StoredBatch], samples: Sequence[int], weights: Sequence[float] | None, seed: int
+        self, parts: Sequence[SamplePart], samples: Sequence[int], weights: Sequence[float] | None, seed: int
     ) -> None:
         """`samples` has the count of each source. The parts hold them in that order."""
         self._parts, self._weights, self._sources = parts, weights, bounds_of(list(samples))
-        self._firsts = bounds_of([sum(part.data["sizes"]) for part in parts])
+        self._firsts = bounds_of([part.info["samples"] for part in parts])
         self._seed = np.uint64(xxhash.xxh3_64_intdigest(str(seed).encode()))
 
     def labelled(self, select: Select) -> Select:
@@ -77,7 +76,7 @@ class Blend:
 
     def _drawn(self, select: Select, number: int) -> tuple[Array, Array]:
         """Return the selected places with their sources, and each one's lot, by its chat's place in the source."""
-        places, table = select(number), stored(self._parts[number], "samples")
+        places, table = select(number), self._parts[number].read("samples")
         at = bounds_of(table["length"]).searchsorted(places["start"])
         chats = self._firsts[number] + at - table["turn"][at]
         places["source"] = sources = self._sources.searchsorted(chats, "right") - 1

@@ -1,6 +1,6 @@
 """The first phase of `sft` and `samples`: reads a dataset, renders its rows into samples, and stores them in order.
 
-Any thread, process or rank encodes a batch of rows. One consumer counts the batches and joins them into parts.
+Any thread, process or rank encodes a batch of rows. One consumer counts the batches and lists them in parts.
 """
 
 import functools
@@ -20,12 +20,13 @@ import xxhash
 
 from prep.chat.encoder import ChatEncoder, Sample
 from prep.chat.model import ChatModel
+from prep.chat.sample_parts import PREFIX, SAMPLE, TOKEN, TRAINED, SamplePart, SamplePartWriter
 from prep.chat.turns import BadChat, Chat
 from prep.core.arrays import Array, text_bytes
 from prep.core.errors import Damaged, InputError
 from prep.core.progress import Progress
-from prep.engine.manifest import FileEntry, digest
-from prep.engine.parts import PartWriter, StoredBatch, read_part
+from prep.engine.manifest import digest
+from prep.engine.parts import StoredArray, StoredBatch
 from prep.engine.phases import Feed, Fold, Map, OrderedUnit, Outcome, Phase, Position
 from prep.engine.stage import Stage
 from prep.text.batch import Batch, Fault, LongText
@@ -41,20 +42,9 @@ _BATCH_BYTES, _UNIT_BYTES = 512 << 10, 8 << 20
 _UNITS_PER_SOURCE_UNIT = 1 << 32
 """Leaves room in a position for the numbers of the units that a reader's unit is divided into."""
 
-TRAINED = np.uint32(1 << 31)
-"""The bit of a stored token that puts it in the loss. The other bits are its id."""
-SAMPLE = np.dtype(
-    [(name, "<u4") for name in ("row", "fate", "length", "trained", "turn", "prefixes")] + [("chat", "<u8")]
-)
-"""What is known of a sample without its tokens. `turn` counts the kept samples of its chat, and `chat` is a hash."""
-PREFIX = np.dtype([("hash", "<u8"), ("length", "<u4"), ("trained", "<u4"), ("kind", "u1")])
-"""The start of a sample up to a stop token, or of a chat up to a reply. A chat's has the length 0.
-
-Tokens give the places in a sample. Turns also match where a template writes an earlier reply in another way.
-"""
 CONTEXT, REPLY, LAST = range(3)
 """The kinds of prefix: it ends with something that is not trained on, with a reply, or with its chat."""
-_ARRAYS = {"samples": SAMPLE, "prefixes": PREFIX, "tokens": np.dtype("<u4")}
+_ARRAYS = {"samples": SAMPLE, "prefixes": PREFIX, "tokens": TOKEN}
 _Prefix = tuple[int, int, int, int]
 _FileRows = tuple[int, Batch]
 _Batches = Iterator[Callable[[], _FileRows]]
@@ -92,7 +82,7 @@ class Encoded(NamedTuple):
     samples: Array
     """All of them, but only those that are kept have prefixes and tokens."""
     prefixes: Array
-    tokens: Array
+    tokens: Array | StoredArray
     refused: dict[int, str]
     """Why each bad row is bad."""
     chosen: int
@@ -207,21 +197,17 @@ class Rendered(NamedTuple):
 
     @classmethod
     def load(cls, batch: StoredBatch) -> "Rendered | None":
-        """Read a batch that a rank has stored, or return None if it is damaged."""
+        """Read a stored batch, or return None if it is damaged. Its tokens are only checked, and stay there."""
         span, chosen = batch.data
         faults = tuple(Fault(**fault) for fault in span["faults"])
         with suppress(Damaged):
-            encoded = Encoded(**{name: stored(batch, name) for name in _ARRAYS}, refused={}, chosen=chosen)
+            samples, prefixes, _ = (batch.array(*each).read() for each in _ARRAYS.items())
+            encoded = Encoded(samples, prefixes, batch.array("tokens", TOKEN), {}, chosen)
             return cls(RowSpan(**span | {"faults": faults}), batch.array("sizes", np.int8).read(), encoded)
         return None
 
     def measure(self) -> tuple[int, int]:
         return int(np.count_nonzero(self.encoded.samples["fate"] <= Fate.cut)), self.span.source_bytes
-
-
-def stored(part: StoredBatch, name: str) -> Array:
-    """Read a part's `samples`, `prefixes` or `tokens`."""
-    return part.array(name, _ARRAYS[name]).read()
 
 
 @dataclass
@@ -311,18 +297,49 @@ class Renderer:
     @property
     def key(self) -> str:
         """Stands for all that the parts depend on, and so begins their names."""
-        return f"chats-{digest([asdict(self.rules), self._last_place])[:16]}"
+        return f"chats-{digest([asdict(self.rules), self._last_place, self.stage.job.layout.ray])[:16]}"
+
+    def drawing(self, count: int) -> Phase:
+        """Return the phase that finds the place of the `count`th distinct row in the shuffled order, if more follow."""
+        if self._has_enough():
+            return Map(tuple, total=0)
+
+        def places(rows: Rows) -> tuple[int, Array]:
+            batches = [self._head(batch) for _, batch in rows]
+            found = [self.rules.place(text) for batch in batches for text in batch.texts.to_pylist() if text]
+            return sum(batch.source_bytes for batch in batches), np.array(found, "<u8")
+
+        def consume(feed: Feed) -> list[Outcome]:
+            lowest, waiting, size = np.empty(0, "<u8"), list[Array](), 0
+            with Progress("Drawing", self.corpus.size) as progress, closing(feed.results(Position())) as drawn:
+                for _, (source_bytes, found) in drawn:
+                    waiting.append(found[found < lowest[count]] if len(lowest) > count else found)
+                    if (size := size + 1 + len(waiting[-1])) > count:
+                        lowest, waiting, size = np.unique(np.concatenate([lowest, *waiting]))[: count + 1], [], 0
+                    progress.advance(source_bytes)
+            lowest = np.unique(np.concatenate([lowest, *waiting]))
+            return [Outcome([], {"place": int(lowest[count - 1]) if len(lowest) > count else None})]
+
+        return Fold(
+            self._draw_key(count),
+            self.corpus.units,
+            places,
+            consume,
+            lambda result: (result[0], {"places": result[1]}),
+            lambda batch: (batch.data, batch.array("places", "<u8").read()),
+            self.corpus.size,
+            measure=lambda result: (0, result[0]),
+            schedule=read_units,
+        )
 
     def phase(self, drawn: int | None = None) -> Phase:
-        """Return the phase that renders all rows, or only so many of the first in the shuffled order.
+        """Return the phase that renders all rows, or only those that `drawing` has found.
 
         A later call is another try with more rows. It has nothing to do if the last gave max_samples.
         """
-        if self.key in self.stage.unit_results and (
-            self._last_place is None or self.tally().counts["samples"] >= (self.rules.max_samples or 0)
-        ):
-            return Map(tuple)
-        self._last_place = drawn and self._place_of(drawn)
+        if self._has_enough():
+            return Map(tuple, total=0)
+        self._last_place = drawn and self.stage.unit_results[self._draw_key(drawn)]["place"]
         return Fold[_FileRows, Any](
             self.key,
             self._units,
@@ -334,20 +351,25 @@ class Renderer:
             budget=self.rules.budget,
             measure=Rendered.measure,
             schedule=read_units,
+            keeps_parts=True,
         )
 
     def tally(self) -> Tally:
         """Return the counts of the finished phase."""
         return self._tally_of(self.stage.unit_results[self.key]["tally"])
 
-    def parts(self) -> list[StoredBatch]:
-        """List the parts of the finished phase. Their data has `sizes`: the samples of each DRAFT_ROWS rows."""
-        entries = (entry for entry in self.stage.unit_files if entry.path.startswith(f"{self.key}/"))
-        return [
-            replace(part, data={"sizes": part.data["sizes"]})
-            for entry in entries
-            for part in read_part(self.stage, entry)
-        ]
+    def parts(self) -> list[SamplePart]:
+        """List the parts of the finished phase."""
+        prefix = f"{self.key}/"
+        return [SamplePart(self.stage, e) for e in self.stage.unit_files if e.path.startswith(prefix)]
+
+    def _has_enough(self) -> bool:
+        return self.key in self.stage.unit_results and (
+            self._last_place is None or self.tally().counts["samples"] >= (self.rules.max_samples or 0)
+        )
+
+    def _draw_key(self, count: int) -> str:
+        return f"draw-{self.rules.seed}-{count}"
 
     def _tally_of(self, data: list[Any]) -> Tally:
         sources = {name: Counter(counts) for name, counts in data[3].items()}
@@ -357,18 +379,6 @@ class Renderer:
                 f"{describe_bad_row(tally.rows.bad_rows[0])}\nPass on_error=skip to accept that."
             )
         return tally
-
-    def _place_of(self, count: int) -> int | None:
-        """Find the place of the `count`th distinct row, by reading all of the source. None if it has no more."""
-        lowest, waiting = np.empty(0, np.uint64), list[int]()
-        with Progress("Drawing", self.corpus.size) as progress, closing(self.corpus.read(1)) as batches:
-            for batch in map(self._head, batches):
-                waiting += map(self.rules.place, filter(None, batch.texts.to_pylist()))
-                if len(waiting) > count:
-                    lowest, waiting = np.union1d(lowest, np.array(waiting, np.uint64))[: count + 1], []
-                progress.advance(batch.source_bytes)
-        lowest = np.union1d(lowest, np.array(waiting, np.uint64))
-        return int(lowest[count - 1]) if len(lowest) > count else None
 
     def _units(self, start: Position) -> Iterator[OrderedUnit[_FileRows]]:
         for unit in self.corpus.units(Position(start.group, start.unit // _UNITS_PER_SOURCE_UNIT)):
@@ -380,8 +390,12 @@ class Renderer:
                     yield own.after(start.batch) if position[:2] == start[:2] else own
 
     def _stays_whole(self, unit: OrderedUnit[Rows]) -> bool:
-        """Tell whether a unit is a tiny share of the source, or a small share that takes only seconds."""
-        return 0 < unit.source_bytes <= max(self.corpus.size // 512, min(self.corpus.size // 16, _UNIT_BYTES))
+        """Tell whether a unit is a tiny share of the source, or a small share that takes only seconds.
+
+        On a cluster every unit does, since the driver would have to read one to divide it.
+        """
+        most = max(self.corpus.size // 512, min(self.corpus.size // 16, _UNIT_BYTES))
+        return self.stage.job.layout.ray or 0 < unit.source_bytes <= most
 
     def _divided(self, unit: OrderedUnit[Rows]) -> Iterator[tuple[int, Callable[[], _Batches]]]:
         """Yield a unit's size and batches, or those of smaller units if it is too large for one rank.
@@ -432,28 +446,22 @@ class Renderer:
         return Rendered(RowSpan(file, len(sizes), batch.lines, batch.source_bytes, faults), sizes, encoded)
 
     def _store(self, feed: Feed) -> list[Outcome]:
-        """Count the batches in order and join them into parts. Each is a checkpoint, named after its start."""
-        entries, after, tally, budget = list[FileEntry](), Position(), Tally(), self.rules.budget
-        while entry := self.stage.finished(f"{self.key}/{digest(after)}"):
-            entries.append(entry)
-            [part] = read_part(self.stage, entry)
-            after, tally = Position(*part.data["after"]), self._tally_of(part.data["tally"])
-        held, size, start, opened = list[Encoded](), 0, after, time.monotonic()
+        """Count the batches in order and list them in parts. Each is a checkpoint, named after its start."""
+        stage, parts, after, budget = self.stage, list[SamplePart](), Position(), self.rules.budget
+        while entry := stage.finished(f"{self.key}/{digest(after)}"):
+            if not all(map(stage.finished, (found := SamplePart(stage, entry)).info["holders"])):
+                break
+            parts.append(found)
+            after = Position(*found.info["after"])
+        tally = self._tally_of(parts[-1].data()) if parts else Tally()
+        part, opened = None, time.monotonic()
 
         def flush() -> None:
-            nonlocal size, start, opened
-            if held:
-                groups = (np.bincount(each.samples["row"] // DRAFT_ROWS) for each in held)
-                sizes = [count for group in groups for count in group.tolist() if count]
-                part = PartWriter(self.stage, f"{self.key}/{digest(start)}")
-                part.add(
-                    {"after": after, "tally": tally.to_json(), "sizes": sizes},
-                    **{name: iter([getattr(each, name) for each in held]) for name in _ARRAYS},
-                )
-                entries.append(part.close())
+            nonlocal part, opened
+            if part:
+                parts.append(SamplePart(stage, part.close(tally.to_json(), after=after)))
                 feed.passed(after)
-                held.clear()
-            size, start, opened = 0, after, time.monotonic()
+            part, opened = None, time.monotonic()
 
         total, unit = (budget, "samples") if budget else (self.corpus.size, "bytes")
         with (
@@ -467,14 +475,15 @@ class Renderer:
                     batch = self._render(next(again.batches())())
                 if batch.span.faults and not self._skip_bad:
                     flush()
-                kept, after = tally.add(batch, budget, self.corpus, self._skip_bad), position
-                held.append(batch.encoded._replace(samples=kept))
-                size += batch.encoded.tokens.nbytes
-                if size >= PART_BYTES or time.monotonic() - opened >= PART_SECONDS:
+                kept = tally.add(batch, budget, self.corpus, self._skip_bad)
+                part, after = part or SamplePartWriter(stage, f"{self.key}/{digest(after)}"), position
+                part.add(kept, batch.encoded.prefixes, batch.encoded.tokens)
+                if part.size >= PART_BYTES or time.monotonic() - opened >= PART_SECONDS:
                     flush()
                 progress.done = tally.counts["samples"] if budget else tally.rows.source_bytes
         flush()
-        return [Outcome(entries, {"tally": tally.to_json()})]
+        names = dict.fromkeys(name for each in parts for name in (each.entry.path, *each.info["holders"]))
+        return [Outcome(list(filter(None, map(stage.finished, names))), {"tally": tally.to_json()})]
 
 
 def _rows_of(file: int, batch: Batch, start: int, stop: int) -> _FileRows:

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from prep.chat.rendering import CONTEXT, LAST, TRAINED, Fate, stored
+from prep.chat.rendering import CONTEXT, LAST, Fate
+from prep.chat.sample_parts import TRAINED, SamplePart
 from prep.core.arrays import Array, bounds_of
 from prep.engine import sorting
-from prep.engine.parts import StoredBatch, gather
 from prep.engine.sorting import TemporaryFile
 
 SHARD_TOKENS = 8 << 20
@@ -32,9 +32,9 @@ PLACE = np.dtype(
 """Where a sample of a split is stored. Its first `context` tokens are taken out of the loss."""
 
 
-def places_in(parts: Sequence[StoredBatch], number: int) -> Array:
+def places_in(parts: Sequence[SamplePart], number: int) -> Array:
     """Return the places of all samples of a part."""
-    table = stored(parts[number], "samples")
+    table = parts[number].read("samples")
     places = np.zeros(len(table), PLACE)
     places["part"], places["start"] = number, bounds_of(table["length"])[:-1]
     places["length"], places["trained"] = table["length"], table["trained"]
@@ -48,10 +48,10 @@ class Holdout:
     and longer versions, and the chats that branch off it. A common opening stays in train, and leaves val's loss.
     """
 
-    def __init__(self, parts: Sequence[StoredBatch], wanted: int, among: Callable[[int], Array]) -> None:
+    def __init__(self, parts: Sequence[SamplePart], wanted: int, among: Callable[[int], Array]) -> None:
         """`among` returns the places in a part from which val may be chosen."""
         self._parts, self._among = parts, among
-        total = sum(int((stored(part, "samples")["turn"] == 0).sum()) for part in parts)
+        total = sum(int((part.read("samples")["turn"] == 0).sum()) for part in parts)
         passed_over = np.empty(0, "<u8")
         while True:
             self._choose(wanted, passed_over)
@@ -73,7 +73,7 @@ class Holdout:
             places, chats, gone = self._matches(part)
             gone[chats[held[places]]] = True
             left[places[~gone[chats]]] = True
-            self._left_out.append(np.flatnonzero(gone[_chat_numbers(stored(part, "samples"))]))
+            self._left_out.append(np.flatnonzero(gone[_chat_numbers(part.read("samples"))]))
         self._in_train = self._hashes[left]
 
     def train(self, number: int) -> Array:
@@ -83,7 +83,7 @@ class Holdout:
         part, places = self._parts[number], places_in(self._parts, number)
         if number not in self._homes:
             return places[:0]
-        table, prefixes = stored(part, "samples"), stored(part, "prefixes")
+        table, prefixes = part.read("samples"), part.read("prefixes")
         shared = np.isin(prefixes["hash"], self._in_train)
         samples = np.repeat(np.arange(len(table)), table["prefixes"])[shared]
         context, lost = np.zeros((2, len(table)), np.uint32)
@@ -96,7 +96,7 @@ class Holdout:
     def _choose(self, wanted: int, passed_over: Array) -> None:
         self.chats, self._homes = np.empty(0, "<u8"), np.empty(0, np.int64)
         for number, part in enumerate(self._parts):
-            table = stored(part, "samples")
+            table = part.read("samples")
             allowed = bounds_of(table["length"]).searchsorted(self._among(number)["start"])
             found = np.setdiff1d(table["chat"][allowed], passed_over)
             merged, first = np.unique(np.concatenate([self.chats, found]), return_index=True)
@@ -113,18 +113,18 @@ class Holdout:
         """Return them with the chat that each belongs to."""
         prefixes, owners = [], []
         for number in np.unique(self._homes).tolist():
-            table = stored(self._parts[number], "samples")
+            table = self._parts[number].read("samples")
             own = np.repeat(self._is_first(number, table), table["prefixes"])
-            prefixes.append(stored(self._parts[number], "prefixes")[own])
+            prefixes.append(self._parts[number].read("prefixes")[own])
             owners.append(np.repeat(table["chat"], table["prefixes"])[own])
         return np.concatenate(prefixes), np.concatenate(owners)
 
-    def _matches(self, part: StoredBatch) -> tuple[Array, Array, Array]:
+    def _matches(self, part: SamplePart) -> tuple[Array, Array, Array]:
         """Find val's prefixes in a part: the place of each in `_hashes`, and the number of its chat.
 
         Also tell for each chat whether all of it lies within a chat of val.
         """
-        table, prefixes = stored(part, "samples"), stored(part, "prefixes")
+        table, prefixes = part.read("samples"), part.read("prefixes")
         places = np.searchsorted(self._hashes, prefixes["hash"]) % len(self._hashes)
         found = self._hashes[places] == prefixes["hash"]
         chats, within = np.repeat(_chat_numbers(table), table["prefixes"])[found], np.zeros(len(table), bool)
@@ -155,7 +155,7 @@ def shards_of(select: Callable[[int], Array], parts: int, max_length: int, count
         held.append(places[first:])
 
 
-def tokens_at(parts: Sequence[StoredBatch], places: Array) -> Array:
+def tokens_at(parts: Sequence[SamplePart], places: Array) -> Array:
     """Read the tokens of these samples."""
     order = np.lexsort((places["start"], places["part"]))
     if (np.diff(order) < 0).any():  # sources are interleaved
@@ -166,10 +166,11 @@ def tokens_at(parts: Sequence[StoredBatch], places: Array) -> Array:
     tokens = np.frombuffer(mmap.mmap(-1, 4 * bounds[-1]), "<u4")
     numbers, firsts = np.unique(places["part"], return_index=True)
     for number, (first, stop) in zip(numbers, itertools.pairwise([*firsts, len(places)]), strict=True):
-        starts, ends = places["start"][first:stop], places["start"][first:stop] + places["length"][first:stop]
-        gaps = starts[1:] != ends[:-1]
-        ranges = np.column_stack([starts[np.append(True, gaps)], ends[np.append(gaps, True)]])
-        tokens[bounds[first] : bounds[stop]] = gather(parts[number].array("tokens", "<u4"), ranges)
+        own = parts[number].tokens(places["start"][first:stop], places["length"][first:stop])
+        at = bounds[first]
+        for each in own:
+            tokens[at : at + len(each)] = each
+            at += len(each)
     for at in np.flatnonzero(places["context"]):
         tokens[bounds[at] : bounds[at] + int(places["context"][at])] &= ~TRAINED
     return tokens
@@ -203,27 +204,27 @@ def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
 
 
 def draft_order(
-    parts: Sequence[StoredBatch], shuffle_in: Path | None
+    parts: Sequence[SamplePart], shuffle_in: Path | None
 ) -> Generator[tuple[Array, bool], None, None]:
     """Yield each sample's tokens, and whether it was cut. Given a folder for temporary files, sort by chat.
 
     A chat's samples stay together and in order.
     """
 
-    def records(part: StoredBatch) -> sorting.Records:
-        table = stored(part, "samples")
-        rows = np.column_stack([table["chat"], 4 * table["length"], table["fate"] == Fate.cut])
-        return sorting.Records(rows, stored(part, "tokens")[: table["length"].sum()].view(np.uint8))
+    def records() -> Iterator[sorting.Records]:
+        for table, tokens in (batch for part in parts for batch in part.batches()):
+            rows = np.column_stack([table["chat"], 4 * table["length"], table["fate"] == Fate.cut])
+            yield sorting.Records(rows, tokens.view(np.uint8))
 
     def samples(each: sorting.Records) -> Iterator[tuple[Array, bool]]:
         ends = bounds_of(each.rows[:, 1].astype(np.int64) // 4)[1:]
         return zip(np.split(each.data.view("<u4"), ends), each.rows[:, 2].astype(bool).tolist(), strict=False)
 
     if shuffle_in is None:
-        yield from itertools.chain.from_iterable(map(samples, map(records, parts)))
+        yield from itertools.chain.from_iterable(map(samples, records()))
         return
     with closing(TemporaryFile(shuffle_in)) as file:
-        runs = sorting.spill(file, map(records, parts), sorting.ALL_KEYS, 1)
+        runs = sorting.spill(file, records(), sorting.ALL_KEYS, 1)
         with closing(
             sorting.in_key_order(runs, sorting.ALL_KEYS, shuffle_in, 1, sorting.RUN_BYTES)
         ) as ordered:

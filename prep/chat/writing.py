@@ -15,7 +15,8 @@ import numpy as np
 from prep.chat.blending import Blend, Select
 from prep.chat.encoder import ChatEncoder
 from prep.chat.layouts import FORMATS, ChatShard, RowBatch, draft_content, draft_files, unpack
-from prep.chat.rendering import Renderer
+from prep.chat.rendering import DRAFT_ROWS, Renderer
+from prep.chat.sample_parts import SamplePart
 from prep.chat.report import FILL_PERCENTS, SHARE_PERCENTS, refuse_lost_tokens
 from prep.chat.splits import PLACE, Holdout, best_fit, draft_order, places_in, shards_of, tokens_at
 from prep.chat.trainers import DATA, TEMPLATE, TRAINERS
@@ -56,7 +57,7 @@ class ShardWriter:
     seed: int
 
     @functools.cached_property
-    def _parts(self) -> list[StoredBatch]:
+    def _parts(self) -> list[SamplePart]:
         return self.renderer.parts()
 
     def assigning(self) -> Map[None]:
@@ -213,10 +214,13 @@ class ShardWriter:
         return Outcome(files, stats | stage.unit_results[_PLACES])
 
 
-def write_draft_samples(renderer: Renderer) -> Outcome:
-    """Write the output of `samples`: one saved dataset, shuffled or in source order."""
+def writing_draft(renderer: Renderer) -> Map[None]:
+    """Return the phase that writes the output of `samples`: one saved dataset, shuffled or in source order.
+
+    It is one unit, because the dataset's fingerprint is the sha256 of its whole file.
+    """
     renderer.pool.close(keep_local=True)
-    stage, rules, tally, parts = renderer.stage, renderer.rules, renderer.tally(), renderer.parts()
+    rules, tally = renderer.rules, renderer.tally()
     dropped = tally.counts["cut_to_nothing"] + tally.counts["untrained"]
     tally.require_samples(
         {
@@ -225,14 +229,29 @@ def write_draft_samples(renderer: Renderer) -> Outcome:
         }
     )
     count = min(tally.counts["samples"], rules.max_samples or tally.counts["samples"])
-    if count < (rules.max_samples or 0):
-        log.warning("The source gives %s samples, fewer than max_samples.", f"{count:,}")
+
+    def write(stage: Stage, _: None) -> dict[str, Any]:
+        return _write_draft(renderer, count, {"dropped": dropped, **tally.stats()})
+
+    return Map(lambda: [Unit(DATA, None)], write, total=1, label="Saving")
+
+
+def draft_outcome(renderer: Renderer) -> Outcome:
+    stats = renderer.stage.unit_results[DATA]
+    if stats["samples"] < (renderer.rules.max_samples or 0):
+        log.warning("The source gives %s samples, fewer than max_samples.", f"{stats['samples']:,}")
+    return Outcome([entry for entry in renderer.stage.unit_files if entry.sha256], stats)
+
+
+def _write_draft(renderer: Renderer, count: int, rows: dict[str, Any]) -> dict[str, Any]:
+    """Write the first `count` samples, and return their figures along with those of the `rows`."""
+    stage, rules, parts = renderer.stage, renderer.rules, renderer.parts()
     encoder, shuffles = renderer.pool.local, rules.seed is not None
     totals, lengths, previews = Counter[str](), Counter[int](), list[list[str]]()
     trained_ids = np.zeros(encoder.vocab_size, np.int64)
 
     def batches(samples: Iterator[tuple[Array, bool]]) -> Iterator[RowBatch]:
-        own = (size for part in parts for size in part.data["sizes"])
+        own = (size for part in parts for table in part.tables() for size in _row_groups(table))
         for size in itertools.repeat(_SHUFFLED_SAMPLES) if shuffles else own:
             if not (taken := list(itertools.islice(samples, size))):
                 return
@@ -249,19 +268,24 @@ def write_draft_samples(renderer: Renderer) -> Outcome:
     with Progress("Writing", count, "samples") as progress, closing(ordered):
         data = _write(stage, DATA, draft_content(batches(itertools.islice(ordered, count))))
     small = draft_files(data.sha256, {token: n for token, n in enumerate(trained_ids.tolist()) if n})
-    stats = {
+    for name, content in small.items():
+        _write(stage, name, [content])
+    return {
         "samples": count,
         "tokens": totals["tokens"],
         "learnt_tokens": int(trained_ids.sum()),
         "truncated": totals["truncated"],
-        "dropped": dropped,
-        **tally.stats(),
+        **rows,
         "choices": encoder.choices(),
         "generation_stop_ids": encoder.generation_stop_ids,
         "lengths": [lengths[power] for power in range(max(lengths) + 1)],
         "first_samples": previews,
     }
-    return Outcome([data, *(_write(stage, name, [content]) for name, content in small.items())], stats)
+
+
+def _row_groups(table: Array) -> list[int]:
+    """Count the samples of each DRAFT_ROWS rows of a batch that have any."""
+    return list(filter(None, np.bincount(table["row"] // DRAFT_ROWS).tolist()))
 
 
 def _write(
