@@ -311,11 +311,18 @@ class Renderer:
 
         def consume(feed: Feed) -> list[Outcome]:
             lowest, waiting, size = np.empty(0, "<u8"), list[Array](), 0
-            with Progress("Drawing", self.corpus.size) as progress, closing(feed.results(Position())) as drawn:
+            with (
+                Progress("Drawing", self.corpus.size) as progress,
+                closing(feed.results(Position())) as drawn,
+            ):
                 for _, (source_bytes, found) in drawn:
                     waiting.append(found[found < lowest[count]] if len(lowest) > count else found)
                     if (size := size + 1 + len(waiting[-1])) > count:
-                        lowest, waiting, size = np.unique(np.concatenate([lowest, *waiting]))[: count + 1], [], 0
+                        lowest, waiting, size = (
+                            np.unique(np.concatenate([lowest, *waiting]))[: count + 1],
+                            [],
+                            0,
+                        )
                     progress.advance(source_bytes)
             lowest = np.unique(np.concatenate([lowest, *waiting]))
             return [Outcome([], {"place": int(lowest[count - 1]) if len(lowest) > count else None})]

@@ -16,8 +16,8 @@ from prep.chat.blending import Blend, Select
 from prep.chat.encoder import ChatEncoder
 from prep.chat.layouts import FORMATS, ChatShard, RowBatch, draft_content, draft_files, unpack
 from prep.chat.rendering import DRAFT_ROWS, Renderer
-from prep.chat.sample_parts import SamplePart
 from prep.chat.report import FILL_PERCENTS, SHARE_PERCENTS, refuse_lost_tokens
+from prep.chat.sample_parts import SamplePart
 from prep.chat.splits import PLACE, Holdout, best_fit, draft_order, places_in, shards_of, tokens_at
 from prep.chat.trainers import DATA, TEMPLATE, TRAINERS
 from prep.core.arrays import Array

@@ -82,7 +82,7 @@ class PartFeed:
         for key in [key for key in list(self._places) if key < position[:2]]:
             del self._places[key]
         # Parts that have been given places hold bytes that are still to be written.
-        if not (self._defers or self._stage.records("places")):
+        if not (self._defers or self._fold.keeps_parts or self._stage.records("places")):
             self._parts.discard_through(position)
 
     def _units(self, start: Position) -> Iterator[OrderedUnit[Any]]:

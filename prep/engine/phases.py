@@ -160,6 +160,8 @@ class Fold(Generic[T, R]):
     """Those of all units."""
     shares_writing: bool = False
     """Ranks write the files that the consumer appends to, each a whole file. Set it if there are many."""
+    keeps_parts: bool = False
+    """The consumer returns among its files the parts that it has left unread, so `passed` deletes none."""
     budget: int | None = None
     """About how much the consumer needs before it stops. Ranks stop there too, by their own estimate."""
     measure: Callable[[R], tuple[int, int]] = lambda result: (0, 0)

@@ -271,6 +271,9 @@ class Stage:
             file.seek(start)
             return file.read(length)
 
+    def fetch(self, name: str, extent: range) -> None:
+        """Say that reads within this range of a finished file follow, so that a worker makes one request."""
+
     def work_name(self, name: str) -> str:
         """Return the name in the work folder of a finished file that is not published yet."""
         work = self._files[name][1]

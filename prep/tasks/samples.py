@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -74,17 +74,25 @@ def plan(settings: SamplesSettings, job: Job) -> Plan:
         rules = Rules(settings.max_length, True, seed, draft=True, max_samples=settings.max_samples)
         return Renderer(stage, corpus, model, rules, settings.on_error == "skip", settings.trust_remote_code)
 
+    def draw(count: int, stages: Sequence[Stage]) -> Phase:
+        return renderer(stages[0]).drawing(count)
+
     def render(drawn: int | None, stages: Sequence[Stage]) -> Phase:
         return renderer(stages[0]).phase(drawn)
 
+    def write(stages: Sequence[Stage]) -> Phase:
+        from prep.chat.writing import writing_draft
+
+        return writing_draft(renderer(stages[0]))
+
     def finish(stages: Sequence[Stage]) -> list[Outcome]:
-        from prep.chat.writing import write_draft_samples
+        from prep.chat.writing import draft_outcome
 
         if stages[0].files_to_remove and (job.out / "hidden_states").exists():
             log.warning(
                 "The hidden states in %s belong to the samples being replaced. Compute them again.", job.out
             )
-        outcome = write_draft_samples(renderer(stages[0]))
+        outcome = draft_outcome(renderer(stages[0]))
         choice = renderer(stages[0]).corpus.choice_through(len(files) - 1)
         return [replace(outcome, stats=outcome.stats | source.stats(choice))]
 
@@ -97,7 +105,8 @@ def plan(settings: SamplesSettings, job: Job) -> Plan:
     # Most rows give a sample or more, so a few more than max_samples are drawn, and then more if need be.
     wanted = settings.max_samples if settings.shuffle else None
     draws = [(wanted * 9 // 8 + 32) * 4**attempt for attempt in range(_DRAWS)] if wanted else []
-    phases = [functools.partial(render, drawn) for drawn in [*draws, None]]
+    tries = (functools.partial(step, count) for count in draws for step in (draw, render))
+    phases: list[Callable[[Sequence[Stage]], Phase]] = [*tries, functools.partial(render, None), write]
     return Plan([target], finish, libraries=("jinja2", "tokenizers", "pyarrow"), phases=phases)
 
 

@@ -34,6 +34,7 @@ from prep.tasks.sft import TASK, SftSettings
 from prep.text.dataset import Dataset
 from prep.text.readers import framing
 from tests.corpora import write_jsonl
+from tests.engine.together import at_once
 from tests.sft_made import (
     chat,
     expected,
@@ -311,13 +312,25 @@ def test_bytes_do_not_depend_on_workers_ranks_or_chunks(chats, small_units, monk
     assert output_bytes("one") == output_bytes("ranks") == output_bytes("processes") != {}
 
 
+def test_the_consumer_of_ranks_copies_no_token(chats, small_units, monkeypatch):
+    sizes, close = [], rendering.SamplePartWriter.close
+    monkeypatch.setattr(
+        rendering.SamplePartWriter,
+        "close",
+        lambda self, *data, **info: sizes.append(self.size) or close(self, *data, **info),
+    )
+    at_once(monkeypatch, 2, lambda rank: sft(layout={"rank": rank, "world_size": 2}))
+    assert trl_samples() == expected(chats)
+    assert 32 * 120 <= sum(sizes) <= 64 * 120 < 4 * manifest().stats["tokens"] / 10
+
+
 def test_a_small_job_starts_no_process(chats, small_units, monkeypatch):
     monkeypatch.setattr(processes, "Child", None)
     sft(workers=4)
     assert trl_samples() == expected(chats)
 
 
-@pytest.mark.parametrize("module, step", [(rendering, "PartWriter"), (writing, "ChatShard")])
+@pytest.mark.parametrize("module, step", [(rendering, "SamplePartWriter"), (writing, "ChatShard")])
 def test_an_interrupted_job_repeats_no_finished_step(chats, small_units, monkeypatch, module, step):
     calls, original, fail_at = [], getattr(module, step), None
 
