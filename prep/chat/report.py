@@ -7,6 +7,7 @@ from typing import Any
 from prep.chat.trainers import TRAINERS, Written
 from prep.core.console import short_path
 from prep.core.errors import InputError
+from prep.core.headlines import Headline
 from prep.core.sections import Bars, Cell, Figures, Passage, Passages, Section, Table, doubling_bars
 from prep.engine.manifest import Manifest
 from prep.text.report import bad_rows, rows_figure, source_figures, source_warnings
@@ -148,6 +149,27 @@ def _sources(stats: Mapping[str, Any]) -> list[Table]:
             [f"{count.replace('_', ' ')} in {split}", *(own[split][count] for own in sources.values())]
         )
     return [Table("Sources", ["", *sources], [row for row in rows if any(row[1:])])] if sources else []
+
+
+def headlines(manifest: Manifest) -> Iterator[Headline]:
+    stats, settings, train = manifest.stats, manifest.settings, manifest.stats["splits"]["train"]
+    yield Headline("train samples", train["samples"])
+    yield Headline("train tokens", train["tokens"])
+    yield Headline("trained on", train["trained_tokens"] / train["tokens"], "%")
+    yield Headline(
+        "samples too long", sum(stats.get(each, 0) for each in ("dropped", "cut", "cut_to_nothing"))
+    )
+    if settings["pack"]:
+        yield Headline("row fill", train["tokens"] / (train["rows"] * settings["max_length"]), "%")
+    for name, own in stats.get("sources", {}).items():
+        yield Headline(name, own["train"]["tokens"], "tokens", "train")
+
+
+def samples_headlines(manifest: Manifest) -> Iterator[Headline]:
+    stats = manifest.stats
+    yield from (Headline(name, stats[name]) for name in ("samples", "tokens"))
+    yield Headline("trained on", stats["learnt_tokens"] / max(1, stats["tokens"]), "%")
+    yield Headline("samples too long", stats["truncated"] + stats["dropped"])
 
 
 def samples_figures(manifest: Manifest) -> Figures:

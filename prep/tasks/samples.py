@@ -118,6 +118,7 @@ TASK = Task(
     label=lambda settings: f"{settings.dataset.label()}-{Path(settings.model or '').name}",
     plan=plan,
     figures=lambda manifest: report.samples_figures(manifest) | source_figures(manifest.stats),
+    headlines=report.samples_headlines,
     sections=report.samples_sections,
     accept=refuse_skipped_rows,
     warnings=source_warnings,

@@ -168,6 +168,7 @@ TASK = Task(
     label=lambda settings: f"{settings.source_label()}-{Path(settings.model or '').name}",
     plan=plan,
     figures=report.figures,
+    headlines=report.headlines,
     sections=report.sections,
     accept=_accept,
     warnings=report.warnings,
