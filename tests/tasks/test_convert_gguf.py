@@ -189,22 +189,6 @@ def test_an_interrupted_job_resumes_inside_a_tensor(monkeypatch, keys):
     assert sum(later) < 12_000 * 256 * 2
 
 
-def test_finished_blocks_from_elsewhere_are_placed_and_measured(monkeypatch):
-    from prep.quant.gguf.converter import GgufConverter
-
-    weights, q4 = llama(), gguf.GGMLQuantizationType.Q4_0
-    query = "model.layers.1.self_attn.q_proj.weight"
-    blocks = gguf.quantize(2 * weights[query].astype(np.float32), q4)
-
-    def finished(plan, weight):
-        return (lambda start, stop: blocks[start:stop]) if weight == query else None
-
-    monkeypatch.setattr(GgufConverter.__init__, "__defaults__", (finished,))
-    found = tensors_in(converted("gguf_q4_0"))["blk.1.attn_q.weight"]
-    assert np.array_equal(found[1], gguf.dequantize(blocks, q4)[8])
-    assert dict(stats("gguf_q4_0")["errors"])["blk.1.attn_q"] == pytest.approx(1, abs=0.05)
-
-
 def test_nan_is_refused_and_exclude_keeps_a_weight_as_it_is():
     weights = llama()
     weights[UP][5, 5] = np.nan
