@@ -224,10 +224,8 @@ GGUF_FAMILIES = {
 }
 
 
-@pytest.mark.parametrize(
-    "family",
-    [each if each == "llama" else pytest.param(each, marks=pytest.mark.slow) for each in GGUF_FAMILIES],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", GGUF_FAMILIES)
 def test_a_gguf_file_in_bf16_equals_its_source_and_quantised_ones_do_not(made, family):
     save_model(Path("source"), made / "tokenizer", family, **GGUF_FAMILIES[family])
     convert("./source", "gguf_bf16,gguf_q8_0,gguf_q4_0", name="m")
@@ -237,6 +235,7 @@ def test_a_gguf_file_in_bf16_equals_its_source_and_quantised_ones_do_not(made, f
     assert four["bytes"] == Path(files[2]).stat().st_size
 
 
+@pytest.mark.slow
 def test_a_gguf_file_is_held_to_the_config_and_the_vocabulary(made):
     convert(made / "model", "gguf_bf16", name="m", shard_size="1MB")
     first = min(Path("variants").glob("*.gguf"))
@@ -274,6 +273,7 @@ def test_the_inputs_of_quantised_experts_are_rounded_too(made, monkeypatch):
     assert widths == {SIZES["hidden_size"], EXPERTS["moe_intermediate_size"]} and 0 < row["kl"] < 0.1
 
 
+@pytest.mark.slow
 def test_activations_that_are_not_simulated_are_refused(made):
     convert(made / "model", "fp8_dynamic")
     settings = json.loads(Path("variants/fp8_dynamic/config.json").read_text())["quantization_config"]
