@@ -232,7 +232,8 @@ def averaging(stage: Stage, files: Sequence[TensorFile[Mean]], combine: Combine)
         return batch[0], [_computed(span, combine) for span in batch[1]]
 
     def consume(feed: Feed) -> list[Outcome]:
-        sinks = {n: Sink(stage, file) for n, file in enumerate(files) if not stage.finished(file.name)}
+        entries = [stage.finished(file.name) for file in files]
+        sinks = {n: Sink(stage, file, feed) for n, file in enumerate(files) if not entries[n]}
         first = min(sinks, default=len(files))
         offsets = (offset for file in files[first : first + 1] for offset, _ in _units(file))
         start = Position(first, max(0, sum(offset <= sinks[first].position for offset in offsets) - 1), 0)
@@ -245,14 +246,14 @@ def averaging(stage: Stage, files: Sequence[TensorFile[Mean]], combine: Combine)
                         sink.write(data)
                     progress.advance(sink.position - offset)
                     if sink.position == files[position.group].tensor_bytes:
-                        sinks.pop(position.group).close()
+                        entries[position.group] = sinks.pop(position.group).close()
                     elif sink.checkpoint_if_due():
                         feed.passed(Position(*position[:2]))
                 if not sinks:
                     break
-        for sink in sinks.values():  # which needed no more bytes
-            sink.close()
-        return [Outcome([entry for file in files if (entry := stage.finished(file.name))], {})]
+        for number, sink in sinks.items():  # which needed no more bytes
+            entries[number] = sink.close()
+        return [Outcome(list(filter(None, entries)), {})]
 
     return Fold(
         "average",
@@ -260,7 +261,7 @@ def averaging(stage: Stage, files: Sequence[TensorFile[Mean]], combine: Combine)
         run,
         consume,
         store=lambda result: (result[0], {"values": iter(result[1])}),
-        load=lambda batch: (batch.data, [batch.array("values").read()]),
+        load=lambda batch: (batch.data, [batch.array("values")]),
         source_bytes=total,
         measure=lambda result: (0, sum(memoryview(data).nbytes for data in result[1])),
         schedule=lambda units, work, workers, demand: run_in_order(

@@ -8,10 +8,9 @@ import json
 import logging
 import operator
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic
 
 from prep.checkpoints.folders import Blob
@@ -35,9 +34,9 @@ from prep.core.quantities import show_size
 from prep.core.threads import ordered_map
 from prep.core.untrusted import natural_key, printable, some
 from prep.engine.manifest import FileEntry
-from prep.engine.phases import Map, Unit
+from prep.engine.phases import Feed, Map, Unit
 from prep.engine.stage import Stage
-from prep.engine.stream import Stream
+from prep.engine.stream import PLACES, Stream
 from prep.stores.files import files_kept_open
 
 log = logging.getLogger(__name__)
@@ -65,76 +64,102 @@ class TensorFile(Generic[S]):
         return {"tensors": len(self.specs), "tensor_bytes": self.tensor_bytes}
 
 
+class Appender:
+    """Appends to one file of a stream in few steps: it joins small bytes, and adjacent ranges of a `StoredArray`."""
+
+    def __init__(self, stream: Stream, name: str) -> None:
+        self._stream, self._name, self._small = stream, name, bytearray()
+        self._stored: Any = None
+
+    def write(self, data: Any) -> int:
+        """Take bytes, an array or stored bytes, and return their size."""
+        if hasattr(data, "stored"):
+            held = self._stored
+            if held and (held.part, held.offset, held.span.stop) == (data.part, data.offset, data.span.start):
+                self._stored = replace(held, span=range(held.span.start, data.span.stop))
+            else:
+                self.flush()
+                self._stored = data
+            return len(data)
+        size = (view := memoryview(data)).nbytes
+        if size and (self._stored is not None or size >= _SMALL or len(self._small) >= BATCH_BYTES):
+            self.flush()
+        if size >= _SMALL:
+            self._stream.append(self._name, view)
+        else:
+            self._small += view
+        return size
+
+    def flush(self) -> None:
+        if held := self._stored or self._small:
+            self._stream.append(self._name, held)
+        self._small, self._stored = bytearray(), None
+
+
 class Sink:
     """Takes the tensors' bytes in the order of `specs`.
 
     Where that is not the order of the file, the tensors that belong at its end wait in a second work file.
     """
 
-    def __init__(self, stage: Stage, file: TensorFile[Any]) -> None:
-        self._file, self._stream, self._spool = file, Stream(stage), f"{file.name}.spool"
+    def __init__(self, stage: Stage, file: TensorFile[Any], feed: Feed | None = None) -> None:
+        """A Fold's consumer gives its `feed`, and returns the entry from `close`: others may write the file."""
+        self._file, self._spool = file, f"{file.name}.spool"
+        self._stream = stream = feed.stream(stage) if feed else Stream(stage)
         ordered = file_order(file.specs)
         self._in_order = all(map(operator.is_, file.specs, ordered))
         header = encode_header(ordered, file.metadata)
-        self._size = len(header) + file.tensor_bytes
         self._mark = hashlib.sha256(file.name.encode(errors="replace") + header).hexdigest()
-        self._specs, self._tensor_end, self._tensor_waits = iter(file.specs), 0, False
-        self._pending: dict[str, bytearray] = defaultdict(bytearray)
-        cursor = self._stream.resume(lambda cursor: cursor["file"] == self._mark)
+        self._specs, self._tensor_end = iter(file.specs), 0
+        self._out = self._next = Appender(stream, file.name)
+        self._waiting = Appender(stream, self._spool)
+        cursor = stream.resume(
+            lambda each: each["file"] == self._mark and bool(feed or not each.get("places"))
+        )
         self.position: int = cursor["position"] if cursor else 0
         """How many bytes it has taken."""
         if not cursor:
-            self._stream.file(file.name).write(header)
+            stream.append(file.name, header)
+        if not self._in_order:
+            stream.file(self._spool)  # it is read back, so it must hold bytes and not places
 
     def write(self, data: Any) -> None:
         """Take the next bytes, which must not span two tensors."""
-        name = self._file.name
         if not self._in_order:
             while self._tensor_end <= self.position and (spec := next(self._specs, None)):
                 self._tensor_end += spec.bytes
-                self._tensor_waits = not keeps_alignment(spec)
-            name = self._spool if self._tensor_waits else name
-        self.position += self._append(name, data)
+                self._next = self._out if keeps_alignment(spec) else self._waiting
+        self.position += self._next.write(data)
 
     def checkpoint_if_due(self) -> bool:
         if due := self._stream.due():
-            self._flush()
-            self._stream.checkpoint({"file": self._mark, "position": self.position})
+            self._out.flush()
+            self._waiting.flush()
+            places = self._stream.is_open(PLACES + self._file.name)
+            self._stream.checkpoint({"file": self._mark, "position": self.position, "places": places})
         return due
 
     def close(self) -> FileEntry:
-        self._flush()
-        file, out = self._file, self._stream.file(self._file.name)
+        file = self._file
+        assert self.position == file.tensor_bytes, (
+            f"{file.name}: {self.position} of {file.tensor_bytes} bytes"
+        )
         if not self._in_order:
             self._append_spool()
             self._stream.drop(self._spool)
-        assert out.size == self._size, f"{file.name} got {out.size} of {self._size} bytes"
+        self._out.flush()
         return self._stream.close(file.name, file.info)
-
-    def _append(self, name: str, data: Any) -> int:
-        """Write bytes or an array, and return its size. Small ones are gathered, to save system calls."""
-        view, pending = memoryview(data), self._pending[name]
-        if small := (size := view.nbytes) < _SMALL:
-            pending += view
-        if pending and (not small or len(pending) >= BATCH_BYTES):
-            self._stream.file(name).write(self._pending.pop(name))
-        if not small:
-            self._stream.file(name).write(view)
-        return size
-
-    def _flush(self) -> None:
-        for name in list(self._pending):
-            self._stream.file(name).write(self._pending.pop(name))
 
     def _append_spool(self) -> None:
         waiting = [spec for spec in self._file.specs if not keeps_alignment(spec)]
         starts = array.array("q", itertools.accumulate((spec.bytes for spec in waiting), initial=0))
-        with open(self._stream.file(self._spool).path, "rb") as spool:
+        self._waiting.flush()
+        (file := self._stream.file(self._spool)).flush()
+        with open(file.path, "rb") as spool:
             for number in sorted(range(len(waiting)), key=lambda number: tail_rank(waiting[number])):
                 spool.seek(starts[number])
                 for at in range(starts[number], starts[number + 1], BATCH_BYTES):
-                    self._append(self._file.name, spool.read(min(BATCH_BYTES, starts[number + 1] - at)))
-        self._flush()
+                    self._out.write(spool.read(min(BATCH_BYTES, starts[number + 1] - at)))
 
 
 _MOST_FILES_AT_ONCE = 8

@@ -1,5 +1,6 @@
 """Computes what each variant makes of each weight, from one read of the source, in batches that any thread can do."""
 
+import itertools
 import math
 import threading
 from collections import defaultdict
@@ -29,6 +30,8 @@ OVERHEAD_VALUES = 1 << 13
 
 Request = tuple[int, Sequence[int]]
 """The number of a weight, and those of the variants that are wanted of it."""
+_SMALL_BYTES = 1 << 10
+"""Stored bytes up to this size are read for the consumer, which must move scalars and markers to a file's end."""
 _this_thread = threading.local()
 
 
@@ -51,7 +54,7 @@ class Converted(NamedTuple):
     stop: int
     last: bool
     made: dict[int, Any]
-    """By variant: plain bytes, `Quantised`, or None for a copy that is still to be read."""
+    """By variant: plain bytes, `Quantised`, stored `NextBytes`, or None for a copy that is still to be read."""
 
 
 class NextBytes(NamedTuple):
@@ -68,7 +71,8 @@ class NextBytes(NamedTuple):
 class Computer:
     def __init__(self, weights: Sequence[Weight], plans: Sequence[VariantPlan]) -> None:
         self._weights, self._plans = weights, plans
-        self._quantised = defaultdict[int, list[Quantised]](list)
+        self._quantised = defaultdict[tuple[int, int], dict[range, Quantised]](dict)
+        """By weight and variant: the scales of each range of its bytes so far."""
         keep_freed_blocks()
 
     def batches(self, requests: Iterable[Request]) -> Iterator[list[_Span]]:
@@ -120,26 +124,56 @@ class Computer:
             made[variant] = _encoded(weight, self._plans[variant], _values(rows, raw, span.start), peak)
         return Converted(span.number, start, stop, span.stop == rows.count, made)
 
-    def next_bytes(self, converted: Converted) -> Iterator[NextBytes]:
-        """Yield each variant's bytes, with the scales after a weight's last codes. Call it on one thread, in order."""
-        number, weight = converted.number, self._weights[converted.number]
-        for variant, made in converted.made.items():
-            if not isinstance(made, Quantised):
-                data = (
-                    weight.tensor.read(converted.start, converted.stop - converted.start)
-                    if made is None
-                    else made
-                )
-                yield NextBytes(number, variant, [data], converted.last)
-                continue
-            self._quantised[variant].append(made._replace(codes=made.codes[:0].copy()))
-            if not (converted.last and (layout := self._plans[variant].variant.layout)):
-                yield NextBytes(number, variant, [made.codes], False)
-                continue
-            _, scales, _, errors, norms = zip(*self._quantised.pop(variant), strict=True)
-            rest = layout.companions(weight, np.concatenate(scales), made.overall)
-            error = math.sqrt(sum(errors) / sum(norms)) if any(norms) else 0.0
-            yield NextBytes(number, variant, [made.codes, *rest], True, error)
+    def next_bytes(self, converted: Converted) -> list[NextBytes]:
+        """Return each variant's bytes, with the scales after a weight's last codes. Call it in order."""
+        return [self._next_bytes(converted, *each) for each in converted.made.items()]
+
+    def _next_bytes(self, converted: Converted, variant: int, made: Any) -> NextBytes:
+        number, start, stop, last, _ = converted
+        if isinstance(made, NextBytes):
+            return made
+        if not isinstance(made, Quantised):
+            data = self._weights[number].tensor.read(start, stop - start) if made is None else made
+            return NextBytes(number, variant, [data], last)
+        if not (last and (layout := self._plans[variant].variant.layout)):
+            self._quantised[number, variant][range(start, stop)] = _without_codes(made)
+            return NextBytes(number, variant, [made.codes], False)
+        scales, error, norm = np.ascontiguousarray(made.scales), made.squared_error, made.squared_norm
+        if start:
+            _, all_scales, _, errors, norms = zip(*self._before(converted, variant), made, strict=True)
+            scales, error, norm = np.concatenate(all_scales), sum(errors), sum(norms)
+        rest = layout.companions(self._weights[number], scales, made.overall)
+        return NextBytes(number, variant, [made.codes, *rest], True, math.sqrt(error / norm) if norm else 0.0)
+
+    def _before(self, last: Converted, variant: int) -> list[Quantised]:
+        """Return a weight's earlier spans. Those that another attempt has stored are computed again."""
+        known = self._quantised.pop((last.number, variant), {})
+        if sum(map(len, known)) != last.start:
+            again = itertools.chain.from_iterable(
+                map(self.run, self.batches([(last.number, list(last.made))]))
+            )
+            return [_without_codes(each.made[variant]) for each in again if not each.last]
+        return [known[span] for span in sorted(known, key=lambda span: span.start)]
+
+    def to_part(self, batch: Sequence[Converted]) -> tuple[Any, dict[str, Any]]:
+        """Turn a batch into the JSON and the arrays of a part: each variant's final bytes, and all small ones."""
+        arrays = defaultdict[str, list[Any]](list)
+
+        def described(converted: Converted, variant: int, made: Any) -> Any:
+            if made is None:
+                return variant, None, None
+            each = self._next_bytes(converted, variant, made)
+            sizes = [memoryview(data).nbytes for data in each.data]
+            for data, size in zip(each.data, sizes, strict=True):
+                arrays[_array_name(variant, size)] += [data] if size else []
+            return variant, sizes, each.error
+
+        data = [[*each[:4], [described(each, *made) for made in each.made.items()]] for each in batch]
+        return data, {name: iter(own) for name, own in arrays.items()}
+
+
+def _without_codes(made: Quantised) -> Quantised:
+    return made._replace(codes=made.codes[:0].copy())
 
 
 def _encoded(weight: Weight, plan: VariantPlan, values: Array, peak: float) -> Quantised | memoryview:
@@ -223,32 +257,26 @@ def _peak_of(rows: Rows, start: int, stop: int) -> float:
     return float(peaks[0, 0])
 
 
-def to_part(batch: Sequence[Converted]) -> tuple[Any, dict[str, Any]]:
-    """Turn a computed batch into the JSON and the arrays of a part."""
-    arrays: dict[str, Any] = {}
-
-    def described(name: str, made: Any) -> Any:
-        if isinstance(made, Quantised):
-            arrays.update({name: made.codes, f"{name} scales": made.scales})
-            return [made.scales.dtype.str, made.scales.shape, *made[2:]]
-        arrays.update({} if made is None else {name: made})
-        return None
-
-    return [
-        [*each[:4], [(variant, described(f"{n}.{variant}", made)) for variant, made in each.made.items()]]
-        for n, each in enumerate(batch)
-    ], arrays
+def _array_name(variant: int, size: int) -> str:
+    return str(variant) if size > _SMALL_BYTES else "small"
 
 
 def from_part(batch: "StoredBatch") -> list[Converted]:
-    def made(name: str, quantised: Any) -> Any:
-        data = batch.array(name).read() if name in batch.places else None
-        if data is None or quantised is None:
-            return data
-        dtype, shape, *figures = quantised
-        return Quantised(data, batch.array(f"{name} scales", dtype).read().reshape(shape), *figures)
+    """Reverse `to_part`. Only the small bytes are read."""
+    arrays: dict[str, Any] = {name: batch.array(name) for name in batch.places}
+    if "small" in arrays:
+        arrays["small"] = arrays["small"].read().tobytes()
+    taken = dict.fromkeys(arrays, 0)
+
+    def take(variant: int, size: int) -> Any:
+        start = taken[name := _array_name(variant, size)]
+        taken[name] += size
+        return arrays[name][start : start + size]
+
+    def made(number: int, last: bool, variant: int, sizes: list[int] | None, error: float | None) -> Any:
+        return sizes and NextBytes(number, variant, [take(variant, size) for size in sizes], last, error)
 
     return [
-        Converted(number, start, stop, last, {v: made(f"{n}.{v}", each) for v, each in variants})
-        for n, (number, start, stop, last, variants) in enumerate(batch.data)
+        Converted(number, start, stop, last, {each[0]: made(number, last, *each) for each in variants})
+        for number, start, stop, last, variants in batch.data
     ]

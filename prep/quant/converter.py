@@ -23,7 +23,7 @@ from prep.engine.manifest import FileEntry
 from prep.engine.phases import Feed, Fold, Map, OrderedUnit, Outcome, Phase, Position, Unit
 from prep.engine.schedule import run_in_order
 from prep.engine.stage import Stage
-from prep.quant.computing import OVERHEAD_VALUES, Computer, Converted, NextBytes, Request, from_part, to_part
+from prep.quant.computing import OVERHEAD_VALUES, Computer, Converted, NextBytes, Request, from_part
 from prep.quant.layers import is_fused_experts
 from prep.quant.loaders import loading_stats
 from prep.quant.variant_plan import Unquantisable, VariantPlan
@@ -115,7 +115,7 @@ class Converter:
 
     def _fold(self, files: Sequence[_File]) -> Fold[Any, list[Converted]]:
         computer, variants = Computer(self._weights, self._plans), range(len(self._plans))
-        starts = [numbers.start for numbers in self._units]
+        starts, others = [numbers.start for numbers in self._units], len(self._stages) - len(variants)
 
         def unit(place: int, numbers: range) -> OrderedUnit[Any]:
             def batches() -> Iterator[Callable[[], Any]]:
@@ -129,7 +129,7 @@ class Converter:
                 yield unit(place, self._units[place]).after(start.batch if place == start.unit else 0)
 
         def consume(feed: Feed) -> list[Outcome]:
-            writer = self._writer(files)
+            writer = self._writer(files, feed)
 
             def first_unit() -> int:
                 return bisect.bisect_right([*starts, len(self._weights)], writer.resumes_at()) - 1
@@ -147,15 +147,16 @@ class Converter:
                             break
                         feed.passed(Position(0, first_unit(), 0))
                 writer.close()
-            written = [self._entries(variant) for variant in variants]
-            return [Outcome(each, {}) for each in written + [[]] * (len(self._stages) - len(written))]
+            written = [[writer.closed.get(f) or self._finished(f) for f in own] for own in self._files]
+            return [Outcome(list(filter(None, each)), {}) for each in written + [[]] * others]
 
         return Fold(
             f"convert {self._key}",
             source,
-            functools.partial(computer.run, copies=False),
+            # A rank's consumer reads what stays as it is from the source. A cluster's driver must not.
+            functools.partial(computer.run, copies=self._stages[0].job.layout.ray),
             consume,
-            to_part,
+            computer.to_part,
             from_part,
             source_bytes=self._bytes(range(len(self._weights))),
             measure=lambda batch: (0, sum(each.stop - each.start for each in batch)),
@@ -234,9 +235,9 @@ class Converter:
         tiny = sum(weight.size for weight in self._weights) < 2 * OVERHEAD_VALUES * len(self._weights)
         return 1 if tiny else self._stages[0].job.workers
 
-    def _writer(self, files: Sequence[_File]) -> "_Writer":
+    def _writer(self, files: Sequence[_File], feed: Feed | None = None) -> "_Writer":
         unfinished = [file for file in files if not self._finished(file)]
-        return _Writer(unfinished, self._weights, self._stages, self._plans, self._errors)
+        return _Writer(unfinished, self._weights, self._stages, self._plans, self._errors, feed)
 
     def _finished(self, file: _File) -> FileEntry | None:
         return self._stages[file.variant].finished(file.content.name)
@@ -285,6 +286,7 @@ class _Writer:
         stages: Sequence[Stage],
         plans: Sequence[VariantPlan],
         errors: Sequence["_Errors"],
+        feed: Feed | None,
     ) -> None:
         self.files, self._weights, self._stages, self._plans, self._errors = (
             files,
@@ -296,7 +298,8 @@ class _Writer:
         self._file_of: list[list[_File | None]] = [[None] * len(weights) for _ in plans]
         for file in files:
             self._file_of[file.variant][file.numbers.start : file.numbers.stop] = [file] * len(file.numbers)
-        self._sinks: dict[_File, Sink] = {}
+        self._feed, self._sinks = feed, dict[_File, Sink]()
+        self.closed: dict[_File, FileEntry] = {}
         self._saved: dict[_File, int] = {}
         """For each file that was opened: the first weight that its last checkpoint lacks."""
 
@@ -324,7 +327,7 @@ class _Writer:
         for data in each.data:
             self._sinks[file].write(data)
         if each.last and each.number + 1 == file.numbers.stop:
-            self._sinks.pop(file).close()
+            self.closed[file] = self._sinks.pop(file).close()
         elif not (each.last and self._sinks[file].checkpoint_if_due()):
             return False
         self._saved[file] = each.number + 1
@@ -335,13 +338,13 @@ class _Writer:
         for file in self.files:
             self._first_unsaved(file)
             if sink := self._sinks.pop(file, None):
-                sink.close()
+                self.closed[file] = sink.close()
         for errors in self._errors:
             errors.record()
 
     def _first_unsaved(self, file: _File) -> int:
         if file not in self._saved:
-            sink = self._sinks[file] = Sink(self._stages[file.variant], file.content)
+            sink = self._sinks[file] = Sink(self._stages[file.variant], file.content, self._feed)
             number, left = file.numbers.start, sink.position
             while left > 0:
                 left -= sum(spec.bytes for spec in self._plans[file.variant].specs(self._weights[number]))

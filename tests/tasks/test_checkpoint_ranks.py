@@ -1,15 +1,23 @@
 """Ranks of the checkpoint tasks, at once or in turn, share the work and give the bytes of one process."""
 
+import functools
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from prep.checkpoints.writing import Sink
+from prep.engine import executor
+from prep.engine.journal import read_journals
+from prep.engine.phases import Fold
 from prep.engine.ranks import Team
+from prep.quant.computing import Computer
+from tests.engine import together
+from tests.gguf_sources import plain_llama, save_tokenizer
 from tests.safetensors_made import contents, run
 
 BOTH = "a.safetensors,b.safetensors"
@@ -62,3 +70,55 @@ def test_two_ranks_write_each_file_once(name, at_once, monkeypatch):
     )
     if name in ("shards", "shard") or (at_once and name in ("measured shards", "split")):
         assert {number for number, _ in written} == {0, 1}
+
+
+@pytest.mark.parametrize(
+    "module, task, keys",
+    [
+        ("quant.converter", *JOBS["files"]),
+        ("checkpoints.averaging_loops", *JOBS["average"]),
+        ("quant.gguf.converter", "convert", {"input": "model", "variants": "q8_0,f16"}),
+    ],
+)
+def test_a_consumer_that_assigns_places_leaves_the_bulk_in_the_parts(module, task, keys, monkeypatch):
+    save_tokenizer("model")
+    plain_llama()
+    alone = run(task, **keys, out="alone")
+    inline, write = [], executor.write_places
+
+    def counted(file, places, holder):
+        places = list(places)
+        inline.extend(place.size for place in places[1:] if not place.part)  # the first is the header
+        write(file, places, holder)
+
+    def rank(number):
+        return run(task, **keys, out="ranks", workers=1, layout={"rank": number, "world_size": 2})
+
+    monkeypatch.setattr(f"prep.{module}.Fold", functools.partial(Fold, shares_writing=True))
+    monkeypatch.setattr("prep.quant.converter.Computer.run", _with_copies(Computer.run))
+    monkeypatch.setattr(executor, "write_places", counted)
+    made = together.at_once(monkeypatch, 2, rank)
+    assert contents("ranks") == contents("alone")
+    assert [each.stats for each in made] == [each.stats for each in alone]
+    assert 0 < sum(inline) < sum(map(len, contents("alone").values())) / 100
+
+
+def _with_copies(compute):
+    """Store copied bytes too, as a cluster's workers do."""
+    return lambda self, batch, copies=True: compute(self, batch)
+
+
+def test_a_weight_of_which_only_some_spans_are_stored_gets_all_its_scales(monkeypatch):
+    monkeypatch.setattr("prep.quant.computing._SPAN_VALUES", 128 * 256)
+    monkeypatch.setattr("prep.quant.computing._BATCH_VALUES", 1)
+    monkeypatch.setattr("prep.engine.feed.PART_BYTES", 0)
+    alone = run("convert", **CONVERT, out="alone")
+    run("convert", **CONVERT, out="ranks", workers=1, layout={"rank": 0, "world_size": 2})
+    records = read_journals(folder := next(Path("ranks/.prep").glob("*convrot")), {})
+    parts = [r for r in records if r["kind"] == "file" and r["entry"]["info"]["first"][2] == 2]
+    assert len(parts) > 5
+    for part in parts:
+        (folder / part["work"]).unlink()
+    made = run("convert", **CONVERT, out="ranks", workers=1, layout={"rank": 1, "world_size": 2})
+    assert contents("ranks") == contents("alone")
+    assert [each.stats for each in made] == [each.stats for each in alone]

@@ -6,6 +6,7 @@ Spans of rows are decoded and quantised anywhere, and one consumer appends them 
 import bisect
 import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -14,17 +15,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prep.checkpoints.numbers import cast_float32
-from prep.checkpoints.writing import write_small
+from prep.checkpoints.writing import Appender, write_small
 from prep.core.arrays import Array
 from prep.core.memory import keep_freed_blocks
 from prep.core.progress import Progress
 from prep.core.threads import grouped
 from prep.core.untrusted import printable
+from prep.engine.manifest import FileEntry
 from prep.engine.parts import StoredBatch
 from prep.engine.phases import Feed, Fold, Map, OrderedUnit, Outcome, Phase, Position
 from prep.engine.schedule import run_in_order
 from prep.engine.stage import Stage
-from prep.engine.stream import Stream
 from prep.ggml.decode import decoder
 from prep.ggml.header import TYPE_IDS
 from prep.ggml.mixes import FLOAT_TYPES
@@ -63,7 +64,8 @@ class _RowRange(NamedTuple):
 
 
 class _Blocks(NamedTuple):
-    data: Array
+    data: Any
+    """An array of bytes, or a `StoredArray` of them."""
     squared_error: float = 0
     squared_norm: float = 0
 
@@ -173,7 +175,7 @@ class GgufConverter:
         return [own[0].width for own in self._source.tensors.values()]
 
     def _consume(self, feed: Feed) -> list[Outcome]:
-        writers = [_VariantWriter(stage, plan) for stage, plan in self._plans.items()]
+        writers = [_VariantWriter(stage, plan, feed) for stage, plan in self._plans.items()]
         starts, end = [unit[0].first for unit in self._units], (len(self._widths), 0)
 
         def first_unit() -> int:
@@ -198,7 +200,7 @@ class GgufConverter:
             for stage in self._plans:
                 stage.discard_all()
             raise
-        files = {stage: map(stage.finished, plan.files) for stage, plan in self._plans.items()}
+        files = {stage: each.entries.values() for stage, each in zip(self._plans, writers, strict=True)}
         return [Outcome(list(filter(None, files.get(stage, ()))), {}) for stage in self._stages]
 
 
@@ -257,11 +259,12 @@ class _SpanReader:
 class _VariantWriter:
     """Appends spans to a variant's unfinished files, each from where an earlier attempt stopped."""
 
-    def __init__(self, stage: Stage, plan: GgufPlan) -> None:
-        self._stage, self._plan = stage, plan
+    def __init__(self, stage: Stage, plan: GgufPlan, feed: Feed) -> None:
+        self._stage, self._plan, self._feed = stage, plan, feed
         self._names = list(plan.source.tensors)
         self._numbers = {name: number for number, name in enumerate(self._names)}
-        self._waiting = [name for name in plan.files if not stage.finished(name)]
+        self.entries: dict[str, FileEntry | None] = {name: stage.finished(name) for name in plan.files}
+        self._waiting = [name for name, entry in self.entries.items() if not entry]
         self._open_next()
         self._closed_a_file = False
 
@@ -271,18 +274,17 @@ class _VariantWriter:
         self._next = self.saved
         if not self._waiting:
             return
-        name, self._stream = self._waiting[0], Stream(self._stage)
+        name, self._stream = self._waiting[0], self._feed.stream(self._stage)
+        self._file = Appender(self._stream, name)
         header, factors = self._plan.header(name), self._plan.source.hyperparameters.rope_factors
         self._mark = hashlib.sha256(name.encode(errors="replace") + header).hexdigest()
         numbers = [self._numbers[each.name] for each in self._plan.files[name] if each.name not in factors]
         self._end = numbers[-1] + 1 if numbers else 0
         if not (cursor := self._stream.resume(lambda cursor: cursor["file"] == self._mark)):
             cursor = {"next": (numbers[0] if numbers else 0, 0), "sums": [0, 0], "errors": []}
-            self._stream.file(name).write(header)
+            self._file.write(header)
             for each in (each for each in self._plan.files[name] if each.name in factors):  # which come first
-                self._stream.file(name).write(
-                    np.array(factors[each.name], "<f4").tobytes() + bytes(each.padding)
-                )
+                self._file.write(np.array(factors[each.name], "<f4").tobytes() + bytes(each.padding))
         self.saved = self._next = tuple(cursor["next"])
         self._sums, self._errors = list(cursor["sums"]), list(cursor["errors"])
         self._close_if_whole()
@@ -290,7 +292,7 @@ class _VariantWriter:
     def take(self, span: _EncodedSpan, blocks: _Blocks) -> None:
         if (span.number, span.start) != self._next:
             return
-        file, tensor = self._stream.file(self._waiting[0]), self._plan.tensors[self._names[span.number]]
+        file, tensor = self._file, self._plan.tensors[self._names[span.number]]
         file.write(blocks.data)
         self._sums = error, norm = [self._sums[0] + blocks.squared_error, self._sums[1] + blocks.squared_norm]
         self._next = span.number, span.stop
@@ -305,13 +307,15 @@ class _VariantWriter:
         if self._next == (self._end, 0):
             tensors = self._plan.files[name := self._waiting.pop(0)]
             sizes = {"tensors": len(tensors), "tensor_bytes": sum(each.bytes for each in tensors)}
-            self._stream.close(name, sizes | {"errors": self._errors})
+            self._file.flush()
+            self.entries[name] = self._stream.close(name, sizes | {"errors": self._errors})
             self._closed_a_file = True
             self._open_next()
 
     def checkpoint_if_due(self) -> bool:
         """Tell whether `saved` has moved."""
         if due := bool(self._waiting) and self._stream.due():
+            self._file.flush()
             self._stream.checkpoint(
                 {"file": self._mark, "next": self._next, "sums": self._sums, "errors": self._errors}
             )
@@ -321,19 +325,19 @@ class _VariantWriter:
 
 
 def _to_part(batch: Sequence[_EncodedSpan]) -> tuple[Any, dict[str, Any]]:
-    arrays = {
-        f"{n}.{v}": blocks.data for n, span in enumerate(batch) for v, blocks in enumerate(span.variants)
-    }
-    return [[*span[:3], [blocks[1:] for blocks in span.variants]] for span in batch], arrays
+    """Store each variant's bytes as one array."""
+    variants = zip(*(span.variants for span in batch), strict=True)
+    arrays = {str(number): iter([each.data for each in own]) for number, own in enumerate(variants)}
+    return [[*span[:3], [[len(each.data), *each[1:]] for each in span.variants]] for span in batch], arrays
 
 
 def _from_part(batch: StoredBatch) -> list[_EncodedSpan]:
+    def blocks(number: int, own: Sequence[Any]) -> list[_Blocks]:
+        array, ends = batch.array(str(number)), itertools.accumulate(size for size, *_ in own)
+        return [_Blocks(array[end - size : end], *sums) for end, (size, *sums) in zip(ends, own, strict=True)]
+
+    variants = itertools.starmap(blocks, enumerate(zip(*(span[3] for span in batch.data), strict=True)))
     return [
-        _EncodedSpan(
-            number,
-            start,
-            stop,
-            [_Blocks(batch.array(f"{n}.{v}").read(), *each) for v, each in enumerate(sums)],
-        )
-        for n, (number, start, stop, sums) in enumerate(batch.data)
+        _EncodedSpan(number, start, stop, own)
+        for (number, start, stop, _), *own in zip(batch.data, *variants, strict=True)
     ]
