@@ -77,7 +77,7 @@ def test_two_ranks_write_each_file_once(name, at_once, monkeypatch):
     [
         ("quant.converter", *JOBS["files"]),
         ("checkpoints.averaging_loops", *JOBS["average"]),
-        ("quant.gguf.converter", "convert", {"input": "model", "variants": "q8_0,f16"}),
+        ("quant.gguf.converter", "convert", {"input": "model", "variants": "gguf_q8_0,gguf_f16"}),
     ],
 )
 def test_a_consumer_that_assigns_places_leaves_the_bulk_in_the_parts(module, task, keys, monkeypatch):
@@ -88,7 +88,7 @@ def test_a_consumer_that_assigns_places_leaves_the_bulk_in_the_parts(module, tas
 
     def counted(file, places, holder):
         places = list(places)
-        inline.extend(place.size for place in places[1:] if not place.part)  # the first is the header
+        inline.extend(0 if place.part else place.size for place in places[1:])  # the first is the header
         write(file, places, holder)
 
     def rank(number):
@@ -100,7 +100,7 @@ def test_a_consumer_that_assigns_places_leaves_the_bulk_in_the_parts(module, tas
     made = together.at_once(monkeypatch, 2, rank)
     assert contents("ranks") == contents("alone")
     assert [each.stats for each in made] == [each.stats for each in alone]
-    assert 0 < sum(inline) < sum(map(len, contents("alone").values())) / 100
+    assert inline and sum(inline) < sum(map(len, contents("alone").values())) / 100
 
 
 def _with_copies(compute):
