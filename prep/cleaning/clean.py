@@ -21,7 +21,7 @@ from prep.cleaning.stats import count_rows, gather_stats
 from prep.cleaning.writing import SourceSurvey, index_files, take_survey, write_map, written_files
 from prep.engine.executor import run_remaining
 from prep.engine.job import Job, Target
-from prep.engine.phases import Map, OrderedUnit, Outcome, Position
+from prep.engine.phases import Map, OrderedUnit, Outcome, Position, Resources
 from prep.engine.stage import Stage
 from prep.text.corpus import Corpus, Rows
 
@@ -44,7 +44,9 @@ class Cleaner:
 
         self._seen = [seen_corpus(each, self.screen) for each in self.earlier]
         direct = self.sample is None and can_write_directly(self.screen)
-        yield scan_map(self.stage, self.screen, source_units, self.skip_bad, direct=direct)
+        scan = scan_map(self.stage, self.screen, source_units, self.skip_bad, direct=direct)
+        runs_torch = any(step.runs_torch for step in self.screen.steps)
+        yield replace(scan, resources=Resources(memory=4 << 30, gpus=1)) if runs_torch else scan
         self._seen = yield from find_seen(self.stage, self._seen, self.skip_bad)
         method, decisions = self.screen.method, Decisions()
         if method and self.parts:

@@ -48,6 +48,8 @@ class Step:
     edits: bool = False
     conceal: Callable[[bytes], bytes] | None = None
     """Takes out of a text what this Step keeps out of examples and messages."""
+    runs_torch: bool = False
+    """If so, a cluster reserves a GPU and more memory for it."""
 
 
 class DocumentBatch:

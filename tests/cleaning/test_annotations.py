@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from prep.cleaning.annotation.annotate import annotation_steps
+from prep.cleaning.annotation.models import find_annotation
 from prep.cleaning.report import sections
 from prep.cleaning.step_report import bin_width
 from prep.cleaning.tally import MOST_BINS, column_tally, merged
@@ -183,6 +185,13 @@ def test_merged_histograms_count_as_numpy_does(seed):
     width, bins = bin_width(tally["x"]["level"]), tally["x"]["bins"]
     assert {index: count for index, count, *_ in bins} == Counter(np.concatenate(parts) // width)
     assert MOST_BINS / 6 < bins[-1][0] - bins[0][0] <= MOST_BINS
+
+
+def test_a_cluster_reserves_a_gpu_only_for_a_transformers_model():
+    Path("model").mkdir()
+    Path("model/config.json").write_text("{}")
+    annotations = [find_annotation("q", str(Path(each).absolute()), {}) for each in ("model", "m.bin")]
+    assert [annotation_steps([each], None)[0].runs_torch for each in annotations] == [True, False]
 
 
 @pytest.mark.slow

@@ -95,7 +95,9 @@ def _annotation_step(annotation: Annotation, annotated: Collection[str]) -> Step
             )
         return Verdict(np.zeros(len(documents.rows), bool), annotations=annotate(documents))
 
-    return Step(f"annotate.{name}", [], judge)
+    return Step(
+        f"annotate.{name}", [], judge, runs_torch=isinstance(source, Model) and not source.is_fasttext
+    )
 
 
 def _by_function(name: str, function: UserFunction, annotated: Collection[str]) -> Annotator:
