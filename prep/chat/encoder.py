@@ -72,7 +72,7 @@ class SpanTokenizer:
         sizes = self._token_bytes
         ends = np.zeros(len(ids.values) + 1, np.int64)
         if sizes is not None:
-            np.cumsum(sizes[ids.values], out=ends[1:])
+            np.cumsum(sizes.take(ids.values), out=ends[1:])
         bases = ends[ids.bounds]
         # A row whose tokens do not add up to its bytes was changed by the normalizer.
         adds_up = (np.diff(bases) == data.sizes).tolist()
@@ -115,7 +115,7 @@ class SpanTokenizer:
         byte_level, vocab = any(step["type"] == "ByteLevel" for step in cutting), model["vocab"]
         if not (byte_level or model.get("byte_fallback")):
             return None
-        sizes = np.zeros(self.size, np.int32)
+        sizes = np.zeros(self.size, np.int64)
         sizes[list(vocab.values())] = list(map(len if byte_level else _piece_bytes, vocab))
         for token in added:
             sizes[self.id_of(token["content"])] = len(token["content"].encode())
@@ -170,6 +170,8 @@ def _with_transformers(loaded: Any) -> Tokenizer:
 
 
 _BATCH_CHARS = 1 << 21
+_STRETCH_CHARS, _STRETCH_MARGIN = 1 << 20, 1000
+"""A longer text is encoded in stretches, if the first has so many tokens more than a sample may have."""
 _SHORT_OPENING = 3
 """A question may end by chance with a generation prompt that is no longer than this."""
 
@@ -360,27 +362,61 @@ class ChatEncoder:
                 break
         return samples + [_PAST_THE_LIMIT] * (len(planner.trained_turns(chat)) - len(samples))
 
+    def _stretches(self, text: str) -> list[Span]:
+        """Divide a text that is far too long to keep. Encoded whole, it would take twenty times its size.
+
+        Past `max_length` its tokens are only counted, so it does no harm if one differs at a cut.
+        """
+        size, edges = max(_STRETCH_CHARS, 16 * (limit := self._max_length or len(text))), [0]
+        while len(text) - edges[-1] > size:
+            end = edges[-1] + size
+            edges.append(space if (space := text.rfind(" ", end - size // 2, end)) > 0 else end)
+        if edges[1:] and len(self._vocabulary.encode([text[: edges[1]]]).values) < limit + _STRETCH_MARGIN:
+            del edges[1:]
+        return list(itertools.pairwise([*edges, len(text)]))
+
+    def _ids(self, texts: list[str]) -> list[Array]:
+        if max(map(len, texts), default=0) <= _STRETCH_CHARS:
+            return list(map(self._vocabulary.encode(texts).row, range(len(texts))))
+        stretches = ((text[a:b] for a, b in self._stretches(text)) for text in texts)
+        return [np.concatenate([self._vocabulary.encode([each]).values for each in own]) for own in stretches]
+
     def _encode_passages(self, passages: list[MaskedText]) -> list[Sample]:
         samples: list[Sample] = []
         sizes = itertools.accumulate(len(passage.text) for passage in passages)
         for _, group in itertools.groupby(zip(sizes, passages, strict=True), lambda p: p[0] // _BATCH_CHARS):
             batch = [passage for _, passage in group]
-            samples += self._after_prompts(batch) if self._per_turn else self._by_spans(batch)
+            samples += self._after_prompts(batch) if self._per_turn else self._by_stretches(batch)
         return samples
+
+    def _by_stretches(self, batch: list[MaskedText]) -> list[Sample]:
+        if max(len(each.text) for each in batch) <= _STRETCH_CHARS:
+            return self._by_spans(batch)
+
+        def stretch(passage: MaskedText, start: int, end: int) -> Sample:
+            spans = [
+                (max(a, start) - start, min(b, end) - start)
+                for a, b in passage.spans
+                if a < end and b > start
+            ]
+            return self._by_spans([MaskedText(passage.text[start:end], spans)])[0]
+
+        found = ([stretch(each, *span) for span in self._stretches(each.text)] for each in batch)
+        return [Sample(*map(np.concatenate, zip(*own, strict=True))) for own in found]
 
     def _by_spans(self, batch: list[MaskedText]) -> list[Sample]:
         ids, mask = self._vocabulary.encode_with_masks([p.text for p in batch], [p.spans for p in batch])
-        values = ids.values.astype(np.uint32)
+        values = ids.values.astype(np.uint32, copy=False)
         return [Sample(values[a:b], mask[a:b]) for a, b in itertools.pairwise(ids.bounds.tolist())]
 
     def _after_prompts(self, batch: list[MaskedText]) -> list[Sample]:
         """Train each passage from the first token that differs from its prompt's."""
         prompts = [p.text[: p.spans[0][0]] + p.unused_prompt for p in batch]
-        ids, samples = self._vocabulary.encode([*prompts, *(p.text for p in batch)]), []
+        ids, samples = self._ids([*prompts, *(p.text for p in batch)]), []
         for number in range(len(batch)):
-            whole = ids.row(len(batch) + number).astype(np.uint32)
+            whole = ids[len(batch) + number].astype(np.uint32)
             mask = np.ones(len(whole), bool)
-            mask[: shared_length(ids.row(number), whole)] = False
+            mask[: shared_length(ids[number], whole)] = False
             samples.append(Sample(whole, mask))
         return samples
 
@@ -388,8 +424,7 @@ class ChatEncoder:
         if not texts:
             return []
         vocabulary, samples = self._vocabulary, []
-        ids = vocabulary.encode(texts)
-        for own in map(ids.row, range(len(texts))):
+        for own in self._ids(texts):
             has_bos = own[: len(vocabulary.leading)].tolist() == vocabulary.leading
             leading, trailing = [] if has_bos else vocabulary.leading, vocabulary.trailing
             if self._eos_after_text and not {*own[-1:].tolist(), *trailing} & {*self.stop_ids}:

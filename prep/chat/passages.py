@@ -2,8 +2,9 @@
 
 import functools
 import itertools
+import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from prep.chat.replies import Replies, Stops, locate, shared_prefix
@@ -182,12 +183,39 @@ _SHAPES = 2048
 _Shape = tuple[tuple[str, str, str, bool], ...]
 
 
-class _ShapePlan(NamedTuple):
-    """Texts as patterns for `str.format`."""
+class _Pattern(NamedTuple):
+    """A text with slots."""
 
-    whole: str
-    passages: list[tuple[list[str], str]]
-    """Each passage cut at the edges of its spans, with its unused prompt."""
+    fixed: list[str]
+    pick: Callable[[list[str]], Sequence[str]]
+    """Takes the pieces of the text from a chat's texts, followed by `fixed`."""
+    edges: list[int]
+    """Those of its spans, counted in pieces."""
+
+    @classmethod
+    def of(cls, text: str, spans: Sequence[tuple[int, int]], slots: int) -> "_Pattern | None":
+        """Return None if a span ends inside a slot."""
+        fixed, order, edges = [""], [slots], []
+        for start, end in itertools.pairwise([0, *itertools.chain(*spans), len(text)]):
+            for at, piece in enumerate(_SLOT.split(text[start:end])):
+                order.append(int(piece) if at % 2 else slots + len(fixed))
+                fixed += [] if at % 2 else [piece]
+            edges.append(len(order) - 1)
+        if any(_OPEN in each or _CLOSE in each for each in fixed):
+            return None
+        return cls(fixed, operator.itemgetter(*order), edges[:-1])
+
+    def filled(self, texts: list[str]) -> tuple[str, list[tuple[int, int]]]:
+        pieces = self.pick(texts + self.fixed)
+        ends = list(itertools.accumulate(map(len, pieces)))
+        edges = map(ends.__getitem__, self.edges)
+        return "".join(pieces), list(zip(edges, edges, strict=True))
+
+
+class _ShapePlan(NamedTuple):
+    whole: _Pattern
+    passages: list[tuple[_Pattern, str]]
+    """Each with its unused prompt."""
 
 
 class ShapeCache:
@@ -207,31 +235,18 @@ class ShapeCache:
         if has_more or len(turns) > LONG_CHAT:
             return self.planner.passages(chat)
         texts: list[str] = []
-        plan = self._plan(
-            tuple(
-                (
-                    t.role,
-                    _with_slots(t.content, texts),
-                    t.reasoning and _with_slots(t.reasoning, texts),
-                    t.trained,
-                )
-                for t in turns
-            )
-        )
+        shape = [
+            (role, _with_slots(content, texts), reasoning and _with_slots(reasoning, texts), trained)
+            for role, content, reasoning, trained, _, _, _, _ in turns
+        ]
+        plan = self._plan(tuple(shape))
         if not plan or not self._fits(plan, chat, texts):
             return self.planner.passages(chat)
-        passages = []
-        for patterns, unused_prompt in plan.passages:
-            parts = [pattern.format(*texts) for pattern in patterns]
-            edges = list(itertools.accumulate(map(len, parts)))
-            passages.append(
-                MaskedText("".join(parts), list(zip(edges[::2], edges[1::2], strict=False)), unused_prompt)
-            )
-        return passages
+        return [MaskedText(*pattern.filled(texts), unused) for pattern, unused in plan.passages]
 
     def _fits(self, plan: _ShapePlan, chat: Chat, texts: list[str]) -> bool:
         try:
-            return self._render(chat) == plan.whole.format(*texts)
+            return self._render(chat) == "".join(plan.whole.pick(texts + plan.whole.fixed))
         except BadChat:
             return False
 
@@ -244,13 +259,14 @@ class ShapeCache:
             passages, whole = self.planner.passages(chat), self._render(chat)
         except BadChat:  # the real chat will say why
             return None
-        planned = []
-        for text, spans, unused_prompt in passages:
-            edges = [0, *(edge for span in spans for edge in span), len(text)]
-            planned.append(([_pattern(text[a:b]) for a, b in itertools.pairwise(edges)], unused_prompt))
-        if any(_OPEN in text or _CLOSE in text for parts, unused in planned for text in (*parts, unused)):
-            return None  # a span ends inside a slot
-        return _ShapePlan(_pattern(whole), planned)
+        slots = sum(len(_SLOT.findall(turn.content + turn.reasoning)) for turn in chat.turns)
+        planned = [
+            (pattern, unused)
+            for text, spans, unused in passages
+            if (pattern := _Pattern.of(text, spans, slots)) and _OPEN not in unused and _CLOSE not in unused
+        ]
+        all_turns = _Pattern.of(whole, [], slots)
+        return _ShapePlan(all_turns, planned) if all_turns and len(planned) == len(passages) else None
 
 
 def _with_slots(text: str, texts: list[str]) -> str:
@@ -262,7 +278,3 @@ def _with_slots(text: str, texts: list[str]) -> str:
     texts.append(core)
     slot = f"{_OPEN}{len(texts) - 1}{_CLOSE}"
     return slot if len(core) == len(text) else text.replace(core, slot, 1)
-
-
-def _pattern(text: str) -> str:
-    return _SLOT.sub(r"{\1}", text.replace("{", "{{").replace("}", "}}"))

@@ -5,10 +5,11 @@ Any thread, process or rank encodes a batch of rows. One consumer counts the bat
 
 import functools
 import itertools
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from enum import IntEnum
 from hashlib import blake2b
@@ -39,6 +40,8 @@ BYTES_PER_PROCESS = 8 << 20
 """A process is started for each so many bytes of input. On less, its start would cost more than it saves."""
 PART_BYTES, PART_SECONDS = 4 << 20, 2.0
 _BATCH_BYTES, _UNIT_BYTES = 512 << 10, 8 << 20
+_HUGE_BYTES = 16 << 20
+"""Batches of this size are encoded one at a time, and are not copied to another process."""
 _UNITS_PER_SOURCE_UNIT = 1 << 32
 """Leaves room in a position for the numbers of the units that a reader's unit is divided into."""
 
@@ -291,6 +294,7 @@ class Renderer:
                 max_length=rules.max_length,
             )
         )
+        self._one_huge = threading.Lock()
         self._last_place: int | None = None
         """Rows that come later in the shuffled order are not rendered."""
 
@@ -437,12 +441,9 @@ class Renderer:
         return Batch(pa.array([head], pa.large_string()), text.source_bytes)
 
     def _render(self, item: _FileRows) -> Rendered:
-        (file, batch), last = item, self._last_place
-        texts = enumerate(batch.texts.to_pylist())
-        rows = {at: text for at, text in texts if text and (last is None or self.rules.place(text) <= last)}
-        self._seen_bytes += sum(map(len, rows.values()))  # a compressed source is larger than its files
-        self.pool.limit = max(self._expected_bytes, self._seen_bytes) // BYTES_PER_PROCESS
-        encoded = self.pool.call(encode_rows, self.rules, rows, batch.records)
+        file, batch = item
+        with self._one_huge if (is_huge := batch.texts.nbytes > _HUGE_BYTES) else nullcontext():
+            encoded = self._encode(batch, is_huge)
         lines = batch.row_lines
         refused = (Fault(row, cause, lines[row] if lines else None) for row, cause in encoded.refused.items())
         faults = tuple(sorted([*batch.faults, *refused], key=lambda fault: fault.row))
@@ -451,6 +452,15 @@ class Renderer:
         if batch.filtered is not None:
             sizes[np.array(batch.filtered.to_pylist(), bool)] = FILTERED
         return Rendered(RowSpan(file, len(sizes), batch.lines, batch.source_bytes, faults), sizes, encoded)
+
+    def _encode(self, batch: Batch, here: bool) -> Encoded:
+        texts, last = enumerate(batch.texts.to_pylist()), self._last_place
+        rows = {at: text for at, text in texts if text and (last is None or self.rules.place(text) <= last)}
+        if here or not rows:
+            return encode_rows(self.pool.local, self.rules, rows, batch.records)
+        self._seen_bytes += sum(map(len, rows.values()))  # a compressed source is larger than its files
+        self.pool.limit = max(self._expected_bytes, self._seen_bytes) // BYTES_PER_PROCESS
+        return self.pool.call(encode_rows, self.rules, rows, batch.records)
 
     def _store(self, feed: Feed) -> list[Outcome]:
         """Count the batches in order and list them in parts. Each is a checkpoint, named after its start."""

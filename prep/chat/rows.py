@@ -3,6 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from prep.chat.turns import BadChat, Chat, Turn, parse_json, read_tools, read_turns
@@ -35,7 +36,10 @@ def read_row(text: str, is_record: bool) -> Row:
     """Parse a row as `Corpus(chats=True)` gives it. Raise BadChat if it is invalid."""
     if not is_record:
         return text
-    record = json.loads(text)
+    try:
+        record = msgspec.json.decode(text)
+    except msgspec.DecodeError:  # it has NaN or infinity
+        record = json.loads(text)
     if "media" in record:
         names = list(record["media"])
         raise BadChat(

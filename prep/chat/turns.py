@@ -12,6 +12,7 @@ from prep.core.untrusted import printable
 from prep.text.prose import is_media_name
 from prep.text.records import REASONING_COLUMNS, ROLES, SURROGATE, describes_turn, exchange_fields, is_null
 
+_PLAIN_ROLES = ("user", "assistant", "system")
 _TEXTS = ("value", "content", "refusal")
 _TRAIN_FLAGS = ("weight", "loss_weight", "train", "training", "loss", "loss_mask", "step_loss_mask")
 _FLAG_WORDS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1}
@@ -78,6 +79,10 @@ def read_turns(value: Any, what: str = "its chat") -> list[Turn]:
         raise BadChat("it holds neither text nor a list of turns")
     found = list[Turn]()
     for item in turns:
+        is_plain = type(item) is dict and len(item) == 2 and item.get("role") in _PLAIN_ROLES
+        if is_plain and type(item.get("content")) is str:  # most turns are, and need no more checks
+            found.append(Turn(item["role"], item["content"]))
+            continue
         if isinstance(item, str) and not item.lstrip().startswith("{"):
             raise BadChat(
                 f"turn {len(found)} is a text without a role; give each turn a `role` and a `content`"

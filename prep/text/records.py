@@ -10,8 +10,10 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+import msgspec
 import xxhash
 
 from prep.text.prose import CONTENT_FIELDS, is_medium, is_turn, name_kind, normalise_name, parsed, texts_in
@@ -90,6 +92,7 @@ _FORMAT_CHARACTERS, _FORMAT_CHARACTERS_PER_TEXT = 300, 50
 _NOT_SAID = ("role", "from", "type")
 _BINARY_TEXT = READ_COLUMNS | {"role", "from", "text", *CONTENT_FIELDS}
 _to_json = json.JSONEncoder(ensure_ascii=False, default=str, check_circular=False).encode
+_Strings = dict[str, str | list[dict[str, str]]]
 
 Cells = dict[str, Any]
 """The filled columns of a row by normalised name. Each is removed once it is accounted for."""
@@ -168,6 +171,14 @@ def as_record(column: str, row: Mapping[str, Any], named: bool, ignore: Sequence
             _note_unused(record, cells)
         elif not named:  # the text may be one half of a pair
             _note_unused(record, {n: v for n, v in cells.items() if n in _OF_CHATS and texts_in("", v)})
+    return record_json(record)
+
+
+def record_json(record: dict[str, Any]) -> str:
+    """Write a record as `json.dumps` does. msgspec is quicker, and gives the same text if it has only strings."""
+    with suppress(msgspec.ValidationError, UnicodeEncodeError):
+        strings = msgspec.convert(record, _Strings)
+        return msgspec.json.format(msgspec.json.encode(strings), indent=0).decode()
     text = _to_json(record)
     return text if text.isascii() else SURROGATE.sub("\ufffd", text)
 

@@ -7,11 +7,14 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from prep.chat.turns import BadChat
 from prep.stores.files import Input
 from prep.text.batch import ReadOptions
 from prep.text.corpus import Corpus
+from prep.text.records import SURROGATE, record_json
 from prep.text.source import SourceFile
 from tests.chat.models import TOOLS, alternating, load, save_model, shown, stretches, template, turn
 
@@ -328,3 +331,12 @@ def test_the_template_of_a_processor_is_used():
     Path(folder, "chat_template.json").write_text(json.dumps({"chat_template": template()}))
     assert shown(load(folder), {"prompt": ASKED, "completion": SAID}) == [PLAIN]
     assert shown(load(folder), [turn("system", "Be brief."), *CHAT]) == [WITH_SYSTEM]
+
+
+_TEXTS = st.text(st.characters() | st.sampled_from('"\\/\b\f\n\r\t\0\x1f\x7f\u2028,: '), max_size=8)
+_TURNS = st.lists(st.dictionaries(_TEXTS, _TEXTS | st.floats() | st.integers(), max_size=2), max_size=2)
+
+
+@given(st.dictionaries(st.sampled_from(["chat", "text"]), _TEXTS | _TURNS))
+def test_a_record_is_written_as_pythons_json_writes_it(record):
+    assert record_json(record) == SURROGATE.sub("\ufffd", json.dumps(record, ensure_ascii=False))

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -195,7 +196,10 @@ def _text(key: Key | None, line: bytes) -> str | None:
 
 
 def _chat(path: Key, options: ReadOptions, line: bytes) -> str | None:
-    row = _record(line, _parse_keeping_integers)
+    try:
+        row = msgspec.json.decode(line)
+    except (ValueError, RecursionError):  # Python takes more, such as NaN, and its messages are ours
+        row = _record(line, _parse_keeping_integers)
     if not isinstance(row, dict):
         raise BadRow(f"it is {_KINDS[type(_record(line))]}, not a JSON object; write one object a row")
     record = as_record(".".join(path), row, options.column is not None, options.ignore)
