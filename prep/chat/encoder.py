@@ -273,8 +273,8 @@ class ChatEncoder:
             chosen["chat template"] = "none, so a prompt and its completion are joined as they are"
         return chosen
 
-    def encode(self, rows: Sequence[str], are_records: bool) -> list[EncodedRow | BadChat]:
-        """Encode rows as `Corpus(chats=True)` gives them. A row that is invalid gives its error."""
+    def encode(self, rows: Sequence[str | bytes], are_records: bool) -> list[EncodedRow | BadChat]:
+        """Encode rows as `Corpus(chats=True)` gives them, or records as UTF-8. An invalid row gives its error."""
         planned: list[tuple[Sequence[_Item], Chat | None] | BadChat] = []
         for row in rows:
             try:
@@ -295,7 +295,7 @@ class ChatEncoder:
             for row in planned
         ]
 
-    def _plan(self, text: str, is_record: bool) -> tuple[Sequence[_Item], Chat | None]:
+    def _plan(self, text: str | bytes, is_record: bool) -> tuple[Sequence[_Item], Chat | None]:
         row = read_row(text, is_record)
         if isinstance(row, str):
             return [row] if row else [], None
@@ -310,8 +310,10 @@ class ChatEncoder:
             row = row.chat
         return self._plan_chat(row, text) if row.turns else [], row
 
-    def _plan_chat(self, row: Chat, text: str) -> Sequence[_Item]:
-        if self._sanitizes and (special := self._special.search(text)):
+    def _plan_chat(self, row: Chat, text: str | bytes) -> Sequence[_Item]:
+        if self._sanitizes and (
+            special := self._special.search(text if isinstance(text, str) else text.decode())
+        ):
             raise BadChat(f"it holds {special[0]}, which this tokenizer would not encode as a special token")
         shapes = (row.tools and self._shapes.get("tool_use")) or self._shapes.get("default")
         if not shapes:

@@ -76,9 +76,11 @@ class Rules:
         """The number of samples after which the source is read no further."""
         return self.max_samples if self.seed is None else None
 
-    def place(self, text: str) -> int:
+    def place(self, text: str | bytes) -> int:
         """Return a row's place in the shuffled order. Copies of a row stay together."""
-        return xxhash.xxh3_64_intdigest(text.encode(), (self.seed or 0) % 2**64)
+        return xxhash.xxh3_64_intdigest(
+            text.encode() if isinstance(text, str) else text, (self.seed or 0) % 2**64
+        )
 
 
 class Encoded(NamedTuple):
@@ -91,7 +93,9 @@ class Encoded(NamedTuple):
     chosen: int
 
 
-def encode_rows(encoder: ChatEncoder, rules: Rules, rows: dict[int, str], are_records: bool) -> Encoded:
+def encode_rows(
+    encoder: ChatEncoder, rules: Rules, rows: dict[int, str | bytes], are_records: bool
+) -> Encoded:
     """Encode rows, given by their numbers, and keep the samples that fit and have a token to train on."""
     table, prefixes, tokens = list[tuple[int, ...]](), list[_Prefix](), list[Sample]()
     # Nothing predicts a sample's first token. In a packed row, the sample before it would be trained to.
@@ -454,7 +458,9 @@ class Renderer:
         return Rendered(RowSpan(file, len(sizes), batch.lines, batch.source_bytes, faults), sizes, encoded)
 
     def _encode(self, batch: Batch, here: bool) -> Encoded:
-        texts, last = enumerate(batch.texts.to_pylist()), self._last_place
+        # A string takes up to four bytes for each character.
+        stored = batch.texts.view(pa.large_binary()) if here and batch.records else batch.texts
+        texts, last = enumerate(stored.to_pylist()), self._last_place
         rows = {at: text for at, text in texts if text and (last is None or self.rules.place(text) <= last)}
         if here or not rows:
             return encode_rows(self.pool.local, self.rules, rows, batch.records)

@@ -32,9 +32,9 @@ class TextPair(NamedTuple):
 Row = Chat | TextPair | Tokenized | str
 
 
-def read_row(text: str, is_record: bool) -> Row:
+def read_row(text: str | bytes, is_record: bool) -> Row:
     """Parse a row as `Corpus(chats=True)` gives it. Raise BadChat if it is invalid."""
-    if not is_record:
+    if isinstance(text, str) and not is_record:
         return text
     try:
         record = msgspec.json.decode(text)

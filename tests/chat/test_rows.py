@@ -14,6 +14,7 @@ from prep.chat.turns import BadChat
 from prep.stores.files import Input
 from prep.text.batch import ReadOptions
 from prep.text.corpus import Corpus
+from prep.text.readers import json as json_reader
 from prep.text.records import SURROGATE, record_json
 from prep.text.source import SourceFile
 from tests.chat.models import TOOLS, alternating, load, save_model, shown, stretches, template, turn
@@ -340,3 +341,32 @@ _TURNS = st.lists(st.dictionaries(_TEXTS, _TEXTS | st.floats() | st.integers(), 
 @given(st.dictionaries(st.sampled_from(["chat", "text"]), _TEXTS | _TURNS))
 def test_a_record_is_written_as_pythons_json_writes_it(record):
     assert record_json(record) == SURROGATE.sub("\ufffd", json.dumps(record, ensure_ascii=False))
+
+
+LONG = 'Say "é"\\ \n\t🙂\x01 \ud83d and more. ' * 20
+
+
+@pytest.mark.parametrize(
+    "row, is_shortened",
+    [
+        ({"messages": alternating(LONG, f"\n{LONG}"), "id": 3}, True),
+        ({"text": LONG}, True),
+        ({"text": json.dumps(alternating(LONG, LONG))}, False),
+        ({"chosen": f"\n\nHuman: {LONG}\n\nAssistant: Yes"}, False),
+        ({"messages": alternating(LONG, SAID), "prompt": LONG}, False),
+        ({"messages": alternating(LONG, SAID), "notes": LONG[:30] + PASSAGE}, False),
+    ],
+)
+def test_a_record_is_the_same_if_its_long_strings_are_parsed_apart(row, is_shortened, monkeypatch):
+    Path("a.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
+    corpus = Corpus([SourceFile(Input.of_file("a.jsonl"))], ReadOptions(chats=True))
+    [whole] = corpus.read(1)
+    sizes, decode = [], json_reader._decode_whole
+    monkeypatch.setattr(
+        json_reader, "_decode_whole", lambda *each: sizes.append(len(each[3])) or decode(*each)
+    )
+    monkeypatch.setattr(json_reader, "LONG_FRAME", 0)
+    monkeypatch.setattr(json_reader, "LONG_STRING", 200)
+    [apart] = corpus.read(1)
+    assert apart.texts.to_pylist() == whole.texts.to_pylist() and len(whole.texts) == 2
+    assert (sizes[-1] < 2 * len(LONG)) == is_shortened

@@ -209,12 +209,13 @@ def _chat(path: Key, options: ReadOptions, line: bytes) -> str | None:
 
 
 def _decode(key: Key | None, options: ReadOptions, numbered: bool, data: bytes, source_bytes: int) -> Batch:
-    if not options.chats and (short := _shorten(data)):
+    if not (options.chats and options.all_columns) and (short := _shorten(data)):
         batch = _decode_whole(key, options, numbered, short.data, source_bytes)
         in_other_columns = options.all_columns and short.strings.keys() - set(batch.texts.to_pylist())
-        if not (in_other_columns or _needs_long_strings(short, batch, options.where)):
+        is_exact = _only_said(short, batch) if batch.records else not in_other_columns
+        if is_exact and not _needs_long_strings(short, batch, options.where):
             with suppress(ValueError):
-                texts, columns = short.restore(batch.texts), batch.columns
+                texts, columns = short.restore(batch.texts, batch.records), batch.columns
                 columns = None if columns is None else arrow.with_texts(columns, batch.text_column, texts)
                 return replace(batch, texts=texts, columns=columns)
     return _decode_whole(key, options, numbered, data, source_bytes)
@@ -367,12 +368,15 @@ class _Shortened:
             for _ in _decoded(self.strings[name]):
                 pass
 
-    def restore(self, texts: pa.LargeStringArray) -> pa.LargeStringArray:
-        """Replace the names among parsed texts by their strings. Raise ValueError if any long string is invalid."""
+    def restore(self, texts: pa.LargeStringArray, in_json: bool) -> pa.LargeStringArray:
+        """Replace the names in parsed texts by their strings. Raise ValueError if any long string is invalid."""
         values, out, offsets = texts.to_pylist(), io.BytesIO(), [0]
-        self.check(self.strings.keys() - set(values))
-        for text in values:
-            out.writelines(_decoded(self.strings[text]) if text in self.strings else [(text or "").encode()])
+        rows = [re.split(f"({self.mark}-[0-9]+)", text or "") for text in values]
+        self.check(self.strings.keys() - {name for row in rows for name in row[1::2]})
+        for row in rows:
+            for text in row:
+                pieces = _decoded(self.strings[text]) if text in self.strings else [text.encode()]
+                out.writelines(map(_escaped, pieces) if in_json and text in self.strings else pieces)
             offsets.append(out.tell())
         valid = texts.is_valid().buffers()[1] if texts.null_count else None
         buffers = [valid, pa.array(offsets, pa.int64()).buffers()[1], pa.py_buffer(out.getvalue())]
@@ -407,6 +411,24 @@ def _decoded(string: memoryview) -> Iterator[bytes]:
         except UnicodeEncodeError:
             yield SURROGATE.sub("\ufffd", text).encode()
         start = end
+
+
+def _escaped(text: bytes) -> bytes:
+    return msgspec.json.encode(text.decode())[1:-1]
+
+
+def _only_said(short: _Shortened, batch: Batch) -> bool:
+    """Tell whether each long string is prose in a plain text or chat, whose record is the same without it."""
+    records = [text for text in batch.texts.to_pylist() if text and short.mark in text]
+    try:
+        openings = [next(_decoded(string)).lstrip() for string in short.strings.values()]
+    except ValueError:
+        return False
+    return (
+        sum(text.count(short.mark) for text in records) == len(short.strings)
+        and all(list(json.loads(text)) in (["text"], ["chat"]) for text in records)
+        and all(each and not each.startswith((b"[", b"{", b"Human:", b"Assistant:")) for each in openings)
+    )
 
 
 def _needs_long_strings(short: _Shortened, batch: Batch, where: Where | None) -> bool:
