@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -170,7 +170,7 @@ def _with_transformers(loaded: Any) -> Tokenizer:
 
 
 _BATCH_CHARS = 1 << 21
-_STRETCH_CHARS, _STRETCH_MARGIN = 1 << 20, 1000
+_STRETCH_CHARS, _STRETCH_MARGIN = 1 << 18, 1000
 """A longer text is encoded in stretches, if the first has so many tokens more than a sample may have."""
 _SHORT_OPENING = 3
 """A question may end by chance with a generation prompt that is no longer than this."""
@@ -178,7 +178,7 @@ _SHORT_OPENING = 3
 
 class Sample(NamedTuple):
     ids: Array
-    """uint32."""
+    """uint32. Far past the encoder's `max_length` they may be 0."""
     mask: Array
     """True where the token is in the loss. It is not shifted."""
 
@@ -192,6 +192,14 @@ class EncodedRow(NamedTuple):
 
 _Item = MaskedText | Sample | str
 _PAST_THE_LIMIT = Sample(np.empty(0, np.uint32), np.empty(0, bool))
+
+
+def _counted(stretches: Iterator[Array]) -> Array:
+    """Return the ids of the first stretch, and a 0 for each later one, which takes no memory until it is written."""
+    first = next(stretches)
+    ids = np.zeros(len(first) + sum(map(len, stretches)), np.uint32)
+    ids[: len(first)] = first
+    return ids
 
 
 class ChatEncoder:
@@ -273,7 +281,7 @@ class ChatEncoder:
             chosen["chat template"] = "none, so a prompt and its completion are joined as they are"
         return chosen
 
-    def encode(self, rows: Sequence[str | bytes], are_records: bool) -> list[EncodedRow | BadChat]:
+    def encode(self, rows: Sequence[str | memoryview], are_records: bool) -> list[EncodedRow | BadChat]:
         """Encode rows as `Corpus(chats=True)` gives them, or records as UTF-8. An invalid row gives its error."""
         planned: list[tuple[Sequence[_Item], Chat | None] | BadChat] = []
         for row in rows:
@@ -295,7 +303,7 @@ class ChatEncoder:
             for row in planned
         ]
 
-    def _plan(self, text: str | bytes, is_record: bool) -> tuple[Sequence[_Item], Chat | None]:
+    def _plan(self, text: str | memoryview, is_record: bool) -> tuple[Sequence[_Item], Chat | None]:
         row = read_row(text, is_record)
         if isinstance(row, str):
             return [row] if row else [], None
@@ -310,9 +318,9 @@ class ChatEncoder:
             row = row.chat
         return self._plan_chat(row, text) if row.turns else [], row
 
-    def _plan_chat(self, row: Chat, text: str | bytes) -> Sequence[_Item]:
+    def _plan_chat(self, row: Chat, text: str | memoryview) -> Sequence[_Item]:
         if self._sanitizes and (
-            special := self._special.search(text if isinstance(text, str) else text.decode())
+            special := self._special.search(text if isinstance(text, str) else str(text, "utf-8"))
         ):
             raise BadChat(f"it holds {special[0]}, which this tokenizer would not encode as a special token")
         shapes = (row.tools and self._shapes.get("tool_use")) or self._shapes.get("default")
@@ -381,7 +389,7 @@ class ChatEncoder:
         if max(map(len, texts), default=0) <= _STRETCH_CHARS:
             return list(map(self._vocabulary.encode(texts).row, range(len(texts))))
         stretches = ((text[a:b] for a, b in self._stretches(text)) for text in texts)
-        return [np.concatenate([self._vocabulary.encode([each]).values for each in own]) for own in stretches]
+        return [_counted(self._vocabulary.encode([each]).values for each in own) for own in stretches]
 
     def _encode_passages(self, passages: list[MaskedText]) -> list[Sample]:
         samples: list[Sample] = []
@@ -395,16 +403,21 @@ class ChatEncoder:
         if max(len(each.text) for each in batch) <= _STRETCH_CHARS:
             return self._by_spans(batch)
 
-        def stretch(passage: MaskedText, start: int, end: int) -> Sample:
-            spans = [
-                (max(a, start) - start, min(b, end) - start)
-                for a, b in passage.spans
-                if a < end and b > start
-            ]
-            return self._by_spans([MaskedText(passage.text[start:end], spans)])[0]
+        def sample(passage: MaskedText) -> Sample:
+            masks = list[Array]()
 
-        found = ([stretch(each, *span) for span in self._stretches(each.text)] for each in batch)
-        return [Sample(*map(np.concatenate, zip(*own, strict=True))) for own in found]
+            def ids(start: int, end: int) -> Array:
+                inside = ((a, b) for a, b in passage.spans if a < end and b > start)
+                spans = [(max(a, start) - start, min(b, end) - start) for a, b in inside]
+                [own] = self._by_spans([MaskedText(passage.text[start:end], spans)])
+                masks.append(own.mask)
+                return own.ids
+
+            return Sample(
+                _counted(itertools.starmap(ids, self._stretches(passage.text))), np.concatenate(masks)
+            )
+
+        return list(map(sample, batch))
 
     def _by_spans(self, batch: list[MaskedText]) -> list[Sample]:
         ids, mask = self._vocabulary.encode_with_masks([p.text for p in batch], [p.spans for p in batch])

@@ -178,7 +178,7 @@ def _find_text(core: str, text: str, start: int, end: int, stops: Stops) -> tupl
 _OPEN, _CLOSE = "\U0010fffb", "\U0010fffc"
 _SLOT = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
 _THINK_TAGS = re.compile("(</?think>)")
-_SHAPES = 2048
+_SHAPES, _LONG_TEXT = 2048, 1 << 20
 
 _Shape = tuple[tuple[str, str, str, bool], ...]
 
@@ -246,9 +246,15 @@ class ShapeCache:
 
     def _fits(self, plan: _ShapePlan, chat: Chat, texts: list[str]) -> bool:
         try:
-            return self._render(chat) == "".join(plan.whole.pick(texts + plan.whole.fixed))
+            text, pieces = self._render(chat), plan.whole.pick(texts + plan.whole.fixed)
         except BadChat:
             return False
+        if len(text) < _LONG_TEXT:
+            return text == "".join(pieces)
+        *starts, end = itertools.accumulate(
+            map(len, pieces), initial=0
+        )  # joined, it would be in memory twice
+        return end == len(text) and all(map(text.startswith, pieces, starts))
 
     def _render(self, chat: Chat) -> str:
         return self._template.render(self._template.messages(chat.turns), self._template.variables(chat))

@@ -76,7 +76,7 @@ class Rules:
         """The number of samples after which the source is read no further."""
         return self.max_samples if self.seed is None else None
 
-    def place(self, text: str | bytes) -> int:
+    def place(self, text: str | memoryview) -> int:
         """Return a row's place in the shuffled order. Copies of a row stay together."""
         return xxhash.xxh3_64_intdigest(
             text.encode() if isinstance(text, str) else text, (self.seed or 0) % 2**64
@@ -94,7 +94,7 @@ class Encoded(NamedTuple):
 
 
 def encode_rows(
-    encoder: ChatEncoder, rules: Rules, rows: dict[int, str | bytes], are_records: bool
+    encoder: ChatEncoder, rules: Rules, rows: dict[int, str | memoryview], are_records: bool
 ) -> Encoded:
     """Encode rows, given by their numbers, and keep the samples that fit and have a token to train on."""
     table, prefixes, tokens = list[tuple[int, ...]](), list[_Prefix](), list[Sample]()
@@ -458,9 +458,11 @@ class Renderer:
         return Rendered(RowSpan(file, len(sizes), batch.lines, batch.source_bytes, faults), sizes, encoded)
 
     def _encode(self, batch: Batch, here: bool) -> Encoded:
-        # A string takes up to four bytes for each character.
-        stored = batch.texts.view(pa.large_binary()) if here and batch.records else batch.texts
-        texts, last = enumerate(stored.to_pylist()), self._last_place
+        if here and batch.records:  # as a string, a row takes up to four times its bytes
+            found = [row.data for row in map(text_bytes(batch.texts).row, range(len(batch.texts)))]
+        else:
+            found = batch.texts.to_pylist()
+        texts, last = enumerate(found), self._last_place
         rows = {at: text for at, text in texts if text and (last is None or self.rules.place(text) <= last)}
         if here or not rows:
             return encode_rows(self.pool.local, self.rules, rows, batch.records)

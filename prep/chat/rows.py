@@ -32,14 +32,14 @@ class TextPair(NamedTuple):
 Row = Chat | TextPair | Tokenized | str
 
 
-def read_row(text: str | bytes, is_record: bool) -> Row:
+def read_row(text: str | memoryview, is_record: bool) -> Row:
     """Parse a row as `Corpus(chats=True)` gives it. Raise BadChat if it is invalid."""
     if isinstance(text, str) and not is_record:
         return text
     try:
         record = msgspec.json.decode(text)
     except msgspec.DecodeError:  # it has NaN or infinity
-        record = json.loads(text)
+        record = json.loads(text if isinstance(text, str) else bytes(text))
     if "media" in record:
         names = list(record["media"])
         raise BadChat(

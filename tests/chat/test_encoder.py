@@ -304,14 +304,20 @@ def test_rendering_is_linear_in_a_long_chat_and_a_known_shape_costs_one_render(m
 
 @pytest.mark.parametrize("per_turn", [False, True])
 @pytest.mark.parametrize("limit", [10, 300])
-def test_a_huge_text_in_stretches_has_the_tokens_of_the_whole(per_turn, limit, monkeypatch):
+def test_a_huge_text_in_stretches_has_the_start_and_the_counts_of_the_whole(per_turn, limit, monkeypatch):
     rows = {"text": "Yes é 12  " * 900}, alternating("Grüß  Yes" * 700, "12 Yes " * 900, "More", "é" * 5000)
     encoder = load(save_model(template()), per_turn=per_turn, max_length=limit)
-    whole = [shown(encoder, row) for row in rows]
+
+    def results():
+        samples = (sample for row in rows for sample in encode(encoder, row))
+        return [(ids[:limit].tolist(), mask[: limit if per_turn else None].tolist()) for ids, mask in samples]
+
+    whole = results()
     sizes, by_tokenizer = [], encoder._vocabulary._path.encode
     monkeypatch.setattr(
         encoder._vocabulary._path, "encode", lambda texts: sizes.extend(texts.sizes) or by_tokenizer(texts)
     )
     monkeypatch.setattr("prep.chat.encoder._STRETCH_CHARS", 3000)
-    assert [shown(encoder, row) for row in rows] == whole
+    monkeypatch.setattr("prep.chat.passages._LONG_TEXT", 0)
+    assert results() == whole
     assert max(sizes) <= 2 * max(3000, 16 * limit)

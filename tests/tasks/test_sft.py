@@ -324,6 +324,12 @@ def test_the_consumer_of_ranks_copies_no_token(chats, small_units, monkeypatch):
     assert 32 * 120 <= sum(sizes) <= 64 * 120 < 4 * manifest().stats["tokens"] / 10
 
 
+def test_a_huge_batch_is_encoded_in_place_to_the_same_samples(chats, monkeypatch):
+    monkeypatch.setattr(rendering, "_HUGE_BYTES", 0)
+    sft()
+    assert trl_samples() == expected(chats)
+
+
 def test_a_small_job_starts_no_process(chats, small_units, monkeypatch):
     monkeypatch.setattr(processes, "Child", None)
     sft(workers=4)
