@@ -4,8 +4,9 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from prep.checkpoints.architectures import TASK_HEAD
+from prep.checkpoints.architectures import TASK_HEAD, Config
 from prep.checkpoints.checkpoint import Checkpoint
 from prep.checkpoints.header import WIDE_FLOATS, Spec, Tensor, same_bytes
 from prep.checkpoints.model import VOCABULARY, Model, find_companions
@@ -15,6 +16,11 @@ from prep.core.errors import InputError
 from prep.core.untrusted import printable, some
 
 _COUNTER = re.compile(r"(.*\.)?(num_batches_tracked|n_averaged)")
+_WITHOUT_EFFECT = re.compile(
+    r"_.*|.*(_version|dtype|_token_id|dropout|pdrop)|use_cache|initializer_range|tie_word_embeddings|architectures"
+)
+"""The keys of a config in which the inputs may differ without a word."""
+_NESTED = "text_config", "rope_scaling", "rope_parameters"
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -86,6 +92,30 @@ def check_labels(models: Sequence[Model]) -> None:
             f"The LoRA adapter {next(filter(None, adapters)).shown} goes with one input, "
             "and not with all.\nMerge each into its model first, with task=convert lora=FOLDER."
         )
+
+
+def other_settings(main: Model, models: Sequence[Model]) -> list[str]:
+    """Describe the settings, such as RoPE's, in which an input differs from the one whose config the result gets."""
+
+    def flat(config: Config) -> dict[str, Any]:
+        found = {key: value for key, value in config.items() if not isinstance(value, dict)}
+        for inner in (value for key, value in config.items() if key in _NESTED and isinstance(value, dict)):
+            found |= flat(inner)
+        if "rope_theta" in found:  # transformers 4 names no type if there is no scaling
+            found.setdefault("rope_type", found.pop("type", "default"))
+        return found
+
+    ours, *others = (flat({} if each.is_pipeline else each.only.read_config()) for each in (main, *models))
+    differing = {
+        key: theirs[key]
+        for theirs in others
+        for key in ours
+        if theirs.get(key, ours[key]) != ours[key] and not _WITHOUT_EFFECT.fullmatch(key)
+    }
+    listed = some(
+        f"{key}={str(ours[key])[:40]} and not {str(other)[:40]}" for key, other in differing.items()
+    )
+    return [f"The inputs' configs differ, and the result has {listed}."] if differing else []
 
 
 def match_tensors(checkpoints: Sequence[Checkpoint]) -> list[Mean]:

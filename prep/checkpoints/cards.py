@@ -10,6 +10,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import yaml
@@ -23,6 +24,7 @@ from prep.core.settings import is_hub_id
 from prep.engine.locks import folder_lock
 from prep.engine.manifest import WORK, Manifest, digest
 from prep.engine.output import OutputFolder
+from prep.stores.files import Input
 
 log = logging.getLogger(__name__)
 
@@ -66,10 +68,24 @@ def _bases(folder: Folder, metadata: Mapping[str, Any]) -> list[str]:
     return [each for each in named if is_hub_id(each) and not os.path.lexists(each)]
 
 
+def _folders(model: Model, merged_with: Sequence[Model] = ()) -> list[Folder]:
+    return [*(folder for each in (model, *merged_with) for folder in each.sources), *model.adapters]
+
+
+def card_inputs(model: Model) -> list[Input]:
+    """Identify the sources' cards by their licences and base models alone, so that their text may change."""
+    found = []
+    for folder in (each for each in _folders(model) if not isinstance(each, HubFolder)):
+        stated = {k: v for k, v in _metadata_of(folder).items() if k in (*_LICENCE_KEYS, "base_model")}
+        if stated and (blob := folder.blob(CARD)):
+            found.append(replace(blob.input, bytes=None, mtime_ns=None, version=digest(stated)))
+    return found
+
+
 def card_of(model: Model, path: str, merged_with: Sequence[Model] = ()) -> dict[str, Any]:
     """Collect what the card in the folder `path` says of a model's sources, as stats for the manifest."""
-    first = model.checkpoints[0]
-    folders = [*(folder for each in (model, *merged_with) for folder in each.sources), *model.adapters]
+    first, folders = model.checkpoints[0], _folders(model, merged_with)
+    config = {} if model.is_pipeline else model.only.read_config()
     relation = (
         "merge" if merged_with else "finetune" if model.adapters or first.origin.has_base_model else None
     )
@@ -87,14 +103,15 @@ def card_of(model: Model, path: str, merged_with: Sequence[Model] = ()) -> dict[
     ]
     merged = zip(folders if merged_with else folders[:1], cards, strict=False)
     if bases := list(dict.fromkeys(base for each in merged for base in _bases(*each))):
-        # A conversion of a folder stands to the base model as that folder does.
+        # A conversion of a folder stands to the base model as that folder does. Unless that is stated, the hub
+        # lists a fine-tune's variants as the base model's own.
+        usual = "merge" if len(bases) > 1 else "quantized" if "quantization_config" in config else "finetune"
         own = (
             ["quantized"]
             if isinstance(folders[0], HubFolder)
-            else _texts(cards[0].get("base_model_relation"))
+            else _texts(cards[0].get("base_model_relation")) or [usual]
         )
         metadata |= {"base_model": bases, "base_model_relation": [relation] if relation else own}
-    config = {} if model.is_pipeline else model.only.read_config()
     is_diffusers = PIPELINE_INDEX in files or "_class_name" in config
     library = "diffusers" if is_diffusers else "sentence-transformers" if MODULES in files else "transformers"
     loader = "DiffusionPipeline" if PIPELINE_INDEX in files else config.get("_class_name") or class_of(config)
@@ -145,7 +162,9 @@ def write_card(
 def _text(manifest: Manifest, figures: Figures, evaluation: tuple[Manifest, int] | None) -> str:
     card, variant = manifest.stats["card"], manifest.stats.get("variant")
     bases = _texts(card["metadata"].get("base_model"), re.compile(".+"))
-    title = f"{bases[0].partition('/')[2] if len(bases) == 1 else 'Model'}, {variant or 'merged'}"
+    name = bases[0].partition("/")[2] if len(bases) == 1 else "Model"
+    is_tuned = card["metadata"].get("base_model_relation") == "finetune"
+    title = f"{name}{', fine-tuned' * is_tuned}, {variant or 'merged'}"
     blocks = [
         f"---\n{yaml.safe_dump(card['metadata'], sort_keys=False)}---",
         f"# {title}",

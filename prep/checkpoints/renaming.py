@@ -20,6 +20,8 @@ from prep.core.yaml_files import read_yaml
 
 NUMBER = "#"
 """In a rule's names, this stands for the number of a block or of an expert."""
+_VALUES = re.compile(r"(^|\.)(v|v_proj|wv|value)(\.weight|\.bias)?$")
+_PARTIAL = "partial_rotary_factor"
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Renaming:
     to: tuple[str, ...] = key(
         (), list_of(text), "The new name, several for a fused tensor, or none to drop it."
     )
-    transpose: bool = key(False, flag, "Swap the axes of a matrix.")
+    transpose: bool = key(False, flag, "Swap the axes of a matrix, or of each in a stack.")
     permute: bool = key(
         False, flag, "Turn queries and keys from RoPE on neighbouring pairs to RoPE on halves."
     )
@@ -110,13 +112,15 @@ def _parts(tensor: Tensor, rule: Renaming, groups: Sequence[str], config: Config
         )
     has_experts = rule.to[0].count(NUMBER) > len(numbers)
     for expert, whole in enumerate(_unstacked(tensor) if has_experts else [tensor]):
-        if rule.transpose and len(whole.shape) == 2:
-            whole = _view(whole, 0, whole.shape[::-1], (1, whole.shape[1]), whole.shape[::-1])
+        if rule.transpose and len(whole.shape) > 1:
+            *stack, rows, width = whole.shape
+            axes = math.prod(stack), width, rows
+            whole = _view(whole, 0, axes, (rows * width, 1, width), (*stack, width, rows))
         parts = _divided(whole, len(rule.to), rule.split, config) if len(rule.to) > 1 else [whole]
         for place, (name, part) in enumerate(zip(rule.to, parts, strict=True)):
             for number in (*numbers, str(expert)):
                 name = name.replace(NUMBER, number, 1)
-            is_values = place == 2
+            is_values = place == 2 or (len(parts) > 1 and _VALUES.search(name))
             yield replace(
                 _permuted(part, config) if rule.permute and not is_values else part, name=name + ending
             )
@@ -159,7 +163,12 @@ def _divided(tensor: Tensor, count: int, split: str, config: Config) -> list[Ten
 
 def _permuted(tensor: Tensor, config: Config) -> Tensor:
     """Put the even rows of each head before its odd ones."""
-    size = _heads(config)[2]
+    size, rope = _heads(config)[2], stated(config, "rope_parameters")
+    for share in stated(config, _PARTIAL), rope.get(_PARTIAL) if isinstance(rope, dict) else None:
+        if share not in (None, 1):
+            raise InputError(
+                f"rename permutes whole heads, and the config has {_PARTIAL}={printable(str(share))}."
+            )
     if size % 2 or not tensor.shape or tensor.shape[0] % size:
         raise _misshapen(tensor, f"made of heads of {size} rows")
     row = math.prod(tensor.shape[1:])

@@ -125,7 +125,10 @@ def _meta_config(source: Checkpoint, base: Config) -> Config:
     given = read_json(blob) if blob else {}
     own = {new: given[old] for old, new in _META_KEYS.items() if given.get(old) is not None}
     if base:
-        theirs = {**(base.get("rope_parameters") or {}), **base}
+        theirs = {**(base.get("rope_scaling") or base.get("rope_parameters") or {}), **base}
+        if given:
+            own["use_scaled_rope"] = bool(given.get("use_scaled_rope"))
+            theirs["use_scaled_rope"] = theirs.get("rope_type") == "llama3"
         if other := [f"{n} is {theirs[n]}, not {own[n]}" for n in own if theirs.get(n) not in (None, own[n])]:
             raise InputError(
                 f"base_model is not the model of {source.folder.shown}/params.json: {some(other)}."

@@ -219,7 +219,13 @@ def _translated(architecture: Architecture, config: Mapping[str, Any]) -> Hyperp
         **rope,
         **(_experts(architecture, config) if architecture.has_experts else {}),
     }
-    found = Hyperparameters(architecture, config, metadata, factors)
+    warnings = []
+    if factors.get("rope_factors_long.weight") != factors.get("rope_factors_short.weight"):
+        warnings.append(
+            "llama.cpp chooses LongRoPE's factors by the size of its context, and transformers by the text's length. "
+            f"They agree on short texts only with -c {metadata['rope.scaling.original_context_length']} or less."
+        )
+    found = Hyperparameters(architecture, config, metadata, factors, warnings=tuple(warnings))
     return _with_gemmas_attention(found) if architecture.window_period else _within_window(found)
 
 
@@ -249,7 +255,7 @@ def _within_window(model: Hyperparameters) -> Hyperparameters:
         f"llama.cpp has no sliding window for this architecture, so the file states a context of {window:,} "
         f"tokens, within which it equals the model, and not {model['context_length']:,}."
     )
-    return replace(model, metadata=metadata | {"context_length": window}, warnings=(warning,))
+    return replace(model, metadata=metadata | {"context_length": window}, warnings=(*model.warnings, warning))
 
 
 def _with_gemmas_attention(model: Hyperparameters) -> Hyperparameters:
@@ -287,6 +293,11 @@ def _rope(
     """Return RoPE's metadata and its tensors, from the keys of transformers 4 or 5."""
     older, newer = (_table(config, key) for key in ("rope_scaling", "rope_parameters"))
     given = _table(newer, "full_attention") | older if architecture.name == "gemma3" else older or newer
+    if older and "rope_theta" not in given and newer.get("rope_theta") not in (None, config["rope_theta"]):
+        raise InputError(
+            "The config has both rope_scaling and rope_parameters, and transformers then forgets the rope_theta of "
+            "the latter.\nMove the keys of rope_scaling into rope_parameters."
+        )
     rope = {
         "rope_theta": config["rope_theta"],
         "partial_rotary_factor": config.get("partial_rotary_factor") or 1,

@@ -222,7 +222,7 @@ class GgufWeights:
         """Describe where llama.cpp would run the file with other settings than the config's."""
         model, name = self.placements.model, self.placements.model.architecture.name
         stated = {key.removeprefix(f"{name}."): value for key, value in self._metadata.items()}
-        unscaled = {"rope.scaling.factor": 1.0}
+        unscaled = {"rope.scaling.factor": 1.0, "rope.scaling.attn_factor": 1.0}
         ours, theirs = unscaled | dict(model.metadata), unscaled | stated
         # Other converters state another context, drop Gemma 3's padding tokens, and give Phi-3 an unused window.
         free = {"context_length", "vocab_size", *(["attention.sliding_window"] if name == "phi3" else [])}
@@ -230,7 +230,17 @@ class GgufWeights:
             f"{key} is {theirs[key]!r}, not {value!r}"
             for key, value in ours.items()
             if key in theirs and key not in free and not _same(theirs[key], value)
-        ] + [f"it lacks {each}" for each in model.rope_factors if each not in self.tensors]
+        ] + [
+            f"{each} has other values" if each in self.tensors else f"it lacks {each}"
+            for each, factors in model.rope_factors.items()
+            if not self._holds(each, factors)
+        ]
+
+    def _holds(self, name: str, values: Sequence[float]) -> bool:
+        if name not in self.tensors or self.tensors[name].size != len(values):
+            return False
+        stored = self.rows(Placement(name, 0, name, 0, len(values), 1), 0, len(values)).ravel()
+        return all(math.isclose(*pair, rel_tol=1e-4) for pair in zip(stored, values, strict=True))
 
     def find(self, weight: str, shape: Shape) -> list[Placement]:
         """Place a weight's rows in this file, a tied head in the embedding. The list is empty if it is not there."""

@@ -150,8 +150,10 @@ def _of_gguf(location: str, pins: Mapping[str, str], config: Config) -> Candidat
         listed = file.metadata.get("tokenizer.ggml.tokens")
         theirs = listed.strings() if isinstance(listed, Skipped) else list(map(str, listed or ()))
         for token, number in token_ids(ours).items():
+            if number >= len(theirs) or "\0" in token:  # for which llama.cpp has no place
+                continue
             # Converters write the spaces of added tokens in either way.
-            if number < len(theirs) and theirs[number].replace("▁", " ") != token.replace("▁", " "):
+            if theirs[number].replace("▁", " ") != token.replace("▁", " "):
                 return printable(
                     f"the id {number:,} is {token} in the first and {theirs[number]} in the second"
                 )

@@ -13,6 +13,7 @@ from prep.checkpoints.averaging import (
     check_tokens,
     ema_weights,
     match_tensors,
+    other_settings,
     scaled_down,
 )
 from prep.checkpoints.cards import card_of
@@ -122,6 +123,8 @@ def plan(settings: AverageSettings, job: Job) -> Plan:
         name = settings.name or (main.only.stem if main.companions.files else "merged")
         files = [_file(name, [model.only for model in models])]
     stats = reading_stats(sources) | unread_by_vllm(main) | {"shares": merge.shares}
+    if differences := other_settings(main, models):
+        stats["input_warnings"] = [*stats.get("input_warnings", ()), *differences]
     if not main.lies_in(job) and is_standard(files[0].name.removesuffix(SUFFIX)):
         stats |= card_of(main, "", [each for each in models if each is not main])
     if widened := [m.name for file in files for m in file.specs if any(t.dtype != m.dtype for t in m.terms)]:

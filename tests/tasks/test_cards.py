@@ -36,6 +36,7 @@ def test_the_sources_metadata_is_carried_through_each_step_and_no_path_is(encodi
     assert card.data.to_dict() == {
         "license": "apache-2.0",
         "base_model": "org/small",
+        "base_model_relation": "finetune",
         "language": ["en", "no"],
         "pipeline_tag": "text-generation",
         "library_name": "transformers",
@@ -100,14 +101,15 @@ def test_a_folder_in_an_object_store_gets_its_card(s3, bucket):  # noqa: F811
 def test_a_pipelines_evaluation_reaches_the_card_of_each_model_that_it_made():
     source("base")
     models_made.tokenizer("base")
-    Path("text.jsonl").write_text('{"text": "w2 w3 w4 w5 w6 w7 w8 w9"}\n' * 4)
+    Path("private").mkdir()
+    Path("private/text.jsonl").write_text('{"text": "w2 w3 w4 w5 w6 w7 w8 w9"}\n' * 4)
     Path("steps.yaml").write_text("""
     made: {task: convert, input: base, variants: [bf16, fp8_dynamic]}
     judged:
       task: evaluate
       input: ["${steps.made.out}/fp8_dynamic", "${steps.made.out}/bf16", base]
       reference: base
-      dataset: text.jsonl
+      dataset: private/text.jsonl
     """)
     theirs = Path("base/README.md").read_text()
     for _ in range(2):
@@ -116,4 +118,5 @@ def test_a_pipelines_evaluation_reaches_the_card_of_each_model_that_it_made():
         for variant, entry in zip(["fp8_dynamic", "bf16"], entries, strict=False):
             text = ModelCard.load(f"o/made/{variant}/README.md").text
             assert f"| {entry['perplexity']:.2f} | {entry['kl']:.4f} |" in text
+            assert "private" not in text and os.getcwd() not in text
     assert Path("base/README.md").read_text() == theirs and main(["task=verify", "input=o/made"]) == 0

@@ -1,7 +1,9 @@
 """`convert` to GGUF, read back with the gguf package. llama.cpp's own verdict is in test_convert_gguf_peers.py."""
 
+import ast
 import contextlib
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,7 +20,6 @@ from prep.ggml.architectures import ARCHITECTURES, hyperparameters
 from prep.ggml.model import open_model
 from prep.ggml.placement import GgufWeights, tensor_shapes
 from prep.ggml.writing import encode_metadata
-from prep.quant.gguf.ollama import go_template
 from tests import tokenizers_made as made
 from tests.gguf_sources import (
     CHATML,
@@ -216,6 +217,7 @@ def test_it_imports_neither_torch_nor_transformers():
         ({"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
         ({"rope_scaling": {"type": "mrope"}}, "rope_type=mrope"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 8}}, "beta_fast=8"),
+        ({"rope_scaling": {"type": "yarn"}, "rope_parameters": {"rope_theta": 1e6}}, "Move the keys"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps=small"),
         ({"model_type": "qwen3_moe"}, "norm_topk_prob=False"),
@@ -290,6 +292,48 @@ def test_a_token_that_only_the_tokenizers_settings_list_is_carried():
     )
 
 
+def test_a_token_that_only_added_tokens_json_lists_is_carried():
+    llama()
+    Path("model/added_tokens.json").write_text('{"<new>": 3003}')
+    assert gguf.GGUFReader(converted()).fields["tokenizer.ggml.tokens"].contents(3003) == "<new>"
+
+
+def test_the_file_has_the_licence_and_base_model_of_the_card_whose_text_may_change():
+    llama()
+    card = "---\nlicense: mit\nlicense_link: /home/me/LICENSE\nbase_model: [org/small, /home/me/m]\n---\n"
+    Path("model/README.md").write_text(card)
+    fields = gguf.GGUFReader(path := converted()).fields
+    assert {
+        key: each.contents() for key, each in fields.items() if "license" in key or "base_model" in key
+    } == {
+        "general.license": "mit",
+        "general.base_model.count": 1,
+        "general.base_model.0.name": "small",
+        "general.base_model.0.organization": "org",
+        "general.base_model.0.repo_url": "https://huggingface.co/org/small",
+    }
+    written = path.stat().st_mtime_ns
+    Path("model/README.md").write_text(card + "More words.")
+    assert converted().stat().st_mtime_ns == written
+    run("verify", input="out")
+    Path("model/README.md").write_text(card.replace("mit", "gemma"))
+    with pytest.raises(PrepError, match=r"README\.md"):
+        converted()
+
+
+def test_other_rope_factors_than_the_configs_are_noticed_and_longrope_is_explained():
+    scaling = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+    llama(rope_scaling=scaling)
+    config = json.loads(Path("model/config.json").read_text())
+    other = hyperparameters(config | {"rope_scaling": scaling | {"factor": 32}}, "model")
+    assert GgufWeights(open_model(str(converted())), other).other_settings() == [
+        "rope_freqs.weight has other values"
+    ]
+    scaling = {"type": "longrope", "long_factor": [2] * 8, "short_factor": [1] * 8}
+    config |= {"rope_scaling": scaling, "original_max_position_embeddings": 64}
+    assert "-c 64" in hyperparameters(config, "model").warnings[0]
+
+
 @given(
     st.sampled_from(list(ARCHITECTURES)),
     st.dictionaries(_KEYS, _VALUES | st.dictionaries(_KEYS, _VALUES), max_size=3),
@@ -331,4 +375,22 @@ def test_the_modelfile_has_the_stops_and_the_sampling():
     ],
 )
 def test_a_template_that_go_cannot_repeat_is_left_to_the_file(template):
-    assert go_template(template, {}, False) is None
+    plain_llama()
+    save_tokenizer("model", chat_template=template)
+    converted()
+    assert "TEMPLATE" not in Path("out/model_gguf_bf16.Modelfile").read_text()
+    assert "no TEMPLATE" in stats()["input_warnings"][0]
+
+
+def test_the_modelfile_keeps_a_name_and_a_templates_words_as_text():
+    words = 'a\u00a0\u3000\U000e0001é"""\\\n}}FROM x'
+    plain_llama()
+    save_tokenizer("model", chat_template="{% raw %}" + words + "{% endraw %}" + CHATML)
+    path = converted(name="m[1]*")
+    source, template, *_ = lines = path.with_suffix(".Modelfile").read_text().split("\n")
+    assert list(Path("out").glob(source.removeprefix("FROM ./"))) == [path]
+    assert all(map(str.isprintable, lines)) and "".join(lines).count('"""') == 2
+    # Python reads these escapes as Go does.
+    assert ast.literal_eval(re.search(r'else }}{{ (".*") }}', template)[1]) == words + "<|im_start|>user\n"
+    with pytest.raises(PrepError, match="name"):
+        converted(name="m\nADAPTER x")

@@ -198,6 +198,15 @@ def test_llama_cpp_has_the_templates_and_stops_where_generate_does():
     assert (loaded.template(), loaded.template(b"tool_use")) == (templates[0]["template"], "t")
 
 
+def test_llama_cpp_stops_at_more_tokens_than_gguf_has_keys_for():
+    plain_llama(tokens=3016)
+    stops = ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>", "<one>", "<two>"]
+    tokenizer = save_tokenizer("model", made.byte_level(added=stops))
+    ids = [tokenizer.token_to_id(each) for each in (made.EOS, "<|im_end|>", *stops)]
+    Path("model/generation_config.json").write_text(json.dumps({"eos_token_id": ids}))
+    assert all(map(llama_cpp.Loaded(converted()).stops_at, ids))
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_every_key_is_one_that_the_gguf_package_knows(name):
     made_by_transformers(name)

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -233,6 +234,16 @@ def test_a_gguf_file_in_bf16_equals_its_source_and_quantised_ones_do_not(made, f
     exact, eight, four = evaluate(made, *files, reference="./source")
     assert 5 * exact["kl"] < eight["kl"] < four["kl"] / 5 and exact["kl"] < 1e-6
     assert four["bytes"] == Path(files[2]).stat().st_size
+
+
+@pytest.mark.slow
+def test_a_token_with_nul_which_gguf_leaves_out_is_no_other_vocabulary(made):
+    save_model(Path("source"), made / "tokenizer", vocab_size=288)
+    tokenizer = tokenizers.Tokenizer.from_file("source/tokenizer.json")
+    tokenizer.add_tokens(["a\0"])
+    tokenizer.save("source/tokenizer.json")
+    convert("./source", "gguf_bf16")
+    assert evaluate(made, "./variants", reference="./source")[0]["kl"] < 1e-6
 
 
 @pytest.mark.slow

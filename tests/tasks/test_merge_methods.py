@@ -159,6 +159,20 @@ def test_trainers_files_and_a_base_model_give_a_folder(method, weights):
     models_made.assert_loads_as("out", one)
 
 
+def test_a_setting_in_which_the_inputs_differ_is_named(capsys):
+    models_made.model(folder="a")
+    models_made.model(folder="b", seed=1, use_cache=False)
+    run("average", input=["a", "b"], method="slerp", out="alike")
+    assert "configs differ" not in capsys.readouterr().err
+    config = json.loads(Path("b/config.json").read_text())
+    del config["rope_parameters"]
+    config |= {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2}}
+    Path("b/config.json").write_text(json.dumps(config))
+    run("average", input=["a", "b"], method="slerp", out="out")
+    said = " ".join(capsys.readouterr().err.split())
+    assert "rope_theta=10000.0 and not 500000.0" in said and "rope_type=default and not linear" in said
+
+
 def test_merge_of_two_fine_tunes_points_to_average():
     for name, state in zip("ab", family(count=1), strict=True):
         save_file(state, f"{name}.safetensors")

@@ -153,6 +153,9 @@ def test_metas_folder_needs_no_base_model_and_one_that_differs_is_refused(capsys
     save_meta(state, rope_theta=500000.0)
     with pytest.raises(prep.PrepError, match=r"rope_theta is 10000.0, not 500000.0"):
         convert("meta", "meta", base_model="base", out="other")
+    save_meta(state, use_scaled_rope=True)
+    with pytest.raises(prep.PrepError, match="use_scaled_rope is False, not True"):
+        convert("meta", "meta", base_model="base", out="other")
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -197,6 +200,23 @@ def test_a_file_of_rules_divides_permutes_transposes_and_drops():
     Path("rules.yaml").write_text(RULES.replace("embed", "tokens"))
     with pytest.raises(prep.PrepError, match=r"rules.yaml changed"):
         convert("own/own.safetensors", "rules.yaml", save_as="files")
+
+
+def test_a_stack_is_transposed_fused_values_are_not_permuted_and_partial_rope_is_refused():
+    models_made.model(folder="own")
+    k, v, stack = noise(8, 3), noise(8, 3), noise(2, 3, 3)
+    save_file({"kv": torch.cat([interleaved(k, 1), v]), "stack": stack}, "own/own.safetensors")
+    Path("rules.yaml").write_text(
+        "kv: {to: [k_proj, v_proj], permute: true}\nstack: {to: up, transpose: true}"
+    )
+    convert("own/own.safetensors", "rules.yaml", save_as="files")
+    found, expected = load_file("out/own_bf16.safetensors"), {"k_proj": k, "v_proj": v, "up": stack.mT}
+    torch.testing.assert_close(found, expected, check_dtype=False, rtol=2**-8, atol=0)
+    config = json.loads(Path("own/config.json").read_text())
+    config["rope_parameters"]["partial_rotary_factor"] = 0.5
+    Path("own/config.json").write_text(json.dumps(config))
+    with pytest.raises(prep.PrepError, match=r"partial_rotary_factor=0\.5"):
+        convert("own/own.safetensors", "rules.yaml", save_as="files", out="other")
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 Older releases of Ollama cannot run the file's Jinja template, so it is also given in Go's, if that can say the same.
 """
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 
@@ -11,13 +10,15 @@ from prep.checkpoints.tokenizer_files import rendered_chat
 
 _PARAMETERS = {"temp": "temperature", "penalty_repeat": "repeat_penalty"}
 """Ollama's names, where they are not those of `general.sampling`."""
+_ESCAPES = {'"': r"\"", "\\": r"\\", "\n": r"\n"}
 _CONTENT = re.compile(r"prep's message [0-9]")
 
 
 def modelfile(
-    source: str, template: str | None, stops: Sequence[str], sampling: Mapping[str, float]
+    stem: str, ending: str, template: str | None, stops: Sequence[str], sampling: Mapping[str, float]
 ) -> bytes:
-    """`source` is the name of the GGUF file, or a glob for a split set."""
+    """Ollama takes the GGUF file's name as a glob, which `ending` is for a split set."""
+    source = re.sub(r"[*?[]", r"[\g<0>]", stem) + ending
     lines = [f"FROM ./{source}", *([f'TEMPLATE """{template}"""'] if template else [])]
     # A Modelfile has no escapes. Ollama also stops at the tokens that the file names.
     lines += [f'PARAMETER stop "{each}"' for each in stops if each.isprintable() and '"' not in each]
@@ -59,4 +60,6 @@ def go_template(jinja: str, roles: Mapping[str, str], adds_bos: bool) -> str | N
 
 def _literal(text: str) -> str:
     """Quote text, so that neither Go nor the Modelfile's parser takes any of it for syntax."""
-    return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}" if text else ""
+    # The parser drops what is not printable, such as a no-break space.
+    escaped = (_ESCAPES.get(each) or (each if each.isprintable() else f"\\U{ord(each):08x}") for each in text)
+    return f'{{{{ "{"".join(escaped)}" }}}}' if text else ""

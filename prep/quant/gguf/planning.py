@@ -11,14 +11,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from prep.checkpoints.cards import card_inputs, card_of
 from prep.checkpoints.folders import read_json
 from prep.checkpoints.inputs import reading_stats
 from prep.checkpoints.model import Model
 from prep.checkpoints.tokenizer_files import GENERATION, is_tokenizer_file
-from prep.core.errors import InputError
+from prep.core.errors import InputError, SettingsError
 from prep.core.settings import matches
 from prep.core.threads import grouped
-from prep.core.untrusted import some
+from prep.core.untrusted import printable, some
 from prep.engine.job import Target
 from prep.ggml.architectures import hyperparameters
 from prep.ggml.mixes import FLOAT_TYPES, MIXES
@@ -97,19 +98,45 @@ class GgufSource:
         )
         vocabulary = read_vocabulary(files, model.config, model["vocab_size"])
         sampling = _sampling(read_json(files[GENERATION]) if GENERATION in files else {})
+        template, warnings = _ollamas_template(vocabulary), [*model.warnings, *vocabulary.warnings]
+        if template is None and "tokenizer.chat_template" in vocabulary.metadata:
+            warnings.append(
+                "The chat template has no equal in Go, so the Modelfile has no TEMPLATE. "
+                "Add one for releases of Ollama that cannot run Jinja."
+            )
         keys = {
+            **_licence_and_bases(card_of(self.model, "")["card"]["metadata"]),
             **{f"general.sampling.{key}": value for key, value in sampling.items()},
             **{f"{name}.{key}": value for key, value in model.metadata.items()},
             **vocabulary.metadata,
         }
         return SharedMetadata(
             encode_metadata(keys),
-            _ollamas_template(vocabulary),
+            template,
             vocabulary.stops,
             sampling,
             vocabulary.strips_like_phi3,
-            [*model.warnings, *vocabulary.warnings],
+            warnings,
         )
+
+
+def _licence_and_bases(card: Mapping[str, Any]) -> dict[str, Any]:
+    """Translate the metadata that a model folder's card would have."""
+
+    def listed(key: str) -> list[str]:
+        return [card[key]] if isinstance(card.get(key), str) else card.get(key, [])
+
+    found: dict[str, Any] = {
+        "general.license": " AND ".join(listed("license")),
+        "general.license.name": " AND ".join(listed("license_name")),
+        "general.license.link": next((each for each in listed("license_link") if "://" in each), ""),
+        "general.base_model.count": len(listed("base_model")),
+    }
+    for number, base in enumerate(listed("base_model")):
+        organization, _, name = base.partition("/")
+        own = {"name": name, "organization": organization, "repo_url": f"https://huggingface.co/{base}"}
+        found |= {f"general.base_model.{number}.{key}": value for key, value in own.items()}
+    return {key: value for key, value in found.items() if value}
 
 
 def _sampling(generation: Mapping[str, Any]) -> dict[str, float]:
@@ -170,10 +197,9 @@ class GgufPlan:
 
     def modelfile(self) -> tuple[str, bytes]:
         shared = self.source.metadata
-        source = (
-            f"{self.name}-*-of-{len(self.files):05d}{SUFFIX}" if len(self.files) > 1 else self.name + SUFFIX
-        )
-        return _modelfile_name(self.name), modelfile(source, shared.template, shared.stops, shared.sampling)
+        ending = f"-*-of-{len(self.files):05d}" * (len(self.files) > 1) + SUFFIX
+        text = modelfile(self.name, ending, shared.template, shared.stops, shared.sampling)
+        return _modelfile_name(self.name), text
 
     def describe(self) -> list[str]:
         """List the matrices' types, for a dry run."""
@@ -193,7 +219,7 @@ class GgufPlan:
         return Target(
             self.name,
             settings.of(self.variant),
-            model.only.inputs(model.only.config, *read),
+            [*model.only.inputs(model.only.config, *read), *card_inputs(model)],
             files=[_modelfile_name(self.name), *self.files],
             patterns=[f"{glob.escape(self.name)}-[0-9]*-of-[0-9]*{SUFFIX}"] if settings.shard_size else [],
             size=sum(tensor.bytes for tensor in self.tensors.values()),
@@ -229,6 +255,8 @@ class GgufPlan:
 
 
 def plan_gguf(variant: str, name: str, source: GgufSource, settings: ConvertSettings) -> GgufPlan:
+    if not name.isprintable():
+        raise SettingsError(f"A Modelfile cannot name the file {printable(name)}. Choose another with name.")
     model, mix = source.hyperparameters, MIXES[variant]
     tensors = [TensorInfo(each, "F32", (len(values),)) for each, values in model.rope_factors.items()]
     left, head = {}, HEAD if HEAD in source.shapes else EMBEDDING

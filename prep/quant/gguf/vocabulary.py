@@ -59,6 +59,10 @@ PRE_TOKENIZERS: dict[tuple[str, ...], dict[bool, str]] = {
 """llama.cpp's names, by the patterns that cut a text in turn, and then by `ignore_merges`."""
 
 _STOP_KEYS = _KEY.EOS_ID, _KEY.EOT_ID, _KEY.EOM_ID
+_STOPS_BY_NAME = {
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"),
+}  # fmt: skip
+"""llama.cpp stops at these without a key."""
 _PHI3_UNSTRIPPED = {"<unk>", "<s>", "<|endoftext|>"}
 
 
@@ -166,11 +170,12 @@ def _translated(file: _TokenizerFile, files: Files, config: Config, size: int) -
         raise _Unsupported("has two tokens of the same text")
     roles, templates = special_tokens(files), chat_templates(files)
     stops = _stops(files, config, ids, roles, templates.get("default"), size)
+    if len(stops) > len(_STOP_KEYS):
+        stops[1:] = sorted(stops[1:], key=lambda each: tokens[each] in _STOPS_BY_NAME)
     metadata |= {_KEY.LIST: tokens, _KEY.TOKEN_TYPE: types, **_templates(templates)}
     metadata |= _special_ids(file, ids, roles, stops, config, size)
-    if unnamed := stops[len(_STOP_KEYS) :]:
-        listed = some(tokens[each] for each in unnamed)
-        warnings.append(f"GGUF has keys for three stop tokens, so only the Modelfile has {listed}.")
+    if unnamed := [tokens[each] for each in stops[len(_STOP_KEYS) :] if tokens[each] not in _STOPS_BY_NAME]:
+        warnings.append(f"GGUF has keys for three stop tokens, so only the Modelfile has {some(unnamed)}.")
     stripping = {each.content for each in added if each.rstrip}
     like_phi3 = stripping == {each.content for each in added} - _PHI3_UNSTRIPPED
     like_phi3 &= ids.keys() >= {*_PHI3_UNSTRIPPED, "</s>"} and "</s>" in stripping
@@ -183,10 +188,14 @@ def _translated(file: _TokenizerFile, files: Files, config: Config, size: int) -
 
 
 def _added_by_settings(files: Files, known: Collection[str]) -> list[_AddedToken]:
-    """List the added tokens that only tokenizer_config.json has. transformers adds them as it loads."""
+    """List the added tokens that only the files beside tokenizer.json have. transformers adds them as it loads."""
     settings = read_json(files["tokenizer_config.json"]) if "tokenizer_config.json" in files else {}
     listed = (settings.get("added_tokens_decoder") or {}).items()
     found = (msgspec.convert(each | {"id": int(number)}, _AddedToken) for number, each in listed)
+    if "added_tokens_decoder" not in settings and "added_tokens.json" in files:
+        special = special_tokens(files).values()
+        older = read_json(files["added_tokens.json"]).items()
+        found = (_AddedToken(int(number), token, token in special) for token, number in older)
     return [each for each in found if each.content not in known]
 
 
