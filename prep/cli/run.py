@@ -293,8 +293,7 @@ class Recorder:
         params: Mapping[str, str] = {},
         tags: Mapping[str, str] = {},
     ) -> None:
-        """`params` are recorded beside the job's settings."""
-        self._params, self._tags = dict(params), tags
+        self._params, self._tags = params, tags
         self._request, self._parent, self._name = request, parent, name or request.label
         self._is_step = is_step and parent is not None
         self._run: TrackedRun | None = None
@@ -305,9 +304,9 @@ class Recorder:
         if self._run is None and tracking.enabled and (request.writes or self._is_step):
             from prep.tracking.record import TrackedRun  # an untracked job starts without it
 
-            task, settings, config = request.task.name, self._params | request.resolved(), request.config()
+            task, settings, config = request.task.name, request.resolved(), request.config()
             self._run = TrackedRun(
-                tracking, self._name, task, settings, config, self._parent, started, self._tags
+                tracking, self._name, task, settings, config, self._parent, started, self._tags, self._params
             )
 
     def finish(self, result: Result) -> str | None:

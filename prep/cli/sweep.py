@@ -81,11 +81,10 @@ class Sweep:
             job.save_config(finished=False)
         if len(jobs) > 1 and all(job.has_all_ranks for job in jobs):
             settings = {"task": first.request.task.name, "jobs": [job.name for job in jobs]}
-            self._parent = self._start(jobs, f"sweep of {self._subject}", settings, self._config(), {})
+            self._parent = self._start(jobs, f"sweep of {self._subject}", settings, self._config())
         for job in jobs:
             if job.is_pipeline and job.has_all_ranks:
-                settings = job.swept | job.request.resolved()
-                job.run = self._start([job], job.label or job.subject, settings, job.config(), self._tags)
+                job.run = self._start([job], job.label or job.subject, job.request.resolved(), job.config())
         try:
             with terminable():
                 for index in range(max(len(job.steps) for job in jobs)):
@@ -99,20 +98,19 @@ class Sweep:
         return {"task": self._jobs[0].request.values["task"], "jobs": configs}
 
     def _start(
-        self,
-        jobs: Sequence[SweepJob],
-        name: str,
-        settings: dict[str, Any],
-        config: dict[str, Any],
-        tags: dict[str, str],
+        self, jobs: Sequence[SweepJob], name: str, settings: dict[str, Any], config: dict[str, Any]
     ) -> TrackedRun | None:
-        if jobs[0].request.common.dry_run or not jobs[0].request.common.tracking.enabled:
+        """Start the run of the whole sweep, or of one pipeline."""
+        first = jobs[0]
+        if first.request.common.dry_run or not first.request.common.tracking.enabled:
             return None
-        with env_override(jobs[0].hydra.env):
-            tracking = common_tracking([job.request.common.tracking for job in jobs])
-            return TrackedRun(
-                tracking, name, jobs[0].request.task.name, settings, config, self._parent, tags=tags
+        tags, params = (self._tags, first.swept) if len(jobs) == 1 else ({}, {})
+        with env_override(first.hydra.env):
+            tracking, task = (
+                common_tracking([job.request.common.tracking for job in jobs]),
+                first.request.task.name,
             )
+            return TrackedRun(tracking, name, task, settings, config, self._parent, tags=tags, params=params)
 
     def _run_steps(self, jobs: Sequence[SweepJob], index: int) -> None:
         sharing = defaultdict[object, list[SweepJob]](list)
@@ -120,7 +118,8 @@ class Sweep:
             if blocked := _blocked(job, step := job.steps[index]):
                 self._conclude(_Turn([job], index), [blocked])
             else:
-                sharing[_work(job, step), step.request.job.out, step.request.common.dry_run].append(job)
+                common = step.request.common
+                sharing[_work(job, step), step.request.job.out, common.dry_run, common.force].append(job)
         turns = [_Turn(arms, index) for arms in sharing.values()]
         if self._launcher is None or any(turn.job.request.common.dry_run for turn in turns):
             for turn in turns:

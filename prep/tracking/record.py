@@ -45,7 +45,9 @@ class TrackedRun:
         parent: "TrackedRun | None" = None,
         started: float | None = None,
         tags: Mapping[str, str] = {},
+        params: Mapping[str, str] = {},
     ) -> None:
+        """`params` are recorded beside the settings, which win where both have a key."""
         self._given_name: str | None = tracking.run_name
         self._key, self._uri = uuid.uuid4().hex, tracking.resolved_uri()
         self._start: entries.RunStart | None = None
@@ -67,7 +69,7 @@ class TrackedRun:
                 name=entries.cut(entries.clean(name), entries.KEY_LIMIT),
                 time_ms=_ms(started),
                 parent_key=parent._key if parent else None,
-                params=entries.texts(entries.leaves(entries.plain(settings))),
+                params=entries.texts([*params.items(), *entries.leaves(entries.plain(settings))]),
                 tags=entries.texts((entries.plain(tracking.tags or {}) | own_tags | dict(tags)).items()),
                 files={"config.yaml": as_yaml(entries.plain(config))},
             )

@@ -260,3 +260,10 @@ def test_a_step_that_arms_share_is_one_run_whose_figures_they_all_have(launcher,
             len(expected(ROWS, tokens=1000 * n)["train"]),
         )
         assert arm.metrics["a.train_tokens"] == len(expected(ROWS)["train"])
+
+
+def test_an_arm_of_one_task_has_a_swept_preset_as_a_param_and_its_headline_figures(tracked):
+    assert main(["-m", *JOB, "format=llmc", "shards=small,large", "val_tokens=0", *tracked.keys]) == 0
+    arm = tracked.runs()["shards=small"].data
+    assert (arm.params["shards"], arm.params["format"], arm.tags["prep.arm"]) == ("small", "llmc", "tokenize")
+    assert arm.metrics["train_tokens"] == len(expected(ROWS, val_tokens=0)["train"])
