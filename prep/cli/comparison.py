@@ -79,10 +79,7 @@ class Comparison:
         return [GridColumn(name, cells) for name, cells in self._keys.items()]
 
     def _note(self) -> str:
-        same = "; ".join(
-            f"{each.sample.heading} {each.sample.shown}" + f" (step {each.step})" * bool(each.step)
-            for each in self._same
-        )
+        same = "; ".join(each.sample.text + f" (step {each.step})" * bool(each.step) for each in self._same)
         return same and f"The same in every arm: {same}."
 
     def _failures(self) -> list[list[str]]:
@@ -188,13 +185,10 @@ class Comparison:
                     lines[colour, dash, tuple(row[name] for name in others)].append(point)
             curves = [Curve(sorted(own, key=lambda p: order[p[0]]), *line[:2]) for line, own in lines.items()]
             plots.append((figure.title, figure.sample.unit, curves))
-        legend: list[tuple[str, int | None, int]] = [
-            (f"{coloured}={v}", at, 0) for at, v in enumerate(colours)
-        ]
-        legend += ((f"{dashed}={value}", None, at) for at, value in enumerate(dashes))
         rest = some(name for name in others if name not in (coloured, dashed))
         note = rest and f"Each value of {rest} has a line of its own. Point at a dot to see its arm."
-        return Curves(f"Against {key}", key, values, plots, legend, note)
+        legend = {coloured: colours} if colours else {}, {dashed: dashes} if dashes else {}
+        return Curves(f"Against {key}", key, values, plots, *legend, note)
 
     def _side_by_side(self) -> Iterator[Grid]:
         """Draw each group of figures, such as the removals by filter, as bars on one scale."""
@@ -238,8 +232,10 @@ def _trimmed(values: list[str]) -> list[str]:
 
 
 def _heading_lines(column: GridColumn) -> list[str]:
-    """Break a heading that is wider than its cells before its last word."""
-    first, _, last = (heading := printable(column.heading)).rpartition(" ")
+    """Break a heading that is wider than its cells, at its last space or dot."""
+    heading = printable(column.heading)
+    at = max(heading.rfind(" "), heading.rfind(".")) + 1
+    first, last = heading[:at].rstrip(), heading[at:]
     return [first, last] if len(heading) > max(map(len, column.cells)) else ["", heading]
 
 

@@ -298,6 +298,10 @@ class Recorder:
         self._is_step = is_step and parent is not None
         self._run: TrackedRun | None = None
 
+    @property
+    def link(self) -> dict[str, str] | None:
+        return self._run.link if self._run else None
+
     def begin(self, started: float | None = None) -> None:
         """Start the run in the background, unless it has started or the job is not tracked."""
         request, tracking = self._request, self._request.common.tracking

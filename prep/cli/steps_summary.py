@@ -20,11 +20,12 @@ from prep.engine.manifest import Manifest, portable
 from prep.tasks.task import Task
 from prep.tracking.charts import Flow, FlowBox
 from prep.tracking.entries import cut
-from prep.tracking.report import Report
+from prep.tracking.report import Report, ReportSection
 
 _INPUT_KEYS = {"input", "inputs", "reference", "model", "base_model", "lora", "against", "dedup_against"}
 """With every key that ends in `.path`, these name what a step reads."""
 _LINES_IN_BOX = 4
+_FIGURES = 6
 
 
 def path_of(step: JobStep) -> str:
@@ -40,15 +41,15 @@ def seconds_of(job: SweepJob) -> float:
 
 
 def metrics_of_steps(job: SweepJob) -> dict[str, float]:
-    metrics = {"seconds": seconds_of(job)}
+    metrics: dict[str, float] = {}
     for step, result in job.outcomes():
         metrics |= as_metrics(result.headlines, step.name)
-    return metrics
+    return metrics | {"seconds": seconds_of(job)}
 
 
 def _figures(result: Result) -> list[str]:
     """Return a step's headline figures, or what a query has in their place."""
-    own = [f"{each.heading} {each.shown}" for each in result.headlines if not each.group]
+    own = [each.text for each in result.headlines if not each.group][:_FIGURES]
     return own or [
         f"{label} {value}" for label, value in result.figures.items() if result.state == "answered"
     ]
@@ -73,15 +74,25 @@ def steps_text(job: SweepJob, width: int) -> str:
 
 
 def pipeline_report(title: str, job: SweepJob) -> Report:
-    rows = [
-        [step.name, result.state, "; ".join(filter(None, [result.cause, *_figures(result)])), path_of(step)]
+    figures = {"steps": counted(each.state for each in job.results), "time": show_seconds(seconds_of(job))}
+    errors = [[step.name, result.cause] for step, result in job.outcomes() if result.error]
+    steps = [
+        [step.name, result.state, "; ".join(_figures(result)), path_of(step)]
         for step, result in job.outcomes()
     ]
-    figures = {"steps": counted(each.state for each in job.results), "time": show_seconds(seconds_of(job))}
-    warnings = Table("Warnings", ["step", "artifact", "warning"], list(warnings_of(job)))
-    tables = [*_release_record(job), *[warnings] * bool(warnings.rows)]
-    steps = Table("Steps", ["step", "status", "figures", "folder"], rows)
-    return Report(title, job.swept | figures, [flow_of([job]), *tables, steps], [])
+    sections: list[ReportSection] = [
+        Table("Failures", ["step", "error"], errors),
+        flow_of([job]),
+        *_release_record(job),
+        Table("Warnings", ["step", "artifact", "warning"], list(warnings_of(job))),
+        Table("Steps", ["step", "status", "figures", "folder"], steps),
+    ]
+    return Report(
+        title,
+        job.swept | figures,
+        [each for each in sections if not isinstance(each, Table) or each.rows],
+        [],
+    )
 
 
 def _artifacts(job: SweepJob) -> Iterator[tuple[str, Task[object], Manifest]]:

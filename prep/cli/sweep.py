@@ -25,6 +25,7 @@ from prep.core.untrusted import some
 from prep.engine.job import Target
 from prep.engine.manifest import portable
 from prep.tasks.task import Task
+from prep.tracking.entries import shared_settings
 from prep.tracking.record import TrackedRun
 from prep.tracking.settings import common_tracking
 
@@ -67,6 +68,8 @@ class Sweep:
         self._jobs, self._launcher = jobs, launcher
         self._parent: TrackedRun | None = None
         self._where: str | None = None
+        self._recorders: list[Recorder] = []
+        """Those of the arms that are no pipelines."""
         self._quiet = len(jobs) > _FULL_SUMMARIES
         self._subject = " and ".join(dict.fromkeys(job.subject for job in jobs))
         self._tags = {_ARM: self._subject} if len(jobs) > 1 else {}
@@ -82,9 +85,11 @@ class Sweep:
         if len(jobs) > 1 and all(job.has_all_ranks for job in jobs):
             settings = {"task": first.request.task.name, "jobs": [job.name for job in jobs]}
             self._parent = self._start(jobs, f"sweep of {self._subject}", settings, self._config())
-        for job in jobs:
-            if job.is_pipeline and job.has_all_ranks:
-                job.run = self._start([job], job.label or job.subject, job.request.resolved(), job.config())
+        # MLflow's comparison shows the params that differ. Those should be the swept keys, not the folders that follow.
+        pipelines = [job for job in jobs if job.is_pipeline and job.has_all_ranks]
+        shared = shared_settings([job.request.resolved() for job in pipelines]) if pipelines else {}
+        for job in pipelines:
+            job.run = self._start([job], job.label or job.subject, shared, job.config())
         try:
             with terminable():
                 for index in range(max(len(job.steps) for job in jobs)):
@@ -179,7 +184,10 @@ class Sweep:
         """Make the recorder of an arm or a step. A step has the swept values as tags, so params find only arms."""
         job, request = turn.job, turn.step.request
         if not job.is_pipeline:
-            return Recorder(request, self._parent, turn.name, params=turn.swept, tags=self._tags)
+            self._recorders.append(
+                Recorder(request, self._parent, turn.name, params=turn.swept, tags=self._tags)
+            )
+            return self._recorders[-1]
         tags = {f"prep.swept.{name}": value for name, value in turn.swept.items()}
         return Recorder(request, job.run or self._parent, turn.name, is_step=True, tags=tags)
 
@@ -203,7 +211,10 @@ class Sweep:
             if self._parent and comparison:
                 status = combined([result for job in jobs for result in job.results]).status
                 report = comparison.report(f"sweep: {self._subject}", seconds)
-                self._where = self._parent.finish(status, report=report) or self._where
+                links = [*(job.run.link for job in jobs if job.run), *(each.link for each in self._recorders)]
+                self._where = (
+                    self._parent.finish(status, report=report, arms=list(filter(None, links))) or self._where
+                )
         with contextlib.suppress(OSError):
             # With json=true, stdout is for JSON alone.
             as_json = any(getattr(step.request.settings, "json", False) for job in jobs for step in job.steps)

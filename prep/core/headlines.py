@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from prep.core.quantities import show_size
 
+_IN_VALUE = ("", "bytes", "%")
+
 
 class Headline(NamedTuple):
     name: str
@@ -28,7 +30,11 @@ class Headline(NamedTuple):
     @property
     def heading(self) -> str:
         """The name, with the unit that `shown` leaves out."""
-        return self.name if self.unit in ("", "bytes", "%") else f"{self.name} ({self.unit})"
+        return self.name if self.unit in _IN_VALUE else f"{self.name} ({self.unit})"
+
+    @property
+    def text(self) -> str:
+        return f"{self.name} {self.shown}" + f" {self.unit}" * (self.unit not in _IN_VALUE)
 
 
 def as_metrics(headlines: Iterable[Headline], step: str | None = None) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """The types that describe a task: `Task` writes artifacts, and `Query` only reads."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -70,14 +71,18 @@ class Task(Command[S]):
     """The few figures that a sweep compares. By default, the first three numbers among the stats, and the size."""
 
     def headlines_of(self, manifests: Sequence[Manifest]) -> list[Headline]:
-        """Return a job's headline figures. Those of several artifacts start with the variant or the name."""
-        found = [(each, own) for each in manifests if (own := list(self.headlines(each)))]
-        return [
-            each._replace(name=f"{made.stats.get('variant', made.name)} {each.name}") if found[1:] else each
-            for made, own in found
-            for each in own
-            if math.isfinite(each.value)
+        """Return a job's headline figures. Several artifacts give theirs in turn, after their variant or name."""
+        found = [
+            (made.stats.get("variant", made.name), own)
+            for made in manifests
+            if (own := [*self.headlines(made)])
         ]
+        if len(found) > 1:
+            found = [
+                (name, [each._replace(name=f"{name} {each.name}") for each in own]) for name, own in found
+            ]
+        in_turn = itertools.chain(*itertools.zip_longest(*(own for _, own in found)))
+        return [each for each in in_turn if each and math.isfinite(each.value)]
 
     def figures_of(self, manifests: Sequence[Manifest]) -> Figures:
         several = sum(bool(manifest.stats.keys() - {"left_out"}) for manifest in manifests) > 1

@@ -32,7 +32,7 @@ class GridColumn:
 
 @dataclass(frozen=True)
 class Grid:
-    """A table with one row for each arm of a sweep, shown whole."""
+    """A table with one row for each arm of a sweep."""
 
     title: str
     columns: Sequence[GridColumn]
@@ -56,8 +56,9 @@ class Curves:
     """The key's values in order, as typed and as numbers."""
     plots: Sequence[tuple[str, str, Sequence[Curve]]]
     """The name, the unit and the curves of each figure."""
-    legend: Sequence[tuple[str, int | None, int]]
-    """A label, with its colour and its dashes."""
+    coloured: Mapping[str, Sequence[str]]
+    """The key that the colours stand for, if any, with its values."""
+    dashed: Mapping[str, Sequence[str]]
     note: str = ""
 
 
@@ -93,6 +94,7 @@ class _ChartFrame:
 
 WIDE = _ChartFrame(880, 250, 76, 852, 12, 200)
 SMALL = _ChartFrame(400, 170, 64, 380, 10, 122)
+TALL = _ChartFrame(400, 240, 64, 390, 10, 192)
 
 
 def as_rows(section: Bars) -> list[tuple[str, float, float]]:
@@ -157,7 +159,12 @@ def plotted(section: Scatter) -> dict[str, Any]:
     for point in points:
         x, y, label = x_of(point.x), y_of(point.y), _short(point.label)
         width, line = len(label) * _CHARACTER_WIDTH, y - 4
-        left = x + 8 if x + 8 + width <= frame.width else x - 8 - width
+        covers = any(
+            0 < x_of(p.x) - x < width + 8 and y_of(p.high) - 8 < y < y_of(p.low) + 16 for p in points
+        )
+        left = (
+            x - 8 - width if x + 8 + width > frame.width or (covers and x - 8 - width > frame.left) else x + 8
+        )
         for other in sorted(marks, key=lambda mark: -mark["line"]):
             if abs(other["line"] - line) < _LINE_HEIGHT and -other["width"] < other["left"] - left < width:
                 line = other["line"] - _LINE_HEIGHT
@@ -171,7 +178,7 @@ def plotted(section: Scatter) -> dict[str, Any]:
 
 def traced(curves: Sequence[Curve], values: Mapping[str, float | None], unit: str) -> dict[str, Any]:
     """Compute the lines and ticks of one plot. Its y axis spans the figures, which may differ by little."""
-    frame, figures = SMALL, [y for curve in curves for _, y, _ in curve.points]
+    frame, figures = TALL, [y for curve in curves for _, y, _ in curve.points]
     ticks = _round_ticks(min(figures), max(figures), all(isinstance(y, int) for y in figures))
     left, width = frame.left + 14, frame.right - frame.left - 28
     xs = {value: round(left + width * at, 2) for value, at in zip(values, _spread(values), strict=True)}
@@ -253,7 +260,7 @@ def layered(flow: Flow) -> dict[str, Any]:
         "boxes": [
             {"x": 2 + d * pitch, "y": ys[d, at] - top - heights[d, at] / 2, "height": heights[d, at]}
             | {"width": _BOX_WIDTH, "box": box, "title": _short(box.title, 22)}
-            | {"lines": [_short(line, 28) for line in box.lines]}
+            | {"lines": [_short(line, 26) for line in box.lines]}
             for at, (d, box) in enumerate(zip(depths, boxes, strict=True))
         ],
     }

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict, TypeVar
+from urllib.parse import urlencode
 
 from prep.core.secrets import redact, redact_all
 from prep.engine.manifest import SUFFIX, Manifest
@@ -17,11 +18,14 @@ from prep.stores.files import Input
 
 HOLDS = "prep.holds."
 """Followed by an artifact's key, this tag marks the runs that built or reused it."""
+DESCRIPTION = "mlflow.note.content"
 KEY_LIMIT = 250
 VALUE_LIMIT = 6000
 DATASET_LIMIT = 20
 """If a role has more inputs than this, they are recorded as one dataset."""
 METRIC_LIMIT = 1000
+_COMPARED_RUNS = 100
+"""The ids of this many fit in a tag."""
 _NOT_METRICS = ("tokenizer", "commonest")
 """Stats whose numbers, such as the EOT's id, mean nothing in a plot."""
 
@@ -137,6 +141,22 @@ def tags_of(manifests: Sequence[Manifest]) -> dict[str, str]:
         tags[HOLDS + manifest.key] = "true"
         tags |= {f"prep.version.{library}": version for library, version in manifest.versions.items()}
     return tags
+
+
+def link_to_comparison(arms: Sequence[Mapping[str, str]]) -> str:
+    """Write a Markdown link to MLflow's page that compares runs."""
+    ids = {
+        "runs": [arm["run_id"] for arm in arms[:_COMPARED_RUNS]],
+        "experiments": sorted({arm["experiment_id"] for arm in arms}),
+    }
+    query = urlencode({name: json.dumps(each, separators=(",", ":")) for name, each in ids.items()})
+    return f"[Compare {len(ids['runs'])} of {len(arms):,} arms](#/compare-runs?{query})"
+
+
+def shared_settings(jobs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Return the dotted keys that have one value in all jobs."""
+    first, *others = (dict(leaves(plain(each))) for each in jobs)
+    return {key: value for key, value in first.items() if all(each.get(key) == value for each in others)}
 
 
 def inputs_of(manifests: Sequence[Manifest]) -> list[Input]:

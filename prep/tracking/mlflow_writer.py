@@ -16,7 +16,7 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run,
 from mlflow.exceptions import MlflowException
 
 from prep.core.untrusted import slug
-from prep.tracking.entries import HOLDS, RunEnd, RunStart
+from prep.tracking.entries import DESCRIPTION, HOLDS, RunEnd, RunStart
 from prep.tracking.settings import sqlite_path, sqlite_uri
 
 LOCK_SECONDS = 120
@@ -124,7 +124,7 @@ class MlflowWriter:
             for name, ids in found
         ]
         tags = {f"prep.input_run.{number}": ids["run_id"] for number, (_, ids) in enumerate(found)}
-        return tags | {"mlflow.note.content": f"Made from {', '.join(links[:20])}."} if found else {}
+        return tags | {DESCRIPTION: f"Made from {', '.join(links[:20])}."} if found else {}
 
     def _kill(self, run_id: str) -> None:
         if self._client.get_run(run_id).info.status == "RUNNING":

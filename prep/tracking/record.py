@@ -88,14 +88,17 @@ class TrackedRun:
         reused: bool = False,
         error: str | None = None,
         ended: float | None = None,
+        arms: Sequence[Mapping[str, str]] = (),
     ) -> str | None:
-        """End the run and return how to open it, or warn and return None."""
+        """End the run and return how to open it, or warn and return None. `arms` are the links of a sweep's runs."""
         end = entries.RunEnd(
             status=status, time_ms=_ms(ended), metrics={}, tags={}, datasets=[], files={}, made_from={}
         )
         try:
             own_tags = {"prep.reused": "true" if reused else None, "prep.error": error}
             tags = entries.tags_of(manifests) | {key: value for key, value in own_tags.items() if value}
+            if len(arms) > 1 and self._start and entries.DESCRIPTION not in self._start["tags"]:
+                tags[entries.DESCRIPTION] = entries.link_to_comparison(arms)
             end["tags"] = entries.texts(tags.items())
             end["metrics"] = entries.metrics_of(manifests, metrics)
             end["datasets"] = entries.datasets_of(manifests)

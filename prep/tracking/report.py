@@ -134,5 +134,6 @@ def _template() -> "jinja2.Template":
         "ROW_LIMIT": ROW_LIMIT,
         "WIDE": charts.WIDE,
         "SMALL": charts.SMALL,
+        "TALL": charts.TALL,
     }
     return environment.from_string(Path(__file__).with_name("report.html.j2").read_text("utf-8"))

@@ -15,7 +15,7 @@ from prep.cli.steps_summary import flow_of, pipeline_report
 from prep.cli.swept import short_names, swept_in
 from prep.core.headlines import Headline, as_metrics
 from prep.tasks.task import Task
-from prep.tracking.charts import SMALL, Curve, Flow, FlowBox, layered, traced
+from prep.tracking.charts import TALL, Curve, Flow, FlowBox, layered, traced
 from prep.tracking.report import render
 from tests.tracking.conftest import manifest
 
@@ -83,7 +83,7 @@ def test_figures_are_plotted_against_each_key_of_numbers_and_removals_share_a_sc
     assert [[point[:2] for point in each.points] for each in curves] == [
         [("20", 980 - less), ("50", 950 - less), ("100", 900 - less)] for less in (0, 1)
     ]
-    assert [label for label, *_ in sections["Against min_words"].legend] == ["dedup=none", "dedup=exact"]
+    assert sections["Against min_words"].coloured == {"dedup": ["none", "exact"]}
     *_, a, b = sections["removed (documents)"].columns
     assert (a.bars, b.bars) == ([1, 1, 0.2, 0.2, 0.5, 0.5], [0.25] * 6)
 
@@ -96,7 +96,7 @@ def test_an_axis_is_linear_or_logarithmic_and_tells_close_figures_apart(numbers,
     chart = traced([curve], dict(zip("abc", numbers, strict=True)), "")
     [(_, [(left, low, _), (x, _, _), (right, high, _)])] = chart["lines"]
     assert (x - left) / (right - left) == pytest.approx(middle, abs=0.001)
-    assert (low, high) == (SMALL.bottom, SMALL.top)
+    assert (low, high) == (TALL.bottom, TALL.top)
     assert len({label for _, label in chart["y_ticks"]}) == len(chart["y_ticks"])
 
 

@@ -206,9 +206,14 @@ def test_in_the_filter_ablation_an_arm_is_one_run_with_its_values_and_figures(tr
     }
     vals = set()
     for filters, arm in arms.items():
-        params, metrics = arm.data.params, arm.data.metrics
-        kept = pq.read_table(Path(params["steps.clean.out"], "kept")).num_rows
-        train, val = written(params["steps.tokens.out"]).values()
+        metrics, out = (
+            arm.data.metrics,
+            {s: runs[f"{s} (filters={filters})"].data.params["out"] for s in ("clean", "tokens")},
+        )
+        assert {key for key, _ in arm.data.params.items() ^ arms["[]"].data.params.items()} <= {"filters"}
+        assert arm.info.run_id in runs["sweep of filter_ablation"].data.tags["mlflow.note.content"]
+        kept = pq.read_table(Path(out["clean"], "kept")).num_rows
+        train, val = written(out["tokens"]).values()
         assert (metrics["clean.kept_documents"], metrics["tokens.train_tokens"]) == (kept, len(train))
         assert sum(value for name, value in metrics.items() if name.startswith("clean.removed.")) == 54 - kept
         assert parent_of(runs[f"tokens (filters={filters})"]) == arm.info.run_id
