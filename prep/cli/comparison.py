@@ -69,8 +69,13 @@ class Comparison:
         self._grouped = [each for each in ordered if each.sample.group]
         main = [each for each in ordered if not each.sample.group]
         self._varying = [each for each in main if len(each.values) > 1]
+        done = [at for at, job in enumerate(jobs) if all(each.done for each in job.results)]
         # Where the arms differ in some figures, those in which all agree need no column.
-        self._same = [each for each in main if self._varying and len(each.values) == 1 and all(each.arms)]
+        self._same = [
+            each
+            for each in main
+            if self._varying and len(each.values) == 1 and all(each.arms[at] for at in done)
+        ]
         columns = [each.column() for each in main if each not in self._same]
         columns += (GridColumn(label, cells, step, True) for (step, label), cells in answers.items())
         self._columns = sorted(columns, key=lambda column: steps.index(column.step))
@@ -80,7 +85,7 @@ class Comparison:
 
     def _note(self) -> str:
         same = "; ".join(each.sample.text + f" (step {each.step})" * bool(each.step) for each in self._same)
-        return same and f"The same in every arm: {same}."
+        return same and f"The same in every finished arm: {same}."
 
     def _failures(self) -> list[list[str]]:
         return [

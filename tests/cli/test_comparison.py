@@ -68,7 +68,7 @@ def test_the_table_cuts_no_value_and_loses_no_figure(width):
             cell for line in text.splitlines() if path.rpartition("/")[2] in line for cell in line.split()
         ]
         assert [cell for cell in cells if "," in cell] == [f"{at},00{n}" for at in range(1, 9)]
-    assert text.endswith("The same in every arm: same 7.")
+    assert text.endswith("The same in every finished arm: same 7.")
 
 
 def test_figures_are_plotted_against_each_key_of_numbers_and_removals_share_a_scale():
