@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from prep.cli.jobs import SweepJob
 from prep.cli.run import combined
@@ -13,7 +13,7 @@ from prep.cli.steps_summary import counted, flow_of, path_of, warnings_of
 from prep.core.errors import SettingsError
 from prep.core.headlines import Headline
 from prep.core.quantities import parse_count, parse_size, show_seconds
-from prep.core.sections import Bars, Table
+from prep.core.sections import Bars
 from prep.core.untrusted import printable, some
 from prep.tracking.charts import COLOURS, DASHES, Curve, Curves, Grid, GridColumn
 from prep.tracking.entries import cut
@@ -25,6 +25,8 @@ _PLOTTED_FIGURES = 8
 _PLOTTED_KEYS = 3
 _LONG_VALUE = 24
 _ABSENT = "–"
+_Messages = dict[tuple[str, str], list[int]]
+"""The arms that have each error or warning, by its step and its text."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Comparison:
         self._same = [
             each
             for each in main
-            if self._varying and len(each.values) == 1 and all(each.arms[at] for at in done)
+            if self._varying and len(each.values) == 1 and done and all(each.arms[at] for at in done)
         ]
         columns = [each.column() for each in main if each not in self._same]
         columns += (GridColumn(label, cells, step, True) for (step, label), cells in answers.items())
@@ -87,13 +89,13 @@ class Comparison:
         same = "; ".join(each.sample.text + f" (step {each.step})" * bool(each.step) for each in self._same)
         return same and f"The same in every finished arm: {same}."
 
-    def _failures(self) -> list[list[str]]:
-        return [
-            [job.label, step.name or "", result.cause]
-            for job in self._jobs
+    def _failures(self) -> _Messages:
+        return _by_message(
+            (at, step.name or "", result.cause)
+            for at, job in enumerate(self._jobs)
             for step, result in job.outcomes()
-            if result.state == "failed" or (result.state == "stopped" and result.error)
-        ]
+            if result.error and result.state != "skipped"
+        )
 
     def text(self, width: int) -> str:
         """Lay out the table for a terminal. Nothing in it is cut: figures that do not fit go in a second one."""
@@ -110,8 +112,11 @@ class Comparison:
         if len(self._jobs) > _PRINTED_ARMS:
             lines.append(f"  and {len(self._jobs) - _PRINTED_ARMS:,} more")
         lines += filter(None, [self._note()])
-        for arm, step, cause in (failures := self._failures())[:_PRINTED_FAILURES]:
-            name = printable(f"{arm} {step}".strip())
+        for (step, cause), arms in itertools.islice(
+            (failures := self._failures()).items(), _PRINTED_FAILURES
+        ):
+            name = printable(f"{step} {self._jobs[arms[0]].label}".strip())
+            name += f" and {len(arms) - 1:,} more" * (len(arms) > 1)
             lines.append(f"[{name}] {cut(printable(cause), max(width - len(name) - 3, 40))}")
         if len(failures) > _PRINTED_FAILURES:
             lines.append(f"and {len(failures) - _PRINTED_FAILURES:,} more failures")
@@ -120,28 +125,36 @@ class Comparison:
     def report(self, title: str, seconds: float) -> Report:
         jobs, keys = self._jobs, self._key_columns()
         status = [GridColumn("status", self._states)] * any(r.failed for job in jobs for r in job.results)
-        warned = defaultdict[tuple[str, str], dict[str, None]](dict)
-        for job in jobs:
-            for step, _, warning in warnings_of(job):
-                warned[step, warning][job.label] = None
-        warnings = [["all" if len(a) == len(jobs) else some(a, 3), *which] for which, a in warned.items()]
-        folders = [
-            [*(key.cells[at] for key in keys), *map(path_of, job.steps)] for at, job in enumerate(jobs)
-        ]
-        names = [step.name or "out" for step in jobs[0].steps]
-        alike = all([step.name or "out" for step in job.steps] == names for job in jobs)
-        if not alike:
-            names, folders = ["out"], [[*row[: len(keys)], ", ".join(row[len(keys) :])] for row in folders]
+        warnings = ((at, step, text) for at, job in enumerate(jobs) for step, _, text in warnings_of(job))
+        paths = [{step.name or "out": path_of(step) for step in job.steps} for job in jobs]
+        names = dict.fromkeys(name for own in paths for name in own if own[name])
+        folders = [GridColumn(name, [own.get(name, _ABSENT) for own in paths]) for name in names]
+        has_one_flow = jobs[0].is_pipeline and all([*own] == [*paths[0]] for own in paths)
         sections: list[ReportSection] = [
             Grid("Comparison", [*keys, *status, *self._columns], self._note()),
-            *_listed("Failures", "error", self._failures()),
+            *self._listed("Failures", "error", self._failures()),
             *self._charts(),
             *self._side_by_side(),
-            *([flow_of(jobs)] if alike and jobs[0].is_pipeline else []),
-            *_listed("Warnings", "warning", warnings),
-            Table("Folders", [*self._keys, *names], folders),
+            *([flow_of(jobs)] if has_one_flow else []),
+            *self._listed("Warnings", "warning", _by_message(warnings)),
+            *([Grid("Folders", [*keys, *folders])] if folders else []),
         ]
         return Report(title, {"arms": counted(self._states), "time": show_seconds(seconds)}, sections, [])
+
+    def _listed(self, title: str, kind: str, messages: _Messages) -> list[Grid]:
+        """Give each message a row, with the swept values of the arms that have it."""
+        columns = []
+        for name, cells in self._keys.items():
+            found = (dict.fromkeys(cells[at] for at in arms) for arms in messages.values())
+            count = len(set(cells))
+            columns.append(GridColumn(name, ["all" if len(each) == count else some(each) for each in found]))
+        columns.append(GridColumn("arms", [f"{len(arms):,}" for arms in messages.values()], is_number=True))
+        columns += (
+            GridColumn(name, cells)
+            for name, *cells in zip(("step", kind), *messages, strict=True)
+            if any(cells)
+        )
+        return [Grid(title, columns)] if messages else []
 
     def _charts(self) -> list[ReportSection]:
         """Plot the figures against each key that takes numbers. Without such a key, each arm gets a bar."""
@@ -210,12 +223,11 @@ class Comparison:
             yield Grid(f"{step}: {title}".removeprefix(": "), [*self._key_columns(), *columns])
 
 
-def _listed(title: str, kind: str, rows: Sequence[Sequence[str]]) -> list[Table]:
-    """Make a table of an arm, a step and a message in each row, if there are rows. Only pipelines have steps."""
-    table = Table(title, ["arm", "step", kind], rows)
-    if not any(step for _, step, _ in rows):
-        table = replace(table, columns=["arm", kind], rows=[row[::2] for row in rows])
-    return [table] * bool(rows)
+def _by_message(found: Iterable[tuple[int, str, str]]) -> _Messages:
+    messages: _Messages = {}
+    for at, step, text in dict.fromkeys(found):
+        messages.setdefault((step, text), []).append(at)
+    return messages
 
 
 def _number(value: str) -> float | None:

@@ -150,7 +150,7 @@ def link_to_comparison(arms: Sequence[Mapping[str, str]]) -> str:
         "experiments": sorted({arm["experiment_id"] for arm in arms}),
     }
     query = urlencode({name: json.dumps(each, separators=(",", ":")) for name, each in ids.items()})
-    return f"[Compare {len(ids['runs'])} of {len(arms):,} arms](#/compare-runs?{query})"
+    return f"[Compare the {'first ' * (len(arms) > _COMPARED_RUNS)}{len(ids['runs'])} arms](#/compare-runs?{query})"
 
 
 def shared_settings(jobs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
