@@ -171,6 +171,7 @@ def inputs(tmp_path_factory):
     write_corpus(root / "my/code/0.parquet", 1)
     write_chats(root / "my/chats.jsonl")
     write_jsonl(root / "my/notes.jsonl", texts(20))
+    write_jsonl(root / "my/held_out.jsonl", texts(20, 1))
     write_jsonl(root / "my/quiz.jsonl", [{"question": "Which of the two rivers is the longer one, and why?"}])
     (root / "my/pages.warc.gz").write_bytes(crawl(texts(20)))
     write_raw(root / "my/raw")

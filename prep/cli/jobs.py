@@ -158,11 +158,13 @@ def _job(
     env_varies = "layout.rank" in str(OmegaConf.select(config, "hydra.job.env_set"))
     if is_pipeline:
         _place_steps(config)
+    # Before Hydra's folder, which is the arm's own, becomes `out`.
+    varying = _varying_steps(unresolved(config), swept) if is_pipeline else set()
     experiment = config.hydra.runtime.choices.get("experiment")
     hydra = apply_hydra_keys(config, own, position, composer)
     with env_override(hydra.env):
         if is_pipeline:
-            request, steps = _pipeline(config, composer, swept)
+            request, steps = _pipeline(config, composer, varying)
         else:
             request = parse_request(resolve(config, composer.presets))
             steps = [JobStep(None, request)]
@@ -337,7 +339,7 @@ def _read_steps(path: Path) -> dict[str, Any]:
 
 
 def _pipeline(
-    config: DictConfig, composer: Composer, swept: Collection[str]
+    config: DictConfig, composer: Composer, varying: Collection[str]
 ) -> tuple[Request, list[JobStep]]:
     """Return the request of a pipeline, and its steps."""
     own = {name: value for name, value in unresolved(config).items() if name != "hydra"}
@@ -346,7 +348,7 @@ def _pipeline(
         if places := [f"steps.{name}.{key}=..." for name, task in tasks.items() if key in known_keys(task)]:
             raise SettingsError(f"In a pipeline, {key} belongs to a step: {' or '.join(places)}")
     values = resolve(config, composer.presets, skip=["steps"])
-    steps, varying = dict[str, JobStep](), _varying_steps(own, swept)
+    steps: dict[str, JobStep] = {}
     for name in own["steps"]:
         try:
             keys = _step_keys(name, config, list(steps))
@@ -368,7 +370,7 @@ def _pipeline(
 
 def _varying_steps(pipeline: Mapping[str, Any], swept: Collection[str]) -> set[str]:
     """Find the steps that differ among the arms of a sweep that has one `out` for all."""
-    if "out" in swept or "${" in str(pipeline.get("out")):
+    if not pipeline.get("out") or "out" in swept or "${" in str(pipeline["out"]):
         return set()
     varying: set[str] = set()
     for name, keys in pipeline["steps"].items():
