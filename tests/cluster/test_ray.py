@@ -150,8 +150,8 @@ def test_a_filter_in_the_users_script_reaches_the_workers(cluster, here, tokeniz
     (here / "script.py").write_text(
         "import prep\n"
         "def none(batch):\n    return [False] * len(batch)\n"
-        f"prep.run('task=clean', 'dataset={url}/in/texts', 'filters=__main__:none', 'out={url}/none', "
-        "'layout=ray', 'tracking=none')"
+        f"prep.run('clean', dataset='{url}/in/texts', filters='__main__:none', out='{url}/none', "
+        "layout='ray', tracking='none')"
     )
     done = subprocess.run(
         [sys.executable, "script.py"], cwd=here, env=cluster.environment, capture_output=True
