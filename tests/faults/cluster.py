@@ -226,6 +226,7 @@ def main():
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--times", type=int, default=1, help="faults of each kind for each task")
     asked, made, broken = parser.parse_args(), 0, 0
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the cluster is ended too
     jobs.shrink_units()
     with FaultyCluster() as cluster:
         for task in asked.tasks:
