@@ -317,6 +317,7 @@ def _keep_old_files(work: Work, new: Manifest) -> Manifest | None:
     kept = replace(relocated(old, target), input_hashes=new.input_hashes)
     with folder_lock(job.out):
         job.output.write_manifest(kept)
+        job.output.refresh()
         work.claim.clear()
     return kept
 

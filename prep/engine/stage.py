@@ -59,6 +59,8 @@ class Stage:
         """In `Plan.finish`: the files of all units, in their order."""
         self.unit_results: dict[str, Any] = {}
         """In `Plan.finish`: what each unit returned, by its key, in order."""
+        # A repaired file keeps its kind of hash, by which later artifacts know it.
+        self._previous_hashes = {entry.path: entry.sha256 for entry in (previous.files if previous else ())}
         self.announced: dict[str, str] = {}
         self._earlier_parts = -1, ""
         self._this_thread = threading.local()
@@ -188,7 +190,7 @@ class Stage:
 
     def hashes_blocks(self, name: str) -> bool | None:
         """Tell which kind of hash a file must have, or return None if either will do."""
-        if expected := self.expected_hashes.get(name):
+        if expected := self.expected_hashes.get(name) or self._previous_hashes.get(name):
             return isinstance(hash_like(expected), BlockHash)
         return self.target.hashes_blocks or name.startswith(RANGES) or None
 
@@ -293,6 +295,7 @@ class Stage:
         for name in [name for name, (entry, _) in self._files.items() if not entry.sha256]:
             self.discard(name)
         for record in self.records("places"):
+            self.discard(record["name"])
             for path in self.folder.glob(f"{work_stem(record['name'])}@*"):
                 path.unlink(missing_ok=True)
 

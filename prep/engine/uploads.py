@@ -278,6 +278,12 @@ class UploadingStage(Stage):
         self._output.note_upload(self.folder / work, entry.bytes)
         super().receive(entry, work)
 
+    def discard(self, name: str) -> None:
+        if work := self._files.get(name, (None, None))[1]:
+            self._uploads.wait(name)
+            self._output.delete(self._output.name_of(self.folder / work))
+        super().discard(name)
+
     def share(self) -> dict[str, tuple[FileEntry, str | None]]:
         self._wait_for_all()
         for entry, work in (files := super().share()).values():

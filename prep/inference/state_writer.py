@@ -268,6 +268,11 @@ class Adoption:
         defects = stage.job.revisions.defects(distrusted)
         if not defects or any(defect.certain for defect in defects):
             return
+        if stage.job.layout.ray:
+            raise ConflictError(
+                f"The files in {stage.job.location} are from an earlier release, and must be checked first.\n"
+                "Run this once without layout=ray."
+            )
         doubtful = [entry.path for entry in distrusted.files if not stage.finished(entry.path)]
         stage.replace_previous(Manifest.read(distrusted.path))
         stage.refresh()
@@ -291,7 +296,8 @@ class Adoption:
         Rows from `end` on were not requested, but the trainer reads them too, so they must not be from another model.
         """
         stage, spec, samples, out = self.stage, self.spec, self.samples, self.stage.job.out
-        present = set(os.listdir(out)) - stage.files_to_remove
+        asked = (name for name in map(payload_name, requested) if os.path.lexists(out / name))
+        present = set(os.listdir(out) if end < len(samples) else asked) - stage.files_to_remove
         numbers = [number for number in requested if payload_name(number) in present]
         unknown = map(row_of, present.difference(stage.recorded()) if end < len(samples) else ())
         beyond = sorted(number for number in unknown if number is not None and end <= number < len(samples))

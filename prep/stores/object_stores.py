@@ -141,20 +141,30 @@ def _reconnected(url: str, path: str) -> _Fsspec:
     return _Fsspec(url, connect(url)[0], path)
 
 
-def delete_all(s3: Any, paths: Sequence[str]) -> None:
-    """Delete up to a thousand objects of one bucket, in one request."""
-    objects = [{"Key": s3.split_path(path)[1]} for path in paths]
-    bucket = s3.split_path(paths[0])[0]
-    answer = s3.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": objects, "Quiet": True})
-    for failed in answer.get("Errors", ()):  # alone, it raises the error that a retry understands
-        s3.rm_file(f"{bucket}/{failed['Key']}")
+@contextlib.contextmanager
+def _if_offered() -> Iterator[None]:
+    """Not every server that speaks S3 has every request, and not every login may send it."""
+    try:
+        yield
+    except OSError as error:
+        if as_transient(error):
+            raise
+
+
+def delete_all(s3: Any, paths: Sequence[str]) -> Sequence[str]:
+    """Delete up to a thousand objects of one bucket in one request, and return those that are left."""
+    bucket, objects = s3.split_path(paths[0])[0], [{"Key": s3.split_path(path)[1]} for path in paths]
+    with _if_offered():
+        answer = s3.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": objects, "Quiet": True})
+        return [f"{bucket}/{failed['Key']}" for failed in answer.get("Errors", ())]
+    return paths
 
 
 def abort_uploads(s3: Any, root: str, chosen: Callable[[str], bool]) -> None:
-    """Abort the open multipart uploads whose names below `root` are chosen, if the credentials allow that."""
+    """Abort the open multipart uploads whose names below `root` are chosen."""
     bucket, folder = s3.split_path(root)[:2]
     prefix, after = posixpath.join(folder, ""), dict[str, str]()
-    with contextlib.suppress(PermissionError):
+    with _if_offered():
         while True:  # MinIO takes a prefix for a whole name, so the bucket's uploads are listed
             page = s3.call_s3("list_multipart_uploads", Bucket=bucket, **after)
             for each in page.get("Uploads", ()):

@@ -27,6 +27,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 from prep.core.errors import InputUnavailable, OutputError
 from prep.core.secrets import redact
+from prep.core.threads import ordered_map
 from prep.core.untrusted import printable
 from prep.stores import object_stores
 from prep.stores.files import File, Input, LocalFile, RemoteFile, is_http, without_query
@@ -317,9 +318,13 @@ class ObjectStore(Store):
         self._if_present(lambda filesystem, path: filesystem.rm_file(path), name)
 
     def delete_all(self, names: Sequence[str]) -> None:
-        if not self.can_join:
-            return super().delete_all(names)
-        return self._call(lambda s3, _: object_stores.delete_all(s3, list(map(self._path, names))), "")
+        paths = {self._path(name): name for name in names}
+        left = (
+            self._call(lambda s3, _: object_stores.delete_all(s3, list(paths)), "")
+            if self.can_join
+            else paths
+        )
+        list(ordered_map(self.delete, map(paths.__getitem__, left), 8))
 
     def abort_uploads(self, chosen: Callable[[str], bool]) -> None:
         if self.can_join:

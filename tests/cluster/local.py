@@ -112,7 +112,7 @@ class LocalCluster(contextlib.ExitStack):
         (self.folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         if self._startup:
             is_ours = (
-                "any(each == 'prep' or each.endswith('default_worker.py') for each in sys.orig_argv[:3])"
+                "any(each.endswith(('prep', 'default_worker.py', 'script.py')) for each in sys.orig_argv[:3])"
             )
             (site / "sitecustomize.py").write_text(f"import sys\nif {is_ours}:\n    {self._startup}\n")
         home = Path.home()
@@ -167,7 +167,10 @@ class LocalCluster(contextlib.ExitStack):
         while len(self.nodes) < self._count:
             self._started += 1
             name = f"node-{self._started}"
-            hidden = f'hostname {name} && mount -t tmpfs none {shlex.quote(str(self.private))} && exec "$@"'
+            # Each node unpacks a submitted job's folder for itself.
+            folders = self.private, self.folder / "ray/session_latest/runtime_resources"
+            mounts = " && ".join(f"mount -t tmpfs none {shlex.quote(str(each))}" for each in folders)
+            hidden = f'hostname {name} && {mounts} && exec "$@"'
             own = ["unshare", "--mount", "--uts", "sh", "-c", hidden, "-"]
             self.nodes[name] = self._ray(name, *own, sys.executable, "-c", _NODE)
             new.append(name)

@@ -114,7 +114,8 @@ def test_a_larger_request_adds_its_files_and_aborts_a_dead_workers_upload(cluste
     scene = ClusterScene(cluster, "gguf_extract")
     line = scene.new_line()
     bucket, _, prefix = scene.out.removeprefix("s3://").partition("/")
-    cluster.s3.create_multipart_upload(Bucket=bucket, Key=f"{prefix}/.prep/tensors/killed@worker")
+    [name] = (each.removesuffix(".prep.json") for each in scene.expected if each.endswith(".prep.json"))
+    cluster.s3.create_multipart_upload(Bucket=bucket, Key=f"{prefix}/.prep/{name}/killed@worker")
     cluster.run(line.replace("blk.*", "blk.0.*"))
     with cluster.at_upload(99, None) as uploads:
         cluster.run(line)
@@ -224,7 +225,7 @@ def test_another_version_of_prep_on_a_node_is_refused(cluster, here, tokenizing)
         shutil.copytree(ROOT / name, here / name)
     with open(here / "prep/core/errors.py", "a") as file:
         file.write("# edited\n")
-    assert "has another version of prep" in cluster.run(tokenizing.new_line(), status=1, cwd=here)
+    assert "has another version of prep" in cluster.run(tokenizing.new_line(), status=1, PYTHONPATH=str(here))
 
 
 def test_a_missing_cluster_is_a_clear_error(cluster, here, tokenizing):

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from prep.core.errors import OutputError, PrepError
+from prep.core.errors import Damaged, OutputError, PrepError
 from prep.core.progress import Progress
 from prep.core.user_code import own_sources
 from prep.engine import executor
@@ -28,6 +28,7 @@ from prep.engine.cluster.worker import (
     StageSetup,
     Work,
     Worker,
+    inputs_mark,
     loads,
     planned_differently,
 )
@@ -96,6 +97,7 @@ def _setup(stages: Sequence[Stage], versions: dict[str, str], marker: str) -> Se
         [
             StageSetup(
                 each.target.name,
+                inputs_mark(each.target),
                 each.previous and replace(each.previous, read_from=None),
                 each.files_to_remove,
                 each.expected_hashes,
@@ -191,7 +193,9 @@ class Driver:
 
         def write(group: list[writing.Writing]) -> Work:
             names = {place.part for each in group for place in each.places if place.part}
-            parts = {name: shared[name] for name in names if name in shared}
+            if not names <= shared.keys():
+                raise Damaged
+            parts = {name: shared[name] for name in names}
             keys = {each[:2]: whole[each[:2]] for each in group if each[:2] in whole}
             return Work(_write_files, (group, parts, keys), sum(each.size for each in group))
 

@@ -26,6 +26,8 @@ _CHECK_SECONDS = 20.0
 _RELIST_SECONDS = 5.0
 _RETRIES = 10
 """How often Ray runs a task again after its node or its process has died."""
+_first: dict[str, Any] = {}
+"""What a process stays bound to: the driver to an `address`, and a worker to its `gpus`."""
 
 
 def join(address: str | None) -> Any:
@@ -37,7 +39,12 @@ def join(address: str | None) -> Any:
     except ImportError:
         raise SettingsError("layout=ray needs Ray. Install it with: pip install 'prep[ray]'") from None
     if ray.is_initialized():
-        if address not in (None, "auto", _joined[0], joined := ray.get_runtime_context().gcs_address):
+        if address not in (
+            None,
+            "auto",
+            _first.get("address"),
+            joined := ray.get_runtime_context().gcs_address,
+        ):
             raise SettingsError(
                 f"This process has joined the Ray cluster at {joined}, and cannot join another."
             )
@@ -55,11 +62,8 @@ def join(address: str | None) -> Any:
     finally:
         if is_main:
             signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler would skip the record
-    _joined[0] = address
+    _first["address"] = address
     return ray
-
-
-_joined: list[str | None] = [None]
 
 
 def _check_address(address: str, advice: str) -> None:
@@ -179,4 +183,7 @@ def _on(node: str, soft: bool) -> Any:
 def _run(job: str, work: Work, *context: Any) -> Reply:
     import ray
 
+    # Ray may give a process another GPU than the one that CUDA has bound it to. It then retries in a new one.
+    if (gpus := ray.get_gpu_ids()) and _first.setdefault("gpus", gpus) != gpus:
+        os._exit(1)
     return run_task(ray.get_runtime_context().get_node_id(), job, context, work)

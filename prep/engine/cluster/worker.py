@@ -22,10 +22,11 @@ from typing import Any, NamedTuple
 from prep.core import console
 from prep.core.errors import InputError, PrepError
 from prep.core.processes import portable_error
+from prep.core.secrets import redact
 from prep.engine.cluster.requirements import Requirements, problem_here
 from prep.engine.job import Job, Target
 from prep.engine.journal import Record
-from prep.engine.manifest import FileEntry, Manifest
+from prep.engine.manifest import FileEntry, Manifest, digest
 from prep.engine.phases import Map, Phase, Plan, Unit
 from prep.engine.stage import Stage, process_name
 from prep.engine.uploads import Uploads
@@ -70,6 +71,8 @@ class Reply:
 
 class StageSetup(NamedTuple):
     name: str
+    inputs: str
+    """The `inputs_mark` of its target."""
     previous: Manifest | None
     files_to_remove: frozenset[str]
     expected: dict[str, str]
@@ -242,7 +245,9 @@ class Worker:
         with console.quiet(), keeping_listings(recipe.listings):
             plan: Plan = recipe.plan(job)
         targets = {target.name: target for target in plan.targets}
-        if not all(each.name in targets for each in setup.stages):
+        if not all(
+            each.name in targets and inputs_mark(targets[each.name]) == each.inputs for each in setup.stages
+        ):
             raise planned_differently()
         self.stages = [
             WorkerStage(job, targets[each.name], each, functools.partial(self._note, number))
@@ -303,6 +308,12 @@ class Worker:
     def close(self) -> None:
         for stage in self.stages:
             stage.close()
+
+
+def inputs_mark(target: Target) -> str:
+    """Hash a target's inputs, less what may differ between machines: times, folders, and the user's code."""
+    inputs = (each for each in target.inputs if not each.path.endswith(".py"))
+    return digest([[os.path.basename(redact(each.path)), each.bytes, each.version] for each in inputs])
 
 
 def planned_differently() -> InputError:

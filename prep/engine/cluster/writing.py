@@ -72,7 +72,7 @@ def write(worker: Worker, writings: Sequence[Writing], parts: Files) -> None:
         start = -each.skipped
         for places in _fetched_together(each.places, holder):
             for place in places:
-                if start < 0 or start + place.size > each.size:
+                if place.size and (start < 0 or start + place.size > each.size):
                     data = memoryview(place.fetch(holder)).cast("B")
                     file.write(data[max(0, -start) : each.size - start])
                 else:
