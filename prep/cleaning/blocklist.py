@@ -21,11 +21,11 @@ from prep.text.source import SourceFile
 
 _URL_COLUMNS = "url", "URL", "Url", "metadata.url", "meta.url", "metadata.WARC-Target-URI"
 _HOST = re.compile(r"\s*(?:(?:[A-Za-z][\w+.-]*:)?//)?(?:[^/\\?#]*@)?(\[[^]]*\]|[^/\\?#:\s]*)")
-_ENTRY = re.compile(
-    r"""(?:(?:0\.0\.0\.0|127\.0\.0\.1)\s+|\|\||"?(?:https?://|\*?\.)?)([^\s/:@*?^|,;"<>=\x00-\x1f]+)/?[\^",;]*"""
-)
-"""A domain alone, in a hosts file, as an Adblock rule, with a wildcard, or as a URL without a path."""
-_COMMENT = re.compile(r"^\s*!.*|(?:^|\s)#.*")
+_ENTRY = re.compile(r"""(?:\|\||"?(?:https?://|\*?\.)?)([^\s/:@*?^|,;"<>=\x00-\x1f]+)/?[\^",;]*""")
+"""A domain alone, as an Adblock rule, with a wildcard, or as a URL without a path."""
+_ADDRESS = re.compile(r"(?:\d+(?:\.\d+){3}|[0-9a-fA-F]*:[0-9a-fA-F]*:[\w:%]*)\s+")
+"""Begins a line of a hosts file, which may then have several names."""
+_COMMENT = re.compile(r"^\s*(?:!|\[Adblock).*|(?:^|\s)#.*")
 _IS_PLAIN = np.array([chr(byte) in "abcdefghijklmnopqrstuvwxyz0123456789.-_" for byte in range(256)])
 _DOT, _LINE_FEED = b".\n"
 _LONGEST_LINE = 1 << 16
@@ -85,10 +85,11 @@ def _hash_lines(block: bytes, lines_before: int) -> Array:
     domains = []
     for line in np.flatnonzero(~is_plain & (starts < ends)).tolist():
         entry = _COMMENT.sub("", block[starts[line] : ends[line]].decode(errors="replace")).strip()
-        if (found := _ENTRY.fullmatch(entry)) and "\ufffd" not in entry and (name := _normalised(found[1])):
-            domains.append(name)
-        elif entry:
-            raise ValueError(f"line {lines_before + line + 1:,} is not one domain: {entry[:80]!r}")
+        for each in entry[address.end() :].split() if (address := _ADDRESS.match(entry)) else [entry]:
+            if (found := _ENTRY.fullmatch(each)) and "\ufffd" not in each and (name := _normalised(found[1])):
+                domains.append(name)
+            elif each:
+                raise ValueError(f"line {lines_before + line + 1:,} is not one domain: {entry[:80]!r}")
     values, bounds = utf8_rows(domains)
     plain = _suffix_hashes(data, starts[is_plain], ends[is_plain])[starts[is_plain]]
     return np.concatenate([plain, _suffix_hashes(values, bounds[:-1], bounds[1:])[bounds[:-1]]])

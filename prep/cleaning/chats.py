@@ -46,16 +46,23 @@ Record = dict[str, Any]
 
 
 def holds_chats(files: Sequence[SourceFile], options: ReadOptions) -> bool:
-    """Tell whether to read rows as chats, which is when `sft` would. Named sources must agree in that."""
-    by_source = itertools.groupby(files, lambda file: file.source)
-    found = {
-        _holds_chats(list(own), source.options if source else options): source for source, own in by_source
-    }
-    if (chats := found.get(True)) and (other := found.get(False)):
-        raise InputError(
-            f"sources.{chats.name} holds chats, and sources.{other.name} does not. Clean them separately."
-        )
-    return True in found
+    """Tell whether to read rows as chats, which is when `sft` would. Named sources with rows must agree in that."""
+    found: dict[bool, list[list[SourceFile]]] = {True: [], False: []}
+    for source, group in itertools.groupby(files, lambda file: file.source):
+        own = list(group)
+        found[_holds_chats(own, source.options if source else options)].append(own)
+    for other in found[False] if found[True] else ():
+        if has_rows(other, options):
+            names = found[True][-1][0].source_name, other[0].source_name
+            raise InputError(
+                "sources.{} holds chats, and sources.{} does not. Clean them separately.".format(*names)
+            )
+    return bool(found[True])
+
+
+def has_rows(files: Sequence[SourceFile], options: ReadOptions) -> bool:
+    with contextlib.closing(Corpus(files, replace(options, chats=True)).read(workers=1, demand=1)) as batches:
+        return any(not isinstance(batch, Batch) or len(batch.texts) for batch in batches)
 
 
 def _holds_chats(files: Sequence[SourceFile], options: ReadOptions) -> bool:

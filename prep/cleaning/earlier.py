@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ INDEX = "__index__"
 """The folder of an output's index. `datasets`, pyarrow and Spark all pass over such a name, and `cp` does not."""
 INDEX_VERSION = 1
 """It goes up with any change to the index's layout, or to how documents are hashed."""
+EDITING_FILTERS = "c4", "refinedweb"
 _PATHS = dict(keys_of(Dataset))["path"].parse
 
 
@@ -48,6 +49,8 @@ class EarlierCorpus:
     source: DatasetFiles
     manifest: Manifest | None
     """Set if `clean` wrote it."""
+    lacks: Collection[str]
+    """The job's Steps that edit text and have not been applied to it, by their reasons."""
     index: Mapping[str, File] = field(default_factory=dict)
     """The files of its index by name, if it has one that serves this job."""
 
@@ -59,10 +62,13 @@ class EarlierCorpus:
 
 
 def resolve_earlier(
-    entries: Sequence[Any], own: Dataset, dedup: str, threshold: float, job: Job, pins: Mapping[str, str]
+    entries: Sequence[Any], own: Dataset, settings: Mapping[str, Any], job: Job, pins: Mapping[str, str]
 ) -> list[EarlierCorpus]:
-    """List the files of each corpus, without reading them. Those that have an index come first."""
-    if entries and dedup == "none":
+    """List the files of each corpus, without reading them. Those that have an index come first.
+
+    `settings` are the job's, as a manifest stores them.
+    """
+    if entries and settings["dedup"] == "none":
         raise SettingsError("dedup_against needs dedup=exact or dedup=near, to say what a duplicate is.")
     found = list[EarlierCorpus]()
     for entry in entries:
@@ -75,16 +81,23 @@ def resolve_earlier(
             raise
         manifest = _cleaned(source, job)
         # A raw corpus is read as the job's own is, unless it says otherwise. An output names its column itself.
-        shared = ("ignore",) if manifest else ("ignore", "column", "document")
+        shared = ("ignore",) if manifest else ("ignore", "column", "document", "markup")
         dataset = replace(dataset, **{name: getattr(own, name) for name in shared if name not in keys})
         names = dataset.label(), *(f"{dataset.label()}-{n + 2}" for n in range(len(found)))
         name = next(each for each in names if each not in {other.name for other in found})
         is_whole = (
             manifest and keys.keys() == {"path"} and len(source.files) == len(dataset_entries(manifest))
         )
-        index = _index_of(manifest, dedup, threshold) if manifest and is_whole else {}
-        found.append(EarlierCorpus(name, dataset, source, manifest, index))
+        applied = _edits(manifest.settings) if manifest else {}
+        lacks = [name for name, keys in _edits(settings).items() if applied.get(name) != keys]
+        index = _index_of(manifest, settings, lacks) if manifest and is_whole else {}
+        found.append(EarlierCorpus(name, dataset, source, manifest, lacks, index))
     return sorted(found, key=lambda each: not each.index)
+
+
+def _edits(settings: Mapping[str, Any]) -> dict[str, Any]:
+    names = "edit", "redact", *(name for name in settings["filters"] if name in EDITING_FILTERS)
+    return {name: settings[name] for name in names if settings.get(name)}
 
 
 def _cleaned(source: DatasetFiles, job: Job) -> Manifest | None:
@@ -105,13 +118,15 @@ def _cleaned(source: DatasetFiles, job: Job) -> Manifest | None:
     return manifest if written.issuperset(file.path for file in source.files) else None
 
 
-def _index_of(manifest: Manifest, dedup: str, threshold: float) -> dict[str, File]:
+def _index_of(manifest: Manifest, own: Mapping[str, Any], lacks: Sequence[str]) -> dict[str, File]:
     entries = [entry for entry in manifest.files if (entry.info or {}).get("index") == INDEX_VERSION]
     settings, listed = manifest.settings, {**manifest.store.files(INDEX), **manifest.store.files("kept")}
     if not entries:
         why = "has no index"
-    elif settings["dedup"] != dedup or (dedup == "near" and settings["threshold"] != threshold):
+    elif any(settings[name] != own[name] for name in ("dedup", "threshold")[: 1 + (own["dedup"] == "near")]):
         why = "has an index for another dedup or threshold"
+    elif lacks:
+        why = f"was made without this job's {' and '.join(lacks)}"
     elif not all(entry.matching(listed.get(entry.path)) for entry in (*entries, *dataset_entries(manifest))):
         why = "has lost or changed files"
     else:

@@ -24,7 +24,7 @@ from prep.cleaning.minhash import HASHES, first_copies
 from prep.cleaning.screen import EXAMPLES, ROW, Screen, Screened, passed_schema, passed_table
 from prep.cleaning.tally import merged
 from prep.core.arrays import Array
-from prep.core.errors import Damaged, InputError
+from prep.core.errors import Damaged, InputError, PrepError
 from prep.core.memory import keep_freed_blocks, release_memory
 from prep.core.progress import Progress
 from prep.core.threads import ordered_map
@@ -41,6 +41,7 @@ UNIT_BYTES = 32 << 20
 """As the source stores them."""
 PART_BYTES, PART_ROWS = 128 << 20, 1 << 16
 _PREFIX = "scanned"
+_TRIED_ROWS = 100
 
 SourceUnits = Callable[[Position], Iterable[OrderedUnit[Rows]]]
 
@@ -81,9 +82,10 @@ def scan_map(
     def seek(bookmark: tuple[int, int, Position]) -> Iterator[Unit[_Rest]]:
         nonlocal count
         number, size, position = bookmark
-        for own in _grouped(source_units(position)):
-            yield unit(number, own, size)
-            number, size = number + 1, size + sum(each.source_bytes for each in own)
+        with screen.concealing():
+            for own in _grouped(source_units(position)):
+                yield unit(number, own, size)
+                number, size = number + 1, size + sum(each.source_bytes for each in own)
         count = number
 
     def units() -> Iterator[Unit[_Rest]]:
@@ -94,7 +96,11 @@ def scan_map(
 
     def run(stage: Stage, rests: Iterator[_Rest]) -> None:
         keep_freed_blocks()
-        with Progress("Reading", screen.corpus.size) as progress:
+        with screen.concealing(), Progress("Reading", screen.corpus.size) as progress:
+            first = list(itertools.islice(rests, 1))
+            if first and not first[0].bytes_before:
+                _try_later_sources(screen, skip_bad)
+            rests = itertools.chain(first, rests)
             rests, workers = _reporting_gaps(rests, progress), stage.job.workers
             if not direct:
                 _scan(stage, screen, rests, skip_bad, workers, progress)
@@ -112,6 +118,24 @@ def scan_map(
             stage.stopping.clear()
 
     return Map(units, run_many=run, seek=seek, label="Reading")
+
+
+def _try_later_sources(screen: Screen, skip_bad: bool) -> None:
+    """Screen the first rows of each named source, so that a wrong key stops the job before hours of the others."""
+    for index, (earlier, file) in enumerate(itertools.pairwise(screen.corpus.files), 1):
+        if file.source_name == earlier.source_name:
+            continue
+        with closing(screen.corpus.read(1, RowPosition(index), index + 1, demand=0)) as batches:
+            batch = next(batches, None)
+        if not isinstance(batch, Batch):
+            continue
+        if batch.faults and not skip_bad:
+            _refuse_bad_row(screen.corpus, index, batch.faults[0].cause, 1)
+        try:
+            screen([(index, batch.take(range(min(_TRIED_ROWS, len(batch.texts)))))])
+        except PrepError as error:
+            error.args = (f"sources.{file.source_name}: {error}",)
+            raise
 
 
 def release_all() -> None:
@@ -212,7 +236,7 @@ def _refuse_bad_row(corpus: Corpus, file: int, cause: str, workers: int) -> None
     counts = RowCounts()
     with closing(corpus.read(workers, RowPosition(file), file + 1)) as batches:
         for batch in (each for each in batches if isinstance(each, Batch)):
-            span = RowSpan(file, len(batch.texts), batch.lines, batch.source_bytes, batch.faults)
+            span = RowSpan.of(file, batch)
             counts.add([span], np.empty(0), span.rows, corpus.files, skip_bad=False)
     raise InputError(f"{corpus.files[file].name}: {cause}")
 
@@ -284,6 +308,7 @@ def _joined(spans: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
         last = joined[-1] if joined and joined[-1]["file"] == span["file"] else None
         if last and (span["first_row"] is None or span["first_row"] - last["rows"] == last["first_row"]):
             last.update({name: last[name] + span[name] for name in ("rows", "lines", "source_bytes")})
+            last["other_records"] = dict(Counter(last["other_records"]) + Counter(span["other_records"]))
         else:
             joined.append(span | {"faults": []})
     return joined

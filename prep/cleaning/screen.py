@@ -4,6 +4,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -25,6 +26,7 @@ from prep.text.arrow import as_arrow, joinable, string_array, with_texts
 from prep.text.batch import Batch, Fault, LongText
 from prep.text.corpus import Corpus, Rows
 from prep.text.prose import normalise_name
+from prep.text.report import RowSpan
 
 PASSED, WHERE, BAD_ROW, FIRST_RULE = range(4)
 """A row's code. Those of the Steps' rules follow in their order."""
@@ -85,12 +87,17 @@ class Screen:
         """Return the fields of each batch's `RowSpan`, with `first_row` if its reader knows that, and the rows."""
         batches = [(file, self._checked(file, _loaded(each))) for file, each in rows]
         spans = [_span(file, batch) for file, batch in batches]
+        return spans, [self._screen(*each) for each in _regrouped([batch for _, batch in batches])]
+
+    @contextmanager
+    def concealing(self) -> Iterator[None]:
+        """Take what the Steps redact out of errors, since a reader or a user's function may quote a text."""
         try:
-            return spans, [self._screen(*each) for each in _regrouped([batch for _, batch in batches])]
+            yield
         except PrepError as error:
             if not any(step.conceal for step in self.steps):
                 raise
-            error.args = (self._concealed(str(error)),)  # a user's function may quote a text
+            error.args = (self._concealed(str(error)),)
             raise error from None
 
     def _concealed(self, message: str) -> str:
@@ -205,13 +212,8 @@ def _loaded(rows: Batch | LongText) -> Batch:
 
 
 def _span(file: int, batch: Batch) -> dict[str, Any]:
-    return {
-        "file": file,
-        "rows": len(batch.texts),
-        "lines": batch.lines,
-        "source_bytes": batch.source_bytes,
-        "faults": list(map(asdict, batch.faults)),
-        "first_row": batch.row_numbers[0] if batch.row_numbers else None,
+    return asdict(RowSpan.of(file, batch)) | {
+        "first_row": batch.row_numbers[0] if batch.row_numbers else None
     }
 
 

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from prep.cleaning.chats import holds_chats
-from prep.cleaning.earlier import EarlierCorpus
+from prep.cleaning.annotation.models import LANGUAGE
+from prep.cleaning.chats import has_rows, holds_chats
+from prep.cleaning.earlier import EDITING_FILTERS, EarlierCorpus
 from prep.cleaning.output_index import indexed_parts, read_sources
 from prep.cleaning.scan import ScannedPart, ScannedParts, scan_map, scanned_parts
 from prep.cleaning.screen import Screen
@@ -44,16 +45,22 @@ class SeenCorpus:
 
 
 def seen_corpus(earlier: EarlierCorpus, screen: Screen) -> SeenCorpus:
-    """Prepare to read a corpus. Raw text gets the job's edits, since duplicates are judged on the edited text."""
+    """Prepare to read a corpus. It gets the edits that it lacks, since duplicates are judged on the edited text."""
     options, files = earlier.dataset.options(), earlier.source.files
-    options = replace(options, chats=holds_chats(files, options), all_columns=not earlier.index)
-    if options.chats != screen.corpus.options.chats:
-        kinds = ("chats", "plain text") if options.chats else ("plain text", "chats")
+    own, chats = screen.corpus, holds_chats(files, options)
+    # A corpus without rows fits either.
+    if chats != own.options.chats and (
+        has_rows(own.files, own.options) if chats else has_rows(files, options)
+    ):
+        kinds = ("chats", "plain text") if chats else ("plain text", "chats")
         raise SettingsError(
             f"dedup_against: {printable(earlier.name)} holds {kinds[0]} and the dataset holds {kinds[1]}, "
             "so no row could be a duplicate. Leave it out, or name its column, as in '{path: PATH, column: NAME}'."
         )
-    steps = [step for step in screen.steps if step.edits and not earlier.manifest]
+    options, reasons = replace(options, chats=chats, all_columns=not earlier.index), set(earlier.lacks)
+    if reasons.intersection(EDITING_FILTERS):  # what they edit depends on the language
+        reasons |= {LANGUAGE, "rules"}
+    steps = [step for step in screen.steps if step.reason in reasons and not chats]
     return SeenCorpus(earlier, replace(screen, corpus=Corpus(files, options), steps=steps, index=None))
 
 

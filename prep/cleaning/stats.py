@@ -166,7 +166,7 @@ def gather_stats(
             "filtered": int(documents[WHERE]),
             "bad": survey.reading.bad,
         },
-        "bad_rows": survey.reading.bad_rows,
+        **survey.reading.listed(),
         "funnel": [
             {
                 "reason": reasons[code][0],

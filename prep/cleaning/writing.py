@@ -27,7 +27,7 @@ from prep.engine.phases import Map, Unit
 from prep.engine.stage import Stage
 from prep.stores.files import without_query
 from prep.text.arrow import as_arrow, string_array
-from prep.text.batch import SOURCE_NAME, Fault
+from prep.text.batch import SOURCE_NAME
 from prep.text.corpus import Corpus
 from prep.text.report import LISTED_BAD_ROWS, RowCounts, RowSpan
 from prep.text.writer import ParquetWriter, write_empty
@@ -75,10 +75,8 @@ def take_survey(parts: ScannedParts, corpus: Corpus, skip_bad: bool, warn: bool 
         is_listed = info["bad"] and reading.bad < LISTED_BAD_ROWS
         reading.bad += 0 if is_listed else info["bad"]
         for each in (part.notes() if is_listed else info)["spans"]:
-            file, rows, first = each["file"], each["rows"], each["first_row"]
-            faults = tuple(Fault(**fault) for fault in each["faults"])
-            span = RowSpan(file, rows, each["lines"], each["source_bytes"], faults)
-            reading.add([span], np.zeros(len(faults)), rows, corpus.files, skip_bad, warn)
+            file, rows, first, span = each["file"], each["rows"], each["first_row"], RowSpan.from_json(each)
+            reading.add([span], np.zeros(len(span.faults)), rows, corpus.files, skip_bad, warn)
             if first is None:
                 first = following[1] if file == following[0] else 0
             if (file, first) != following:

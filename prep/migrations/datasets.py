@@ -128,12 +128,6 @@ def _binary_text_skipped(manifest: Manifest) -> list[str]:
     return all_files(manifest, any(re.search(r"' is (large_)?binary(_view)?, not text", c) for c in causes))
 
 
-def _markup_read(manifest: Manifest) -> Sequence[str] | None:
-    return (
-        _if_reached(manifest) if any(file.format is FORMATS["html"] for file in _recorded(manifest)) else []
-    )
-
-
 SOURCE_CORRECTIONS = (
     Correction(5, "a file that two names or a link lead to was read twice", _file_read_twice),
     Correction(5, "a test or validation split was read with the other data", _held_out_read),
@@ -145,7 +139,6 @@ SOURCE_CORRECTIONS = (
         "an archive of pages, a dump, a table or a list of checksums was read as a document",
         _no_document_read,
     ),
-    Correction(7, "an HTML file was read with its markup", _markup_read),
 )
 """For every task that reads a dataset."""
 

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import re
 from typing import Any
 
 from prep.core.secrets import is_secret, marked
@@ -17,6 +18,7 @@ _ENGLISH_RULES = (
     "min_stop_words",
     "min_sentences",
 )
+_HTML = re.compile(r"\.(x?html|htm)(\.(gz|gzip|zst|zstd|bz2|xz))?$", re.IGNORECASE)
 _SERVED = ("fp8_dynamic", "fp8_block", "w8a8", "w4a16", "nvfp4a16", "mxfp4a16")
 
 
@@ -51,7 +53,21 @@ def migrate(body: dict[str, Any]) -> dict[str, Any]:
             body["settings"][name] = body["identity"][name] = False
     if body["task"] == "clean" and "assume_english" not in body["settings"] and _assumed_english(body):
         body["settings"]["assume_english"] = body["identity"]["assume_english"] = True
+    if _read_markup(body):
+        body["settings"]["dataset"]["markup"] = body["identity"]["dataset.markup"] = True
     return body
+
+
+def _read_markup(body: dict[str, Any]) -> bool:
+    """Tell whether an earlier release read an HTML file, which to it was plain text."""
+    if (
+        not isinstance(keys := body["settings"].get("dataset"), dict)
+        or "markup" in keys
+        or "document" not in keys
+    ):
+        return False
+    paths = [*keys["path"], *(each["path"] for each in body["inputs"] if each["role"] == "data")]
+    return any(map(_HTML.search, paths))
 
 
 def _assumed_english(body: dict[str, Any]) -> bool:

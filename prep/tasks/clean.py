@@ -13,7 +13,7 @@ from prep.cleaning.earlier import INDEX, parse_earlier, resolve_earlier
 from prep.cleaning.filters import with_filter_keys
 from prep.cleaning.step_settings import FoundSteps, StepSettings, find_steps
 from prep.core.errors import SettingsError
-from prep.core.settings import Role, key, list_of, number, one_of, text
+from prep.core.settings import Role, as_plain, key, list_of, number, one_of, text
 from prep.core.untrusted import printable
 from prep.engine.chaining import in_turn
 from prep.engine.claim import pinned_commits
@@ -73,8 +73,7 @@ def plan(settings: CleanSettings, job: Job) -> Plan:
     source = settings.find_files(job, pins)
     benchmarks = resolve_benchmarks(settings.against, settings.against_columns, job, pins)
     steps = find_steps(settings, pins, lambda: _device(job))
-    method = settings.dedup, settings.threshold
-    earlier = resolve_earlier(settings.dedup_against, settings.dataset, *method, job, pins)
+    earlier = resolve_earlier(settings.dedup_against, settings.dataset, as_plain(settings), job, pins)
     inputs = [
         *source.inputs,
         *benchmarks.inputs,

@@ -50,6 +50,9 @@ class ValDataset(Dataset):
     document: Any = key(
         None, _KEYS["document"].parse, "One document of plain text. By default as in `dataset`."
     )
+    markup: Any = key(
+        None, _KEYS["markup"].parse, "Read HTML files as plain text. By default as in `dataset`."
+    )
 
     def find_beside(self, train: Dataset, job: Job, pins: Mapping[str, str]) -> DatasetFiles:
         """Find the files. A `split` alone names one of train's hub dataset."""
@@ -194,7 +197,8 @@ def _sources(settings: TokenizeSettings, job: Job) -> tuple[DatasetFiles, Datase
         return train.resolve(job, pins), None
     source, val = train.resolve(job, pins, any_split=True), own.find_beside(train, job, pins)
     # A split among train's files does no harm if it is read alike as val, since its texts are then left out.
-    harmless = set() if own.where or own.column or own.document else {file.path for file in val.files}
+    is_alike = not (own.where or own.column or own.document) and own.markup is None
+    harmless = {file.path for file in val.files} if is_alike else set()
     train.refuse_held_out([file for file in source.files if file.path not in harmless])
     return source, val
 
@@ -208,7 +212,8 @@ def _val_corpus(settings: TokenizeSettings, source: DatasetFiles) -> "Corpus":
     from prep.text.corpus import Corpus
 
     own, train = settings.val_dataset, settings.dataset
-    options = replace(own, document=own.document or train.document).options()
+    markup = train.markup if own.markup is None else own.markup
+    options = replace(own, document=own.document or train.document, markup=markup).options()
     if train.column and not own.column:
         probe = Corpus(source.files, replace(options, column=train.column, where=None))
         with naming_keys("val_dataset"), contextlib.closing(probe.read(1, demand=0)) as batches:

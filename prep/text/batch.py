@@ -42,6 +42,8 @@ class ReadOptions:
     """Dots lead into objects and structs. None takes `text`, or else the only string column."""
     document: Literal["file", "line", "paragraph"] = "file"
     """What one document of a plain text file is."""
+    markup: bool = False
+    """Read HTML files as plain text."""
     on_choice: Callable[[ColumnChoice], None] = lambda choice: None
     """Called with the column chosen for each file if `column` is None. It may raise to refuse the choice."""
     on_strings: Callable[[list[str]], None] = lambda names: None
@@ -105,6 +107,8 @@ class Batch:
     """
     text_column: str = "text"
     """The dotted name of the text in `columns`."""
+    other_records: Mapping[str, int] = field(default_factory=dict)
+    """By kind, the records of a crawl that are no pages, and so no rows."""
 
     def ids(self) -> list[DocumentId]:
         assert self.file is not None and self.row_numbers is not None, "the batch has not been numbered"

@@ -330,7 +330,9 @@ def _with_source_columns(batch: Batch, name: str) -> Batch:
         names = [f"{name}_text" if each == "text" else each for each in table.column_names]
         table = table.rename_columns(names).select([at for at, each in enumerate(names) if each != own])
         table, batch = table.add_column(0, "text", batch.texts), replace(batch, text_column="text")
-    table = table.select([at for at, each in enumerate(table.column_names) if each != SOURCE_NAME])
+    table = table.rename_columns(
+        [f"original_{each}" if each == SOURCE_NAME else each for each in table.column_names]
+    )
     return replace(batch, columns=table.append_column(SOURCE_NAME, repeated(name, len(table))))
 
 

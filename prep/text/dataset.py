@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple
 from prep.core.errors import InputError, InputUnavailable, SettingsError
 from prep.core.secrets import redact
 from prep.core.settings import (
+    flag,
     is_hub_id,
     key,
     list_of,
@@ -38,7 +39,7 @@ from prep.text.exclusion import (
     unnamed_held_out,
 )
 from prep.text.files import find_files, find_url
-from prep.text.formats import format_of
+from prep.text.formats import FORMATS, format_of
 from prep.text.hub_datasets import hub_dataset
 from prep.text.report import SourceStats
 from prep.text.source import SourceFile, errors_naming, find_repeats, with_keys_of
@@ -159,6 +160,7 @@ class Dataset:
         one_of("file", "line", "paragraph"),
         "One document of plain text: a file, a line or a paragraph.",
     )
+    markup: bool = key(False, flag, "Read HTML files as plain text, in place of their main content.")
 
     def label(self) -> str:
         path = without_query(redact(self.path[0])) if self.path else ""
@@ -229,7 +231,10 @@ class Dataset:
             yield f"dataset.column={self.column} has no effect on the plain text files, which are read too: {names}."
         # A file of unknown type may turn out to be plain text, unless a column is asked for.
         unknown = not self.column and any(file.format is None and not file.streamed for file in files)
-        if self.document != "file" and not (any(plain) or unknown):
+        pages = [file.name for file in files if file.format is FORMATS["html"]]
+        if self.document != "file" and pages and not self.markup:
+            yield f"dataset.document={self.document} does not divide HTML pages: {some(pages)}."
+        elif self.document != "file" and not (any(plain) or unknown):
             yield f"dataset.document={self.document} has no effect: it divides plain text, and there is none."
         for path in self.path if self.revision else ():
             if is_hub_dataset(path) and "@" in path:
@@ -276,7 +281,9 @@ class Dataset:
         where = parse_where(self.where) if self.where else None
         urls = (Repository("dataset", path).url if is_hub_id(path) else redact(path) for path in self.path)
         shared = os.path.commonprefix([f"{url.rstrip('/')}/" for url in urls])  # noqa: RUF071
-        return ReadOptions(self.column, self.document, where=where, ignore=self.ignore, paths_from=shared)
+        return ReadOptions(
+            self.column, self.document, self.markup, where=where, ignore=self.ignore, paths_from=shared
+        )
 
 
 def _not_local(path: str) -> str:

@@ -1,8 +1,9 @@
 """Summary figures, warnings and report tables about the dataset that a job read."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, NotRequired, Protocol, TypedDict
 
 from prep.core.errors import InputError
@@ -10,7 +11,7 @@ from prep.core.secrets import redact
 from prep.core.sections import Figures, Table
 from prep.core.untrusted import printable, some
 from prep.engine.manifest import Manifest
-from prep.text.batch import Fault
+from prep.text.batch import Batch, Fault
 from prep.text.source import SourceFile
 
 
@@ -19,6 +20,12 @@ class BadRowStats(TypedDict):
     row: int
     line: int | None
     cause: str
+
+
+class ListedStats(TypedDict):
+    bad_rows: list[BadRowStats]
+    other_records: NotRequired[dict[str, int]]
+    """By kind, the records of a crawl that are no pages."""
 
 
 class ColumnStats(TypedDict):
@@ -66,6 +73,17 @@ class RowSpan:
     lines: int
     source_bytes: int
     faults: tuple[Fault, ...] = ()
+    other_records: Mapping[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, file: int, batch: Batch) -> "RowSpan":
+        return cls(file, len(batch.texts), batch.lines, batch.source_bytes, batch.faults, batch.other_records)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "RowSpan":
+        own = {each.name: stored[each.name] for each in fields(cls)}
+        own["faults"] = tuple(Fault(**fault) for fault in own["faults"])
+        return cls(**own)
 
 
 @dataclass
@@ -80,6 +98,7 @@ class RowCounts:
     filtered: int = 0
     bad: int = 0
     bad_rows: list[BadRowStats] = field(default_factory=list)
+    other_records: dict[str, int] = field(default_factory=dict)
 
     def add(
         self,
@@ -118,6 +137,14 @@ class RowCounts:
         self.empty += int((sizes[:read] == 0).sum()) - len(found)
         self.bad += len(found)
         self.bad_rows += found[: LISTED_BAD_ROWS - len(self.bad_rows)]
+        for span in (span for span in spans if span.other_records):
+            self.other_records = dict(Counter(self.other_records) + Counter(span.other_records))
+
+    def listed(self) -> "ListedStats":
+        found: ListedStats = {"bad_rows": self.bad_rows}
+        if self.other_records:
+            found["other_records"] = dict(sorted(self.other_records.items()))
+        return found
 
     def unwritten(self) -> dict[str, int]:
         return {"empty": self.empty, "filtered": self.filtered, "bad": self.bad}
@@ -150,6 +177,8 @@ def source_figures(stats: Mapping[str, Any]) -> Figures:
         if listed := source.get(name):
             more = listed["count"] - len(listed["first"])
             found[label] = some(listed["first"]) + f" and {more:,} more" * bool(more)
+    if others := Counter[str](stats.get("other_records", {})).most_common():
+        found["other records"] = ", ".join(f"{count:,} {printable(kind)}" for kind, count in others)
     return found
 
 

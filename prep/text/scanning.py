@@ -16,7 +16,7 @@ from prep.engine.manifest import digest
 from prep.engine.parts import PartWriter, StoredBatch, read_part
 from prep.engine.phases import Feed, Fold, Outcome, Position
 from prep.engine.stage import Stage
-from prep.text.batch import Batch, Fault, LongText
+from prep.text.batch import Batch, LongText
 from prep.text.corpus import Corpus, Rows, read_units
 from prep.text.report import RowCounts, RowSpan
 
@@ -35,8 +35,8 @@ class Reading:
 
     def add(self, spans: Sequence[dict[str, Any]], corpus: Corpus, skip_bad: bool, warn: bool) -> None:
         for each in spans:
-            faults = tuple(Fault(**fault) for fault in each["span"]["faults"])
-            span = RowSpan(**each["span"] | {"faults": faults})
+            span = RowSpan.from_json(each["span"])
+            faults = span.faults
             self.counts.add([span], np.zeros(len(faults)), span.rows, corpus.files, skip_bad, warn)
             own = self.sources.setdefault(corpus.files[span.file].source_name, Counter())
             own.update(read=span.rows, empty=each["empty"], filtered=each["filtered"], bad=len(faults))
@@ -44,7 +44,7 @@ class Reading:
     def stats(self) -> dict[str, Any]:
         names = "read", "empty", "filtered", "bad"
         rows = {name: sum(own[name] for own in self.sources.values()) for name in names}
-        return {"rows": rows, "bad_rows": self.counts.bad_rows}
+        return {"rows": rows, **self.counts.listed()}
 
 
 def scan(
@@ -124,7 +124,7 @@ def _part_name(start: Position) -> str:
 def _span(file: int, batch: Batch | LongText) -> dict[str, Any]:
     if isinstance(batch, LongText):
         return {"span": asdict(RowSpan(file, 1, 0, batch.source_bytes)), "empty": 0, "filtered": 0}
-    span = RowSpan(file, len(batch.texts), batch.lines, batch.source_bytes, batch.faults)
+    span = RowSpan.of(file, batch)
     filtered = 0 if batch.filtered is None else batch.filtered.true_count
     unwritten = span.rows - int(np.count_nonzero(text_bytes(batch.texts).sizes))
     return {"span": asdict(span), "empty": unwritten - filtered - len(span.faults), "filtered": filtered}

@@ -24,7 +24,7 @@ CHAT_COLUMN_KEY = b"prep.chat_column"
 AS_TEXT_KEY = b"prep.as_text"
 """The schema metadata that lists, as JSON, the columns whose values share no type and became text."""
 _DATASET_KEY = re.compile(
-    r"(?<![\w/.-])dataset\.(?=(path|exclude|name|split|revision|where|column|ignore|document)\b)"
+    r"(?<![\w/.-])dataset\.(?=(path|exclude|name|split|revision|where|column|ignore|document|markup)\b)"
 )
 
 

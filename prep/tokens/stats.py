@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NotRequired, TypedDict, cast
 
 from prep.engine.manifest import Manifest
-from prep.text.report import BadRowStats, SourceStats
+from prep.text.report import ListedStats, SourceStats
 
 
 class SplitStats(TypedDict):
@@ -90,18 +90,16 @@ class CopyStats(TypedDict):
     passed_over: int
 
 
-class ValDatasetStats(TypedDict):
+class ValDatasetStats(ListedStats):
     rows: RowStats
-    bad_rows: list[BadRowStats]
     source: NotRequired[SourceStats]
 
 
-class TokenizeStats(TokenStats):
+class TokenizeStats(TokenStats, ListedStats):
     copies: NotRequired[CopyStats]
     val_dataset: NotRequired[ValDatasetStats]
     bytes_per_token: float
     rows: RowStats
-    bad_rows: list[BadRowStats]
     engine: str
     engine_reason: NotRequired[str]
     source: NotRequired[SourceStats]

@@ -109,7 +109,7 @@ class Tokenization:
             counts = self._val_counts
             stats["val_dataset"] = {
                 "rows": _row_stats(counts, cut.val.documents + _unwritten(counts), cut.val.documents),
-                "bad_rows": counts.bad_rows,
+                **counts.listed(),
                 "source": val_source(spec.val_corpus.choice_through(counts.file)),
             }
         return Outcome(files, dict(stats))
@@ -289,7 +289,7 @@ class Tokenization:
                 "bytes_per_token": text_bytes / tokens,
                 "rows": _row_stats(counts, cut.rows, written),
                 "copies": {"of_val": cut.copies, "passed_over": cut.passed_over},
-                "bad_rows": counts.bad_rows,
+                **counts.listed(),
                 "engine": self._spec.encoder.engine,
                 "engine_reason": self._spec.encoder.reason,
                 "source": source,

@@ -39,7 +39,8 @@ ALLOWED = [
         "\ufeff# Ours\r\n\r\n  BAD.test  # spam\r\nBücher.test\r\n".encode(),
         "bad.test\rbücher.test\r".encode("utf-16"),
         gzip.compress("0.0.0.0 bad.test\n127.0.0.1\tbücher.test\n".encode()),
-        "! Adblock\n||bad.test^\n*.bücher.test\n".encode(),
+        "::1 localhost ip6-loopback\nfe80::1%lo0 localhost\n10.0.0.1 bad.test bücher.test".encode(),
+        "[Adblock Plus 2.0]\n! Adblock\n||bad.test^\n*.bücher.test\n".encode(),
         '"https://bad.test/",\n.bücher.test.\n'.encode(),
     ],
 )

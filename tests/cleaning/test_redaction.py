@@ -9,6 +9,7 @@ from prep.cleaning.step_settings import PRIVATE_KINDS
 from prep.core.errors import PrepError
 from tests.cleaning.made import clean, duplicates, judged, kept
 from tests.corpora import write_jsonl
+from tests.crawls_made import response
 
 # Joined here, so that no scanner of repositories takes them for real ones.
 BODY = "a1B2c3D4e5" * 10
@@ -196,3 +197,12 @@ def test_what_is_redacted_appears_in_no_report_manifest_or_message(capsys):
     assert any(path.suffix == ".html" and b"email@example.com" in path.read_bytes() for path in written)
     assert not [path for path in written if b"quetzal" in path.read_bytes()]
     assert "quetzal" not in f"{capsys.readouterr()}{caught.value}"
+
+
+def test_an_error_that_quotes_the_source_is_redacted():
+    Path("a.warc").write_bytes(response(b"%PDF-1.4", "https://example.org/to/ann.quetzal@corp.com"))
+    write_jsonl("a.jsonl", [{"who": "ann.quetzal@corp.com"}])
+    for name in "a.warc", "a.jsonl":
+        with pytest.raises(PrepError, match=r"email@example\.com") as caught:
+            clean(name, f"{name}_out", redact="email", workers=1)
+        assert "quetzal" not in str(caught.value)

@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import prep
+from prep.cleaning.screen import Screen
 from prep.cli.main import main
 from prep.core.errors import PrepError
 from prep.engine.manifest import Manifest
@@ -60,7 +61,10 @@ def test_an_earlier_source_wins_and_every_count_is_given_by_source():
     assert sources["code"]["funnel"] == [{"documents": 0, "bytes": 0}, {"documents": 1, "bytes": 2}]
     command = shlex.split(rebuild_command(manifest, lambda task: Inspection()))
     assert main([*command[1:], "tracking=none"]) == 0  # another request would be refused
-    assert [row["source_name"] for row in clean("again", sources={"old": "out"})] == ["old"] * 4
+    again = clean("again", sources={"old": "out"})
+    assert [(row["source_name"], row["original_source_name"]) for row in again] == [
+        ("old", row["source_name"]) for row in kept
+    ]
 
 
 def test_plain_text_keeps_its_path_below_the_folder_that_was_named(monkeypatch):
@@ -79,7 +83,8 @@ def test_plain_text_keeps_its_path_below_the_folder_that_was_named(monkeypatch):
 def test_chats_of_several_layouts_are_cleaned_together_and_not_with_text():
     chats = write_inputs(random_chats(5))
     write_jsonl("pairs.jsonl", [{"prompt": "Who?", "completion": "Nobody."}, chats[0]])
-    sources = {"long_chats": "chats.jsonl", "question_and_answer_pairs": "pairs.jsonl"}
+    empty = {"no_lines": write_jsonl("none.jsonl", []), "no_rows": write_parquet("none.parquet", [])}
+    sources = {"long_chats": "chats.jsonl", **empty, "question_and_answer_pairs": "pairs.jsonl"}
     assert len(clean("cleaned", sources=sources, dedup="exact")) == 6
     sft(path="./cleaned")
     assert json.loads(Path("out/sft.prep.json").read_text())["stats"]["samples"] == 6
@@ -96,3 +101,23 @@ def test_a_token_is_traced_to_its_row_in_a_remote_source(tmp_path, capsys):
         assert main(["task=inspect", "input=tokens", "at=2"]) == 0
     printed = capsys.readouterr().out
     assert f"{server.url}/b.jsonl, row 1" in printed and "is gone" not in printed
+
+
+@pytest.mark.parametrize(
+    ("own", "keys", "message"),
+    [
+        ({"column": "txet"}, {}, "txet"),
+        ({"where": "score > 0"}, {}, "score"),
+        ({}, {"keep": "score > 0"}, r"sources\.late: keep: there is no column score"),
+    ],
+)
+def test_a_key_that_does_not_fit_a_later_source_stops_the_job_before_the_first_is_read(
+    monkeypatch, own, keys, message
+):
+    write_parquet("web.parquet", ["a"], score=[1])
+    write_parquet("late.parquet", ["b"])
+    files, real = [], Screen.__call__
+    monkeypatch.setattr(Screen, "__call__", lambda self, rows: files.append(rows[0][0]) or real(self, rows))
+    with pytest.raises(PrepError, match=message):
+        clean(sources={"web": "web.parquet", "late": {"path": "late.parquet", **own}}, **keys)
+    assert 0 not in files

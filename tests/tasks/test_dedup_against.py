@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 
 from prep.cleaning import candidates
+from prep.cleaning.earlier import EDITING_FILTERS
+from prep.cleaning.filter_steps import filter_step
+from prep.cleaning.filters import FILTERS
 from prep.cleaning.screen import Screen
 from prep.cli.main import main
 from prep.core.errors import InputError, SettingsError
@@ -143,3 +146,30 @@ def test_an_output_in_an_object_store_serves_by_its_index(small_units, bucket):
     local = clean("in/1.jsonl", "m1", dedup="near", dedup_against="m0")
     assert remote.stats["dedup_against"][0]["index"]
     assert remote.as_input().version == local.as_input().version
+
+
+def test_an_output_gets_the_edits_that_it_lacks_and_no_other():
+    Path("prefixes.py").write_text("def add(batch): return ['> ' + t for t in batch['text'].to_pylist()]")
+    write_jsonl("in/a.jsonl", ["Ask ann@corp.com"])
+    keys = {"edit": "prefixes:add", "dedup": "exact"}
+    clean(out="held", **keys)
+    clean(dedup_against="held", redact="email", **keys)
+    assert [each["reason"] for each in removed()] == ["exact_duplicate"]
+
+
+def test_a_raw_corpus_is_edited_by_the_rules_of_its_language():
+    write_jsonl("in/a.jsonl", ["今天的天气很好，我们一起去公园散步吧。" * 8])
+    assert clean(out="alone", filters="c4").stats["documents"] == 1
+    clean(filters="c4", dedup="exact", dedup_against="in")
+    assert [each["reason"] for each in removed()] == ["exact_duplicate"]
+
+
+def test_the_filters_that_edit_are_known_without_loading_them():
+    assert {name for name, keys in FILTERS.items() if filter_step(name, keys()).edits} == {*EDITING_FILTERS}
+
+
+def test_a_month_without_rows_fits_chats():
+    write_jsonl("none.jsonl", []), write_jsonl("in/a.jsonl", [chat("Hello there.", "Hi.")])
+    clean("none.jsonl", "m0", dedup="exact")
+    assert clean("in", "m1", dedup="exact", dedup_against="m0").stats["documents"] == 1
+    assert clean("none.jsonl", "m2", dedup="exact", dedup_against="m0,m1").stats["documents"] == 0

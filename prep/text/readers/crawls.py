@@ -52,7 +52,8 @@ def warc_units(content: Content, options: ReadOptions) -> list[FileUnit]:
         if options.where:
             unread = [fault.row for fault in batch.faults if not pages.urls[fault.row]]
             batch = filtered(batch, options.where, table_columns(options.where, table), unread)
-        return replace(batch, columns=table if options.all_columns else None, text_column=column)
+        columns = table if options.all_columns else None
+        return replace(batch, columns=columns, text_column=column, other_records=pages.other_records)
 
     def batches() -> Iterator[LazyBatch]:
         return (partial(decode, *each) for each in _work(content, ByteCounter()))

@@ -75,6 +75,8 @@ def _format(content: Content, options: ReadOptions) -> TextFormat:
         raise UnreadableData(
             "it is binary data, or UTF-16 or UTF-32 without a byte-order mark; save it as UTF-8"
         )
+    if options.markup and named is FORMATS["html"]:
+        return FORMATS["text"]
     found = FORMATS["text"] if is_code(file.name) else named or FORMATS[_sniff(head, options)]
     if found is FORMATS["text"] and (why := why_no_document(content, options.document == "file")):
         raise UnreadableData(why)

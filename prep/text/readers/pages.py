@@ -7,7 +7,7 @@ import codecs
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -29,6 +29,8 @@ DEPTH_LIMIT = 10_000
 
 _TOO_LARGE = f"the page is larger than {PAGE_LIMIT >> 20} MiB"
 _HTML_TYPES = ("text/html", "application/xhtml+xml")
+_OTHER_MEDIA = ("text/plain", "application/pdf", "image")
+"""Counted by name. Servers send any number of others."""
 _NESTING_TAG = re.compile(
     rb"<(\\?/|)(div|font|center|blockquote|[uod]l|table|section|article|aside|nav|main|pre|fieldset)[\s>]",
     re.IGNORECASE,
@@ -55,11 +57,15 @@ class Pages(NamedTuple):
     urls: tuple[str | None, ...]
     dates: tuple[str | None, ...]
     faults: tuple[str | None, ...]
+    other_records: dict[str, int]
 
     @classmethod
-    def of(cls, pages: Iterable[Page]) -> "Pages":
+    def of(cls, found: Sequence[Page | str]) -> "Pages":
+        """A string stands for a record that is no page, and names its kind."""
+        pages = (each for each in found if isinstance(each, Page))
         texts, urls, dates, faults = [*zip(*pages, strict=True)] or [()] * 4
-        return cls(b"".join(texts), [*map(len, texts)], urls, dates, faults)
+        others = Counter(each for each in found if isinstance(each, str))
+        return cls(b"".join(texts), [*map(len, texts)], urls, dates, faults, dict(others))
 
 
 class _BadPage(Exception):
@@ -74,12 +80,11 @@ def html_page(data: bytes) -> Pages:
 
 
 def warc_pages(records: Iterable[bytes | Page]) -> Pages:
-    """Read whole records, and leave out those that are no pages. A `Page` among them stands for a broken one."""
-    pages = (each if isinstance(each, Page) else _warc_page(each) for each in records)
-    return Pages.of(filter(None, pages))
+    """Read whole records, and count those that are no pages. A `Page` among them stands for a broken one."""
+    return Pages.of([each if isinstance(each, Page) else _warc_page(each) for each in records])
 
 
-def _warc_page(data: bytes) -> Page | None:
+def _warc_page(data: bytes) -> Page | str:
     url = date = None
     try:
         record = _record(data)
@@ -88,20 +93,22 @@ def _warc_page(data: bytes) -> Page | None:
         text = _record_text(record, data)
     except (_BadPage, OSError) as error:
         return Page(b"", url, date, one_line(error))
-    return None if text is None else Page(text, url, date)
+    return text if isinstance(text, str) else Page(text, url, date)
 
 
 def _record(data: bytes) -> WarcRecord:
     return WarcRecord.from_reader(io.BytesIO(data), quirks_mode=True)
 
 
-def _record_text(record: WarcRecord, data: bytes) -> bytes | None:
-    """Return the text of a page or of a WET file's record, and None for any other record."""
+def _record_text(record: WarcRecord, data: bytes) -> bytes | str:
+    """Return the text of a page or of a WET file's record as bytes, and the kind of any other record."""
     kind, headers = record.record_type, record.headers
     if "WARC-Type" not in headers:
         raise _BadPage("the record has no WARC-Type")
+    if kind == WarcRecordType.unknown:
+        raise _BadPage("the record's WARC-Type is unknown")
     if kind not in (WarcRecordType.response, WarcRecordType.resource, WarcRecordType.conversion):
-        return None
+        return str(headers["WARC-Type"]).lower()
     declared, is_encoded = headers.get("Content-Type", ""), False
     if kind == WarcRecordType.response and record.is_http:
         record.parse_http("none", quirks_mode=True)
@@ -109,24 +116,28 @@ def _record_text(record: WarcRecord, data: bytes) -> bytes | None:
         if http.status_code is None:
             raise _BadPage("the record holds no HTTP response")
         if http.status_code not in (200, 203):
-            return None
+            return f"status {min(http.status_code // 100, 9)}xx"
         declared = http.get("Content-Type", "")
         is_encoded = "Content-Encoding" in http or "Transfer-Encoding" in http
     media, _, parameters = (declared or "").lower().partition(";")
-    media = headers.get("WARC-Identified-Payload-Type") or media.strip()
+    media = (headers.get("WARC-Identified-Payload-Type") or media).lower().partition(";")[0].strip()
     is_text = kind == WarcRecordType.conversion and media in ("text/plain", "")
     if media and not is_text and media not in _HTML_TYPES:
-        return None
+        return _other_media(media)
     is_whole = record.content_length <= PAGE_LIMIT
     body = _decompressed(data) if is_encoded and is_whole else record.reader.read()
-    if not (media or is_text or detect_mime(body) in _HTML_TYPES):
-        return None
+    if not (media or is_text or (detected := detect_mime(body)) in _HTML_TYPES):
+        return _other_media(detected)
     if not is_whole:
         raise _BadPage(_TOO_LARGE)
     if "WARC-Segment-Number" in headers:
         raise _BadPage("the page is divided among several records")
     charset = parameters.partition("charset=")[2].partition(";")[0].strip("\"' ")
     return _decoded(body, charset).encode() if is_text else _main_text(body, charset)
+
+
+def _other_media(media: str) -> str:
+    return next((each for each in _OTHER_MEDIA if media.startswith(each)), "other media")
 
 
 def _decompressed(data: bytes) -> bytes:

@@ -96,7 +96,7 @@ def encode_rows(
 ) -> EncodedRows:
     """Encode batches of rows. `wanted`, given the number of rows, returns the only ones to encode."""
     batches = [(file, batch) for file, batch in rows if isinstance(batch, Batch)]
-    spans = [RowSpan(file, len(b.texts), b.lines, b.source_bytes, b.faults) for file, b in batches]
+    spans = [RowSpan.of(file, batch) for file, batch in batches]
     texts = batches[0][1].texts if len(rows) == 1 else pa.concat_arrays([b.texts for _, b in batches])
     sizes, start = text_sizes(texts), 0
     for _, batch in batches:

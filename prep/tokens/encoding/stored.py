@@ -15,7 +15,6 @@ import numpy as np
 from prep.core.arrays import Array
 from prep.engine.parts import PartWriter, StoredBatch, read_part
 from prep.engine.stage import Stage
-from prep.text.batch import Fault
 from prep.text.report import FILTERED, RowSpan
 from prep.tokenizers.documents import Documents, GatheredIds, Ids, blocks
 from prep.tokens.cut import SplitCounts
@@ -94,10 +93,7 @@ class RowStore:
         return data, arrays
 
     def load(self, batch: StoredBatch) -> StoredRows:
-        spans = [
-            RowSpan(**each | {"faults": tuple(Fault(**fault) for fault in each["faults"])})
-            for each in batch.data["spans"]
-        ]
+        spans = list(map(RowSpan.from_json, batch.data["spans"]))
         if counts := batch.data.get("counts"):
             counts = TrainCounts(**counts | {"train": SplitCounts(**counts["train"])})
         return StoredRows(batch, self._spec.encoder.dtype, spans, counts, None if counts else _table(batch))

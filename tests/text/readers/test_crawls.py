@@ -96,6 +96,7 @@ BROKEN = {
     "header": b"Some bytes.\r\n",
     "no HTTP response": record(b"<html>"),
     "no WARC-Type": GOOD.replace(b"WARC-Type", b"Type"),
+    "WARC-Type is unknown": GOOD.replace(b"Type: response", b"Type: resp0nse"),
     "compression": response(b"\x1f\x8b\x08 no gzip" * 9, headers=f"{HTML}\r\nContent-Encoding: gzip"),
     "binary": response(b"%PDF-1.4 ..."),
     "several records": response(page("Half"), more="WARC-Segment-Number: 1\r\n"),
