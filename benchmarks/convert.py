@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import ml_dtypes
@@ -77,6 +78,8 @@ def rows(bench: Bench) -> Iterator[Row]:
     shards = _source(bench, "shards", [WIDTH] * 4 * layers, files=8).parent
     size = f"shard_size={layers * LAYER_BYTES // 16}B"
     yield from two_ranks(bench, "convert", f"input={shards}", "variants=[int8_convrot,nvfp4]", size)
+    for row in two_ranks(bench, "convert", f"input={shards}", "variants=[int8_convrot,nvfp4]"):
+        yield replace(row, case=f"{row.case}, into one file")
 
 
 @functools.cache

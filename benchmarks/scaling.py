@@ -127,6 +127,9 @@ def rows(bench: Bench) -> Iterator[Row]:
         small, large = (f"{each.seconds:.1f} s, {each.megabytes:.0f} MB" for each in timings)
         ratio = timings[1].seconds / timings[0].seconds
         yield Row(name.format(10 * tenth), large, f"a tenth of it, {small}", ratio, "× the time", at_most=10)
+        if name == "convert, {:,} small tensors":
+            each = (timings[1].cpu_seconds - timings[0].cpu_seconds) / (9 * tenth) * 1e6
+            yield Row(f"{name.format(10 * tenth)}, each", f"{each:.0f} µs of CPU", "", each, "µs", at_most=30)
         if case is _one_line:
             yield Row(
                 f"{name.format(10 * tenth)}, memory", large, "", timings[1].megabytes, "MB", at_most=1000

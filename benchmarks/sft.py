@@ -1,5 +1,6 @@
 """sft with packing beside TRL's own preparation, its memory at ten times the input, and two ranks beside one."""
 
+import functools
 import itertools
 import json
 import subprocess
@@ -36,7 +37,7 @@ def rows(bench: Bench) -> Iterator[Row]:
     theirs = whole.seconds + 9 * float((bench.out / "seconds").read_text())
     case = f"sft of {count:,} chats, packed"
     beside = f"TRL, {theirs:.0f} s (scaled from a tenth)"
-    yield Row(case, f"{ours.seconds:.1f} s", beside, theirs / ours.seconds, "× as fast", at_least=10)
+    yield Row(case, f"{ours.seconds:.1f} s", beside, theirs / ours.seconds, "× as fast", at_least=25)
     fill = 100 * train["tokens"] / (train["rows"] * MAX_LENGTH)
     yield Row(f"{case}: fill", f"{fill:.2f}%", "", fill, "%", at_least=98)
     small, large = (_peak_megabytes(bench, job(number)) for number in (count // 2, 5 * count))
@@ -56,6 +57,11 @@ def rows(bench: Bench) -> Iterator[Row]:
         "×",
         at_most=1.2,
     )
+    for kind in "text", "chat":
+        folder = bench.built(f"sft-huge-{kind}", functools.partial(_write_huge, bench, kind))
+        keys = f"dataset.path={folder}/rows.jsonl", f"model={MODEL}", f"max_length={MAX_LENGTH}"
+        peak = bench.once(bench.prep("task=sft", *keys)).megabytes
+        yield Row(f"sft, a {kind} of 50 MB: memory", f"{peak:.0f} MB", "", peak, "MB", at_most=600)
     keys = f"dataset.path={chats(5 * count)}", f"model={MODEL}", f"max_length={MAX_LENGTH}"
     yield from two_ranks(bench, "sft", "pack=true", *keys)
 
@@ -69,6 +75,18 @@ def _write_chats(bench: Bench, folder: Path, count: int) -> None:
             turns += [(_ROLES[turn["from"]], turn["value"]) for turn in row["conversations"]]
             messages = [{"role": role, "content": f"{number} {text}"} for role, text in turns]
             file.write(json.dumps({"messages": messages}) + "\n")
+
+
+def _write_huge(bench: Bench, kind: str, folder: Path) -> None:
+    """Write a short row and two huge ones. A curly quote makes Python's strings twice their size."""
+    rows = map(json.loads, chats_file(bench).read_bytes().splitlines())
+    said = " ".join(turn["value"] for row in rows for turn in row["conversations"])
+    said = said.encode("ascii", "ignore").decode() + "’"
+    with (folder / "rows.jsonl").open("w") as file:
+        for text in "Hello there", *[(said * (50_000_000 // len(said) + 1))[:50_000_000]] * 2:
+            turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": text}]
+            row = {"text": text} if kind == "text" else {"messages": turns}
+            file.write(json.dumps(row, ensure_ascii=False) + "\n")
 
 
 def _peak_megabytes(bench: Bench, command: Command) -> float:

@@ -25,6 +25,7 @@ from prep.chat.sample_parts import PREFIX, SAMPLE, TOKEN, TRAINED, SamplePart, S
 from prep.chat.turns import BadChat, Chat
 from prep.core.arrays import Array, text_bytes
 from prep.core.errors import Damaged, InputError
+from prep.core.memory import release_memory
 from prep.core.progress import Progress
 from prep.engine.manifest import digest
 from prep.engine.parts import StoredArray, StoredBatch
@@ -458,6 +459,8 @@ class Renderer:
         return Rendered(RowSpan(file, len(sizes), batch.lines, batch.source_bytes, faults), sizes, encoded)
 
     def _encode(self, batch: Batch, here: bool) -> Encoded:
+        if here:
+            release_memory()
         if here and batch.records:  # as a string, a row takes up to four times its bytes
             found = [row.data for row in map(text_bytes(batch.texts).row, range(len(batch.texts)))]
         else:
