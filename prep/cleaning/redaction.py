@@ -7,6 +7,7 @@ import ipaddress
 import itertools
 import re
 import string
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -24,10 +25,14 @@ Span = tuple[int, int]
 
 _LETTERS = rb"[A-Za-z0-9]|[\xc3-\xc5][\x80-\xbf]"  # not all scripts: in Chinese, no space precedes an address
 _LOCAL_PART = re.compile(rb"(?<!\\)(?:%s|_)(?:%s|[._%%+'=-])*+\Z" % (_LETTERS, _LETTERS))
+_LABELS, _NO_PATH = rb"(?:(?:%s|-){1,63}+\.){1,8}" % _LETTERS, rb"(?![a-z.]*:[\w~.-]*[/.]\w)"
 _DOMAIN = re.compile(
-    rb"(?:(?:%s|-){1,63}+\.){1,8}(?:xn--[a-z0-9]+|[A-Z]{2,24}|[A-Za-z][a-z]{1,23})" % _LETTERS
-    + rb"(?![\w(]|\.\w+\(|:[\w~.-]*[/.]\w)"  # no call, and no path on a host
+    _LABELS + rb"(?:xn--[a-z0-9]+|[A-Z]{2,24}|[A-Za-z][a-z]{1,23})(?![\w(]|\.\w+\()" + _NO_PATH  # and no call
 )
+_CERTAIN_DOMAIN = re.compile(
+    rb"(?!self\.net)" + _LABELS + rb"(?:com|org|net|edu|gov)(?:\.[a-z]{2})?(?![a-z])" + _NO_PATH
+)
+"""It is no code, whatever follows. The text of a page often has no space between two elements."""
 _ASSIGNED = re.compile(rb"\w+=")
 _NO_DOMAIN = re.compile(
     rb"(?:self|np|torch|\dx)\..*|.*\.(?:png|jpe?g|gif|svg|webp|js|css|json|service|socket|timer|target|weight)"
@@ -48,13 +53,13 @@ _HEADING = re.compile(rb"(?m)^[\d.]{7,11}(?:\.(?: |\xc2\xa0)| [A-Z][a-z])")
 _SMALL, _CONTEXT = 32, 40
 
 _PHONE = re.compile(
-    rb"(?<![\w.+/)\]-])(?:"
+    rb"(?:(?<![\w.+/)\]-])|(?<=\d{4}/))(?:"
     rb"\+(?!214748364|429496729)(?:1(?=(?:[ .()-]{0,2}\d){10}(?!\d))|[2-9]\d{0,2})"
     rb"(?:\d{8,13}|[ -]?\(\d{1,4}\)(?:[ -]?\d{1,10}+){1,5}"
     rb"|(?:[ -]\d{1,10}+){1,6}|(?:\.\d{1,4}+){3,5})"
     rb"|(?:1[ .-]?)?(?:\([2-9]\d\d\) ?\d{3}[ .-]|[2-9]\d\d-\d{3}-|[2-9]\d\d\.\d{3}\.)\d{4}"
     rb"|\(0[1-9]\d{0,3}\) ?\d{3,4}[ -]?\d{3,4}|0[1-9]\d{1,2}([ -])\d{3,4}\1\d{4}"
-    rb")(?!\w|[.,-]\d)"
+    rb")(?!(?!x\d)\w|[.,-]\d)"
 )
 _NAMED_PHONE = re.compile(
     rb"(?i)(?:\b(?:t(?:e|\xc3\xa9)l|phone|telephone|telefon[eo]?|fax|mobile?|whatsapp)(?: number| no)?(?: is)?"
@@ -62,6 +67,8 @@ _NAMED_PHONE = re.compile(
     rb"(\+?\(?\d{1,12}+\)?(?:[ ./-]\(?\d{2,10}+\)?){0,5})(?!\w)"
 )
 _PHONE_DIGITS = range(9, 16)
+_UNBREAKABLE = {"\u00a0".encode(): b" ", "\u202f".encode(): b" ", "\u2011".encode(): b"-"}
+_SEPARATOR_OR_BYTE = re.compile(b"|".join([*_UNBREAKABLE, b"."]), re.DOTALL)
 
 _KEY_FORMS = {
     "AWS": rb"(?:AKIA|ASIA)[A-Z0-9]{16}",
@@ -91,11 +98,9 @@ _PRIVATE_KEY = re.compile(
 
 def _emails(text: bytes, at: int, _: int) -> Iterator[Span]:
     domain = _DOMAIN.match(text, at + 1)
-    if (
-        domain
-        and not _NO_DOMAIN.fullmatch(domain[0])
-        and (local := _LOCAL_PART.search(text, max(0, at - 64), at))
-    ):
+    if not domain or _NO_DOMAIN.fullmatch(domain[0]):
+        domain = _CERTAIN_DOMAIN.match(text, at + 1)
+    if domain and (local := _LOCAL_PART.search(text, max(0, at - 64), at)):
         assigned = _ASSIGNED.match(text, local.start(), at - 1)
         yield assigned.end() if assigned else local.start(), domain.end()
 
@@ -129,6 +134,17 @@ def _ipv6_addresses(text: bytes, start: int, _: int) -> Iterator[Span]:
 
 
 def _phone_numbers(text: bytes, start: int, end: int) -> Iterator[Span]:
+    """Read no-break spaces and hyphens as plain ones."""
+    if text[start:end].isascii():
+        return _plain_phone_numbers(text, start, end)
+    found = list(_SEPARATOR_OR_BYTE.finditer(text, max(0, start - _CONTEXT), end + _CONTEXT))
+    plain = b"".join(_UNBREAKABLE.get(each[0], each[0]) for each in found)
+    places = [*(each.start() for each in found), found[-1].end()]
+    spans = _plain_phone_numbers(plain, bisect_left(places, start), bisect_left(places, end))
+    return ((places[first], places[last]) for first, last in spans)
+
+
+def _plain_phone_numbers(text: bytes, start: int, end: int) -> Iterator[Span]:
     bare = (found.span() for found in _PHONE.finditer(text, max(0, start - 2), end + 3))
     named = (found.span(1) for found in _NAMED_PHONE.finditer(text, max(0, start - 24), end + 3))
     for first, last in itertools.chain(bare, named):
@@ -177,7 +193,7 @@ _MEMBERS = {
     _IN_WORD: string.ascii_letters + string.digits + "_-",
     _STOPS: string.digits + "@-",
     _DIGIT: string.digits,
-    _IN_NUMBER: string.digits + " ./-()",
+    _IN_NUMBER: string.digits + " ./-()" + b"".join(_UNBREAKABLE).decode("latin-1"),
 }
 _CLASSES = np.array(
     [sum(bit for bit, own in _MEMBERS.items() if chr(byte) in own) for byte in range(256)], np.uint8

@@ -45,6 +45,8 @@ def figures(manifest: Manifest) -> Figures:
         found["edits"] = f"{change.format(show_size(abs(edited)))} the kept documents"
     found["kept"] = amount("kept", stats["documents"], stats["documents"] / max(1, read), stats["text_bytes"])
     found |= tally_figures(stats.get("tally", {}), bool(manifest.settings.get("language")))
+    if names := stats.get("columns_unredacted"):
+        found["not redacted"] = f"the column{'s' * (len(names) > 1)} {some(names, 20)}"
     for name, own in stats.get("sources", {}).items():
         kept = amount("kept", own["documents"], own["documents"] / max(1, own["read"]), own["text_bytes"])
         repeats = [

@@ -8,10 +8,11 @@ import itertools
 import operator
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from prep.cleaning.by_source import SourceRows
 from prep.cleaning.decisions import Decisions, duplicates_in
@@ -34,6 +35,7 @@ from prep.engine.parts import PartWriter
 from prep.engine.sorted_parts import Phases, Slice, Sort, SortedPart, read_ahead, run_units
 from prep.engine.sorting import Records
 from prep.engine.stage import Stage
+from prep.text.batch import SOURCE_NAME
 
 GROUP = 32
 """The parts, or the totals, that a unit adds up."""
@@ -184,6 +186,11 @@ def gather_stats(
         "columns_as_json": survey.columns.as_text,
         "columns_renamed": survey.columns.renamed,
     }
+    if any(step.conceal for step in screen.steps):
+        own = {survey.columns.text, SOURCE_NAME, *stats["tally"]}
+        stats["columns_unredacted"] = [
+            name for name in _text_columns(survey.columns.schema) if name not in own
+        ]
     if "by_source" in totals:
         stats["sources"] = survey.sources.stats(totals["by_source"], order)
     if screen.index:
@@ -193,6 +200,14 @@ def gather_stats(
     if screen.method:
         stats["duplicates"] = _duplicates(text, screen, survey, totals)
     return stats
+
+
+def _text_columns(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[str]:
+    for field in fields:
+        if pa.types.is_struct(field.type):
+            yield from _text_columns(field.type, f"{prefix}{field.name}.")
+        elif "string" in str(field.type) or "binary" in str(field.type):
+            yield prefix + field.name
 
 
 def _duplicates(

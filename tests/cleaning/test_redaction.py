@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from prep.cleaning.redaction import redaction_step
+from prep.cleaning.report import figures
 from prep.cleaning.step_settings import PRIVATE_KINDS
 from prep.core.errors import PrepError
 from tests.cleaning.made import clean, duplicates, judged, kept
@@ -41,6 +42,7 @@ PRIVATE = {
         "Jo.O'Neil+x@mail.uni-köln.de",
         "josé_1@EXAMPLE.ORG",
         "12345678901@qq.com",
+        "ann@np.edu.sg",
     ],
     "192.0.2.1": ["93.184.216.34", "8.8.8.8", "151.101.1.69"],
     "2001:db8::1": ["2606:4700:4700::1111", "2a00:1450:4001:81b:0:0:0:200e"],
@@ -52,6 +54,8 @@ PRIVATE = {
             "1-800-555-0199",
             "+1 415 555 2671",
             "+14155552671",
+            "+33\u00a01\u00a023\u202f45\u00a067\u00a089",
+            "415\u2011555\u20112671",
         ),
         *("+1 (415) 555-2671", "+44 20 7946 0958", "+49 (0)30 1234567", "+33 1 23 45 67 89", "020 7946 0958"),
     ],
@@ -97,6 +101,8 @@ LEFT_ALONE = [
     *("@property", "a @ b", "x@w.T", "x@self.weight", "q@k.transpose(1, 2)", "react@18.2.0", "logo@2x.png"),
     *(
         "git@github.com:org/repo.git",
+        "me@host.com.au:/srv/files",
+        "x@self.net(y)",
         "root@localhost",
         "getty@tty1.service",
         "sk-learn-is-a-library-for-learning",
@@ -129,6 +135,9 @@ def test_the_words_nearby_decide_what_is_ambiguous():
         "http://93.184.216.34:80/a root@93.184.216.34": "http://192.0.2.1:80/a root@192.0.2.1",
         "93.184.216.34-93.184.216.99": "192.0.2.1-192.0.2.1",
         "Tel.: 030 1234567, fax 4155552671": "Tel.: 555-0100, fax 555-0100",
+        "ann@corp.comPhone, _bo@corp.org_": "email@example.comPhone, email@example.com_",
+        "cy@corp.co.uk or cy@corp.com(office)": "email@example.com or email@example.com(office)",
+        "415-555-2671/415-555-2672x12": "555-0100/555-0100x12",
         "Write to bob@corp.com:\nhe knows": "Write to email@example.com:\nhe knows",
         f"aws_secret_access_key = {BODY[:40]}": "aws_secret_access_key = REDACTED",
     }
@@ -166,6 +175,15 @@ def test_duplicates_are_judged_on_the_redacted_text():
     made = clean("a.jsonl", redact="email", dedup="exact")
     assert kept() == [{"text": "Ask email@example.com"}, {"text": "Ask me"}] and duplicates() == {1: 0}
     assert made.stats["tally"]["redacted text"]["counts"] == {"email": 2}
+
+
+def test_the_summary_names_the_other_columns_of_text():
+    write_jsonl(
+        "a.jsonl", [{"text": "a", "n": 1, "title": "ann@corp.com", "meta": {"body": "b", "to": ["c"]}}]
+    )
+    made = clean("a.jsonl", redact="email", dataset={"column": "meta.body"})
+    assert figures(made)["not redacted"] == "the columns text, title, meta.to"
+    assert "not redacted" not in figures(clean("a.jsonl", "plain", dedup="exact"))
 
 
 def test_what_is_redacted_appears_in_no_report_manifest_or_message(capsys):

@@ -37,6 +37,7 @@ _NESTING_TAG = re.compile(
 )
 _MARKUP = re.compile(rb"(\xef\xbb\xbf)?\s*<")
 _BINARY = re.compile(rb"%PDF-|\x1f\x8b|\xff\xd8\xff|\x89PNG|GIF8[79]a|PK\x03\x04")
+_CONTROL = re.compile(rb"[\x01-\x08\x0b\x0e-\x1a\x1c-\x1f]")
 _UTF16_MARKS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
@@ -119,8 +120,7 @@ def _record_text(record: WarcRecord, data: bytes) -> bytes | str:
             return f"status {min(http.status_code // 100, 9)}xx"
         declared = http.get("Content-Type", "")
         is_encoded = "Content-Encoding" in http or "Transfer-Encoding" in http
-    media, _, parameters = (declared or "").lower().partition(";")
-    media = (headers.get("WARC-Identified-Payload-Type") or media).lower().partition(";")[0].strip()
+    media = re.split(r"[;,\s]", (headers.get("WARC-Identified-Payload-Type") or declared).strip().lower())[0]
     is_text = kind == WarcRecordType.conversion and media in ("text/plain", "")
     if media and not is_text and media not in _HTML_TYPES:
         return _other_media(media)
@@ -132,7 +132,7 @@ def _record_text(record: WarcRecord, data: bytes) -> bytes | str:
         raise _BadPage(_TOO_LARGE)
     if "WARC-Segment-Number" in headers:
         raise _BadPage("the page is divided among several records")
-    charset = parameters.partition("charset=")[2].partition(";")[0].strip("\"' ")
+    charset = declared.lower().partition("charset=")[2].partition(";")[0].strip("\"' ")
     return _decoded(body, charset).encode() if is_text else _main_text(body, charset)
 
 
@@ -157,11 +157,19 @@ def _decompressed(data: bytes) -> bytes:
 def _main_text(html: bytes, charset: str | None) -> bytes:
     if len(html) > PAGE_LIMIT:
         raise _BadPage(_TOO_LARGE)
-    if _BINARY.match(html) or b"\0" * 8 in html[:1024]:
+    if _is_binary(html):
         raise _BadPage("it is binary data, not HTML")
     if _is_too_deep(html):
         raise _BadPage(f"the page's elements are nested more than {DEPTH_LIMIT:,} deep")
     return extract_plain_text(_decoded(html, charset), main_content=True, alt_texts=False).encode()
+
+
+def _is_binary(data: bytes) -> bool:
+    """Know compressed data, which need have no signature, by its control characters: a tenth of its bytes."""
+    if _BINARY.match(data) or b"\0" * 8 in (head := data[:1024]):
+        return True
+    is_text = _MARKUP.match(head.lstrip(b"\0")) or head[:2] in _UTF16_MARKS
+    return not is_text and 25 * len(_CONTROL.findall(head)) > len(head)
 
 
 def _is_too_deep(html: bytes) -> bool:

@@ -30,6 +30,7 @@ def test_only_pages_become_rows(tmp_path):
         response(b"%PDF-1.4", more="WARC-Identified-Payload-Type: application/pdf\r\n"),
         record(b"20240506\nexample.org. 60 IN A 192.0.2.1", media="text/dns"),
         response(page("No type."), headers="Server: x"),
+        response(page("Two types."), headers="Content-Type: text/html, text/html"),
         record(page("A resource."), "resource", media="text/html"),
         record(b"Plain <b> text.\n", "conversion", media="text/plain"),
         record(b"HTTP/1.0 200 OK\nContent-Type: TEXT/HTML\n\n" + page("Bare line feeds.")),
@@ -37,7 +38,14 @@ def test_only_pages_become_rows(tmp_path):
             record(b"An archive in an archive.", "conversion"), headers="Content-Type: application/warc"
         ),
     ]
-    expected = ["One & two.", "No type.", "A resource.", "Plain <b> text.\n", "Bare line feeds."]
+    expected = [
+        "One & two.",
+        "No type.",
+        "Two types.",
+        "A resource.",
+        "Plain <b> text.\n",
+        "Bare line feeds.",
+    ]
     assert texts_of(tmp_path / "a.warc", b"".join(records)) == expected
     assert texts_of(tmp_path / "a.warc.gz", gzip.compress(b"".join(records))) == expected
 
@@ -99,6 +107,7 @@ BROKEN = {
     "WARC-Type is unknown": GOOD.replace(b"Type: response", b"Type: resp0nse"),
     "compression": response(b"\x1f\x8b\x08 no gzip" * 9, headers=f"{HTML}\r\nContent-Encoding: gzip"),
     "binary": response(b"%PDF-1.4 ..."),
+    "binary data": response(brotli.compress(page(" ".join(map(str, range(999)))))),
     "several records": response(page("Half"), more="WARC-Segment-Number: 1\r\n"),
     "nested": response(b"<div>" * 200_000 + b"</div>" * 200_000),
 }
