@@ -8,7 +8,7 @@ import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from enum import IntEnum
@@ -461,6 +461,7 @@ class Renderer:
     def _encode(self, batch: Batch, here: bool) -> Encoded:
         if here:
             release_memory()
+        found: Sequence[str | memoryview]
         if here and batch.records:  # as a string, a row takes up to four times its bytes
             found = [row.data for row in map(text_bytes(batch.texts).row, range(len(batch.texts)))]
         else:
