@@ -110,7 +110,7 @@ def _record_text(record: WarcRecord, data: bytes) -> bytes | str:
         raise _BadPage("the record's WARC-Type is unknown")
     if kind not in (WarcRecordType.response, WarcRecordType.resource, WarcRecordType.conversion):
         return str(headers["WARC-Type"]).lower()
-    declared, is_encoded = headers.get("Content-Type", ""), False
+    declared, is_encoded = headers.get("Content-Type") or "", False
     if kind == WarcRecordType.response and record.is_http:
         record.parse_http("none", quirks_mode=True)
         http = record.http_headers
@@ -118,7 +118,7 @@ def _record_text(record: WarcRecord, data: bytes) -> bytes | str:
             raise _BadPage("the record holds no HTTP response")
         if http.status_code not in (200, 203):
             return f"status {min(http.status_code // 100, 9)}xx"
-        declared = http.get("Content-Type", "")
+        declared = http.get("Content-Type") or ""
         is_encoded = "Content-Encoding" in http or "Transfer-Encoding" in http
     media = re.split(r"[;,\s]", (headers.get("WARC-Identified-Payload-Type") or declared).strip().lower())[0]
     is_text = kind == WarcRecordType.conversion and media in ("text/plain", "")
