@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from prep.checkpoints.configs import stated_dtype
 from prep.core.arrays import Array
 from prep.core.errors import InputError, SettingsError
 from prep.core.memory import keep_freed_blocks
@@ -96,13 +97,15 @@ class _Reached(Exception):
 
 
 class Calibrator:
-    """Holds the model and the samples, in bf16 where that is fast."""
+    """Holds the model and the samples."""
 
     def __init__(self, stored: StoredModel, samples: Sequence[Array], job: Job) -> None:
         """Raise for a model that cannot be run on the samples."""
         device = resolve_devices(["auto"], job)[0] if torch.cuda.is_available() else "cpu"
         has_bf16 = cpu_has(torch.bfloat16) if device == "cpu" else torch.cuda.is_bf16_supported(False)
-        self._dtype, self._workers = torch.bfloat16 if has_bf16 else torch.float32, job.workers
+        self._products, self._workers = torch.bfloat16 if has_bf16 else torch.float32, job.workers
+        # A model of another type may be far off in bf16, as Pythia is.
+        self._dtype = self._products if stated_dtype(stored.config) == "BF16" else torch.float32
         self._runner = runner = Runner(stored, device, self._dtype)
         self.blocks = len(runner.blocks)
         self._block_of = {name: number for number in range(self.blocks) for name in runner.names(number)}
@@ -137,7 +140,7 @@ class Calibrator:
                 streams = Streams(embedded, embedded)
             else:
                 streams = Streams(*([self._read(each, name) for each in before] for name in Streams._fields))
-            block = _BlockCalibration(self._runner, number, self._batches)
+            block = _BlockCalibration(self._runner, number, self._batches, self._products)
             weights, streams = block.run(grids, streams, self._probe)
         if not all(each.sum(dtype=torch.float32).isfinite() for each in streams.quantised):
             raise Unquantisable(
@@ -201,8 +204,11 @@ def _bytes(tensor: torch.Tensor) -> Array:
 class _BlockCalibration:
     """Works on a block that is loaded, and leaves its quantised values in it."""
 
-    def __init__(self, runner: Runner, number: int, batches: Sequence[SampleBatch]) -> None:
+    def __init__(
+        self, runner: Runner, number: int, batches: Sequence[SampleBatch], products: torch.dtype
+    ) -> None:
         self._runner, self._number, self._batches = runner, number, batches
+        self._moments = functools.partial(Moments, device=runner.device, products=products)
         self._batch = 0
         """The one that is being run."""
 
@@ -291,7 +297,7 @@ class _BlockCalibration:
                 if moments.setdefault(address, previous[1]) is previous[1]:
                     return
             elif address not in moments:
-                moments[address] = Moments(inputs.shape[-1], inputs.device)
+                moments[address] = self._moments(inputs.shape[-1])
             previous = inputs, moments[address]
             moments[address].add(inputs, self._batches[self._batch].held_out)
 
@@ -303,7 +309,7 @@ class _BlockCalibration:
     def _correct(self, last: _LastLayer, states: Sequence[torch.Tensor], drift: list[torch.Tensor]) -> None:
         """Quantise a last layer. `drift` is by how much the original's residual stream differs, and is updated."""
         inputs, device = list[torch.Tensor](), self._runner.device
-        moments = Moments(last.matrix.values.shape[1], device)
+        moments = self._moments(last.matrix.values.shape[1])
 
         def observe(values: torch.Tensor, weight: torch.Tensor) -> None:
             if weight.data_ptr() == last.matrix.address:
@@ -317,7 +323,8 @@ class _BlockCalibration:
         self._pass(states, observe)
         self._quantise(last.matrix, moments)
         for number, wanted in enumerate(last.outputs):
-            last.outputs[number] = last.module(inputs.pop(0).to(device)).cpu()
+            with fast_matmul(torch.float32, [device.type]):
+                last.outputs[number] = last.module(inputs.pop(0).to(device)).cpu()
             if last.adds_to_stream:
                 drift[number] = wanted - last.outputs[number]
 

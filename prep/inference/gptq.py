@@ -34,8 +34,9 @@ class _Factored(NamedTuple):
 class Moments:
     """The sums over a layer's inputs that its error depends on, and the inputs that are held out of them."""
 
-    def __init__(self, width: int, device: torch.device) -> None:
-        self.tokens = 0
+    def __init__(self, width: int, device: torch.device, products: torch.dtype = torch.float32) -> None:
+        """Each batch is multiplied in the type `products`, and the sums are float32."""
+        self.tokens, self._products = 0, products
         self._hessian = torch.zeros((width, width), device=device)
         """Only its lower triangle is complete."""
         self.cross: torch.Tensor | None = None
@@ -47,8 +48,8 @@ class Moments:
             return
         lengths = torch.linalg.vector_norm(inputs, dim=1, keepdim=True)
         weights = (_LONGEST * lengths.median() / lengths).nan_to_num(1).clamp(max=1)
-        inputs = inputs * weights
-        errors = None if errors is None else errors.reshape(len(inputs), -1) * weights
+        inputs = (inputs * weights).to(self._products)
+        errors = None if errors is None else (errors.reshape(len(inputs), -1) * weights).to(self._products)
         if held_out:
             self.held_out.append((inputs, errors))
             return
