@@ -1,4 +1,4 @@
-"""Each compressed-tensors variant beside llmcompressor's model_free_ptq."""
+"""Each compressed-tensors variant beside llmcompressor's model_free_ptq, which does not search for scales either."""
 
 import json
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ def rows(bench: Bench) -> Iterator[Row]:
     [imports] = bench.best(bench.peer("llmcompressor_ptq"))
     for name in (name for name, variant in VARIANTS.items() if variant.is_served):
         ours, theirs = bench.best(
-            bench.prep("task=convert", f"input={source}", f"variants={name}"),
+            bench.prep("task=convert", f"input={source}", f"variants={name}", "scale_search=false"),
             bench.peer("llmcompressor_ptq", source, bench.out, name.upper()),
         )
         case, shown = f"{name} of {blocks * _BLOCK_BYTES / 1e9:.2g} GB", f"{ours.seconds:.1f} s"
