@@ -207,11 +207,10 @@ class Rendered(NamedTuple):
     def load(cls, batch: StoredBatch) -> "Rendered | None":
         """Read a stored batch, or return None if it is damaged. Its tokens are only checked, and stay there."""
         span, chosen = batch.data
-        faults = tuple(Fault(**fault) for fault in span["faults"])
         with suppress(Damaged):
             samples, prefixes, _ = (batch.array(*each).read() for each in _ARRAYS.items())
             encoded = Encoded(samples, prefixes, batch.array("tokens", TOKEN), {}, chosen)
-            return cls(RowSpan(**span | {"faults": faults}), batch.array("sizes", np.int8).read(), encoded)
+            return cls(RowSpan.from_json(span), batch.array("sizes", np.int8).read(), encoded)
         return None
 
     def measure(self) -> tuple[int, int]:
@@ -264,7 +263,7 @@ class Tally:
 
     def stats(self) -> dict[str, Any]:
         rows = {name: self.counts[name] for name in ("read", "without_turn")}
-        return {"rows": rows | self.rows.unwritten(), "bad_rows": self.rows.bad_rows}
+        return {"rows": rows | self.rows.unwritten(), **self.rows.listed()}
 
     def require_samples(self, reasons: dict[str, int]) -> None:
         """Raise if there is no sample, with the counts of these reasons and of the rows that were not rendered."""
@@ -456,7 +455,7 @@ class Renderer:
         sizes[[fault.row for fault in faults]] = 0
         if batch.filtered is not None:
             sizes[np.array(batch.filtered.to_pylist(), bool)] = FILTERED
-        return Rendered(RowSpan(file, len(sizes), batch.lines, batch.source_bytes, faults), sizes, encoded)
+        return Rendered(replace(RowSpan.of(file, batch), faults=faults), sizes, encoded)
 
     def _encode(self, batch: Batch, here: bool) -> Encoded:
         if here:
@@ -523,6 +522,7 @@ def _rows_of(file: int, batch: Batch, start: int, stop: int) -> _FileRows:
         source_bytes=batch.source_bytes * stop // count - batch.source_bytes * start // count,
         faults=tuple(replace(f, row=f.row - start) for f in batch.faults if start <= f.row < stop),
         lines=batch.lines * (stop == count),  # they count from the start of the whole batch
+        other_records=batch.other_records if stop == count else {},
         row_lines=batch.row_lines and batch.row_lines[start:stop],
         filtered=None if batch.filtered is None else batch.filtered[start:stop],
     )

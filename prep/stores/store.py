@@ -299,7 +299,10 @@ class ObjectStore(Store):
         return self._call(create, name)
 
     def upload(self, name: str, source: Path) -> None:
-        self._call(lambda filesystem, path: filesystem.put_file(str(source), self._placed(path)), name)
+        # malloc reuses buffers of this size, and takes larger ones afresh from the kernel.
+        size = max(8 << 20, -(-source.stat().st_size // object_stores.MOST_PARTS))
+        options = {"chunksize": size} if self.can_join else {}
+        self._call(lambda fs, path: fs.put_file(str(source), self._placed(path), **options), name)
 
     def join(self, parts: Sequence[str], name: str) -> None:
         sources = [(self._path(part), None) for part in parts]
@@ -332,7 +335,7 @@ class ObjectStore(Store):
 
     @functools.cached_property
     def _connection(self) -> tuple[Any, str]:
-        # s3fs holds each part of an upload, 50 MB, in memory, and by default sends ten at once.
+        # s3fs holds each part of an upload in memory, and by default sends ten at once.
         options = {"max_concurrency": 4} if self.can_join and self._is_output else {}
         return object_stores.connect(self.location, **options)
 

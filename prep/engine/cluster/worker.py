@@ -5,6 +5,7 @@ A worker writes files to the store, but keeps no journal: it replies with what t
 
 import contextlib
 import functools
+import gc
 import io
 import itertools
 import logging
@@ -21,6 +22,7 @@ from typing import Any, NamedTuple
 
 from prep.core import console
 from prep.core.errors import InputError, PrepError
+from prep.core.memory import keep_freed_blocks
 from prep.core.processes import portable_error
 from prep.core.secrets import redact
 from prep.engine.cluster.requirements import Requirements, problem_here
@@ -229,6 +231,8 @@ class Worker:
     """One job on one worker process. Its plan holds the tokenizer or the model, which is thus loaded once."""
 
     def __init__(self, setup: Setup) -> None:
+        keep_freed_blocks()
+        gc.set_threshold(50_000)  # as the command line does
         self._marker, self._folder = setup.marker, _private_folder()
         with contextlib.suppress(OSError):
             os.chdir(setup.requirements.cwd)

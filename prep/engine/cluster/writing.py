@@ -14,7 +14,7 @@ LARGEST_SHARD = 1 << 30
 """Above this even one file of many is written in ranges."""
 _MOST_RANGES = 10_000
 """S3 joins no more."""
-_FETCHED_BYTES = 32 << 20
+_FETCHED_BYTES = 12 << 20
 
 
 class Writing(NamedTuple):
