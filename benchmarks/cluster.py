@@ -9,7 +9,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks import clean, convert, corpus, sft
@@ -18,7 +19,7 @@ from benchmarks.measure import Bench, Row
 from tests.cluster.local import ISOLATED, LocalCluster, Tree, ended
 
 GPT2 = "openai-community/gpt2"
-TASKS = ["tokenize", "mix", "clean", "sft", "convert", "datatrove"]
+TASKS = ["tokenize", "mix", "clean", "sft", "convert", "convert:shards"]
 
 
 @dataclass(frozen=True)
@@ -44,68 +45,83 @@ def rows(bench: Bench) -> Iterator[Row]:
         raise SystemExit("The cluster's benchmark failed.")
 
 
+def _keys(bench: Bench, task: str, cluster: LocalCluster, url: str) -> str:
+    """Upload a job's input, and return its keys. `mix` reads what `tokenize` wrote."""
+    if task == "mix":
+        return f"task=mix inputs={url}/tokenize-single shuffle=true format=llmc"
+    if task == "tokenize":
+        folder, keys = corpus.parquet(bench, files=max(2, round(10 * bench.scale))), "dataset={} format=llmc"
+    elif task == "clean":
+        folder, keys = clean._corpus(bench, max(1, round(400 * bench.scale))), "dataset={} dedup=near"
+    elif task == "sft":
+        chats = round(3 * sft.CHATS * bench.scale)
+        folder = bench.built(f"sft-{chats}", lambda folder: sft._write_chats(bench, folder, chats))
+        keys = f"dataset={{}} model={MODEL} max_length={sft.MAX_LENGTH} pack=true"
+    else:
+        layers = max(2, round(4e9 * bench.scale / convert.LAYER_BYTES))
+        folder = convert._source(bench, "large", [convert.WIDTH] * layers).parent
+        keys = "input={}/model.safetensors variants=int8_convrot" + " shard_size=128MB" * (":" in task)
+    if not cluster.names(place := f"{url}/{(name := task.partition(':')[0])}"):
+        cluster.upload(folder, place)
+    return f"task={name} {keys.format(place)}"
+
+
+def _costs(bench: Bench, task: str, cluster: LocalCluster, url: str) -> list[Cost]:
+    """Run a job on one machine, and then on Ray."""
+    line = f"{_keys(bench, task, cluster, url)} out={url}/{task.replace(':', '-')}"
+    return [
+        _cost(cluster, partial(cluster.start, f"{line}-{each} layout={each}")) for each in ("single", "ray")
+    ]
+
+
 def _rows(bench: Bench, cluster: LocalCluster, chosen: list[str]) -> Iterator[Row]:
-    url = cluster.bucket()
-
-    def uploaded(name: str, folder: Path) -> str:
-        cluster.upload(folder, f"{url}/{name}")
-        return f"{url}/{name}"
-
-    chats, layers = round(5 * sft.CHATS * bench.scale), max(2, round(4e9 * bench.scale / convert.LAYER_BYTES))
-
-    def chat_folder() -> Path:
-        return bench.built(f"sft-{chats}", lambda folder: sft._write_chats(bench, folder, chats))
-
-    jobs = {
-        "tokenize": lambda: f"dataset.path={uploaded('text', corpus.parquet(bench))} format=llmc",
-        "mix": lambda: f"inputs={url}/tokenize-single shuffle=true format=llmc",
-        "clean": lambda: (
-            f"dataset.path={uploaded('distinct', clean._corpus(bench, round(500 * bench.scale)))} dedup=near"
-        ),
-        "sft": lambda: (
-            f"dataset.path={uploaded('chats', chat_folder())} model={MODEL} max_length=4096 pack=true"
-        ),
-        "convert": lambda: (
-            f"input={uploaded('model', convert._source(bench, 'large', [convert.WIDTH] * layers).parent)}"
-            "/model.safetensors variants=int8_convrot"
-        ),
-    }
-    on_ray = {}
-    for task in (each for each in jobs if each in chosen):
-        line = f"task={task} {jobs[task]()}"
-        one, ray = (
-            _cost(cluster, lambda: cluster.start(f"{line} out={url}/{task}-{layout} layout={layout}"))  # noqa: B023
-            for layout in ("single", "ray")
+    url, small_url, tiny = cluster.bucket(), cluster.bucket(), replace(bench, scale=bench.scale / 100)
+    for task in chosen:
+        cluster.run(
+            f"{_keys(tiny, task, cluster, small_url)} out={small_url}/compiles-{task.replace(':', '-')}"
         )
-        on_ray[task], ours = ray, ray.driver + ray.nodes
-        case, beside = (
-            f"{task} on Ray, {ray.seconds:.0f} s",
-            f"one machine, {one.driver:.1f} CPU s in {one.seconds:.0f} s",
+        (one_start, start), (one, ray) = (
+            _costs(tiny, task, cluster, small_url),
+            _costs(bench, task, cluster, url),
         )
+        case, ours = f"{task} on Ray, {ray.seconds:.0f} s", ray.driver + ray.nodes
+        beside = f"one machine, {one.driver:.1f} CPU s in {one.seconds:.0f} s"
         yield Row(case, f"{ours:.1f} CPU s", beside, ours / one.driver, "× the CPU", at_most=1.3)
+        more, theirs = ours - start.driver - start.nodes, one.driver - one_start.driver
         yield Row(
-            "the same, its driver", f"{ray.driver:.1f} CPU s", "", 100 * ray.driver / ours, "%", at_most=2
+            "less a job of a hundredth",
+            f"{more:.1f} CPU s",
+            f"{theirs:.1f} CPU s",
+            more / theirs,
+            "×",
+            at_most=1.3,
         )
-        beside = f"{one.requests:,} requests, {one.store:.1f} CPU s"
-        ratio = ray.requests / one.requests
+        own = ray.driver - start.driver
         yield Row(
-            "the same, MinIO",
-            f"{ray.requests:,} requests, {ray.store:.1f} CPU s",
-            beside,
-            ratio,
-            "× the requests",
+            "of that, the driver",
+            f"{own:.2f} CPU s",
+            f"{ray.driver:.1f} in all",
+            100 * own / more,
+            "%",
+            at_most=2,
         )
-    if "datatrove" in chosen:
-        samples = {
-            "tokenize": ("text", corpus.first_files(bench, 2)),
-            "clean": ("distinct", clean._corpus(bench, 1)),
-        }
-        for task, (whole, sample) in samples.items():
-            yield _beside_datatrove(bench, cluster, task, f"{url}/{whole}", sample, on_ray[task])
+        sizes = [
+            cluster.size(f"{url}/{each}") / 1e9
+            for each in (task.partition(":")[0], f"{task.replace(':', '-')}-ray")
+        ]
+        case = "requests for {:.2f} GB in and {:.2f} GB out".format(*sizes)
+        yield Row(case, f"{ray.requests:,}", f"{one.requests:,}", ray.requests / one.requests, "×")
+        if task in ("tokenize", "clean"):
+            sample = (
+                corpus.parquet(replace(bench, scale=1), 4e7, 1)
+                if task == "tokenize"
+                else clean._corpus(bench, 1)
+            )
+            yield _beside_datatrove(bench, cluster, task, sizes[0], sample, ray)
 
 
 def _beside_datatrove(
-    bench: Bench, cluster: LocalCluster, task: str, whole: str, sample: Path, ours: Cost
+    bench: Bench, cluster: LocalCluster, task: str, gigabytes: float, sample: Path, ours: Cost
 ) -> Row:
     """datatrove gets a part of the input, and a tiny one. Only the difference between the two is scaled up."""
     import pyarrow.parquet as pq
@@ -124,16 +140,13 @@ def _beside_datatrove(
             "stderr": subprocess.STDOUT,
             "text": True,
         }
-        seconds.append(_cost(cluster, lambda: Tree(command, cwd=cluster.private, **options)).seconds)  # noqa: B023
-    out = whole.rpartition("/")[0] + f"/{task}-ray/{'tokens' if task == 'tokenize' else 'clean'}.prep.json"
-    sizes = sum(each["bytes"] for each in json.loads(cluster.read(out))["inputs"] if whole in each["path"])
-    theirs = seconds[0] + (seconds[1] - seconds[0]) * sizes / sum(
-        each.stat().st_size for each in sample.iterdir()
-    )
+        seconds.append(_cost(cluster, partial(Tree, command, cwd=cluster.private, **options)).seconds)
+    share = sum(each.stat().st_size for each in sample.iterdir()) / 1e9 / gigabytes
+    theirs = seconds[0] + (seconds[1] - seconds[0]) / share
     beside = (
         f"datatrove on Ray, {theirs:.0f} s (scaled from {seconds[1]:.0f} s, less {seconds[0]:.0f} s to start)"
     )
-    case = f"{task} of {sizes / 1e9:.1f} GB on Ray"
+    case = f"{task} of {gigabytes:.1f} GB on Ray"
     return Row(case, f"{ours.seconds:.0f} s", beside, theirs / ours.seconds, "× as fast", at_least=20)
 
 

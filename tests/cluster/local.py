@@ -202,9 +202,14 @@ class LocalCluster(contextlib.ExitStack):
             self.s3.upload_file(str(path), bucket, f"{prefix}/{path.relative_to(folder)}")
 
     def names(self, url):
+        """Return the sizes of the objects below a URL, by their names."""
         bucket, _, prefix = url.removeprefix("s3://").partition("/")
         pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=f"{prefix}/")
-        return [each["Key"].removeprefix(f"{prefix}/") for page in pages for each in page.get("Contents", ())]
+        found = (each for page in pages for each in page.get("Contents", ()))
+        return {each["Key"].removeprefix(f"{prefix}/"): each["Size"] for each in found}
+
+    def size(self, url):
+        return sum(self.names(url).values())
 
     def read(self, url):
         bucket, _, key = url.removeprefix("s3://").partition("/")
