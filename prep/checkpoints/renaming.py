@@ -58,6 +58,8 @@ def read_renamings(path: str) -> Renamings:
             rule = parse_settings(Renaming, value if isinstance(value, dict) else {"to": value})
             if value is not None and not rule.to:
                 raise SettingsError("give its new name with `to`, or null to drop it.")
+            if not all(map(str.isprintable, rule.to)):
+                raise SettingsError("a new name must consist of printable characters.")
             if any(each.count(NUMBER) - str(name).count(NUMBER) not in (0, 1) for each in rule.to):
                 raise SettingsError(
                     f"a new name needs as many {NUMBER} as the old one, or one more for experts."

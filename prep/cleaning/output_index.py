@@ -23,8 +23,10 @@ from prep.cleaning.minhash import HASHES, Method
 from prep.cleaning.scan import ScannedPart
 from prep.core.arrays import Array, bounds_of, text_bytes
 from prep.core.errors import InputError
+from prep.core.secrets import redact
 from prep.core.untrusted import printable
 from prep.engine.manifest import FileEntry
+from prep.engine.parts import checksum
 from prep.engine.stage import Stage
 from prep.stores.files import File
 from prep.text.batch import Batch, FileUnit, ReadOptions
@@ -57,21 +59,35 @@ def write_index(
     else:
         arrays["hashes"] = hashes[np.isin(hashes[:, 2], kept)]
     file, lines = stage.create(f"{INDEX}/{stem}.bin"), len(arrays["hashes"])
+    checksums = {}
     for name in _layout(method, lines, len(kept)):
-        file.write(arrays[name].tobytes())
-    stage.keep(file, {"index": INDEX_VERSION, "source_rows": part.rows, "lines": lines, "kept": len(kept)})
+        file.write(data := arrays[name].tobytes())
+        checksums[name] = checksum([data])
+    counts = {"source_rows": part.rows, "lines": lines, "kept": len(kept)}
+    stage.keep(file, {"index": INDEX_VERSION, **counts, "checksums": checksums})
 
 
 def write_sources(stage: Stage, names: Sequence[str], stretches: Array) -> FileEntry:
     file = stage.create(_SOURCES)
-    file.write(json.dumps({"names": names, "stretches": stretches.tolist()}).encode())
-    return stage.keep(file, {"index": INDEX_VERSION})
+    file.write(data := json.dumps({"names": names, "stretches": stretches.tolist()}).encode())
+    return stage.keep(file, {"index": INDEX_VERSION, "checksums": {"sources": checksum([data])}})
+
+
+def _read_checked(file: File, entry: FileEntry, name: str, start: int, size: int) -> bytes:
+    """Read one array. Damage on a disk leaves a file's size and time as they were, and so shows only here."""
+    if checksum([data := file.read(start, size)]) != (entry.info or {}).get("checksums", {}).get(name):
+        raise InputError(
+            f"dedup_against: {printable(redact(file.input.path))} is damaged.\n"
+            f"Delete that {INDEX} folder, so that the corpus's text is read instead, and run again with force=true."
+        )
+    return data
 
 
 def read_sources(corpus: EarlierCorpus) -> tuple[list[str], Array]:
     """Return the names and the stretches of the survey of the job that wrote an index."""
-    file = corpus.index[_SOURCES]
-    stored = json.loads(file.read(0, file.size))
+    assert corpus.manifest
+    entry = next(each for each in corpus.manifest.files if each.path == _SOURCES)
+    stored = json.loads(_read_checked(corpus.index[_SOURCES], entry, "sources", 0, entry.bytes))
     return stored["names"], np.array(stored["stretches"], np.int64).reshape(-1, 3)
 
 
@@ -91,7 +107,9 @@ class IndexedPart(ScannedPart):
         info, at = self.entry.info or {}, 0
         for each, (kind, length) in _layout(self.method, info["lines"], info["kept"]).items():
             if each == name:
-                return np.frombuffer(self.file.read(at, length * kind.itemsize), kind)
+                return np.frombuffer(
+                    _read_checked(self.file, self.entry, name, at, length * kind.itemsize), kind
+                )
             at += length * kind.itemsize
         raise KeyError(name)
 

@@ -60,6 +60,14 @@ def not_found(path: str | os.PathLike[str], suggest: bool = True) -> InputUnavai
     return InputUnavailable(printable(f"{path} does not exist.{hint}"))
 
 
+def missing_extra(what: str, packages: str, extra: str) -> SettingsError:
+    """Build the error for optional packages. It names a path, since `prep` on the package index is someone else's."""
+    return SettingsError(
+        f"{what} needs {packages}, from prep's extra `{extra}`.\n"
+        f"Run `make setup` in a checkout, or pip install '/path/to/prep[{extra}]'."
+    )
+
+
 def one_line(error: BaseException, limit: int | None = 400) -> str:
     """Shorten another library's message to fit inside one of ours."""
     return " ".join(str(error).split())[:limit]

@@ -14,6 +14,8 @@ _GUESSED = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "ti
 _LOSSLESS = re.compile(
     r"(?i:true|false)|0|-?[1-9][0-9]{0,17}|-?(0|[1-9][0-9]{0,6})\.(0|[1-9][0-9]{0,6}(?<!0))"
 )
+_INVALID = yaml.YAMLError, RecursionError, ValueError, LookupError, AttributeError, OverflowError
+"""PyYAML lets Python's own errors through, as for `!!int true` or an escape beyond Unicode."""
 
 KeepsType = Callable[[tuple[str, ...], str], bool]
 """Given the keys that lead to a scalar and its text, tells whether YAML's own type for it is wanted."""
@@ -30,7 +32,7 @@ def read_yaml(
                 return None
             _mark_text(root, (), keeps_type, set())
             return reader.construct_document(root)
-        except (yaml.YAMLError, RecursionError) as error:
+        except _INVALID as error:
             raise SettingsError(f"{path} is not valid YAML: {one_line(error)}") from None
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from prep.core.errors import InputError
 from prep.ggml.header import ARRAY, SCALARS, STRING, TYPE_IDS, TYPES
 
 ALIGNMENT = 32
@@ -54,7 +55,13 @@ def encode_header(metadata: Sequence[bytes], tensors: Sequence[TensorInfo]) -> b
 
 
 def _text(text: str) -> bytes:
-    return len(encoded := text.encode()).to_bytes(8, "little") + encoded
+    try:
+        return len(encoded := text.encode()).to_bytes(8, "little") + encoded
+    except UnicodeEncodeError as error:
+        around = text[max(0, error.start - 40) : error.end + 40]
+        raise InputError(
+            f"A GGUF file holds only valid Unicode, and this text is none: {around!r}."
+        ) from None
 
 
 def _value(value: Any, letter: str | None) -> bytes:

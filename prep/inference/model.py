@@ -9,7 +9,7 @@ from typing import Any
 
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import MARKER, Tensor, read_header
-from prep.core.errors import InputError, SettingsError, one_line
+from prep.core.errors import InputError, SettingsError, missing_extra, one_line
 from prep.core.untrusted import some, stays_inside
 from prep.stores.mirror import ModelFiles
 
@@ -114,10 +114,7 @@ def missing_packages(*packages: str) -> list[str]:
 def require(what: str, *packages: str) -> None:
     """Raise SettingsError unless the optional packages that `what` needs are installed."""
     if missing := missing_packages(*packages):
-        raise SettingsError(
-            f"{what} needs {' and '.join(missing)}, from prep's extra `torch`.\n"
-            "Run `make setup` in a checkout, or pip install '/path/to/prep[torch]'."
-        )
+        raise missing_extra(what, " and ".join(missing), "torch")
 
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -1,13 +1,20 @@
 """Fuzzes the parsers with atheris: `python -m tests.fuzz [NAME] [--seconds N]`."""
 
 import argparse
+import gc
 import logging
+import os
 import re
 import subprocess
 import sys
 import tempfile
 import warnings
 from pathlib import Path
+from types import FunctionType
+
+from numba.core.dispatcher import Dispatcher
+
+from tests.fuzz.targets import TARGETS
 
 MEMORY_MB = 1024
 INPUT_SECONDS = 5
@@ -18,15 +25,20 @@ def fuzz(name: str, seconds: int, folder: Path) -> None:
     """Never returns: libFuzzer ends the process."""
     import atheris
 
-    with atheris.instrument_imports(include=["prep"]):
-        from tests.fuzz.targets import TARGETS
-
     logging.disable()
     warnings.simplefilter("ignore")
     target, corpus = TARGETS[name], folder / "corpus"
     corpus.mkdir()
     for number, seed in enumerate(target.seeds):
         (corpus / str(number)).write_bytes(seed)
+        target.run(seed, folder)  # imports and compiles, which takes longer than an input may
+    loaded = gc.get_objects()
+    kernels = {each.py_func for each in loaded if issubclass(type(each), Dispatcher)}
+    for each in {
+        each for each in loaded if type(each) is FunctionType
+    } - kernels:  # numba needs those unchanged
+        if each.__globals__.get("__name__", "").startswith("prep."):
+            atheris.instrument_func(each)
     words = [
         *"[]{}(),:'\"\\\x1e\x1f",
         "\x1f[\x1f",
@@ -45,7 +57,7 @@ def fuzz(name: str, seconds: int, folder: Path) -> None:
         "max_total_time": seconds,
         "timeout": INPUT_SECONDS,
         "rss_limit_mb": MEMORY_MB,
-        "max_len": 2048,
+        "max_len": max(2048, 2 * max(map(len, target.seeds))),
         "dict": folder / "words",
         "artifact_prefix": f"{FINDINGS}/{name}-",
         "print_final_stats": 1,
@@ -58,7 +70,11 @@ def fuzz(name: str, seconds: int, folder: Path) -> None:
 def passes(name: str, seconds: int) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "tests.fuzz", name, f"--seconds={seconds}", f"--inside={folder}"]
-        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
+        checks = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(FINDINGS.absolute() / "kernels")}
+        env = os.environ | (checks if TARGETS[name].check_bounds else {})
+        done = subprocess.run(
+            command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+        )
     if done.returncode:
         print("\n".join(line[:300] for line in done.stdout.splitlines()[-60:]))
     count = re.search(r"number_of_executed_units: (\d+)", done.stdout)
@@ -75,8 +91,6 @@ def main() -> None:
     given = parser.parse_args()
     if given.inside:
         fuzz(given.name, given.seconds, given.inside)
-    from tests.fuzz.targets import TARGETS  # late, since atheris must see the first import of prep
-
     if given.name and given.name not in TARGETS:
         parser.error(f"the targets are {', '.join(TARGETS)}")
     FINDINGS.mkdir(parents=True, exist_ok=True)

@@ -25,7 +25,7 @@ from prep.engine.manifest import FileEntry, Manifest
 from prep.ggml.model import open_model
 from prep.stores.files import Input
 from prep.text.where import Logic, parse_where
-from tests.fuzz import torch_seeds
+from tests.fuzz import curation, releasing, torch_seeds
 
 MARK = b"\x1f"
 NEXT = b"\x1e"
@@ -37,6 +37,8 @@ class Target:
     parse: Callable[[bytes, Path], None]
     seeds: list[bytes]
     stretch: int = 2_000
+    check_bounds: bool = False
+    """Compile its kernels with a check of every index, since a read out of bounds seldom crashes."""
 
     def run(self, data: bytes, folder: Path) -> None:
         with contextlib.suppress(PrepError):
@@ -242,4 +244,12 @@ TARGETS = {
     "units": Target(units, [b"3e9", b"1.5B", b"3_000", b"[1k,'2M']"]),
     "where": Target(where, _CONDITIONS),
     "secrets": Target(secrets, _SECRETS, stretch=100_000),
+    "fasttext": Target(curation.fasttext, curation.MODELS, stretch=0, check_bounds=True),
+    "ftz": Target(curation.fasttext, curation.QUANTISED_MODELS, stretch=0, check_bounds=True),
+    "crawl": Target(curation.crawl, curation.CRAWLS, stretch=0),
+    "crawl_record": Target(curation.crawl_record, curation.RECORDS, stretch=20_000),
+    "domains": Target(curation.domains, curation.DOMAINS, stretch=60_000, check_bounds=True),
+    "dedup_index": Target(curation.dedup_index, [bytes(1_000)], stretch=0),
+    "rename": Target(releasing.rename, releasing.RULES, stretch=200),
+    "tokenizer": Target(releasing.gguf_tokenizer, releasing.TOKENIZERS, stretch=20_000),
 }

@@ -1,6 +1,7 @@
 """Each kind of input that once gave a traceback, a wrong result or a long wait. Needs no atheris."""
 
 import json
+import shutil
 import struct
 import time
 
@@ -14,7 +15,8 @@ from prep.core.quantities import parse_count
 from prep.core.secrets import redact, redact_all
 from prep.engine.manifest import DamagedManifest
 from prep.ggml.model import open_model
-from tests.fuzz import targets
+from tests.cleaning.made import kept
+from tests.fuzz import curation, releasing, targets
 from tests.fuzz.targets import NEXT, TARGETS, gguf_file, index_file, manifest_file, stretched
 
 DEEP = json.loads("[" * 100 + "]" * 100)
@@ -131,3 +133,52 @@ def test_a_noted_shape_that_numpy_cannot_hold_is_ignored(tmp_path):
     (path := tmp_path / "m.gguf").write_bytes(gguf_file(noted, shape=(0,)))
     model = open_model(str(path))
     assert model.shape(model.tensors[0]) == (0,)
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        (curation.fasttext_file(weight=float("nan")), "NaN or infinity"),
+        (curation.fasttext_file()[:-41] + b"\xff" * 8 + curation.fasttext_file()[-33:], "NaN or infinity"),
+        (curation.fasttext_file(quantised=True, buckets=2**31 - 1), "over 67,108,864 buckets"),
+        (curation.fasttext_file(max_chars=2**31 - 1), "damaged"),
+    ],
+    ids=["outputs", "inputs", "buckets", "chars"],
+)
+def test_a_fasttext_model_that_gives_no_scores_or_takes_all_memory_or_time_is_refused(model, cause, tmp_path):
+    with pytest.raises(InputError, match=rf"m\.bin .*{cause}"):
+        curation.fasttext(model, tmp_path)
+
+
+def test_an_index_that_was_damaged_on_the_disk_is_refused_with_a_way_out(tmp_path):
+    curation.dedup_index(b"", tmp_path)
+    sources = (tmp_path / "old/__index__/sources.json").stat().st_size
+    for at, name in (0, "sources.json"), (sources + 8, "part-00000.bin"):
+        with pytest.raises(InputError, match=f"{name} is damaged"):
+            curation.dedup_index(bytes(at) + b"\1", tmp_path)
+    shutil.rmtree(tmp_path / "old/__index__")
+    curation.clean(tmp_path, "new", dedup_against=str(tmp_path / "old"))
+    assert len(kept(tmp_path / "new")) == 1
+
+
+@pytest.mark.parametrize(
+    "rules", [b"a: !!int true", b"a: !!bool 1", b"a: !!timestamp 1", rb'a: "\UFFFFFFFF"', rb'step: "\ud800"']
+)
+def test_rules_that_python_cannot_hold_are_refused(rules, tmp_path):
+    with pytest.raises(SettingsError, match=r"rules\.yaml"):
+        releasing.rename(rules, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        (releasing.tokenizer_files(settings={"chat_template": "a\ud800"}), "valid Unicode"),
+        (releasing.tokenizer_files({"merges": ["b a"]}), "not in the vocabulary"),
+        (releasing.tokenizer_files({"merges": ["a c"], "ignore_merges": True}), "not in the vocabulary"),
+        (b'{"normalizer": {"a": ' + b"[" * 100_000, "no tokenizer that prep can read"),
+    ],
+    ids=["surrogate", "merged", "unmerged", "deep"],
+)
+def test_a_tokenizer_that_no_gguf_file_can_hold_is_refused(files, cause, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        releasing.gguf_tokenizer(files, tmp_path)

@@ -15,10 +15,19 @@ from llvmlite import ir
 from numba import void
 from numba.extending import intrinsic
 
-from prep.cleaning.annotation.fasttext_file import HIERARCHICAL, LABEL_PREFIX, SOFTMAX, FastTextFile, Features
+from prep.cleaning.annotation.fasttext_file import (
+    HIERARCHICAL,
+    LABEL_PREFIX,
+    NOT_FINITE,
+    SOFTMAX,
+    FastTextFile,
+    Features,
+)
 from prep.cleaning.counting.tags import EACH_BYTE, U, combine, entry_point, load, lowest_bit, routine, signed
 from prep.core.arrays import Array, text_bytes
 from prep.core.compiled import inline, prefetch
+from prep.core.errors import InputError
+from prep.core.untrusted import printable
 
 CACHE_BYTES, _MOST_SLOTS = 64 << 20, 1 << 18
 _LANES = 16
@@ -67,7 +76,7 @@ class _Scratch(NamedTuple):
 class FastText:
     def __init__(self, file: FastTextFile) -> None:
         self.labels: Sequence[str] = file.labels
-        self.is_regression = False
+        self.is_regression, self._name = False, file.name
         slots = 2 << len(file.spans).bit_length()
         vocabulary = _Vocabulary(np.zeros(slots, np.uint64), np.full(slots, -1, np.int32))
         _index(file.data, file.spans, vocabulary)
@@ -83,6 +92,8 @@ class FastText:
         labels, scores = np.full(len(texts), -1 if label is None else label), np.empty(len(texts), np.float32)
         data, bounds = text_bytes(texts)
         _predict(data, bounds, self._model, *self._head, self._threads.scratch, labels, scores)
+        if np.isnan(scores).any():  # seen only now, since a large input matrix is not read whole
+            raise InputError(printable(f"{self._name} cannot be used: {NOT_FINITE}."))
         return labels, scores
 
     def _scratch(self) -> _Scratch:

@@ -16,10 +16,13 @@ from prep.core.untrusted import printable
 from prep.stores.files import read_exactly
 
 LABEL_PREFIX = "__label__"
+NOT_FINITE = "its weights hold NaN or infinity, so it is damaged or its training diverged"
 HIERARCHICAL, NEGATIVE_SAMPLING, SOFTMAX, ONE_VS_ALL = 1, 2, 3, 4
 _MAGIC, _VERSIONS, _SUPERVISED = 793712314, (11, 12), 3
 _CENTROIDS = 256
 _FEW_OUTPUTS = 8
+_MOST_PRUNED_BUCKETS = 1 << 26
+"""Each takes memory, though not in the file. fastText's default is two million."""
 _BLOCK_BYTES = 8 << 20
 _ENTRY_TAIL = 10
 """After a word come a NUL, its count and its type."""
@@ -42,6 +45,7 @@ class Features(NamedTuple):
 
 @dataclass(frozen=True)
 class FastTextFile:
+    name: str
     features: Features
     loss: int
     labels: list[str]
@@ -83,13 +87,13 @@ def _require(condition: Any, cause: str = "it is damaged") -> None:
 def read_fasttext(path: Path, name: str) -> FastTextFile:
     """Read a model, which errors call `name`. A large input matrix stays mapped, so that processes share it."""
     try:
-        return _read(_Cursor(path))
+        return _read(_Cursor(path), name)
     except (ValueError, OSError) as error:
         cause = getattr(error, "strerror", error)
         raise InputError(printable(f"{name} cannot be read as a fastText classifier: {cause}.")) from None
 
 
-def _read(cursor: _Cursor) -> FastTextFile:
+def _read(cursor: _Cursor, name: str) -> FastTextFile:
     magic, version = cursor.numbers("2i")
     _require(magic == _MAGIC, "it is no .bin or .ftz file of fastText")
     _require(version in _VERSIONS, f"its format has the unknown version {version}")
@@ -98,8 +102,9 @@ def _read(cursor: _Cursor) -> FastTextFile:
     max_chars *= version > 11  # fastText ignores it in older classifiers
     size, words, labels, _, pruned = cursor.numbers("3i2q")
     _require(0 <= words < words + labels == size <= len(cursor.data) // _ENTRY_TAIL)
-    _require(dim > 0 and HIERARCHICAL <= loss <= ONE_VS_ALL and ngrams < 1000)
+    _require(dim > 0 and HIERARCHICAL <= loss <= ONE_VS_ALL and max(ngrams, max_chars) < 1000)
     _require(buckets > 0 or (buckets == 0 and ngrams <= 1 and max_chars <= 0))
+    _require(pruned < 0 or buckets <= _MOST_PRUNED_BUCKETS, f"it has over {_MOST_PRUNED_BUCKETS:,} buckets")
     spans = np.empty((size, 2), np.int64)
     cursor.at = _find_entries(cursor.data, cursor.at, spans)
     pairs = cursor.array("<i4", 2 * max(pruned, 0)).reshape(-1, 2)
@@ -114,14 +119,16 @@ def _read(cursor: _Cursor) -> FastTextFile:
     _require(inputs.shape == (words + (buckets if pruned < 0 else pruned), dim))
     _require(outputs.shape == (labels, dim) and cursor.at == len(cursor.data))
     entries = [cursor.data[start : end + _ENTRY_TAIL].tobytes() for start, end in spans[words:].tolist()]
+    _require(np.isfinite(by_label := outputs.rows(0, labels)).all(), NOT_FINITE)
     return FastTextFile(
+        name,
         Features(words, buckets, max(1, ngrams), min_chars, max_chars, pruned >= 0, pruned_rows, is_kept),
         loss,
         [each[:-_ENTRY_TAIL].decode(errors="replace").removeprefix(LABEL_PREFIX) for each in entries],
         [int.from_bytes(each[1 - _ENTRY_TAIL : -1], "little") for each in entries],
         cursor.data,
         spans,
-        *_weights(inputs, outputs.rows(0, labels)),
+        *_weights(inputs, by_label),
     )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from prep.cleaning.functions import Entry, UserFunction, is_reference, parse_function
-from prep.core.errors import InputUnavailable, PrepError, SettingsError, not_found
+from prep.core.errors import InputUnavailable, PrepError, SettingsError, missing_extra, not_found
 from prep.core.secrets import redact
 from prep.core.settings import location_or_hub, text
 from prep.core.untrusted import printable, some
@@ -165,9 +165,7 @@ def _find_transformers(name: str, pins: Mapping[str, str], device: Callable[[], 
         try:
             from prep.cleaning.annotation.transformers_classifier import TransformersClassifier
         except ImportError as error:
-            raise SettingsError(
-                f"{redact(name)} needs {error.name}. Install prep with the extra [torch]."
-            ) from None
+            raise missing_extra(redact(name), str(error.name), "torch") from None
         return TransformersClassifier(files, device())
 
     return Model(redact(name), files.inputs, load, is_fasttext=False)

@@ -27,6 +27,15 @@ from prep.core.untrusted import printable, some
 
 _KEY = Keys.Tokenizer
 _SPACE = "▁"
+_MALFORMED = (
+    msgspec.DecodeError,
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+)
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DIGIT, _CONTRACTION, _LEAD = r"\p{N}", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
@@ -119,7 +128,7 @@ def read_vocabulary(files: Files, config: Config, size: int) -> GgufVocabulary:
         return _translated(msgspec.json.decode(text, type=_TokenizerFile), files, config, size)
     except _Unsupported as error:
         raise InputError(f"{blob.shown} {error}, so llama.cpp would give other ids.") from None
-    except (msgspec.DecodeError, LookupError, TypeError, ValueError, AttributeError) as error:
+    except _MALFORMED as error:
         raise InputError(f"{blob.shown} is no tokenizer that prep can read: {one_line(error)}.") from None
 
 
@@ -224,6 +233,9 @@ def _byte_level(
         raise _Unsupported(
             f"cuts text by {some(patterns) or 'no pattern'}, which is none of llama.cpp's patterns"
         )
+    for left, right in _pairs(model):  # llama.cpp would load the file, and drop the text of such a merge
+        if not (left + right in model.vocab and left in model.vocab and right in model.vocab):
+            raise ValueError(f"the merge of {left!r} and {right!r} has a token that is not in the vocabulary")
     if _UPPER in patterns[-1]:
         warnings.append(
             "llama.cpp knows the case of ASCII letters only, so other words in mixed case may get other ids."
