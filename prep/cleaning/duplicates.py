@@ -22,7 +22,7 @@ from prep.cleaning.minhash import Method
 from prep.cleaning.output_index import IndexedPart
 from prep.cleaning.scan import ScannedPart, ScannedParts
 from prep.core.arrays import Array, Ragged, bounds_of
-from prep.engine.sorted_parts import Phases, Runs, Sort, SortedPart, run_units
+from prep.engine.sorted_parts import Phases, Runs, Sort, SortedPart, data_sizes, run_units
 from prep.engine.sorting import Records
 
 ROUNDS = 24
@@ -111,7 +111,7 @@ class Rounds:
 
     def _round(self, number: int, deliveries: list[_Delivery]) -> Phases[tuple[set[int], dict[int, Any]]]:
         """Deliver and decide. Return the parts that have updates, and the requests of those that wait for texts."""
-        sort = Sort(self._stage, f"messages-{number}", 3, _sizes, lambda keys: keys // 2)
+        sort = Sort(self._stage, f"messages-{number}", 3, data_sizes, lambda keys: keys // 2)
         messages = yield from sort.of(deliveries, self._messages, readers=len(self._parts))
 
         def decide(name: str, part: ScannedPart) -> tuple[Version | None, SortedPart | None]:
@@ -209,7 +209,7 @@ class Rounds:
 
     def _requesting(self, number: int) -> Sort:
         """Return the sort of a round's requests: a key, and the size and the offset of the text."""
-        return Sort(self._stage, f"requests-{number}", 3, _sizes, self._owners)
+        return Sort(self._stage, f"requests-{number}", 3, data_sizes, self._owners)
 
     def _keys(self, rows: Array, asking: ScannedPart) -> Array:
         return rows.astype(np.uint64) * len(self._parts) + asking.number
@@ -219,10 +219,6 @@ class Rounds:
 
     def _owners(self, keys: Array) -> Array:
         return self._parts.numbers_of(keys // len(self._parts))
-
-
-def _sizes(rows: Array) -> Array:
-    return rows[:, 1].view(np.int64)
 
 
 def _by_target(runs: Runs) -> dict[int, list[SortedPart]]:

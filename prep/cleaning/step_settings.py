@@ -22,8 +22,8 @@ from prep.core.secrets import redact
 from prep.core.settings import flag, key, list_of, location, one_of, text
 from prep.stores.files import Input, RemoteFile
 from prep.stores.store import open_store
+from prep.text.dataset import parse_condition
 from prep.text.source import SourceFile
-from prep.text.where import parse_where
 
 if TYPE_CHECKING:
     from prep.cleaning.steps import Step
@@ -43,11 +43,6 @@ def _languages(value: Any) -> tuple[str, ...]:
 def _kinds(value: Any) -> tuple[str, ...]:
     wanted = list_of(one_of(*PRIVATE_KINDS))(value)
     return tuple(kind for kind in PRIVATE_KINDS if kind in wanted)
-
-
-def _condition(value: Any) -> str:
-    parse_where(text(value))
-    return text(value)
 
 
 @dataclass(frozen=True)
@@ -86,7 +81,9 @@ class StepSettings:
         "New columns. Set annotate.NAME to a fastText file, a transformers classifier or a package.module:function, "
         "or to `{model, label}`.",
     )
-    keep: str | None = key(None, _condition, "Keeps the rows that meet a condition, after the annotations.")
+    keep: str | None = key(
+        None, parse_condition, "Keeps the rows that meet a condition, after the annotations."
+    )
 
     @property
     def has_steps(self) -> bool:

@@ -58,6 +58,11 @@ def read_ahead(stage: Stage, read: Callable[[T], R], items: Iterable[T]) -> Iter
         yield from results
 
 
+def data_sizes(rows: Array) -> Array:
+    """The `extra_bytes` of records whose second column is a size."""
+    return rows[:, 1].view(np.int64)
+
+
 class SortedPart(NamedTuple):
     """What a unit returns of the records that it has stored."""
 

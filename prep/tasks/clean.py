@@ -13,7 +13,7 @@ from prep.cleaning.earlier import INDEX, parse_earlier, resolve_earlier
 from prep.cleaning.filters import with_filter_keys
 from prep.cleaning.step_settings import FoundSteps, StepSettings, find_steps
 from prep.core.errors import SettingsError
-from prep.core.settings import Role, as_plain, key, list_of, number, one_of, text
+from prep.core.settings import as_plain, key, list_of, number, one_of, text
 from prep.core.untrusted import printable
 from prep.engine.chaining import in_turn
 from prep.engine.claim import pinned_commits
@@ -25,7 +25,7 @@ from prep.inspection.format import Inspection
 from prep.inspection.rows import FILTERED_TEXT
 from prep.migrations.cleaning import CORRECTIONS
 from prep.tasks.task import Task
-from prep.text.dataset import DatasetFiles
+from prep.text.dataset import DatasetFiles, on_error_key
 from prep.text.named_sources import DatasetOrSources
 from prep.text.report import refuse_skipped_rows
 
@@ -61,9 +61,7 @@ class CleanSettings(StepSettings, DatasetOrSources):
         (), parse_against, "Benchmark datasets. A document that holds an item is removed."
     )
     against_columns: tuple[str, ...] = key((), list_of(text), "The columns that make a benchmark item.")
-    on_error: str = key(
-        "stop", one_of("stop", "skip"), "At a bad row: `stop`, or `skip` and list it.", Role.FREE
-    )
+    on_error: str = on_error_key()
 
 
 def plan(settings: CleanSettings, job: Job) -> Plan:

@@ -11,7 +11,7 @@ from prep.chat import report
 from prep.chat.model import chat_model
 from prep.chat.trainers import DATA, FREQUENCIES, INFO, STATE
 from prep.core.quantities import parse_count
-from prep.core.settings import Role, flag, group, key, location, location_or_hub, one_of, or_all, positive
+from prep.core.settings import Role, flag, group, key, location, location_or_hub, or_all, positive
 from prep.engine.claim import pinned_commits
 from prep.engine.job import Job, Target
 from prep.engine.phases import Outcome, Phase, Plan
@@ -19,7 +19,7 @@ from prep.engine.stage import Stage
 from prep.migrations.chats import SAMPLES_CORRECTIONS, inputs_as_recorded
 from prep.migrations.datasets import CORRECTIONS
 from prep.tasks.task import Task
-from prep.text.dataset import Dataset
+from prep.text.dataset import Dataset, on_error_key
 from prep.text.report import refuse_skipped_rows, source_figures, source_warnings
 
 if TYPE_CHECKING:
@@ -48,9 +48,7 @@ class SamplesSettings:
     )
     seed: int = key(0, parse_count, "Chooses that order.")
     chat_template: str | None = key(None, location, "A Jinja file to use in place of the model's template.")
-    on_error: str = key(
-        "stop", one_of("stop", "skip"), "At a bad row: `stop`, or `skip` and list it.", Role.FREE
-    )
+    on_error: str = on_error_key()
     trust_remote_code: bool = key(False, flag, "Let the model's repository run its own code.", Role.FREE)
 
 

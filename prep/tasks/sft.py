@@ -24,6 +24,7 @@ from prep.inspection.rows import MASKED_SAMPLES
 from prep.migrations.chats import SFT_CORRECTIONS, lost_tokens
 from prep.migrations.datasets import SOURCE_CORRECTIONS
 from prep.tasks.task import Task
+from prep.text.dataset import on_error_key
 from prep.text.named_sources import SOURCES_HELP, DatasetOrSources, Sources, sources_parser
 from prep.text.report import refuse_skipped_rows
 
@@ -68,9 +69,7 @@ class SftSettings(DatasetOrSources):
     chat_template: str | None = key(
         None, location, "A Jinja file to use in place of the model's template. It is saved with the data."
     )
-    on_error: str = key(
-        "stop", one_of("stop", "skip"), "At a bad row: `stop`, or `skip` and list it.", Role.FREE
-    )
+    on_error: str = on_error_key()
     trust_remote_code: bool = key(False, flag, "Let the model's repository run its own code.", Role.FREE)
 
     @property

@@ -10,7 +10,7 @@ from prep.core.headlines import Headline
 from prep.core.memory import loading
 from prep.core.quantities import show_size
 from prep.core.sections import Bars, Cell, Figures, Section, Table, doubling_bars
-from prep.core.settings import Role, group, key, one_of, text
+from prep.core.settings import group, key, text
 from prep.core.untrusted import printable
 from prep.engine.claim import pinned_commits
 from prep.engine.job import Job, Target
@@ -20,6 +20,7 @@ from prep.engine.stage import Stage
 from prep.inspection.format import Format, FoundFile, Inspection, reading_manifest
 from prep.tasks.task import Task
 from prep.text.batch import SOURCE_NAME
+from prep.text.dataset import on_error_key
 from prep.text.named_sources import DatasetOrSources
 from prep.text.report import bad_rows, refuse_skipped_rows, rows_figure, source_figures, source_warnings
 from prep.tokenizers.lookup import TokenizerSettings
@@ -37,9 +38,7 @@ class StatsSettings(DatasetOrSources):
         text,
         "The column whose values are the groups, as in `meta.lang`. By default each source is one.",
     )
-    on_error: str = key(
-        "stop", one_of("stop", "skip"), "At a bad row: `stop`, or `skip` and list it.", Role.FREE
-    )
+    on_error: str = on_error_key()
 
 
 def plan(settings: StatsSettings, job: Job) -> Plan:

@@ -20,7 +20,7 @@ from prep.engine.stage import Stage
 from prep.migrations.datasets import CORRECTIONS
 from prep.migrations.tokens import VAL_IN_TRAIN, with_special_tokens
 from prep.tasks.task import Task
-from prep.text.dataset import Dataset, DatasetFiles, is_hub_dataset, naming_keys
+from prep.text.dataset import Dataset, DatasetFiles, is_hub_dataset, naming_keys, on_error_key
 from prep.text.hub_datasets import NoSuchSplit
 from prep.text.report import refuse_skipped_rows
 from prep.text.source import SourceFile
@@ -85,9 +85,7 @@ class TokenizeSettings(TokenFiles):
     val_tokens: int = key(5_000_000, parse_count, "Val tokens to write.")
     val_every: int = key(100, positive, "One row in this many goes to val, until it is full.")
     allow_short: bool = key(False, flag, "Accept a source that ends before `tokens`.", Role.FREE)
-    on_error: str = key(
-        "stop", one_of("stop", "skip"), "At a bad row: `stop`, or `skip` and list it.", Role.FREE
-    )
+    on_error: str = on_error_key()
     engine: str = key("auto", one_of("auto", "reference"), "`reference` turns the fast path off.", Role.FREE)
 
     @property

@@ -10,7 +10,7 @@ from prep.core.errors import InputError, InputUnavailable, SettingsError, one_li
 from prep.core.headlines import Headline
 from prep.core.quantities import parse_count, show_size
 from prep.core.sections import Cell, Figures, Section, Table
-from prep.core.settings import Role, key, list_of, one_of, positive, text
+from prep.core.settings import key, list_of, positive, text
 from prep.core.untrusted import printable, some
 from prep.engine.claim import pinned_commits
 from prep.engine.job import Job, Target
@@ -19,6 +19,7 @@ from prep.engine.phases import Outcome, Phase, Plan
 from prep.engine.stage import Stage
 from prep.inspection.format import Format, FoundFile, Inspection, reading_manifest
 from prep.tasks.task import Task
+from prep.text.dataset import on_error_key
 from prep.text.named_sources import DatasetOrSources
 from prep.text.report import bad_rows, refuse_skipped_rows, rows_figure, source_figures, source_warnings
 from prep.tokenizers import bpe
@@ -55,9 +56,7 @@ class TrainTokenizerSettings(DatasetOrSources):
     )
     sample_bytes: int = key(10**9, positive, "How much text to train on.")
     seed: int = key(0, parse_count, "Chooses the documents of the sample.")
-    on_error: str = key(
-        "stop", one_of("stop", "skip"), "At a bad row: `stop`, or `skip` and list it.", Role.FREE
-    )
+    on_error: str = on_error_key()
 
 
 def plan(settings: TrainTokenizerSettings, job: Job) -> Plan:

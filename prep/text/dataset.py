@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple
 from prep.core.errors import InputError, InputUnavailable, SettingsError
 from prep.core.secrets import redact
 from prep.core.settings import (
+    Role,
     flag,
     is_hub_id,
     key,
@@ -128,9 +129,13 @@ def _pattern(value: Any) -> str:
     return text(value)
 
 
-def _condition(value: Any) -> str:
+def parse_condition(value: Any) -> str:
     parse_where(text(value))
     return text(value)
+
+
+def on_error_key() -> str:
+    return key("stop", one_of("stop", "skip"), "At a bad row: `stop`, or `skip` and list it.", Role.FREE)
 
 
 def is_hub_dataset(path: str) -> bool:
@@ -148,7 +153,9 @@ class Dataset:
     name: str | None = key(None, text, "The config of a hub dataset.")
     split: str | None = key(None, text, "The split of a hub dataset. By default `train`, or the only one.")
     revision: str | None = key(None, text, "The branch, tag or commit of a hub dataset.")
-    where: str | None = key(None, _condition, "Keeps the rows that meet a condition, as in `int_score >= 3`.")
+    where: str | None = key(
+        None, parse_condition, "Keeps the rows that meet a condition, as in `int_score >= 3`."
+    )
     column: str | None = key(
         None,
         text,

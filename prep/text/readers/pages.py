@@ -11,17 +11,14 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from prep.core.errors import PrepError, one_line
+from prep.core.errors import missing_extra, one_line
 
 try:
     from fastwarc.warc import WarcRecord, WarcRecordType
     from resiliparse.extract.html2text import extract_plain_text
     from resiliparse.parse.encoding import bytes_to_str, detect_encoding, detect_mime, map_encoding_to_html5
 except ImportError:
-    raise PrepError(
-        "Reading WARC, WET and HTML files needs FastWARC and Resiliparse. "
-        "Run `make setup` in a checkout, or pip install '/path/to/prep[crawl]'."
-    ) from None
+    raise missing_extra("Reading WARC, WET and HTML files", "FastWARC and Resiliparse", "crawl") from None
 
 PAGE_LIMIT = 16 << 20
 DEPTH_LIMIT = 10_000

@@ -15,7 +15,7 @@ import numpy as np
 
 from prep.core.arrays import Array
 from prep.engine import sorting
-from prep.engine.sorted_parts import Phases, Slice, Sort, run_units
+from prep.engine.sorted_parts import Phases, Slice, Sort, data_sizes, run_units
 from prep.engine.sorting import Records
 from prep.engine.stage import Stage
 from prep.tokens.mixing import dedup, reading, selection, shuffle
@@ -171,7 +171,7 @@ class Partitioner:
             for span in self._spans(n, split.end.tokens)
         ]
         yield from self._count_eots(name, spans)
-        sort = Sort(self._stage, f"{name}-sample", 3, _sizes)
+        sort = Sort(self._stage, f"{name}-sample", 3, data_sizes)
         runs = yield from sort.of(spans, drawn, 1)
         found = yield from sort.units(f"{name}-listed", runs.slices(), in_chunks)
         return list(itertools.chain(*found))
@@ -251,9 +251,5 @@ class Partitioner:
 
         if seed is None:
             return [functools.partial(blended, number) for number in numbers]
-        runs = yield from Sort(self._stage, f"{name}-shuffle", 2, _sizes).of(numbers, with_keys, 1)
+        runs = yield from Sort(self._stage, f"{name}-shuffle", 2, data_sizes).of(numbers, with_keys, 1)
         return [functools.partial(shuffled, own) for own in runs.slices()]
-
-
-def _sizes(rows: Array) -> Array:
-    return rows[:, 1].view(np.int64)
