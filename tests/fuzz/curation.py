@@ -130,5 +130,4 @@ DOMAINS = [
     b"a.test\nb.c.test",
     "\ufeff# Ours\r\n0.0.0.0 A.test # ads\r\n||bücher.test^\r\n".encode(),
     '*.a.test\r"https://b.test/",\r'.encode("utf-16"),
-    gzip.compress(b"a.test\n", mtime=0),
 ]

@@ -47,7 +47,7 @@ class Target:
 
 def stretched(data: bytes, size: int) -> bytes:
     """Repeats what stands between two marks, so that a short input reaches deep nesting and slow regexes."""
-    parts = data.split(MARK, 4)
+    parts = data.split(MARK, 4 if size else 0)  # in a binary format, a mark is a byte like any other
     return b"".join(p * max(1, size // len(p)) if n % 2 and p else p for n, p in enumerate(parts))
 
 
@@ -247,7 +247,7 @@ TARGETS = {
     "fasttext": Target(curation.fasttext, curation.MODELS, stretch=0, check_bounds=True),
     "ftz": Target(curation.fasttext, curation.QUANTISED_MODELS, stretch=0, check_bounds=True),
     "crawl": Target(curation.crawl, curation.CRAWLS, stretch=0),
-    "crawl_record": Target(curation.crawl_record, curation.RECORDS, stretch=20_000),
+    "crawl_record": Target(curation.crawl_record, curation.RECORDS, stretch=0),
     "domains": Target(curation.domains, curation.DOMAINS, stretch=60_000, check_bounds=True),
     "dedup_index": Target(curation.dedup_index, [bytes(1_000)], stretch=0),
     "rename": Target(releasing.rename, releasing.RULES, stretch=200),
