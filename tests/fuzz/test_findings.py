@@ -140,7 +140,7 @@ def test_a_noted_shape_that_numpy_cannot_hold_is_ignored(tmp_path):
     [
         (curation.fasttext_file(weight=float("nan")), "NaN or infinity"),
         (curation.fasttext_file()[:-41] + b"\xff" * 8 + curation.fasttext_file()[-33:], "NaN or infinity"),
-        (curation.fasttext_file(quantised=True, buckets=2**31 - 1), "over 67,108,864 buckets"),
+        (curation.fasttext_file(quantised=True, buckets=2**31 - 1), "over 33,554,432 buckets"),
         (curation.fasttext_file(max_chars=2**31 - 1), "damaged"),
     ],
     ids=["outputs", "inputs", "buckets", "chars"],

@@ -21,7 +21,7 @@ HIERARCHICAL, NEGATIVE_SAMPLING, SOFTMAX, ONE_VS_ALL = 1, 2, 3, 4
 _MAGIC, _VERSIONS, _SUPERVISED = 793712314, (11, 12), 3
 _CENTROIDS = 256
 _FEW_OUTPUTS = 8
-_MOST_PRUNED_BUCKETS = 1 << 26
+_MOST_PRUNED_BUCKETS = 1 << 25
 """Each takes memory, though not in the file. fastText's default is two million."""
 _BLOCK_BYTES = 8 << 20
 _ENTRY_TAIL = 10
@@ -109,9 +109,6 @@ def _read(cursor: _Cursor, name: str) -> FastTextFile:
     cursor.at = _find_entries(cursor.data, cursor.at, spans)
     pairs = cursor.array("<i4", 2 * max(pruned, 0)).reshape(-1, 2)
     _require(((pairs >= 0) & (pairs < [buckets, pruned])).all())
-    pruned_rows = np.full(buckets * (pruned >= 0), -1, np.int32)
-    pruned_rows[pairs[:, 0]] = pairs[:, 1]
-    is_kept = np.packbits(pruned_rows >= 0, bitorder="little")
 
     [is_quantised] = cursor.numbers("?")
     inputs = _matrix(cursor, is_quantised)
@@ -120,6 +117,9 @@ def _read(cursor: _Cursor, name: str) -> FastTextFile:
     _require(outputs.shape == (labels, dim) and cursor.at == len(cursor.data))
     entries = [cursor.data[start : end + _ENTRY_TAIL].tobytes() for start, end in spans[words:].tolist()]
     _require(np.isfinite(by_label := outputs.rows(0, labels)).all(), NOT_FINITE)
+    pruned_rows = np.full(buckets * (pruned >= 0), -1, np.int32)
+    pruned_rows[pairs[:, 0]] = pairs[:, 1]
+    is_kept = np.packbits(pruned_rows >= 0, bitorder="little")
     return FastTextFile(
         name,
         Features(words, buckets, max(1, ngrams), min_chars, max_chars, pruned >= 0, pruned_rows, is_kept),
