@@ -78,7 +78,7 @@ def _read_checked(file: File, entry: FileEntry, name: str, start: int, size: int
     if checksum([data := file.read(start, size)]) != (entry.info or {}).get("checksums", {}).get(name):
         raise InputError(
             f"dedup_against: {printable(redact(file.input.path))} is damaged.\n"
-            f"Delete that {INDEX} folder, so that the corpus's text is read instead, and run again with force=true."
+            f"Delete that {INDEX} folder, so that the corpus's text is read instead, and run again."
         )
     return data
 

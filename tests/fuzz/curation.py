@@ -4,6 +4,7 @@ import functools
 import gzip
 import os
 import random
+import shutil
 import struct
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -84,7 +85,7 @@ def domains(data: bytes, folder: Path) -> None:
 
 def clean(folder: Path, name: str, **keys: object) -> list[bytes]:
     dataset, out = {"path": str(folder / f"{name}.txt"), "document": "line"}, folder / name
-    prep.run("clean", dataset=dataset, out=str(out), dedup="near", force=True, tracking="none", **keys)
+    prep.run("clean", dataset=dataset, out=str(out), dedup="near", tracking="none", **keys)
     return [path.read_bytes() for path in sorted(out.rglob("*.parquet"))]
 
 
@@ -104,14 +105,11 @@ def dedup_index(data: bytes, folder: Path) -> None:
     """The input flips bits of the index, as a disk would: the files keep their sizes and times."""
     files, expected = _earlier(folder)
     for path, content in files.items():
-        flips, data, before = (
-            data[: len(content)].ljust(len(content), b"\0"),
-            data[len(content) :],
-            path.stat(),
-        )
+        flips, data = data[: len(content)].ljust(len(content), b"\0"), data[len(content) :]
+        before = path.stat()
         path.write_bytes(bytes(a ^ b for a, b in zip(content, flips, strict=True)))
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    (folder / "new" / "clean.prep.json").unlink(missing_ok=True)
+    shutil.rmtree(folder / "new", ignore_errors=True)
     assert clean(folder, "new", dedup_against=str(folder / "old")) == expected
 
 
