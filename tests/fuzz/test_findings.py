@@ -15,7 +15,9 @@ from prep.core.quantities import parse_count
 from prep.core.secrets import redact, redact_all
 from prep.engine.manifest import DamagedManifest
 from prep.ggml.model import open_model
+from prep.text.readers.warc import records
 from tests.cleaning.made import kept
+from tests.crawls_made import record
 from tests.fuzz import curation, releasing, targets
 from tests.fuzz.targets import NEXT, TARGETS, gguf_file, index_file, manifest_file, stretched
 
@@ -148,6 +150,12 @@ def test_a_noted_shape_that_numpy_cannot_hold_is_ignored(tmp_path):
 def test_a_fasttext_model_that_gives_no_scores_or_takes_all_memory_or_time_is_refused(model, cause, tmp_path):
     with pytest.raises(InputError, match=rf"m\.bin .*{cause}"):
         curation.fasttext(model, tmp_path)
+
+
+@pytest.mark.timeout(30)
+def test_a_broken_record_with_a_long_version_is_passed():
+    broken, whole = records(iter([b"WARC/1." + b"0" * 20 + b"\r\n" + record(b"a")]), is_gzip=False)
+    assert "no WARC header" in broken.fault and whole == record(b"a")[:-4]
 
 
 def test_an_index_that_was_damaged_on_the_disk_is_refused_with_a_way_out(tmp_path):

@@ -18,7 +18,8 @@ from prep.text.readers.pages import PAGE_LIMIT, Page, Pages, warc_pages
 
 BLOCK = 1 << 16
 """What is read at a time, and the room for a record's WARC header, and for its HTTP header."""
-_START = re.compile(rb"WARC/\d+\.\d+\r?\n")
+_START = re.compile(rb"WARC/\d{1,3}\.\d{1,3}\r?\n")
+"""It fits the 16 bytes in which `_cut` looks for it."""
 _FIELD = rb"(?:[^\r\n].*\n)"
 _HEADER = re.compile(
     rb"\s*+(%s)%s*?(?i:content-length):[ \t]*(\d{1,18})[ \t\r]*\n%s*+\r?\n" % (_START.pattern, _FIELD, _FIELD)
