@@ -113,9 +113,9 @@ def _rows(bench: Bench, cluster: LocalCluster, chosen: list[str]) -> Iterator[Ro
         yield Row(case, f"{ray.requests:,}", f"{one.requests:,}", ray.requests / one.requests, "×")
         if task in ("tokenize", "clean"):
             sample = (
-                corpus.parquet(replace(bench, scale=1), 4e7, 1)
+                corpus.parquet(replace(bench, scale=1), 8e7, 1)
                 if task == "tokenize"
-                else clean._corpus(bench, 1)
+                else clean._corpus(bench, 12)
             )
             yield _beside_datatrove(bench, cluster, task, sizes[0], sample, ray)
 

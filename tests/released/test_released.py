@@ -15,7 +15,11 @@ from tests.faults.promises import Folder
 from tests.inspection.made import faults
 from tests.released.archive import ARCHIVES, STORE, unpack
 
-EARLIER_DEFAULTS = {"samples": " shuffle=false", "mix": " sample=first"}
+EARLIER_DEFAULTS = {
+    "samples": " shuffle=false",
+    "mix": " sample=first",
+    "convert:served": " scale_search=false",
+}
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name.removesuffix(".tar.xz"))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from prep.core.errors import SettingsError, one_line
+from prep.core.errors import SettingsError, missing_extra, one_line
 from prep.core.quantities import show_size
 from prep.core.secrets import redact
 from prep.engine.cluster import requirements
@@ -37,7 +37,7 @@ def join(address: str | None) -> Any:
     try:
         import ray
     except ImportError:
-        raise SettingsError("layout=ray needs Ray. Install it with: pip install 'prep[ray]'") from None
+        raise missing_extra("layout=ray", "Ray", "ray") from None
     if ray.is_initialized():
         if address not in (
             None,
