@@ -1,5 +1,5 @@
 # @package _global_
-# Write the mean, a weighted mean or an EMA of several checkpoints.
+# Merge checkpoints by their mean, an EMA, SLERP, task arithmetic, TIES or DARE.
 defaults:
   - /prep_keys/average
   - _self_

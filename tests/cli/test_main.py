@@ -219,7 +219,7 @@ def test_another_dataset_inherits_nothing_of_a_preset():
     "line, offered",
     [
         ("prep ta", ["task="]),
-        ("prep task=s", ["samples ", "sft ", "shard ", "split ", "sync "]),
+        ("prep task=s", ["samples ", "sft ", "shard ", "split ", "stats ", "sync "]),
         ("prep task=tokenize val_t", ["val_tokens="]),
         ("prep experiment=quickstart format=n", ["nanogpt ", "npy "]),
         ("prep task=mix shuffle=t", ["true "]),

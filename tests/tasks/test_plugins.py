@@ -202,7 +202,7 @@ def test_help_lists_plugins_without_importing_them_and_a_broken_one_stops_no_oth
     listed = run("--help")
     assert re.search(r"thin +Thins\. \(plugin: lab_thin\)", listed) and "hidden by the built-in" in listed
     assert not [name for name in sys.modules if name.startswith("lab_")]
-    assert complete("prep task=t") == ["task=thin ", "task=tokenize "]
+    assert complete("prep task=t") == ["task=thin ", "task=tokenize ", "task=train_tokenizer "]
     said = run("task=broken", status=2)
     assert all(part in said for part in ["lab_broken", "nothing_of_this_name", "lab_broken.py, line 1"])
     run(f"task=thin {FILES}")

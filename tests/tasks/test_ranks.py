@@ -198,9 +198,9 @@ SHARDED = {"shard_tokens": 21_000, "val_tokens": 3000, "val_every": 7}
 def test_ranks_at_once_share_the_writing_of_shards(source, encoded, together, monkeypatch, format):
     writers, write = [], executor.write_places
 
-    def watched(stage, *more):
-        writers.append(stage.job.layout.rank)
-        write(stage, *more)
+    def watched(file, places, holder):
+        writers.append(holder.job.layout.rank)
+        write(file, places, holder)
 
     monkeypatch.setattr(executor, "write_places", watched)
     together.start(format=format, **SHARDED)
