@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.measure import Bench, Row
 from prep.engine.cluster import dispatch
 from prep.engine.cluster.driver import Driver
-from prep.engine.cluster.worker import Reply
+from prep.engine.cluster.worker import TaskReply
 from prep.engine.job import Job, Target
 from prep.engine.phases import Map, Unit
 from prep.engine.stage import Stage
@@ -70,7 +70,7 @@ class SimulatedNodes:
                 for _, key, _ in units
             ]
             # So long that no task holds two units.
-            reply = Reply(str(units[0][0] % self._workers), 2 * dispatch.TASK_SECONDS, effects=effects)
+            reply = TaskReply(str(units[0][0] % self._workers), 2 * dispatch.TASK_SECONDS, effects=effects)
             end(pickle.loads(pickle.dumps(reply)))
         return lambda: None
 

@@ -35,7 +35,7 @@ METHODS = ("mean", "slerp", *FROM_BASE)
 
 
 @dataclass(frozen=True)
-class Merge:
+class ModelMerge:
     method: str
     weights: Sequence[float]
     """One for each input, and none for the base."""

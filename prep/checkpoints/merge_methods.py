@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from prep.checkpoints.averaging import Mean, Merge
+from prep.checkpoints.averaging import Mean, ModelMerge
 from prep.checkpoints.averaging_loops import Combine, MeanSpan, scratch, spans_of, weighted_sum
 from prep.checkpoints.header import WIDE_FLOATS
 from prep.checkpoints.writing import TensorFile
@@ -141,7 +141,7 @@ def _deltas(span: MeanSpan, number: int) -> Array:
     return weighted_sum(span, (terms[number], terms[-1]), (1.0, -1.0), scratch("deltas", span.size))
 
 
-def _threshold(mean: Mean, number: int, merge: Merge) -> list[int]:
+def _threshold(mean: Mean, number: int, merge: ModelMerge) -> list[int]:
     """Find the least magnitude that TIES keeps, and the place after the last value of just that size which it keeps."""
     wanted, threshold, high = max(1, int(merge.density * mean.size)), 0, -1
     for _ in range(2):  # a radix selection, of the high bits and then of the low ones
@@ -160,13 +160,13 @@ def _threshold(mean: Mean, number: int, merge: Merge) -> list[int]:
     return [threshold, mean.size]
 
 
-def _lottery(mean: Mean, number: int, merge: Merge) -> tuple[int, int]:
+def _lottery(mean: Mean, number: int, merge: ModelMerge) -> tuple[int, int]:
     """Return the stream of random bits for one input's tensor, and the limit below which a draw keeps a value."""
     digest = hashlib.sha256(f"{merge.seed} {number} {mean.name}".encode()).digest()
     return int.from_bytes(digest[:8], "little") >> 1, round(merge.density * 2**32)
 
 
-def _rescaling(mean: Mean, number: int, merge: Merge) -> list[float]:
+def _rescaling(mean: Mean, number: int, merge: ModelMerge) -> list[float]:
     """Find the factor that gives the values that DARE keeps the L1 norm of all."""
     lottery = _lottery(mean, number, merge)
     sums = [_sum_drawn(_deltas(span, number), span.start, *lottery) for span in spans_of(mean)]
@@ -174,7 +174,7 @@ def _rescaling(mean: Mean, number: int, merge: Merge) -> list[float]:
     return [every / kept if kept >= 1e-7 else 1.0]
 
 
-def _coefficients(mean: Mean, merge: Merge) -> list[float]:
+def _coefficients(mean: Mean, merge: ModelMerge) -> list[float]:
     """Find the weights that put the sum of two tensors on the arc between them."""
 
     def products(span: MeanSpan) -> tuple[float, float, float]:
@@ -193,7 +193,9 @@ def _coefficients(mean: Mean, merge: Merge) -> list[float]:
     return [float(np.float32(math.sin(share * angle) / math.sin(angle))) for share in merge.shares]
 
 
-def _of_each_input(measure: Callable[[Mean, int, Merge], Any]) -> Callable[[Mean, Merge], list[Any]]:
+def _of_each_input(
+    measure: Callable[[Mean, int, ModelMerge], Any],
+) -> Callable[[Mean, ModelMerge], list[Any]]:
     return lambda mean, merge: [measure(mean, number, merge) for number in range(len(merge.weights))]
 
 
@@ -204,7 +206,7 @@ _MEASURES = {
 }
 
 
-def _measured(files: Sequence[TensorFile[Mean]], merge: Merge) -> Iterator[Unit[list[Mean]]]:
+def _measured(files: Sequence[TensorFile[Mean]], merge: ModelMerge) -> Iterator[Unit[list[Mean]]]:
     """Group the tensors that the method has to measure."""
     for file in files if merge.method == "slerp" or merge.density < 1 else ():
         means, group, size = [each for each in file.specs if each.dtype in WIDE_FLOATS and each.size], [], 0
@@ -219,7 +221,7 @@ def _measured(files: Sequence[TensorFile[Mean]], merge: Merge) -> Iterator[Unit[
                 group, size = [], 0
 
 
-def measuring(files: Sequence[TensorFile[Mean]], merge: Merge) -> Map[list[Mean]]:
+def measuring(files: Sequence[TensorFile[Mean]], merge: ModelMerge) -> Map[list[Mean]]:
     """Return the phase whose results `combining` takes."""
     units = list(_measured(files, merge))
     keep_freed_blocks()
@@ -231,7 +233,7 @@ def measuring(files: Sequence[TensorFile[Mean]], merge: Merge) -> Map[list[Mean]
     return Map(lambda: units, run, total=len(units), threads=16, label="Measuring")
 
 
-def combining(files: Sequence[TensorFile[Mean]], merge: Merge, results: Mapping[str, Any]) -> Combine:
+def combining(files: Sequence[TensorFile[Mean]], merge: ModelMerge, results: Mapping[str, Any]) -> Combine:
     """Return the function that merges one span."""
     measures = {
         id(mean): found
@@ -254,7 +256,7 @@ def combining(files: Sequence[TensorFile[Mean]], merge: Merge, results: Mapping[
     return combine
 
 
-def _elect(span: MeanSpan, merge: Merge, measures: Sequence[Any] | None, total: Array) -> None:
+def _elect(span: MeanSpan, merge: ModelMerge, measures: Sequence[Any] | None, total: Array) -> None:
     """Add to `total` the kept deltas that have the sign of their weighted sum. TIES takes their weighted mean.
 
     Deltas of bf16 weights often cancel exactly, so the votes are rounded as mergekit's are.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from prep.cleaning.annotation.annotate import label_columns, lazily
-from prep.cleaning.annotation.models import LANGUAGE, Model
+from prep.cleaning.annotation.models import LANGUAGE, ScoringModel
 from prep.cleaning.counting.stop_words import english_or_other, is_unspaced
 from prep.cleaning.languages import ENGLISH, UNSPACED, code_of, is_named, language_of, languages
 from prep.cleaning.step_report import RULES_BY_LANGUAGE
@@ -17,7 +17,7 @@ from prep.core.errors import SettingsError, nearest
 from prep.core.untrusted import printable, some
 
 
-def language_step(model: Model, wanted: Sequence[str], threshold: float) -> Step:
+def language_step(model: ScoringModel, wanted: Sequence[str], threshold: float) -> Step:
     """Make the Step that stores each document's language, and removes those that are not `wanted` or not certain."""
     load = lazily(model)
 

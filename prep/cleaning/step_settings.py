@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from prep.cleaning.annotation.models import (
     LANGUAGE,
     Annotation,
-    Model,
+    ScoringModel,
     columns_of,
     find_annotation,
     find_classifier,
@@ -106,7 +106,7 @@ class FoundSteps:
 
     settings: StepSettings
     blocklists: Sequence[SourceFile]
-    language_model: Model | None
+    language_model: ScoringModel | None
     annotations: Sequence[Annotation]
     inputs: Sequence[Input]
 

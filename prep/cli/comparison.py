@@ -15,7 +15,7 @@ from prep.core.headlines import Headline
 from prep.core.quantities import parse_count, parse_size, show_seconds
 from prep.core.sections import Bars
 from prep.core.untrusted import printable, some
-from prep.tracking.charts import COLOURS, DASHES, Curve, Curves, Grid, GridColumn
+from prep.tracking.charts import COLOURS, DASHES, ChartGrid, Curve, Curves, GridColumn
 from prep.tracking.entries import cut
 from prep.tracking.report import Report, ReportSection
 
@@ -50,7 +50,7 @@ class _Figure:
         return GridColumn(self.sample.heading, cells, self.step, is_number=True)
 
 
-class Comparison:
+class ArmComparison:
     def __init__(self, jobs: Sequence[SweepJob]) -> None:
         self._jobs, self._states = jobs, [combined(job.results).state for job in jobs]
         names = dict.fromkeys(name for job in jobs for name in job.swept)
@@ -131,17 +131,17 @@ class Comparison:
         folders = [GridColumn(name, [own.get(name, _ABSENT) for own in paths]) for name in names]
         has_one_flow = jobs[0].is_pipeline and all([*own] == [*paths[0]] for own in paths)
         sections: list[ReportSection] = [
-            Grid("Comparison", [*keys, *status, *self._columns], self._note()),
+            ChartGrid("Comparison", [*keys, *status, *self._columns], self._note()),
             *self._listed("Failures", "error", self._failures()),
             *self._charts(),
             *self._side_by_side(),
             *([flow_of(jobs)] if has_one_flow else []),
             *self._listed("Warnings", "warning", _by_message(warnings)),
-            *([Grid("Folders", [*keys, *folders])] if folders else []),
+            *([ChartGrid("Folders", [*keys, *folders])] if folders else []),
         ]
         return Report(title, {"arms": counted(self._states), "time": show_seconds(seconds)}, sections, [])
 
-    def _listed(self, title: str, kind: str, messages: _Messages) -> list[Grid]:
+    def _listed(self, title: str, kind: str, messages: _Messages) -> list[ChartGrid]:
         """Give each message a row, with the swept values of the arms that have it."""
         columns = []
         for name, cells in self._keys.items():
@@ -154,7 +154,7 @@ class Comparison:
             for name, *cells in zip(("step", kind), *messages, strict=True)
             if any(cells)
         )
-        return [Grid(title, columns)] if messages else []
+        return [ChartGrid(title, columns)] if messages else []
 
     def _charts(self) -> list[ReportSection]:
         """Plot the figures against each key that takes numbers. Without such a key, each arm gets a bar."""
@@ -208,7 +208,7 @@ class Comparison:
         legend = {coloured: colours} if colours else {}, {dashed: dashes} if dashes else {}
         return Curves(f"Against {key}", key, values, plots, *legend, note)
 
-    def _side_by_side(self) -> Iterator[Grid]:
+    def _side_by_side(self) -> Iterator[ChartGrid]:
         """Draw each group of figures, such as the removals by filter, as bars on one scale."""
         groups = defaultdict[tuple[str, str], list[_Figure]](list)
         for each in self._grouped:
@@ -220,7 +220,7 @@ class Comparison:
                 bars = [abs(each.value) / largest if each else 0 for each in figure.arms]
                 columns.append(GridColumn(figure.sample.name, figure.column().cells, bars=bars))
             title = figures[0].sample._replace(name=group).heading
-            yield Grid(f"{step}: {title}".removeprefix(": "), [*self._key_columns(), *columns])
+            yield ChartGrid(f"{step}: {title}".removeprefix(": "), [*self._key_columns(), *columns])
 
 
 def _by_message(found: Iterable[tuple[int, str, str]]) -> _Messages:

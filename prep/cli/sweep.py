@@ -12,7 +12,7 @@ from typing import Any
 
 from hydra.core.utils import env_override
 
-from prep.cli.comparison import Comparison
+from prep.cli.comparison import ArmComparison
 from prep.cli.hydra_keys import job_context, save_yaml
 from prep.cli.jobs import JobStep, SweepJob
 from prep.cli.launch import Launcher, print_error, summary_hidden
@@ -195,7 +195,7 @@ class Sweep:
         jobs = self._jobs
         for job in jobs:
             job.results += [Result("stopped")] * (len(job.steps) - len(job.results))
-        comparison = Comparison(jobs) if len(jobs) > 1 else None
+        comparison = ArmComparison(jobs) if len(jobs) > 1 else None
         with console.job_log():
             for job in jobs:
                 if job.run:

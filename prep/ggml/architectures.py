@@ -26,7 +26,7 @@ _MOST_BLOCKS = _MOST_EXPERTS = 512
 
 
 @dataclass(frozen=True)
-class Architecture:
+class GgufArchitecture:
     name: str
     """In llama.cpp."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -53,7 +53,7 @@ class Architecture:
     """The depth by which llama.cpp knows Gemma 27B, whose attention is scaled by width over heads."""
 
 
-_LLAMA = Architecture(
+_LLAMA = GgufArchitecture(
     "llama",
     {"max_position_embeddings": 2048},
     rope_types=(*_ROPE_TYPES, "llama3", "longrope"),
@@ -68,7 +68,7 @@ _GEMMA = _GEMMA_FIXED | {
     "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256,
     "sliding_window": 4096, "tie_word_embeddings": True,
 }  # fmt: skip
-_GEMMA3 = Architecture(
+_GEMMA3 = GgufArchitecture(
     "gemma3",
     _GEMMA | {"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6},
     _GEMMA_FIXED | {"attn_logit_softcapping": None},
@@ -90,8 +90,8 @@ ARCHITECTURES = {
         defaults=_MISTRAL | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts_per_tok": 2},
         has_experts=True,
     ),
-    "qwen2": Architecture("qwen2", _QWEN, biases={"qkv_bias": _QKV}, free_head_size=False),
-    "qwen2_moe": Architecture(
+    "qwen2": GgufArchitecture("qwen2", _QWEN, biases={"qkv_bias": _QKV}, free_head_size=False),
+    "qwen2_moe": GgufArchitecture(
         "qwen2moe",
         _QWEN_MOE | {"num_key_value_heads": 16, "num_experts_per_tok": 4},
         _ALL_SPARSE | {"norm_topk_prob": False},
@@ -99,15 +99,15 @@ ARCHITECTURES = {
         free_head_size=False,
         has_experts=True,
     ),
-    "qwen3": Architecture("qwen3", _QWEN | {"head_dim": 128}, norms=_NORMS | _HEAD_NORMS),
-    "qwen3_moe": Architecture(
+    "qwen3": GgufArchitecture("qwen3", _QWEN | {"head_dim": 128}, norms=_NORMS | _HEAD_NORMS),
+    "qwen3_moe": GgufArchitecture(
         "qwen3moe",
         _QWEN_MOE | {"num_key_value_heads": 4, "num_experts_per_tok": 8},
         _ALL_SPARSE | {"norm_topk_prob": True},
         _NORMS | _HEAD_NORMS,
         has_experts=True,
     ),
-    "gemma2": Architecture(
+    "gemma2": GgufArchitecture(
         "gemma2",
         _GEMMA
         | {"max_position_embeddings": 8192, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
@@ -119,7 +119,7 @@ ARCHITECTURES = {
     ),
     "gemma3_text": _GEMMA3,
     "gemma3": _GEMMA3,
-    "phi3": Architecture(
+    "phi3": GgufArchitecture(
         "phi3",
         {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096},
         rope_types=("default", "longrope"),
@@ -134,7 +134,7 @@ ARCHITECTURES = {
 class Hyperparameters:
     """A model as llama.cpp is to run it."""
 
-    architecture: Architecture
+    architecture: GgufArchitecture
     config: Mapping[str, Any]
     """Its language model's, with the defaults."""
     metadata: Mapping[str, Any]
@@ -188,7 +188,7 @@ def _table(config: Mapping[str, Any], key: str) -> dict[str, Any]:
     return value
 
 
-def _translated(architecture: Architecture, config: Mapping[str, Any]) -> Hyperparameters:
+def _translated(architecture: GgufArchitecture, config: Mapping[str, Any]) -> Hyperparameters:
     for key, value in architecture.fixed.items():
         if (config.get(key) or None) != (value or None):
             raise _Unrunnable(key, config.get(key))
@@ -229,7 +229,7 @@ def _translated(architecture: Architecture, config: Mapping[str, Any]) -> Hyperp
     return _with_gemmas_attention(found) if architecture.window_period else _within_window(found)
 
 
-def _experts(architecture: Architecture, config: Mapping[str, Any]) -> dict[str, int]:
+def _experts(architecture: GgufArchitecture, config: Mapping[str, Any]) -> dict[str, int]:
     count = "num_experts" if "num_experts" in config else "num_local_experts"
     experts = _positive(config, count, limit=_MOST_EXPERTS)
     found = {
@@ -288,7 +288,7 @@ _ROPE_FIXED = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "mrope_section
 
 
 def _rope(
-    architecture: Architecture, config: Mapping[str, Any], head_size: int, context: int
+    architecture: GgufArchitecture, config: Mapping[str, Any], head_size: int, context: int
 ) -> tuple[dict[str, Any], dict[str, list[float]]]:
     """Return RoPE's metadata and its tensors, from the keys of transformers 4 or 5."""
     older, newer = (_table(config, key) for key in ("rope_scaling", "rope_parameters"))

@@ -25,7 +25,7 @@ from prep.core.untrusted import printable
 from prep.engine.job import Job
 from prep.engine.parts import StoredBatch
 from prep.inference.devices import resolve_devices, torch_threads
-from prep.inference.gptq import Choice, FindGrid, Moments, quantised
+from prep.inference.gptq import ChosenCodes, FindGrid, Moments, quantised
 from prep.inference.matmul import cpu_has, fast_matmul
 from prep.inference.runner import Arguments, Runner, stream_of
 from prep.inference.samples import equal_lengths
@@ -75,7 +75,7 @@ class _Matrix:
     address: int
     """That of the whole matrix that the model multiplies by, which may join several."""
     find_grid: FindGrid
-    choice: Choice | None = None
+    choice: ChosenCodes | None = None
 
 
 @dataclass(eq=False)
@@ -378,7 +378,7 @@ def _not_finite(weight: Weight) -> Unquantisable:
 
 def _joined(matrices: Sequence[_Matrix]) -> Iterator[CalibratedWeight]:
     """Put the experts of a stack together again."""
-    by_name: dict[str, list[Choice]] = {}
+    by_name: dict[str, list[ChosenCodes]] = {}
     for each in matrices:
         assert each.choice
         by_name.setdefault(each.weight.name, []).append(each.choice)

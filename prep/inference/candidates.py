@@ -50,7 +50,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ComparedModels:
     candidates: dict[str, Candidate]
     """By location."""
     companions: Files
@@ -81,7 +81,7 @@ def open_comparison(
     tokenizer: str | None,
     state: str | None,
     strip: str | None,
-) -> Comparison:
+) -> ComparedModels:
     """Open the reference, which is the first location, and the others."""
     pins, locations = pinned_commits(job.out), list(dict.fromkeys(locations))
     others = [each for each in locations if ".gguf" not in os.path.basename(without_query(each)).lower()]
@@ -105,7 +105,7 @@ def open_comparison(
         each: _of_model(models[each], config) if each in models else _of_gguf(each, pins, config)
         for each in locations
     }
-    return Comparison(candidates, companions)
+    return ComparedModels(candidates, companions)
 
 
 def _has_tokenizer(files: Files) -> bool:

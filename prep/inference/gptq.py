@@ -90,17 +90,17 @@ class Moments:
         return total
 
 
-class Choice(NamedTuple):
+class ChosenCodes(NamedTuple):
     values: torch.Tensor
     stored: Quantised
     calibrated: bool
     """False if plain rounding is no worse."""
 
 
-def quantised(weight: torch.Tensor, moments: Moments | None, find_grid: FindGrid) -> Choice:
+def quantised(weight: torch.Tensor, moments: Moments | None, find_grid: FindGrid) -> ChosenCodes:
     """Quantise a float32 matrix. Without `moments` it is rounded."""
     grid = find_grid(plain := _array(weight), None)
-    best = Choice(_rounded(weight, grid), grid.store(plain), False)
+    best = ChosenCodes(_rounded(weight, grid), grid.store(plain), False)
     if not (moments and (factored := moments.factored)):
         return best
     target = weight if moments.cross is None else weight + _correction(moments, factored)
@@ -113,7 +113,7 @@ def quantised(weight: torch.Tensor, moments: Moments | None, find_grid: FindGrid
     if moments.loss(values - weight) < moments.loss(best.values - weight):
         error = float(torch.linalg.vector_norm(values - weight)) ** 2
         sums = {"squared_error": error, "squared_norm": best.stored.squared_norm}
-        return Choice(values, grid.store(_array(values))._replace(**sums), True)  # type: ignore[arg-type]
+        return ChosenCodes(values, grid.store(_array(values))._replace(**sums), True)  # type: ignore[arg-type]
     return best
 
 

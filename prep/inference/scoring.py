@@ -20,7 +20,7 @@ from prep.engine.parts import PartWriter, read_part
 from prep.engine.phases import Map, Resources, Unit
 from prep.engine.stage import Stage
 from prep.inference.activations import RoundedInputs
-from prep.inference.candidates import Comparison
+from prep.inference.candidates import ComparedModels
 from prep.inference.devices import resolve_devices, torch_threads
 from prep.inference.evaluation import SampleScore
 from prep.inference.runner import Runner, checked_skeleton
@@ -37,7 +37,7 @@ _CPU_SCORED_VALUES = 1 << 18
 
 class Scorer:
     def __init__(
-        self, comparison: Comparison, reference: str, samples: Sequence[Array], device: str, job: Job
+        self, comparison: ComparedModels, reference: str, samples: Sequence[Array], device: str, job: Job
     ) -> None:
         """Raise for a model that cannot be run on the samples, or be compared with the reference."""
         self._candidates, self._reference, self._samples = comparison.candidates, reference, samples
@@ -84,7 +84,7 @@ class Scorer:
     def rounds_inputs(self, location: str) -> bool:
         return bool(self._roundings[location])
 
-    def _check(self, comparison: Comparison) -> None:
+    def _check(self, comparison: ComparedModels) -> None:
         tokenizer, first = comparison.companions, self._candidates[self._reference]
         sizes, longest = {}, max(map(len, self._samples))
         for location, each in self._candidates.items():

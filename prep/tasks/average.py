@@ -8,7 +8,7 @@ from prep.checkpoints.averaging import (
     FROM_BASE,
     METHODS,
     Mean,
-    Merge,
+    ModelMerge,
     check_labels,
     check_tokens,
     ema_weights,
@@ -157,7 +157,7 @@ def plan(settings: AverageSettings, job: Job) -> Plan:
 _TAKEN_BY = {"ema": ("mean",), "density": ("ties", "dare_ties"), "seed": ("dare_ties",)}
 
 
-def _merge(settings: AverageSettings) -> Merge:
+def _merge(settings: AverageSettings) -> ModelMerge:
     method, count, given = settings.method, len(settings.input), settings.weights
     for name, methods in _TAKEN_BY.items():
         if method not in methods and getattr(settings, name) != getattr(AverageSettings, name):
@@ -181,7 +181,7 @@ def _merge(settings: AverageSettings) -> Merge:
     if given and not any(given):
         raise SettingsError("weights are all 0. At least one must be more.")
     weights = ema_weights(settings.ema, count) if settings.ema else given or [1.0] * count
-    return Merge(
+    return ModelMerge(
         method, weights if method in FROM_BASE else scaled_down(weights), settings.density, settings.seed
     )
 

@@ -49,7 +49,7 @@ def plan(settings: StatsSettings, job: Job) -> Plan:
     def count(stages: Sequence[Stage]) -> Phase:
         with loading():
             from prep.text.corpus import Corpus
-            from prep.text.scanning import Reading, scan
+            from prep.text.scanning import ScanCounts, scan
             from prep.tokens import counting
 
         options = replace(settings.read_options(), all_columns=bool(by), only_column=by)
@@ -59,7 +59,7 @@ def plan(settings: StatsSettings, job: Job) -> Plan:
         with loading():
             encoder = counting.counter_for(tokenizer, job.workers, corpus.size)
 
-        def finish(reading: Reading, _: object) -> Outcome:
+        def finish(reading: ScanCounts, _: object) -> Outcome:
             outcome = counts.write(stages[0], FILE, reading)
             return replace(
                 outcome, stats=outcome.stats | source.stats(corpus.choice_through(len(source.files)))

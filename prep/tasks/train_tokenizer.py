@@ -27,7 +27,7 @@ from prep.tokenizers.lookup import find_tokenizer
 
 if TYPE_CHECKING:
     from prep.engine.parts import StoredBatch
-    from prep.tokenizers.training import Sample
+    from prep.tokenizers.training import TextSample
 
 log = logging.getLogger(__name__)
 
@@ -68,13 +68,13 @@ def plan(settings: TrainTokenizerSettings, job: Job) -> Plan:
 
     def draw_and_train(stages: Sequence[Stage]) -> Phase:
         from prep.text.corpus import Corpus
-        from prep.text.scanning import Reading, scan
+        from prep.text.scanning import ScanCounts, scan
         from prep.tokenizers.training import Sampler
 
         corpus = Corpus(source.files, settings.read_options())
         sampler = Sampler(corpus, settings.sample_bytes, settings.seed)
 
-        def finish(reading: Reading, candidates: Sequence["StoredBatch"]) -> Outcome:
+        def finish(reading: ScanCounts, candidates: Sequence["StoredBatch"]) -> Outcome:
             if not candidates:
                 raise InputError(
                     f"The source has no text. Its rows: {rows_figure(reading.stats()) or 'none'}."
@@ -91,7 +91,7 @@ def plan(settings: TrainTokenizerSettings, job: Job) -> Plan:
     return Plan([target], phases=[draw_and_train], libraries=("gigatoken", "tokenizers", *source.libraries))
 
 
-def _train(stage: Stage, settings: TrainTokenizerSettings, sample: "Sample") -> Outcome:
+def _train(stage: Stage, settings: TrainTokenizerSettings, sample: "TextSample") -> Outcome:
     from prep.tokenizers.encoder import Encoder
     from prep.tokenizers.references import load_json
     from prep.tokenizers.training import measure, train

@@ -27,7 +27,7 @@ Digest = tuple[Any, dict[str, Array]]
 
 
 @dataclass
-class Reading:
+class ScanCounts:
     """The counts of the rows that were read, in all and by source."""
 
     counts: RowCounts = field(default_factory=RowCounts)
@@ -53,7 +53,7 @@ def scan(
     skip_bad: bool,
     run: Callable[[Rows], Digest],
     take: Callable[[Any], None],
-    finish: Callable[[Reading, Sequence[StoredBatch]], Outcome],
+    finish: Callable[[ScanCounts, Sequence[StoredBatch]], Outcome],
 ) -> Fold[Rows, Digest]:
     """Build the phase. `take` gets the JSON data of each digest, and `finish` the batches that hold their arrays.
 
@@ -71,7 +71,7 @@ def scan(
         return [[_span(*each) for each in rows], data], arrays
 
     def consume(feed: Feed) -> list[Outcome]:
-        reading, after, with_arrays = Reading(), Position(), list[StoredBatch]()
+        reading, after, with_arrays = ScanCounts(), Position(), list[StoredBatch]()
 
         def add(data: Any, warn: bool) -> None:
             reading.add(data[0], corpus, skip_bad, warn)

@@ -67,7 +67,7 @@ class Sampler:
                 self._last = min(self._last, _last_hash(seen, self._size))
                 self._seen, self._new_bytes = [seen[seen["hash"] <= self._last]], 0
 
-    def sample(self, batches: Sequence[StoredBatch]) -> "Sample":
+    def sample(self, batches: Sequence[StoredBatch]) -> "TextSample":
         """Choose among the candidates of all processes."""
         lowest, waiting, last = np.empty(0, _DOCUMENT), list[Array](), _ALL
         for number, batch in enumerate(batches, 1):
@@ -76,7 +76,7 @@ class Sampler:
                 lowest, waiting = np.concatenate([lowest, *waiting]), []
                 last = _last_hash(lowest[np.argsort(lowest["hash"])], self._size)
                 lowest = lowest[lowest["hash"] <= last]
-        return Sample(batches, last)
+        return TextSample(batches, last)
 
 
 def _last_hash(ascending: Array, size: int) -> np.uint64:
@@ -109,7 +109,7 @@ def _pieces(rows: Rows) -> Iterator[Ragged]:
     yield Ragged(texts.values, np.sort(np.concatenate([texts.bounds, np.array(cuts, np.int64)])))
 
 
-class Sample:
+class TextSample:
     def __init__(self, batches: Sequence[StoredBatch], last: np.uint64) -> None:
         self._batches, self._last = batches, last
 
@@ -122,7 +122,7 @@ class Sample:
                 yield batch.data[1], _only(texts, wanted)
 
 
-def train(sample: Sample, count: int, regex: str | None, workers: int, scratch: Path) -> Merges:
+def train(sample: TextSample, count: int, regex: str | None, workers: int, scratch: Path) -> Merges:
     """Learn up to `count` merges. The libraries print and cannot be interrupted, so a child runs them."""
     with tempfile.NamedTemporaryFile(dir=scratch) as file:
         for _, texts in sample:
@@ -135,7 +135,7 @@ def train(sample: Sample, count: int, regex: str | None, workers: int, scratch: 
     return merges
 
 
-def measure(sample: Sample, encoder: Encoder) -> tuple[dict[str, Counter[str]], int]:
+def measure(sample: TextSample, encoder: Encoder) -> tuple[dict[str, Counter[str]], int]:
     """Return the documents, bytes and tokens of each source's part of a sample, and the highest id in it."""
 
     def count(batch: tuple[str, Ragged]) -> tuple[str, dict[str, int], int]:

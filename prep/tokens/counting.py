@@ -21,7 +21,7 @@ from prep.engine.stage import Stage
 from prep.text.arrow import as_numpy, column_at
 from prep.text.batch import SOURCE_NAME, Batch, LongText
 from prep.text.corpus import Corpus, RowPosition, Rows
-from prep.text.scanning import Digest, Reading
+from prep.text.scanning import Digest, ScanCounts
 from prep.tokenizers.encoder import Encoder
 from prep.tokenizers.tokenizer import FoundTokenizer
 
@@ -180,7 +180,7 @@ class GroupCounts:
                 self._examples.setdefault(key, text)
         self._lengths[source] = _added([self._lengths.get(source, []), counted["lengths"]])
 
-    def write(self, stage: Stage, name: str, reading: Reading) -> Outcome:
+    def write(self, stage: Stage, name: str, reading: ScanCounts) -> Outcome:
         """Write the list of groups, from the most tokens down."""
         totals = {key: _joined(own.values()) for key, own in self._groups.items()}
         keys, file = sorted(totals, key=lambda key: (-totals[key][2], key)), stage.create(name)

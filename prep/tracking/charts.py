@@ -31,7 +31,7 @@ class GridColumn:
 
 
 @dataclass(frozen=True)
-class Grid:
+class ChartGrid:
     """A table with one row for each arm of a sweep."""
 
     title: str

@@ -17,7 +17,7 @@ from prep.core.sections import Bars, Figures, Section, Table
 from prep.core.untrusted import printable
 from prep.engine.manifest import Manifest
 from prep.tracking import charts, entries
-from prep.tracking.charts import Curves, Flow, Grid
+from prep.tracking.charts import ChartGrid, Curves, Flow
 
 if TYPE_CHECKING:
     import jinja2
@@ -34,7 +34,7 @@ _INVISIBLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069
 _FORMATTED_NUMBER = re.compile(r"-?\d[\d,.]*(e[-+]\d+)?(%| [kMGT]?B)?")
 
 
-ReportSection = Section | Grid | Curves | Flow
+ReportSection = Section | ChartGrid | Curves | Flow
 
 
 @dataclass(frozen=True)

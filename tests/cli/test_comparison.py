@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from prep.cli.comparison import Comparison
+from prep.cli.comparison import ArmComparison
 from prep.cli.jobs import jobs_of
 from prep.cli.overrides import rewrite
 from prep.cli.presets import Presets
@@ -62,7 +62,7 @@ def test_the_table_cuts_no_value_and_loses_no_figure(width):
         n = 1 + ("2" in job.name)
         return [Headline("same", 7), *(Headline(f"figure {at}", 1000 * at + n) for at in range(1, 9))]
 
-    text = Comparison(finished(f"task=clean dataset.path={','.join(paths)}", figures)).text(width)
+    text = ArmComparison(finished(f"task=clean dataset.path={','.join(paths)}", figures)).text(width)
     for n, path in enumerate(paths, 1):
         cells = [
             cell for line in text.splitlines() if path.rpartition("/")[2] in line for cell in line.split()
@@ -78,7 +78,7 @@ def test_figures_are_plotted_against_each_key_of_numbers_and_removals_share_a_sc
         return [Headline("kept", 1000 - words - (job.swept["dedup"] == "exact")), *removed]
 
     jobs = finished("task=clean dataset=x gopher_quality.min_words=100,20,50 dedup=none,exact", figures)
-    sections = {each.title: each for each in Comparison(jobs).report("title", 1).sections}
+    sections = {each.title: each for each in ArmComparison(jobs).report("title", 1).sections}
     [(_, _, curves)] = sections["Against min_words"].plots
     assert [[point[:2] for point in each.points] for each in curves] == [
         [("20", 980 - less), ("50", 950 - less), ("100", 900 - less)] for less in (0, 1)
@@ -135,7 +135,7 @@ def test_markup_in_a_value_or_a_figure_stays_text():
 
     line = "task=pipeline steps.a.task=clean steps.a.dataset=<script>,<script>x steps.a.threshold=0.5,0.75"
     jobs = finished(line, figures)
-    for report in Comparison(jobs).report("title", 1), pipeline_report("title", jobs[0]):
+    for report in ArmComparison(jobs).report("title", 1), pipeline_report("title", jobs[0]):
         assert set(re.findall(r"(<|&lt;)script", render(report))) == {"&lt;"}
 
 

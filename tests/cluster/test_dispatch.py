@@ -8,7 +8,7 @@ import pytest
 
 from prep.engine.cluster import dispatch
 from prep.engine.cluster.dispatch import Dispatcher
-from prep.engine.cluster.worker import Reply, Work
+from prep.engine.cluster.worker import TaskCall, TaskReply
 from prep.engine.manifest import BLOCK, BlockHash
 from prep.stores import object_stores
 from prep.stores.store import keeping_listings, open_store
@@ -33,7 +33,7 @@ class Nodes:
             self.running.add(attempt := self.submitted)
             return lambda: self.running.discard(attempt)
         for _ in range(2):  # Ray's own retry may answer as well
-            on_end(Reply(node, seconds=1e-6, value=work.arguments[0]))
+            on_end(TaskReply(node, seconds=1e-6, value=work.arguments[0]))
         return lambda: None
 
 
@@ -45,7 +45,7 @@ def test_every_task_counts_once_though_a_node_is_frozen(monkeypatch, seed):
     tasks = Dispatcher(nodes, lambda reply: taken.append(reply.value), lambda: None)
     while rest or tasks.open:
         while rest and tasks.has_room:
-            tasks.start(Work(print, (rest.pop(),), 1))
+            tasks.start(TaskCall(print, (rest.pop(),), 1))
         tasks.wait()
     assert sorted(taken) == list(range(12))
     assert nodes.submitted > 12 and not nodes.running
@@ -53,11 +53,11 @@ def test_every_task_counts_once_though_a_node_is_frozen(monkeypatch, seed):
 
 def test_tasks_grow_to_a_few_seconds_of_units():
     nodes = Nodes(1, (), 0)
-    nodes.submit = lambda work, node, on_end: on_end(Reply("0", seconds=work.size / 100))
+    nodes.submit = lambda work, node, on_end: on_end(TaskReply("0", seconds=work.size / 100))
     tasks, sizes = Dispatcher(nodes, lambda reply: None, lambda: None), []
     for group in tasks.grouped(range(1000), lambda unit: 1, 1, lambda: 10**9):
         sizes.append(len(group))
-        tasks.start(Work(print, (), len(group)))
+        tasks.start(TaskCall(print, (), len(group)))
         tasks.wait()
     assert sizes == [1, 400, 400, 199]
 

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from prep.cleaning.annotation.fasttext_file import LABEL_PREFIX
-from prep.cleaning.annotation.models import Annotation, Classifier, Model, columns_of
+from prep.cleaning.annotation.models import Annotation, Classifier, ScoringModel, columns_of
 from prep.cleaning.filter_steps import as_column
 from prep.cleaning.functions import UserFunction
 from prep.cleaning.steps import DocumentBatch, Step, Verdict
@@ -58,11 +58,11 @@ def _parts(condition: str) -> list[str]:
 
 
 def _possible_columns(annotation: Annotation) -> Sequence[str]:
-    has_score = isinstance(annotation.source, Model) and annotation.label is None
+    has_score = isinstance(annotation.source, ScoringModel) and annotation.label is None
     return columns_of(annotation.name)[: 1 + has_score]
 
 
-def lazily(model: Model) -> Callable[[], Classifier]:
+def lazily(model: ScoringModel) -> Callable[[], Classifier]:
     """Return a function that loads the model when the first thread asks for it."""
     lock, load = threading.Lock(), functools.cache(model.load)
 
@@ -96,7 +96,7 @@ def _annotation_step(annotation: Annotation, annotated: Collection[str]) -> Step
         return Verdict(np.zeros(len(documents.rows), bool), annotations=annotate(documents))
 
     return Step(
-        f"annotate.{name}", [], judge, runs_torch=isinstance(source, Model) and not source.is_fasttext
+        f"annotate.{name}", [], judge, runs_torch=isinstance(source, ScoringModel) and not source.is_fasttext
     )
 
 
@@ -110,7 +110,7 @@ def _by_function(name: str, function: UserFunction, annotated: Collection[str]) 
     return annotate
 
 
-def _by_model(name: str, model: Model, label: str | None) -> Annotator:
+def _by_model(name: str, model: ScoringModel, label: str | None) -> Annotator:
     load = lazily(model)
 
     def annotate(documents: DocumentBatch) -> dict[str, pa.Array]:

@@ -58,13 +58,13 @@ class FastTextFile:
     """A column for each label, or inner node of the tree."""
 
 
-class _Matrix(NamedTuple):
+class _StoredMatrix(NamedTuple):
     shape: tuple[int, int]
     rows: Callable[[int, int], Array]
     mapped: Array | None = None
 
 
-class _Cursor:
+class _ModelCursor:
     def __init__(self, path: Path) -> None:
         with open(path, "rb") as file:
             self.data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
@@ -87,13 +87,13 @@ def _require(condition: Any, cause: str = "it is damaged") -> None:
 def read_fasttext(path: Path, name: str) -> FastTextFile:
     """Read a model, which errors call `name`. A large input matrix stays mapped, so that processes share it."""
     try:
-        return _read(_Cursor(path), name)
+        return _read(_ModelCursor(path), name)
     except (ValueError, OSError) as error:
         cause = getattr(error, "strerror", error)
         raise InputError(printable(f"{name} cannot be read as a fastText classifier: {cause}.")) from None
 
 
-def _read(cursor: _Cursor, name: str) -> FastTextFile:
+def _read(cursor: _ModelCursor, name: str) -> FastTextFile:
     magic, version = cursor.numbers("2i")
     _require(magic == _MAGIC, "it is no .bin or .ftz file of fastText")
     _require(version in _VERSIONS, f"its format has the unknown version {version}")
@@ -143,7 +143,7 @@ def _find_entries(data: Array, at: int, spans: Array) -> int:
     return at
 
 
-def _matrix(cursor: _Cursor, is_quantised: bool) -> _Matrix:
+def _matrix(cursor: _ModelCursor, is_quantised: bool) -> _StoredMatrix:
     if not is_quantised:
         rows, dim = cursor.numbers("2q")
         start, values = cursor.at, cursor.array("<f4", rows * dim).reshape(rows, dim)
@@ -152,7 +152,7 @@ def _matrix(cursor: _Cursor, is_quantised: bool) -> _Matrix:
             data = read_exactly(str(cursor.path), start + 4 * dim * first, 4 * dim * (last - first))
             return np.frombuffer(data, "<f4").reshape(-1, dim)
 
-        return _Matrix((rows, dim), read, values)
+        return _StoredMatrix((rows, dim), read, values)
     has_norms, rows, dim, size = cursor.numbers("?2qi")
     codes, centroids = cursor.array(np.uint8, size), _centroids(cursor, dim)
     codes = codes.reshape(rows, len(centroids))
@@ -165,10 +165,10 @@ def _matrix(cursor: _Cursor, is_quantised: bool) -> _Matrix:
         parts = [each[codes[first:last, part]] for part, each in enumerate(centroids)]
         return np.asarray(np.hstack(parts) * norms[first:last])
 
-    return _Matrix((rows, dim), decode)
+    return _StoredMatrix((rows, dim), decode)
 
 
-def _centroids(cursor: _Cursor, dim: int) -> list[Array]:
+def _centroids(cursor: _ModelCursor, dim: int) -> list[Array]:
     """Read a product quantiser: for each run of columns, the vectors that its codes stand for."""
     own_dim, parts, width, last_width = cursor.numbers("4i")
     _require(min(parts, width, last_width) > 0 and own_dim == dim == (parts - 1) * width + last_width)
@@ -178,7 +178,7 @@ def _centroids(cursor: _Cursor, dim: int) -> list[Array]:
     ]
 
 
-def _weights(inputs: _Matrix, outputs: Array) -> tuple[Array, Array]:
+def _weights(inputs: _StoredMatrix, outputs: Array) -> tuple[Array, Array]:
     """Return the two matrices. With few labels they are multiplied out, which leaves 2% of a quality model."""
     (rows, dim), labels = inputs.shape, len(outputs)
     multiply = labels <= _FEW_OUTPUTS and labels < dim

@@ -37,7 +37,7 @@ class Classifier(Protocol):
 
 
 @dataclass(frozen=True)
-class Model:
+class ScoringModel:
     """A classifier that any process can load: one on another machine downloads a remote file again."""
 
     name: str
@@ -86,7 +86,7 @@ def _entry(value: Any) -> Entry:
 @dataclass(frozen=True)
 class Annotation:
     name: str
-    source: Model | UserFunction
+    source: ScoringModel | UserFunction
     label: str | None
     inputs: Sequence[Input]
 
@@ -109,7 +109,7 @@ def find_annotation(
 
 def find_classifier(
     key: str, name: str, pins: Mapping[str, str], device: Callable[[], str] = lambda: "cpu"
-) -> Model:
+) -> ScoringModel:
     """Resolve a fastText file, a transformers folder or a hub model. Weights are fetched when it is loaded."""
     try:
         return _find_fasttext(name, pins) or _find_transformers(name, pins, device)
@@ -118,7 +118,7 @@ def find_classifier(
         raise
 
 
-def _find_fasttext(name: str, pins: Mapping[str, str]) -> Model | None:
+def _find_fasttext(name: str, pins: Mapping[str, str]) -> ScoringModel | None:
     if name.startswith("hf://"):
         repository, revision, path = parse_hub_url(name)
         if repository.kind != "model" or not path:
@@ -148,17 +148,17 @@ def _find_fasttext(name: str, pins: Mapping[str, str]) -> Model | None:
     return None
 
 
-def _fasttext(name: str, entry: Input, path: Callable[[], Path]) -> Model:
+def _fasttext(name: str, entry: Input, path: Callable[[], Path]) -> ScoringModel:
     def load() -> Classifier:
         from prep.cleaning.annotation.fasttext import FastText
         from prep.cleaning.annotation.fasttext_file import read_fasttext
 
         return FastText(read_fasttext(path(), redact(name)))
 
-    return Model(redact(name), [entry], load, is_fasttext=True)
+    return ScoringModel(redact(name), [entry], load, is_fasttext=True)
 
 
-def _find_transformers(name: str, pins: Mapping[str, str], device: Callable[[], str]) -> Model:
+def _find_transformers(name: str, pins: Mapping[str, str], device: Callable[[], str]) -> ScoringModel:
     files = find_model(name, _CONFIG, _TRANSFORMERS, pins)
 
     def load() -> Classifier:
@@ -168,4 +168,4 @@ def _find_transformers(name: str, pins: Mapping[str, str], device: Callable[[], 
             raise missing_extra(redact(name), str(error.name), "torch") from None
         return TransformersClassifier(files, device())
 
-    return Model(redact(name), files.inputs, load, is_fasttext=False)
+    return ScoringModel(redact(name), files.inputs, load, is_fasttext=False)

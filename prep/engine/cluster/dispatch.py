@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from prep.engine.cluster.worker import Reply, Work
+from prep.engine.cluster.worker import TaskCall, TaskReply
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ class Nodes(Protocol):
     def names(self) -> list[str]:
         """List the nodes that can run one."""
 
-    def submit(self, work: Work, node: str | None, on_end: Callable[[Reply], None]) -> Cancel:
+    def submit(self, work: TaskCall, node: str | None, on_end: Callable[[TaskReply], None]) -> Cancel:
         """Start a task, if possible on this node. `on_end` is called on any thread."""
 
 
@@ -35,19 +35,19 @@ class Nodes(Protocol):
 class Ticket:
     """A task that the driver has issued."""
 
-    work: Work
+    work: TaskCall
     started: float = field(default_factory=time.monotonic)
     attempts: list[Cancel] = field(default_factory=list)
-    reply: Reply | None = None
+    reply: TaskReply | None = None
 
 
 class Dispatcher:
     """The tasks of one phase. The first attempt to end is the one that counts."""
 
-    def __init__(self, nodes: Nodes, take: Callable[[Reply], None], idle: Callable[[], None]) -> None:
+    def __init__(self, nodes: Nodes, take: Callable[[TaskReply], None], idle: Callable[[], None]) -> None:
         """`take` is given each reply that counts, and `idle` is called about once a second."""
         self._nodes, self._take, self._idle = nodes, take, idle
-        self._ended = queue.SimpleQueue[tuple[Ticket, Reply]]()
+        self._ended = queue.SimpleQueue[tuple[Ticket, TaskReply]]()
         self.open: dict[Ticket, None] = {}
         """The oldest first."""
         self.slots = nodes.slots()
@@ -61,7 +61,7 @@ class Dispatcher:
         """Tasks beyond the slots hide the driver's delay, and make a cluster that scales ask for nodes."""
         return len(self.open) < 2 * max(1, self.slots)
 
-    def start(self, work: Work) -> Ticket:
+    def start(self, work: TaskCall) -> Ticket:
         self.open[ticket := Ticket(work)] = None
         self._attempt(ticket, None)
         return ticket
@@ -103,7 +103,7 @@ class Dispatcher:
             self._nodes.submit(ticket.work, node, lambda reply: self._ended.put((ticket, reply)))
         )
 
-    def _end(self, ticket: Ticket, reply: Reply) -> None:
+    def _end(self, ticket: Ticket, reply: TaskReply) -> None:
         del self.open[ticket]
         ticket.reply, self._heard[reply.node] = reply, time.monotonic()
         if ticket in self._repeated:

@@ -21,12 +21,12 @@ from prep.engine.cluster.ray_nodes import RayNodes
 from prep.engine.cluster.requirements import Requirements, code_here, local_paths
 from prep.engine.cluster.worker import (
     ENGINE_RECORDS,
-    Change,
     Files,
-    Reply,
     Setup,
+    StageChange,
     StageSetup,
-    Work,
+    TaskCall,
+    TaskReply,
     Worker,
     inputs_mark,
     loads,
@@ -146,7 +146,7 @@ class Driver:
         hashes: dict[str, str] = {}
         with self._tasks(Resources(), self._context[:1]) as tasks:
             groups = tasks.grouped(paths, os.path.getsize, _HASHED_BYTES, lambda: _HASHED_BYTES)
-            works = (Work(_hash, (group,), sum(map(os.path.getsize, group))) for group in groups)
+            works = (TaskCall(_hash, (group,), sum(map(os.path.getsize, group))) for group in groups)
             for reply in self._run(
                 tasks, works, Progress("Hashing inputs", sum(map(os.path.getsize, paths)))
             ):
@@ -173,7 +173,7 @@ class Driver:
                 missing(), lambda _: 1, 1, lambda: (total or 2**62) // (4 * max(1, tasks.slots))
             )
             for _ in self._run(
-                tasks, (Work(_run_units, (number, each), len(each)) for each in groups), progress
+                tasks, (TaskCall(_run_units, (number, each), len(each)) for each in groups), progress
             ):
                 pass
 
@@ -191,17 +191,17 @@ class Driver:
         shared, *_ = (stage.share() for stage in self._stages)
         whole = {(file.number, file.name): key for key, file in files}
 
-        def write(group: list[writing.Writing]) -> Work:
+        def write(group: list[writing.Writing]) -> TaskCall:
             names = {place.part for each in group for place in each.places if place.part}
             if not names <= shared.keys():
                 raise Damaged
             parts = {name: shared[name] for name in names}
             keys = {each[:2]: whole[each[:2]] for each in group if each[:2] in whole}
-            return Work(_write_files, (group, parts, keys), sum(each.size for each in group))
+            return TaskCall(_write_files, (group, parts, keys), sum(each.size for each in group))
 
-        def join(key: str, file: writing.PlannedFile) -> Work:
+        def join(key: str, file: writing.PlannedFile) -> TaskCall:
             ranges = [(file.stage.finished(name), file.stage.work_name(name)) for name in file.ranges]
-            return Work(_join_file, (key, file.number, file.name, file.places.info, ranges), file.size)
+            return TaskCall(_join_file, (key, file.number, file.name, file.places.info, ranges), file.size)
 
         total = sum(file.size for _, file in files)
         with self._tasks(Resources(), self._context[:1]) as tasks:
@@ -216,7 +216,7 @@ class Driver:
             for _ in self._run(tasks, itertools.starmap(join, joined), progress):
                 pass
 
-    def _run(self, tasks: Dispatcher, works: Iterable[Work], progress: Progress) -> Iterator[Reply]:
+    def _run(self, tasks: Dispatcher, works: Iterable[TaskCall], progress: Progress) -> Iterator[TaskReply]:
         """Run tasks in any order, and yield their replies."""
         rest = iter(works)
         with progress:
@@ -245,7 +245,7 @@ class Driver:
             stage.flush()
             stage.catch_up()
 
-    def _take(self, reply: Reply) -> None:
+    def _take(self, reply: TaskReply) -> None:
         for level, line in reply.log:
             if line not in self._logged:  # each worker may say the same
                 self._logged.add(line)
@@ -267,7 +267,7 @@ class _Told:
         self._records = Counter[str]()
         self._unit_files = self._unit_results = 0
 
-    def change(self, stage: Stage, files: Files) -> Change:
+    def change(self, stage: Stage, files: Files) -> StageChange:
         stage.catch_up()
         unit_files = stage.unit_files[self._unit_files :]
         results = dict(itertools.islice(stage.unit_results.items(), self._unit_results, None))
@@ -281,7 +281,7 @@ class _Told:
             self._records[kind] = len(stage.records(kind))
         self._files |= new
         self._unit_files, self._unit_results = len(stage.unit_files), len(stage.unit_results)
-        return Change(new, records, unit_files, results)
+        return StageChange(new, records, unit_files, results)
 
 
 def _run_units(worker: Worker, number: int, wanted: Sequence[tuple[int, str, Any]]) -> None:

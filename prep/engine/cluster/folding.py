@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from prep.core.errors import Damaged
 from prep.core.processes import portable_error
 from prep.engine.cluster.dispatch import Dispatcher, Ticket
-from prep.engine.cluster.worker import Files, Work, Worker, loads, planned_differently
+from prep.engine.cluster.worker import Files, TaskCall, Worker, loads, planned_differently
 from prep.engine.feed import END, ShareWriter, StoredParts, parts_prefix, with_end
 from prep.engine.phases import Demand, Fold, OrderedUnit, Position
 from prep.engine.schedule import run_in_order
@@ -32,7 +32,7 @@ class _Computed(NamedTuple):
     """Where it stopped, because it had read as much as the consumer seemed to need."""
 
 
-class _Span(NamedTuple):
+class _UnitSpan(NamedTuple):
     """The units of one task."""
 
     start: Position
@@ -66,7 +66,7 @@ class ClusterFeed:
         self, start: Position, demand: Demand = lambda: None, run: Callable[[Any], Any] | None = None
     ) -> Generator[tuple[Position, Any], None, None]:
         tasks, spans = self._tasks, self._spans(start, demand)
-        waiting, ahead, held = deque[tuple[_Span, Ticket]](), 0, 0
+        waiting, ahead, held = deque[tuple[_UnitSpan, Ticket]](), 0, 0
         failure: Exception | None = None
         while True:
             while tasks.has_room and held < _HELD_BYTES and not (waiting and _is_enough(ahead, demand())):
@@ -101,7 +101,7 @@ class ClusterFeed:
         if failure:
             raise failure
 
-    def _spans(self, start: Position, demand: Demand) -> Iterator[_Span]:
+    def _spans(self, start: Position, demand: Demand) -> Iterator[_UnitSpan]:
         failures: list[Exception] = []
 
         def units() -> Iterator[OrderedUnit[Any]]:
@@ -116,11 +116,11 @@ class ClusterFeed:
 
         sizes = ((unit.position, unit.source_bytes) for unit in units())
         for group in self._tasks.grouped(sizes, lambda each: each[1], FIRST_BYTES, most):
-            yield _Span(group[0][0], group[-1][0][:2], sum(size for _, size in group))
+            yield _UnitSpan(group[0][0], group[-1][0][:2], sum(size for _, size in group))
         if failures:
             raise failures[0]
 
-    def _start(self, span: _Span, demand: int | None) -> Ticket:
+    def _start(self, span: _UnitSpan, demand: int | None) -> Ticket:
         first = bisect.bisect_left(self._reached, span.start[:2])
         names = self._stored[first : bisect.bisect_right(self._stored, span.last, key=lambda each: each[0])]
         parts = {name: self._files[name] for _, last, name in names if last >= span.start[:2]}
@@ -129,7 +129,7 @@ class ClusterFeed:
         parts |= {name: self._files[name] for name in self._announced.values()}
         limit = None if demand is None else max(FIRST_BYTES, 2 * demand)
         return self._tasks.start(
-            Work(_compute, (self._number, span, parts, self._announced, limit), span.source_bytes)
+            TaskCall(_compute, (self._number, span, parts, self._announced, limit), span.source_bytes)
         )
 
 
@@ -138,7 +138,7 @@ def _is_enough(ahead: int, demand: int | None) -> bool:
 
 
 def _compute(
-    worker: Worker, number: int, span: _Span, stored: Files, announced: dict[str, str], limit: int | None
+    worker: Worker, number: int, span: _UnitSpan, stored: Files, announced: dict[str, str], limit: int | None
 ) -> _Computed:
     """Store what earlier attempts lack of a span, up to `limit` source bytes, and load its results."""
     fold: Fold[Any, Any]

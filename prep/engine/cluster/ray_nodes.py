@@ -16,7 +16,7 @@ from prep.core.quantities import show_size
 from prep.core.secrets import redact
 from prep.engine.cluster import requirements
 from prep.engine.cluster.dispatch import Cancel
-from prep.engine.cluster.worker import ClusterError, Reply, Work, run_task
+from prep.engine.cluster.worker import ClusterError, TaskCall, TaskReply, run_task
 from prep.engine.phases import Resources
 
 log = logging.getLogger(__name__)
@@ -139,14 +139,14 @@ class RayNodes:
     def names(self) -> list[str]:
         return [name for name, node in self._alive().items() if self._slots_of(node)]
 
-    def submit(self, work: Work, node: str | None, on_end: Callable[[Reply], None]) -> Cancel:
-        def ended(future: Future[Reply]) -> None:
+    def submit(self, work: TaskCall, node: str | None, on_end: Callable[[TaskReply], None]) -> Cancel:
+        def ended(future: Future[TaskReply]) -> None:
             if error := future.exception():
                 cause = redact(one_line(getattr(error, "cause", None) or error))
                 lost = ClusterError(
                     f"Ray could not run a unit: {cause}\nRun the same command again to resume."
                 )
-            on_end(Reply(error=lost) if error else future.result())
+            on_end(TaskReply(error=lost) if error else future.result())
 
         needs = {
             "num_cpus": self._needs["CPU"],
@@ -180,7 +180,7 @@ def _on(node: str, soft: bool) -> Any:
     return NodeAffinitySchedulingStrategy(node, soft)
 
 
-def _run(job: str, work: Work, *context: Any) -> Reply:
+def _run(job: str, work: TaskCall, *context: Any) -> TaskReply:
     import ray
 
     # Ray may give a process another GPU than the one that CUDA has bound it to. It then retries in a new one.

@@ -49,7 +49,7 @@ class ClusterError(PrepError):
     temporary = True
 
 
-class Work(NamedTuple):
+class TaskCall(NamedTuple):
     """A task: the call `function(worker, *arguments)`."""
 
     function: Callable[..., Any]
@@ -59,7 +59,7 @@ class Work(NamedTuple):
 
 
 @dataclass
-class Reply:
+class TaskReply:
     node: str = ""
     seconds: float = 0
     cpu_seconds: float = 0
@@ -97,7 +97,7 @@ class Setup:
     """A file in the store that exists for as long as the driver takes replies."""
 
 
-class Change(NamedTuple):
+class StageChange(NamedTuple):
     """What a stage has gained before a phase."""
 
     files: Files
@@ -115,7 +115,7 @@ class WorkerStage(Stage):
         if job.url:
             self.folder.mkdir(parents=True, exist_ok=True)
 
-    def apply(self, change: Change) -> None:
+    def apply(self, change: StageChange) -> None:
         self._files |= change.files
         self.unit_files += change.unit_files
         self.unit_results |= change.unit_results
@@ -289,7 +289,7 @@ class Worker:
             self._units = number, place + 1, rest
             yield from itertools.islice(rest, place - reached, place - reached + 1)
 
-    def run(self, work: Work, reply: Reply) -> None:
+    def run(self, work: TaskCall, reply: TaskReply) -> None:
         self.effects = reply.effects
         for stage in self.stages:
             stage.begin_task()
@@ -330,9 +330,9 @@ def planned_differently() -> InputError:
 _workers: dict[str, Worker] = {}
 
 
-def run_task(node: str, job: str, context: Sequence[Any], work: Work) -> Reply:
+def run_task(node: str, job: str, context: Sequence[Any], work: TaskCall) -> TaskReply:
     """Do a task of a job. `context` holds its pickled `Setup`, and then `Worker.changes`."""
-    reply, cpu = Reply(node), time.process_time()
+    reply, cpu = TaskReply(node), time.process_time()
     try:
         with console.collected(reply.log):
             if job not in _workers:

@@ -59,7 +59,7 @@ def _counts(table: Array) -> Mark:
     return Mark(*map(int, (len(table), lengths.sum(), kept.sum(), lengths @ kept, (fates == HELD_OUT).sum())))
 
 
-class Chunk(NamedTuple):
+class InputChunk(NamedTuple):
     counts: Mark
     table: Address
     hashes: Address | None
@@ -67,21 +67,21 @@ class Chunk(NamedTuple):
     """In a part, or else their offset in the input."""
 
     @classmethod
-    def from_json(cls, fields: Sequence[Any]) -> "Chunk":
+    def from_json(cls, fields: Sequence[Any]) -> "InputChunk":
         return cls(Mark(*fields[0]), *fields[1:])
 
-    def with_table(self, part: ArrayWriter, table: Array) -> "Chunk":
+    def with_table(self, part: ArrayWriter, table: Array) -> "InputChunk":
         return self._replace(counts=_counts(table), table=part.add(table))
 
 
-def store_chunks(part: ArrayWriter, table: Array, hashes: Array | None, ids: Array | int) -> list[Chunk]:
+def store_chunks(part: ArrayWriter, table: Array, hashes: Array | None, ids: Array | int) -> list[InputChunk]:
     """Store consecutive documents, given with their ids or with the offset of those in the input."""
     chunks, bounds = [], bounds_of(lengths_and_fates(table)[0])
     for first in range(0, len(table), DOCUMENTS):
         own = slice(first, min(first + DOCUMENTS, len(table)))
         start, stop = int(bounds[own.start]), int(bounds[own.stop])
         chunks.append(
-            Chunk(
+            InputChunk(
                 _counts(table[own]),
                 part.add(table[own]),
                 None if hashes is None else part.add(hashes[own]),
@@ -94,7 +94,7 @@ def store_chunks(part: ArrayWriter, table: Array, hashes: Array | None, ids: Arr
 class ChunkedInput:
     """A `Seekable`. Threads may share it."""
 
-    def __init__(self, stage: Stage, split: InputSplit, chunks: Sequence[Chunk]) -> None:
+    def __init__(self, stage: Stage, split: InputSplit, chunks: Sequence[InputChunk]) -> None:
         self._stage, self._split, self._chunks = stage, split, chunks
         self._starts = list(itertools.accumulate((each.counts for each in chunks), Mark.plus, initial=Mark()))
         self.end = self._starts[-1]

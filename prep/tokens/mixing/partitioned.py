@@ -20,7 +20,7 @@ from prep.engine.sorting import Records
 from prep.engine.stage import Stage
 from prep.tokens.mixing import dedup, reading, selection, shuffle
 from prep.tokens.mixing.blend import BlendSource, Window, blend, too_small
-from prep.tokens.mixing.chunks import HELD_OUT, ArrayWriter, Chunk, ChunkedInput, store_chunks, table_of
+from prep.tokens.mixing.chunks import HELD_OUT, ArrayWriter, ChunkedInput, InputChunk, store_chunks, table_of
 from prep.tokens.mixing.partitioned_dedup import without_duplicates
 from prep.tokens.mixing.reading import IdBatch, ValDocuments
 from prep.tokens.mixing.seeking import BlendPoint, Mark, OrderedBlend, OrderedInput, ordered_inputs, total
@@ -75,14 +75,14 @@ class Partitioner:
 
     def phases(self) -> Phases[PartitionedTrain]:
         spec, needed = self._spec, selection.tokens_to_read(self._spec)
-        listed: list[list[Chunk]] = [[] for _ in needed]
+        listed: list[list[InputChunk]] = [[] for _ in needed]
         before = [0] * len(needed)
         for attempt in itertools.count():
             name = f"{PREFIX}{spec.tokens}-{attempt}"
             wanted = [math.ceil(each * _MARGIN * _GROWTH**attempt) for each in needed]
             lister = self._list_in_order if spec.sample_seed is None else self._list_sample
             for number, chunks in (yield from lister(name, list(map(range, before, wanted)))):
-                listed[number] += map(Chunk.from_json, chunks)
+                listed[number] += map(InputChunk.from_json, chunks)
             kept, before = listed, wanted
             if spec.dedup:
                 kept = yield from without_duplicates(self._stage, name, listed, selection.entrants(spec))
@@ -117,7 +117,7 @@ class Partitioner:
             split.learn_eots(self._unit_tokens, own)
 
     def _list_in_order(self, name: str, tokens: Sequence[range]) -> Phases[list[tuple[int, Any]]]:
-        def scan(name: str, own: Span) -> tuple[int, list[Chunk]]:
+        def scan(name: str, own: Span) -> tuple[int, list[InputChunk]]:
             start, stop = map((split := self._splits[own[0]]).start_after, (own[1].start, own[1].stop))
             part = ArrayWriter(self._stage, name)
             chunks = self._store(part, split.batches(split.block, start, stop), start)
@@ -150,7 +150,7 @@ class Partitioner:
                 leading = rows[:, 0] >> np.uint64(bits) | np.uint64(number << 64 - bits)
                 yield Records(np.column_stack([leading, rows[:, 1], rows[:, 0]]), data)
 
-        def in_chunks(name: str, own: Slice) -> list[tuple[int, list[Chunk]]]:
+        def in_chunks(name: str, own: Slice) -> list[tuple[int, list[InputChunk]]]:
             records, part, found = own.records(), ArrayWriter(self._stage, name), []
             leading, _, whole = records.rows.T
             if ((leading[1:] == leading[:-1]) & (whole[1:] < whole[:-1])).any():
@@ -176,7 +176,7 @@ class Partitioner:
         found = yield from sort.units(f"{name}-listed", runs.slices(), in_chunks)
         return list(itertools.chain(*found))
 
-    def _store(self, part: ArrayWriter, batches: Iterator[IdBatch], ids: Array | int) -> list[Chunk]:
+    def _store(self, part: ArrayWriter, batches: Iterator[IdBatch], ids: Array | int) -> list[InputChunk]:
         with self._reading_val:
             if self._val is None:
                 self._val = ValDocuments(self._spec.inputs, self._dtype, self._stage.folder)

@@ -24,7 +24,7 @@ from prep.tokens.mixing.chunks import (
     KEPT,
     Address,
     ArrayWriter,
-    Chunk,
+    InputChunk,
     array_at,
     lengths_and_fates,
     table_of,
@@ -39,7 +39,7 @@ class ChunkGroup(NamedTuple):
     """Consecutive chunks of one input."""
 
     input: int
-    chunks: list[Chunk]
+    chunks: list[InputChunk]
     numbers: range
     """Those of its documents, counted through all inputs."""
     read: int
@@ -47,18 +47,18 @@ class ChunkGroup(NamedTuple):
 
 
 def without_duplicates(
-    stage: Stage, name: str, inputs: Sequence[Sequence[Chunk]], entrants: Sequence[Entrant]
-) -> Phases[list[list[Chunk]]]:
-    groups = yield from _Search(stage, name, inputs, entrants).phases()
-    found: list[list[Chunk]] = [[] for _ in inputs]
+    stage: Stage, name: str, inputs: Sequence[Sequence[InputChunk]], entrants: Sequence[Entrant]
+) -> Phases[list[list[InputChunk]]]:
+    groups = yield from _CopySearch(stage, name, inputs, entrants).phases()
+    found: list[list[InputChunk]] = [[] for _ in inputs]
     for group in groups:
         found[group.input] += group.chunks
     return found
 
 
-class _Search:
+class _CopySearch:
     def __init__(
-        self, stage: Stage, name: str, inputs: Sequence[Sequence[Chunk]], entrants: Sequence[Entrant]
+        self, stage: Stage, name: str, inputs: Sequence[Sequence[InputChunk]], entrants: Sequence[Entrant]
     ) -> None:
         self._stage, self._name, self._entrants = stage, name, entrants
         self._hashes, self._labels = Sort(stage, f"{name}-hashes", 3), Sort(stage, f"{name}-labels", 2)
@@ -114,7 +114,7 @@ class _Search:
 
     def _mark(
         self, name: str, group: ChunkGroup, repeats: Address, sorted_labels: Runs, contents: Array
-    ) -> tuple[list[Chunk], Address, int]:
+    ) -> tuple[list[InputChunk], Address, int]:
         """Mark the copies within an input, and list the documents that another input holds too."""
         lengths, fates = self._table(group)
         labels = np.where(fates == KEPT, dedup.UNIQUE, dedup.REPEAT)
@@ -148,7 +148,7 @@ class _Search:
         part.close()
         return address
 
-    def _strike(self, name: str, group: ChunkGroup, places: Address, number: int) -> list[Chunk]:
+    def _strike(self, name: str, group: ChunkGroup, places: Address, number: int) -> list[InputChunk]:
         offset, size = array_at(self._stage, places)[2 * number : 2 * number + 2].read().tolist()
         lengths, fates = self._table(group)
         fates[array_at(self._stage, (places[0], offset, size)).read()] = DUPLICATE
@@ -163,7 +163,7 @@ class _Search:
         )
 
 
-def _rewritten(part: ArrayWriter, group: ChunkGroup, table: Array) -> list[Chunk]:
+def _rewritten(part: ArrayWriter, group: ChunkGroup, table: Array) -> list[InputChunk]:
     tables = np.split(table, list(itertools.accumulate(chunk.counts.passed for chunk in group.chunks[:-1])))
     chunks = [chunk.with_table(part, own) for chunk, own in zip(group.chunks, tables, strict=True)]
     part.close()
@@ -171,4 +171,4 @@ def _rewritten(part: ArrayWriter, group: ChunkGroup, table: Array) -> list[Chunk
 
 
 def _with_chunks(group: ChunkGroup, chunks: Sequence[Any]) -> ChunkGroup:
-    return group._replace(chunks=list(map(Chunk.from_json, chunks)))
+    return group._replace(chunks=list(map(InputChunk.from_json, chunks)))

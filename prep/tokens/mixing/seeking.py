@@ -61,7 +61,7 @@ BlendPoint = list[Mark]
 """A place in a blend: what each input has given before it. Of two cuts, the later is also the greater list."""
 
 
-class Turn(NamedTuple):
+class BlendTurn(NamedTuple):
     """A cut, and the priority of the last document before it."""
 
     cut: BlendPoint
@@ -116,7 +116,7 @@ class OrderedBlend:
         self._ending, self._limit = self._last_turn()
         self.start = self._after_tokens(spec.skip[0] if len(spec.skip) == 1 else 0)
 
-    def end(self) -> tuple[Turn, int | None]:
+    def end(self) -> tuple[BlendTurn, int | None]:
         """Return where the mix ends. If that is not at its budget, also return the input that has run out."""
         wanted = total(self.start.cut, "tokens") + self._spec.tokens if self._spec.tokens else math.inf
         if self._limit and total(self._limit.cut, "tokens") < wanted:
@@ -135,7 +135,7 @@ class OrderedBlend:
         own = self.inputs[number]
         return number, (own.skipped.read + before[number].read) % own.source.end.read
 
-    def _last_turn(self) -> tuple[int | None, Turn | None]:
+    def _last_turn(self) -> tuple[int | None, BlendTurn | None]:
         """Return the input with which the blend runs out of documents, and where, if it does."""
         ends = [
             (each.last.minus(each.skipped).tokens / each.weight, number)
@@ -148,14 +148,14 @@ class OrderedBlend:
         priority, last = min(stops, default=max(ends))
         before = math.nextafter(priority, -1)
         cut = [each.taken(priority if n <= last else before) for n, each in enumerate(self.inputs)]
-        return last, Turn(cut, priority)
+        return last, BlendTurn(cut, priority)
 
-    def _after_tokens(self, tokens: int) -> Turn:
+    def _after_tokens(self, tokens: int) -> BlendTurn:
         if self._limit and total(self._limit.cut, "tokens") < tokens:
             return self._limit
-        return self._search("tokens", tokens - 1)[2] if tokens else Turn(self.cut(-1), 0)
+        return self._search("tokens", tokens - 1)[2] if tokens else BlendTurn(self.cut(-1), 0)
 
-    def _search(self, measure: Measure, target: int) -> tuple[int, BlendPoint, Turn]:
+    def _search(self, measure: Measure, target: int) -> tuple[int, BlendPoint, BlendTurn]:
         """Find the document that holds the token or document of number `target`: its input and the cuts around it."""
         low, high = -1.0, 0.0
         while total(self.cut(high), measure) <= target:
@@ -167,6 +167,6 @@ class OrderedBlend:
         for number, mark in enumerate(self.cut(high)):
             after = [*before[:number], mark, *before[number + 1 :]]
             if total(after, measure) > target:
-                return number, before, Turn(after, high)
+                return number, before, BlendTurn(after, high)
             before = after
         raise AssertionError("the search ended on no document")
