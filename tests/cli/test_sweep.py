@@ -217,8 +217,10 @@ def test_in_the_filter_ablation_an_arm_is_one_run_with_its_values_and_figures(tr
         assert (metrics["clean.kept_documents"], metrics["tokens.train_tokens"]) == (kept, len(train))
         assert sum(value for name, value in metrics.items() if name.startswith("clean.removed.")) == 54 - kept
         assert parent_of(runs[f"tokens (filters={filters})"]) == arm.info.run_id
-        [row] = (line.split() for line in said.splitlines() if line.startswith(f"  {filters} "))
-        assert {str(kept), f"{len(train):,}"} <= set(row)
+        rows = (
+            line for line in said.splitlines() if line.startswith(f"  {filters} ")
+        )  # two on a narrow screen
+        assert {str(kept), f"{len(train):,}"} <= set(" ".join(rows).split())
         vals.add(tuple(val))
     assert len(vals) == 1 and arms["[gopher_repetition]"].data.metrics["clean.removed.gopher_repetition"] >= 3
     page = Path(said.rpartition("Report: ")[2].partition("\n")[0]).read_text()
