@@ -210,7 +210,10 @@ class StagedOutput(OutputFolder):
         return sorted(name for name in list(self._listed) if name.startswith(prefix))
 
     def has_uploaded(self, path: Path, size: int) -> bool:
-        found = self._listed.get(self.name_of(path))
+        return self.has_size(self.name_of(path), size)
+
+    def has_size(self, name: str, size: int) -> bool:
+        found = self._listed.get(name)
         return getattr(found, "size", found) == size
 
     def note_upload(self, path: Path, size: int) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from prep.engine.locks import folder_lock
-from prep.engine.manifest import FileEntry, Hash
+from prep.engine.manifest import WORK, FileEntry, Hash
 from prep.engine.output import REQUEST, StagedOutput, matches
 from prep.engine.stage import Stage, work_stem
 from prep.engine.workfile import Prefix, WorkFile
@@ -237,7 +237,7 @@ class UploadingStage(Stage):
 
     def finished(self, name: str) -> FileEntry | None:
         entry, work = self._files.get(name, (None, None))
-        if entry and work and self._output.has_uploaded(self.folder / work, entry.bytes):
+        if entry and work and name not in self._checked and self._is_uploaded(entry, work):
             self._checked.add(name)
         return super().finished(name)
 
@@ -287,8 +287,10 @@ class UploadingStage(Stage):
     def share(self) -> dict[str, tuple[FileEntry, str | None]]:
         self._wait_for_all()
         for entry, work in (files := super().share()).values():
-            if work and not self._output.has_uploaded(path := self.folder / work, entry.bytes):
-                self._start(entry.path, entry.bytes, functools.partial(self._output.upload, path))
+            if work and not self._is_uploaded(entry, work):
+                self._start(
+                    entry.path, entry.bytes, functools.partial(self._output.upload, self.folder / work)
+                )
         self._wait_for_all()
         return files
 
@@ -302,6 +304,10 @@ class UploadingStage(Stage):
             with contextlib.suppress(OSError):
                 if not path.is_relative_to(self.folder):
                     path.unlink()
+
+    def _is_uploaded(self, entry: FileEntry, work: str) -> bool:
+        # Without a `Path`, since a cluster's driver asks this of every file before every phase.
+        return self._output.has_size(f"{WORK}/{self.target.name}/{work}", entry.bytes)
 
     def _wait_for(self, name: str) -> None:
         self._uploads.wait(name)
