@@ -11,8 +11,9 @@ demo: .venv/.base
 
 setup: .venv/.all
 
+# Three processes for two cores, since the tests wait for a quarter of their time.
 test: .venv/.all
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 3 --dist loadfile
 
 quick: .venv/.all
 	$(BIN)/python -m pytest -q -n 2 tests/core tests/engine tests/checkpoints tests/ggml tests/tasks/test_pinned_outputs.py
