@@ -11,7 +11,7 @@ demo: .venv/.base
 
 setup: .venv/.all
 
-# Three processes for two cores, since the tests wait for a quarter of their time.
+# Three processes for two cores, since some tests wait for servers and signals.
 test: .venv/.all
 	$(BIN)/python -m pytest -q -n 3 --dist loadfile
 

@@ -172,6 +172,7 @@ def test_a_refused_write_is_explained_and_resumed(cli):
     assert written("out") == expected(rows)
 
 
+@pytest.mark.slow
 def test_every_job_is_a_run_with_a_true_status(cli):
     import mlflow
 

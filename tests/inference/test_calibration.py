@@ -20,6 +20,8 @@ from tests import models_made
 from tests.faults import jobs
 from tests.safetensors_made import contents, run
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "vocab_size": 260, "initializer_range": 0.08}
 EXPERTS = {"num_experts": 16, "num_experts_per_tok": 1, "moe_intermediate_size": 32}
 

@@ -25,6 +25,8 @@ from tests.tasks.test_mix import mix
 from tests.token_readers import documents
 from tests.tokens.plain_mix import TooSmall, plain_mix
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"a": (300, "nanogpt"), "b": (160, "llmc"), "c": (30, "megatron")}
 PATHS = [
     {"shuffle": True},
