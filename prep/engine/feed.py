@@ -165,7 +165,7 @@ def store_share(
             is_small = 8 * unit.source_bytes * layout.world_size <= total
             if share.takes(number, is_small) and (rest := parts.split(unit)[1]):
                 offsets[unit.position[:2]] = offset
-                yield with_end(rest)
+                yield rest
 
     def demand() -> int | None:
         if fold.budget is None:
@@ -173,11 +173,8 @@ def store_share(
         end = estimate.end() or fold.budget + estimate.reached
         return max(0, int(end - estimate.reached) // layout.world_size)
 
-    def work(batch: Any) -> Any:
-        return END if batch is END else fold.run(batch)
-
     try:
-        with closing((fold.schedule or run_in_order)(units(), work, stage.job.workers, demand)) as results:
+        with closing(results_with_ends(fold, units(), stage.job.workers, demand)) as results:
             for position, result in results:
                 estimate.reached = offsets.pop(position[:2], estimate.reached)
                 if result is not END:
@@ -312,5 +309,16 @@ def parts_prefix(fold: Fold[Any, Any]) -> str:
     return PARTS + digest(fold.key)[:16]
 
 
-def with_end(unit: OrderedUnit[Any]) -> OrderedUnit[Any]:
+def results_with_ends(
+    fold: Fold[Any, Any], units: Iterator[OrderedUnit[Any]], workers: int, demand: Demand
+) -> Generator[tuple[Position, Any], None, None]:
+    """Compute units for a `ShareWriter`: each one's results, and then `END`."""
+
+    def work(batch: Any) -> Any:
+        return END if batch is END else fold.run(batch)
+
+    return (fold.schedule or run_in_order)(map(_with_end, units), work, workers, demand)
+
+
+def _with_end(unit: OrderedUnit[Any]) -> OrderedUnit[Any]:
     return replace(unit, batches=lambda: itertools.chain(unit.batches(), [lambda: END]))

@@ -11,9 +11,8 @@ from prep.core.errors import Damaged
 from prep.core.processes import portable_error
 from prep.engine.cluster.dispatch import Dispatcher, Ticket
 from prep.engine.cluster.worker import Files, TaskCall, Worker, loads, planned_differently
-from prep.engine.feed import END, ShareWriter, StoredParts, parts_prefix, with_end
+from prep.engine.feed import END, ShareWriter, StoredParts, parts_prefix, results_with_ends
 from prep.engine.phases import Demand, Fold, OrderedUnit, Position
-from prep.engine.schedule import run_in_order
 from prep.engine.stage import Stage
 from prep.engine.stream import Stream
 
@@ -152,17 +151,13 @@ def _compute(
         for unit in fold.source(span.start):
             listed.append(unit)
             if left := earlier.split(unit)[1]:
-                yield with_end(left)
+                yield left
             if unit.position[:2] >= span.last:
                 return
 
-    def work(batch: Any) -> Any:
-        return END if batch is END else fold.run(batch)
-
-    schedule = fold.schedule or run_in_order
     try:
         with closing(
-            schedule(missing(), work, stage.job.workers, lambda: span.source_bytes - read)
+            results_with_ends(fold, missing(), stage.job.workers, lambda: span.source_bytes - read)
         ) as results:
             for position, result in results:
                 writer.add(position, result)
