@@ -37,7 +37,7 @@ def describe_work(job: Job, plan: Plan, targets: Sequence[Target]) -> Iterator[s
                 else len(sizes)
             )
     size, remote = sum(inputs.values()), [size for path, size in inputs.items() if "://" in path]
-    later = f", in the first of {len(phases)} phases" if len(phases) > 1 else ""
+    later = " in its first phase" if len(phases) > 1 else ""
     yield f"ray    {units:,} units{later}, over {show_size(size)} of input"
     requests = _REQUESTS_PER_FILE * len(remote) + _REQUESTS_PER_UNIT * units * bool(remote)
     if job.url:
