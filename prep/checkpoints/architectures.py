@@ -88,7 +88,11 @@ def has_conv1d(shapes: Shapes) -> bool | None:
 
     GPT-2's are, and then they are wider than high. nanoGPT's, of the same names, are not.
     """
-    widening = [s for name, s in shapes.items() if last_word(name) in ("c_attn", "c_fc") and len(s) == 2]
+    widening = [
+        shape
+        for name, shape in shapes.items()
+        if "c_" in name and last_word(name) in ("c_attn", "c_fc") and len(shape) == 2
+    ]
     return any(rows < columns for rows, columns in widening) if widening else None
 
 

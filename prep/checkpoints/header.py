@@ -37,6 +37,7 @@ MARKER = ".comfy_quant"
 BATCH_BYTES = 1 << 20
 """Larger reads come fresh from the kernel each time, and their page faults cost as much as the copy."""
 _DIMENSIONS = 64
+_TAIL = {dtype: 130 - 2 * bits for dtype, bits in BITS.items()}
 
 Metadata = dict[str, str]
 
@@ -58,6 +59,26 @@ class Spec:
 
 
 S = TypeVar("S", bound=Spec)
+
+
+_KIND = operator.attrgetter("dtype", "shape")
+
+
+def sizes_of(specs: Iterable[Spec]) -> list[int]:
+    """List the bytes of each tensor, which are worked out once for each type and shape."""
+    return list(itertools.starmap(_kind_bytes, map(_KIND, specs)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind_bytes(dtype: str, shape: tuple[int, ...]) -> int:
+    return Spec("", dtype, shape).bytes
+
+
+@functools.lru_cache(maxsize=1024)
+def _described(dtype: str, shape: tuple[int, ...]) -> tuple[str, int]:
+    """Return the text of a header's entry from its name to its offsets, and the tensor's bytes."""
+    sides = ",".join(map(str, shape))
+    return f':{{"dtype":"{dtype}","shape":[{sides}],"data_offsets":[', _kind_bytes(dtype, shape)
 
 
 class ByteSource(Protocol):
@@ -82,6 +103,23 @@ class Tensor(Spec):
 
     def read(self, at: int = 0, length: int | None = None) -> builtins.bytes:
         return self.source.read(self.start + at, self.bytes - at if length is None else length)
+
+
+def read_all(tensors: Sequence[Tensor]) -> list[bytes]:
+    """Return the bytes of each of some small tensors. Those that lie side by side take one read."""
+    starts = [tensor.start for tensor in tensors]
+    ends = list(map(operator.add, starts, sizes_of(tensors)))
+    cuts = [
+        at
+        for at in range(1, len(tensors))
+        if starts[at] != ends[at - 1] or tensors[at].source is not tensors[at - 1].source
+    ]
+    found: list[bytes] = []
+    for first, stop in itertools.pairwise([0, *cuts, len(tensors)]):
+        base = starts[first]
+        data = tensors[first].source.read(base, ends[stop - 1] - base)
+        found += [data[starts[at] - base : ends[at] - base] for at in range(first, stop)]
+    return found
 
 
 def same_bytes(one: Tensor, other: Tensor) -> bool:
@@ -114,13 +152,13 @@ def read_header(blob: Blob) -> tuple[Metadata, list[Tensor]]:
             raise ValueError("its metadata is not a table of strings")
         "".join([*header, *metadata, *metadata.values()]).encode()  # a lone surrogate is no UTF-8
         tensors = [_tensor(name, entry, blob, 8 + length) for name, entry in header.items()]
-        end = 8 + length
-        for tensor in sorted(tensors, key=lambda each: (each.start, each.bytes)):
-            if tensor.start != end:
+        end, starts = 8 + length, [tensor.start for tensor in tensors]
+        for start, size, number in sorted(zip(starts, sizes_of(tensors), itertools.count(), strict=False)):
+            if start != end:
                 raise ValueError(
-                    f"{tensor.name} {'overlaps' if tensor.start < end else 'leaves a hole after'} another"
+                    f"{tensors[number].name} {'overlaps' if start < end else 'leaves a hole after'} another"
                 )
-            end += tensor.bytes
+            end += size
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         cause = str(error) if isinstance(error, ValueError) else f"it is malformed: {error!r}"
         raise InputError(f"{blob.shown} has a damaged header: {printable(cause)[:400]}.") from None
@@ -174,19 +212,30 @@ def misread_by_mmgp(tensors: Sequence[Tensor]) -> str | None:
 
 def file_order(specs: Sequence[S]) -> list[S]:
     """Order tensors so that each is aligned without padding: multiples of 64 bytes first, then wide types."""
-    aligned, rest = list[S](), list[S]()
-    for spec in specs:
-        (aligned if keeps_alignment(spec) else rest).append(spec)
-    return aligned + sorted(rest, key=tail_rank)
+    return sorted_by(file_ranks(specs, sizes_of(specs)), specs)
 
 
-def tail_rank(spec: Spec) -> int:
-    """Order the tensors that would break the alignment: wide types first, and markers last."""
-    return spec.name.endswith(MARKER) - 2 * BITS[spec.dtype]
+def file_ranks(specs: Sequence[Spec], sizes: Sequence[int]) -> bytes:
+    """Give 0 to each tensor that keeps the alignment. The others follow them: wide types first, and markers last."""
+    return bytes(
+        [
+            _TAIL[spec.dtype] + 1
+            if spec.name.endswith(MARKER)
+            else _TAIL[spec.dtype]
+            if size % ALIGNMENT
+            else 0
+            for spec, size in zip(specs, sizes, strict=True)
+        ]
+    )
 
 
-def keeps_alignment(spec: Spec) -> bool:
-    return spec.bytes % ALIGNMENT == 0 and not spec.name.endswith(MARKER)
+def sorted_by(ranks: bytes, specs: Sequence[S]) -> list[S]:
+    return [spec for rank in sorted(set(ranks)) for spec in itertools.compress(specs, marked(ranks, rank))]
+
+
+def marked(ranks: bytes, rank: int) -> bytes:
+    """Return 1 for each tensor of this rank, and 0 for the others."""
+    return ranks.translate(bytes(rank) + b"\1" + bytes(255 - rank))
 
 
 def encode_header(specs: Sequence[Spec], metadata: Mapping[str, str]) -> bytes:
@@ -200,10 +249,11 @@ def encode_header(specs: Sequence[Spec], metadata: Mapping[str, str]) -> bytes:
             b'"__metadata__":%s,' % json.dumps(dict(sorted(metadata.items())), separators=(",", ":")).encode()
         )
     # Entry by entry, since a table of all of them would take ten times the header's size.
-    kind = functools.cache(lambda dtype, shape: f'"dtype":"{dtype}","shape":[{",".join(map(str, shape))}]')
+    end = "0"
     for spec in specs:
-        name, start, offset = encode_basestring_ascii(spec.name), offset, offset + spec.bytes
-        text += f'{name}:{{{kind(spec.dtype, spec.shape)},"data_offsets":[{start},{offset}]}},'.encode()
+        described, size = _described(spec.dtype, spec.shape)
+        start, end = end, f"{(offset := offset + size)}"
+        text += f"{encode_basestring_ascii(spec.name)}{described}{start},{end}]}},".encode()
     text[-1:] = b"}" if text.endswith(b",") else b"{}"
     text += b" " * (-len(text) % ALIGNMENT)
     if len(text) - 8 > HEADER_LIMIT:

@@ -1,12 +1,13 @@
 """Writes safetensors files and their shards into a stage, resuming where an earlier attempt stopped."""
 
 import array
+import bisect
 import functools
 import hashlib
 import itertools
 import json
 import logging
-import operator
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -23,9 +24,11 @@ from prep.checkpoints.header import (
     Tensor,
     encode_header,
     file_order,
-    keeps_alignment,
+    file_ranks,
+    marked,
     narrowed,
-    tail_rank,
+    sizes_of,
+    sorted_by,
 )
 from prep.core.errors import InputError
 from prep.core.memory import keep_freed_blocks
@@ -42,6 +45,8 @@ from prep.stores.files import files_kept_open
 log = logging.getLogger(__name__)
 
 _SMALL = 1 << 16
+_WORTH_JOINING = 8
+"""More pieces than one weight has, so that they are those of many small ones."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +57,12 @@ class TensorFile(Generic[S]):
     metadata: Metadata
 
     @functools.cached_property
+    def sizes(self) -> list[int]:
+        return sizes_of(self.specs)
+
+    @functools.cached_property
     def tensor_bytes(self) -> int:
-        return sum(spec.bytes for spec in self.specs)
+        return sum(self.sizes)
 
     @functools.cached_property
     def bytes(self) -> int:
@@ -90,6 +99,13 @@ class Appender:
             self._small += view
         return size
 
+    def write_all(self, pieces: Sequence[Any]) -> int:
+        if len(pieces) > _WORTH_JOINING and not any(
+            hasattr(kind, "stored") for kind in set(map(type, pieces))
+        ):
+            return self.write(b"".join(pieces))
+        return sum(map(self.write, pieces))
+
     def flush(self) -> None:
         if held := self._stored or self._small:
             self._stream.append(self._name, held)
@@ -106,13 +122,12 @@ class Sink:
         """A Fold's consumer gives its `feed`, and returns the entry from `close`: others may write the file."""
         self._file, self._spool = file, f"{file.name}.spool"
         self._stream = stream = feed.stream(stage) if feed else Stream(stage)
-        ordered = file_order(file.specs)
-        self._in_order = all(map(operator.is_, file.specs, ordered))
-        header = encode_header(ordered, file.metadata)
+        self._ranks = ranks = file_ranks(file.specs, file.sizes)
+        self._ends = array.array("q", itertools.accumulate(file.sizes))
+        self._in_order = ranks == bytes(sorted(ranks))
+        header = encode_header(sorted_by(ranks, file.specs), file.metadata)
         self._mark = hashlib.sha256(file.name.encode(errors="replace") + header).hexdigest()
-        self._specs, self._tensor_end = iter(file.specs), 0
-        self._out = self._next = Appender(stream, file.name)
-        self._waiting = Appender(stream, self._spool)
+        self._out, self._waiting = Appender(stream, file.name), Appender(stream, self._spool)
         cursor = stream.resume(
             lambda each: each["file"] == self._mark and bool(feed or not each.get("places"))
         )
@@ -123,13 +138,15 @@ class Sink:
         if not self._in_order:
             stream.file(self._spool)  # it is read back, so it must hold bytes and not places
 
-    def write(self, data: Any) -> None:
-        """Take the next bytes, which must not span two tensors."""
-        if not self._in_order:
-            while self._tensor_end <= self.position and (spec := next(self._specs, None)):
-                self._tensor_end += spec.bytes
-                self._next = self._out if keeps_alignment(spec) else self._waiting
-        self.position += self._next.write(data)
+    def write(self, *pieces: Any) -> None:
+        """Take the next bytes of one tensor, and then any whole tensors that follow. Those must not be empty."""
+        if self._in_order:
+            self.position += self._out.write_all(pieces)
+            return
+        first = bisect.bisect_right(self._ends, self.position)
+        ranks = self._ranks[first : first + len(pieces)]
+        self.position += self._out.write_all(list(itertools.compress(pieces, marked(ranks, 0))))
+        self.position += self._waiting.write_all(list(itertools.compress(pieces, ranks)))
 
     def checkpoint_if_due(self) -> bool:
         if due := self._stream.due():
@@ -151,15 +168,20 @@ class Sink:
         return self._stream.close(file.name, file.info)
 
     def _append_spool(self) -> None:
-        waiting = [spec for spec in self._file.specs if not keeps_alignment(spec)]
-        starts = array.array("q", itertools.accumulate((spec.bytes for spec in waiting), initial=0))
+        sizes = itertools.compress(self._file.sizes, self._ranks)
+        starts, ranks = (
+            array.array("q", itertools.accumulate(sizes, initial=0)),
+            self._ranks.replace(b"\0", b""),
+        )
         self._waiting.flush()
         (file := self._stream.file(self._spool)).flush()
         with open(file.path, "rb") as spool:
-            for number in sorted(range(len(waiting)), key=lambda number: tail_rank(waiting[number])):
-                spool.seek(starts[number])
-                for at in range(starts[number], starts[number + 1], BATCH_BYTES):
-                    self._out.write(spool.read(min(BATCH_BYTES, starts[number + 1] - at)))
+            for rank in sorted(set(ranks)):
+                for run in re.finditer(b"\1+", marked(ranks, rank)):
+                    start, end = starts[run.start()], starts[run.end()]
+                    spool.seek(start)
+                    for at in range(start, end, BATCH_BYTES):
+                        self._out.write(spool.read(min(BATCH_BYTES, end - at)))
 
 
 _MOST_FILES_AT_ONCE = 8

@@ -3,6 +3,7 @@
 Whatever else belongs to a quantised weight stops the job, since it may change what the weight means.
 """
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -45,6 +46,7 @@ _ORPHAN = re.compile(
 _SCALE_LIKE = re.compile(r"scales?(_inv)?$")
 _SOUNDS_QUANTISED = re.compile(r"scale|zero|quant|code|packed|blocks|absmax", re.IGNORECASE)
 
+_NEVER_CODES = {*WIDE_FLOATS, "BOOL", "I64", "U64", "C64"}
 _PACKED_FORMATS = {
     r"\.g_idx$": "GPTQ",
     r"\.qweight$": "GPTQ or AWQ",
@@ -67,7 +69,7 @@ def weights_of(checkpoint: Checkpoint, with_config: bool = True) -> list[Weight]
     config, listed = understand(settings, checkpoint.shown), listed_markers(checkpoint)
     encodings, used = dict[str, Encoding](), set[str]()
     # Layers come first, so that their fp8 scales are not taken for weights.
-    for group in sorted(groups_of(checkpoint.tensors), key=lambda group: not group.has_layer):
+    for group in sorted(groups_of(checkpoint.tensors, listed), key=lambda group: not group.has_layer):
         name = group.tensor.name
         if name not in used and (encoding := _encoding(group, listed.get(name, {}), config)):
             encodings[name] = encoding
@@ -102,8 +104,6 @@ def _config_applies(checkpoint: Checkpoint) -> bool:
 
 def _encoding(group: WeightGroup, listed: dict[str, Any], config: QuantConfig) -> Encoding | None:
     tensor = group.tensor
-    if not (group.named_after or listed or group.coded or tensor.name.endswith(PACKED)):
-        return None
     # Either may be the only one to mention the rotation.
     marker = read_marker(group.claim("marker")) | listed
     scale, zero_point, columns = (group.claim(role) for role in ("scale", "zero point", "column scale"))
@@ -215,17 +215,19 @@ def _refuse_leftovers(weights: Sequence[Weight]) -> None:
     """Refuse codes that would pass through without their scale, and scales without their codes."""
     suspects, scales = defaultdict(list), defaultdict(list)
     plain = [weight.tensor for weight in weights if not weight.encoding]
+    tests = _SOUNDS_QUANTISED.search, _SCALE_LIKE.search, _ORPHAN.fullmatch
+    sounds_quantised, is_scale, is_orphan = map(functools.cache, tests)
     for tensor in plain:
         module, _, leaf = tensor.name.rpartition(".")
-        if _SOUNDS_QUANTISED.search(leaf):
+        if sounds_quantised(leaf):
             suspects[module].append(tensor)
-        if _SCALE_LIKE.search(leaf) and tensor.dtype not in FP8:
+        if is_scale(leaf) and tensor.dtype not in FP8:
             scales[module].append(tensor)
     for tensor in plain:
         module, _, leaf = tensor.name.rpartition(".")
-        if _ORPHAN.fullmatch(tensor.name) or (leaf, tensor.dtype) == ("scale", "F8_E8M0"):
+        if is_orphan(leaf) or (leaf, tensor.dtype) == ("scale", "F8_E8M0"):
             raise refused(tensor, "is a scale or a marker, but its weight is missing")
-        if len(tensor.shape) < 2 or tensor.dtype in (*WIDE_FLOATS, "BOOL", "I64", "U64", "C64"):
+        if len(tensor.shape) < 2 or tensor.dtype in _NEVER_CODES:
             continue
         if tensor.dtype in FP8:
             hints = scales[module]

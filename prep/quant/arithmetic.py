@@ -14,7 +14,7 @@ from prep.checkpoints.numbers import from_float32, to_float32
 from prep.core.arrays import Array
 from prep.core.compiled import inline, kernel
 from prep.quant.search import best_scales
-from prep.quant.variants import E2M1, E4M3, SCALE_TYPES, CodeType, Quantised, Scheme
+from prep.quant.variants import E2M1, E4M3, SCALE_TYPES, CodeType, Quantised, Scheme, WeightLayout
 from prep.quant.weights import RANK_STEP, TILE
 
 
@@ -22,11 +22,18 @@ class NotFinite(ValueError):
     """The values hold NaN or infinity."""
 
 
-def quantise(scheme: Scheme, values: Array, weight_peak: float, precision: str = "F32") -> Quantised:
-    """Quantise rows that hold whole blocks. The values may be overwritten."""
+def quantise(
+    layout: WeightLayout, values: Array, count: int, weight_peak: float, precision: str
+) -> list[Quantised]:
+    """Quantise and pack `count` equal runs of rows that hold whole blocks. The values may be overwritten."""
+    scheme = layout.scheme
     if size := scheme.rotation(values.shape[1]):
         rotate(values, size)  # which keeps lengths, so the error needs no way back
-    return encode(scheme, values, find_scales(scheme, values, weight_peak, precision))
+    scales = find_scales(scheme, values, weight_peak, precision)
+    codes, errors, norms = _nearest_codes(scheme, values, scales, count)
+    stacks = layout.pack(codes) if scheme.codes.bits < 8 else codes, np.ascontiguousarray(scales.stored)
+    own_codes, own_scales = (each.reshape(count, -1, *each.shape[1:]) for each in stacks)
+    return list(map(Quantised, own_codes, own_scales, [scales.overall] * count, errors, norms))
 
 
 def find_scales(
@@ -38,9 +45,9 @@ def find_scales(
     find_peaks(values, peaks)
     if block_rows > 1:
         peaks = peaks.reshape(-1, block_rows, peaks.shape[1]).max(axis=1)
-    if not (math.isfinite(peak := float(np.maximum.reduce(peaks, None))) and math.isfinite(weight_peak)):
+    if not (math.isfinite(np.maximum.reduce(peaks, None)) and math.isfinite(weight_peak)):
         raise NotFinite
-    plain = RULES[rule](peaks, ScaleInputs(scheme.codes, weight_peak, precision))._replace(peak=peak)
+    plain = RULES[rule](peaks, ScaleInputs(scheme.codes, weight_peak, precision))._replace(peaks=peaks)
     if not scheme.searches:
         return plain
     dtype = SCALE_TYPES.get(rule, [precision])[0]
@@ -54,20 +61,30 @@ def find_scales(
 
 def encode(scheme: Scheme, values: Array, scales: "BlockScales") -> Quantised:
     """Round rows to the nearest codes."""
+    codes, [error], [norm] = _nearest_codes(scheme, values, scales, 1)
+    return Quantised(codes, scales.stored, scales.overall, error, norm)
+
+
+def _nearest_codes(
+    scheme: Scheme, values: Array, scales: "BlockScales", count: int
+) -> tuple[Array, list[float], list[float]]:
+    """Return the codes, and the squared error and norm of each of `count` equal runs of rows."""
     (rows, width), block_rows, kind = values.shape, scheme.block[0], scheme.codes
-    stored, divisors, overall, peak = scales
-    divisors = np.repeat(divisors, block_rows, axis=0) if block_rows > 1 else divisors
-    codes, sums = np.empty((rows, width), np.uint8), np.empty((2, width), np.float32)
-    unit = 2.0 ** -min(126, max(-126, math.frexp(peak)[1]))
+    divisors = np.repeat(scales.divisors, block_rows, axis=0) if block_rows > 1 else scales.divisors
+    codes, sums = np.empty((rows, width), np.uint8), np.zeros((count, 2, width), np.float32)
+    units = _UNITS[np.frexp(np.maximum.reduce(scales.peaks.reshape(count, -1), 1))[1] + _LEAST_EXPONENT]
     if kind.mantissa is None:
-        encode_integers(values, divisors, float(kind.smallest), float(kind.largest), unit, codes, sums)
+        encode_integers(values, divisors, float(kind.smallest), float(kind.largest), units, codes, sums)
     else:
         shape = float(kind.largest), kind.smallest_normal, kind.mantissa, kind.bits
-        encode_floats(values, divisors, *shape, unit, codes, sums)
-    error, norm = np.add.reduce(sums, 1, np.float64).tolist()
-    return Quantised(codes, stored, overall, error / unit**2, norm / unit**2)
+        encode_floats(values, divisors, *shape, units, codes, sums)
+    errors, norms = (np.add.reduce(sums, 2, np.float64).T / (units * units)).tolist()
+    return codes, errors, norms
 
 
+_LEAST_EXPONENT = 149
+_UNITS = np.ldexp(1.0, -np.arange(-_LEAST_EXPONENT, 129).clip(-126, 126))
+"""By a peak's exponent: the power of two that brings it near 1."""
 _SMALLEST_SCALE = np.float32(1e-30)
 _NVFP4_RANGE = np.float32(E4M3.largest * E2M1.largest)
 _EPSILON = {"BF16": 2**-7, "F16": 2**-10, "F32": 2**-23, "F8_E4M3": 2**-3}
@@ -90,8 +107,8 @@ class BlockScales(NamedTuple):
     """In float32: a value is its code times this."""
     overall: float = 1
     """NVFP4's second scale, of which the whole weight has one."""
-    peak: float = 0
-    """The largest magnitude among the values."""
+    peaks: Array = np.zeros(1, np.float32)
+    """The largest magnitude in each block."""
 
 
 def _float32(peaks: Array, context: ScaleInputs) -> BlockScales:
@@ -274,17 +291,18 @@ def _spread(divisors: Array, spread: Array) -> None:
 
 @kernel
 def encode_integers(
-    values: Array, divisors: Array, smallest: float, largest: float, unit: float, codes: Array, sums: Array
+    values: Array, divisors: Array, smallest: float, largest: float, units: Array, codes: Array, sums: Array
 ) -> None:
-    """Fill `codes` with rounded quotients, and `sums` with each column's squared error and squared norm.
+    """Fill `codes` with rounded quotients, and add each column's squared error and squared norm to `sums`.
 
-    `divisors` has one entry for each run of columns. The sums are of values times `unit`, so they cannot overflow.
+    `divisors` has one entry for each run of columns. The rows are equal runs, one for each of `units` and `sums`.
+    The sums are of values times their unit, so they cannot overflow.
     """
-    low, high, factor = np.float32(smallest), np.float32(largest), np.float32(unit)
-    spread, errors, norms = np.empty(values.shape[1], np.float32), sums[0], sums[1]
-    sums[:] = 0
+    low, high = np.float32(smallest), np.float32(largest)
+    spread, height = np.empty(values.shape[1], np.float32), len(values) // len(units)
     for number in range(len(values)):
-        row, out = values[number], codes[number]
+        row, out, run = values[number], codes[number], number // height
+        factor, errors, norms = np.float32(units[run]), sums[run, 0], sums[run, 1]
         _spread(divisors[number], spread)
         for at in range(len(row)):
             value, divisor = row[at], spread[at]
@@ -303,18 +321,18 @@ def encode_floats(
     smallest_normal: float,
     mantissa: int,
     bits: int,
-    unit: float,
+    units: Array,
     codes: Array,
     sums: Array,
 ) -> None:
     """Like `encode_integers`, for a small float type. Ties round to even."""
-    high, factor, lowest = np.float32(largest), np.float32(unit), np.float32(smallest_normal).view(np.int32)
+    high, lowest = np.float32(largest), np.float32(smallest_normal).view(np.int32)
     shift, sign = np.uint32((23 - mantissa) & 31), np.int32(1 << (bits - 1))
     step = np.int32(shift << 23)
-    spread, errors, norms = np.empty(values.shape[1], np.float32), sums[0], sums[1]
-    sums[:] = 0
+    spread, height = np.empty(values.shape[1], np.float32), len(values) // len(units)
     for number in range(len(values)):
-        row, out = values[number], codes[number]
+        row, out, run = values[number], codes[number], number // height
+        factor, errors, norms = np.float32(units[run]), sums[run, 0], sums[run, 1]
         _spread(divisors[number], spread)
         for at in range(len(row)):
             value, divisor = abs(row[at]), spread[at]

@@ -4,18 +4,20 @@ import itertools
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
+from prep.checkpoints.header import read_all
 from prep.checkpoints.numbers import cast_float32
 from prep.core.arrays import Array
+from prep.core.errors import InputError
 from prep.core.memory import keep_freed_blocks
 from prep.core.untrusted import printable
 from prep.quant.decoding import Rows
-from prep.quant.variant_plan import Unquantisable, VariantPlan
-from prep.quant.variants import Quantised
+from prep.quant.variant_plan import QUANTISED, Unquantisable, VariantPlan
+from prep.quant.variants import Quantised, WeightLayout
 from prep.quant.weights import Weight
 from prep.stores.files import files_kept_open
 
@@ -27,6 +29,7 @@ _BATCH_VALUES = 1 << 20
 """Spans go to a thread in batches, so that small weights do not each pay for the hand-over."""
 OVERHEAD_VALUES = 1 << 13
 """What the Python code around a span costs, in values that could be computed meanwhile."""
+_RUN_WEIGHTS = 1024
 
 Request = tuple[int, Sequence[int]]
 """The number of a weight, and those of the variants that are wanted of it."""
@@ -46,8 +49,15 @@ class _Span(NamedTuple):
     peaks: dict[int, "_Peak"]
 
 
+class _Run(NamedTuple):
+    """Consecutive small weights, which fit the cache together. Those of one kind are computed as one array."""
+
+    numbers: range
+    variants: Sequence[int]
+
+
 class Converted(NamedTuple):
-    """What the variants make of a range of a weight's bytes."""
+    """What the variants make of a range of a weight's bytes, or of all bytes of a run of weights."""
 
     number: int
     start: int
@@ -62,10 +72,11 @@ class NextBytes(NamedTuple):
 
     number: int
     variant: int
-    data: Sequence[Any]
+    data: Sequence[Sequence[Any]]
+    """Those of each weight, from `number` on."""
     last: bool
-    error: float | None = None
-    """With the last bytes of a quantised weight: its relative error."""
+    errors: Mapping[str, float]
+    """By layer: the relative error of each quantised weight that ends here."""
 
 
 class Computer:
@@ -75,36 +86,85 @@ class Computer:
         """By weight and variant: the scales of each range of its bytes so far."""
         keep_freed_blocks()
 
-    def batches(self, requests: Iterable[Request]) -> Iterator[list[_Span]]:
+    def batches(self, requests: Iterable[Request]) -> Iterator[list[_Span | _Run]]:
         batch, size = [], 0
-        for span in self._spans(requests):
-            batch.append(span)
-            if (size := size + (span.stop - span.start) * span.rows.width + OVERHEAD_VALUES) >= _BATCH_VALUES:
+        for work, values in self._divided(requests):
+            batch.append(work)
+            if (size := size + values + OVERHEAD_VALUES) >= _BATCH_VALUES:
                 yield batch
                 batch, size = [], 0
         if batch:
             yield batch
 
-    def _spans(self, requests: Iterable[Request]) -> Iterator[_Span]:
+    def _divided(self, requests: Iterable[Request]) -> Iterator[tuple[_Span | _Run, int]]:
+        """Cut large weights into spans and join small ones into runs. Each comes with its number of values."""
         shared: dict[str, _Peak] = {}  # the peaks of fused weights, by the first of each group
+        small = _SPAN_VALUES // 8 if all(map(_can_stack, self._plans)) else 0
+        first, stop, size, wanted = 0, 0, 0, cast(Sequence[int], ())
         for number, variants in requests:
             weight = self._weights[number]
-            schemes = {n: layout.scheme for n in variants if (layout := self._plans[n].layout_of(weight))}
-            rows, peaks, own = Rows(weight, flat=not (schemes or weight.encoding)), {}, dict[str, _Peak]()
-            for variant in (n for n, scheme in schemes.items() if scheme.needs_peak):
-                group = self._plans[variant].fused.get(weight.layer)
-                known, first = (shared, group[0].key) if group else (own, weight.key)
-                if first not in known:
-                    known[first] = _Peak(map(Rows, group) if group else [rows])
-                peaks[variant] = known[first]
-            height = max((scheme.block[0] for scheme in schemes.values()), default=1)
-            yield from (_Span(number, rows, *span, variants, peaks) for span in _row_spans(rows, height))
+            is_small = 0 < weight.size <= small and not (weight.encoding or weight.updates)
+            is_full = size >= _SPAN_VALUES or stop - first == _RUN_WEIGHTS
+            if size and (is_full or not is_small or number != stop or variants != wanted):
+                yield _Run(range(first, stop), wanted), size
+                size = 0
+            if is_small:
+                first, stop, size, wanted = (
+                    first if size else number,
+                    number + 1,
+                    size + weight.size,
+                    variants,
+                )
+            else:
+                for span in self._spans(number, variants, shared):
+                    yield span, (span.stop - span.start) * span.rows.width
+        if size:
+            yield _Run(range(first, stop), wanted), size
+
+    def _spans(self, number: int, variants: Sequence[int], shared: dict[str, "_Peak"]) -> Iterator[_Span]:
+        weight = self._weights[number]
+        schemes = {n: layout.scheme for n in variants if (layout := self._plans[n].layout_of(weight))}
+        rows, peaks, own = Rows(weight, flat=not (schemes or weight.encoding)), {}, dict[str, _Peak]()
+        for variant in (n for n, scheme in schemes.items() if scheme.needs_peak):
+            group = self._plans[variant].fused.get(weight.layer)
+            known, first = (shared, group[0].key) if group else (own, weight.key)
+            if first not in known:
+                known[first] = _Peak(map(Rows, group) if group else [rows])
+            peaks[variant] = known[first]
+        height = max((scheme.block[0] for scheme in schemes.values()), default=1)
+        return (_Span(number, rows, *span, variants, peaks) for span in _row_spans(rows, height))
 
     @files_kept_open()
-    def run(self, batch: Sequence[_Span], copies: bool = True) -> list[Converted]:
-        """Compute a batch. Without `copies`, bytes that stay as they are are left for the writer to read."""
+    def run(self, batch: Sequence[_Span | _Run], copies: bool = True) -> list[Converted]:
+        """Compute a batch. Without `copies`, spans that stay as they are are left for the writer to read."""
         with np.errstate(all="ignore"):  # NaN is refused where it would be quantised, and passes elsewhere
-            return [self._convert(span, copies) for span in batch]
+            return [
+                self._convert(each, copies) if isinstance(each, _Span) else self._convert_run(each)
+                for each in batch
+            ]
+
+    def _convert_run(self, run: _Run) -> Converted:
+        weights = self._weights[run.numbers.start : run.numbers.stop]
+        raw, made = read_all([weight.tensor for weight in weights]), {}
+        for variant in run.variants:
+            plan, kinds = self._plans[variant], defaultdict[tuple[Any, ...], list[int]](list)
+            for at, weight in enumerate(weights):
+                kinds[plan.form(weight), weight.tensor.dtype, weight.shape].append(at)
+            data: list[Sequence[Any]] = [()] * len(weights)
+            errors: dict[str, float] = {}
+            for (form, dtype, _), places in kinds.items():
+                alike, own = [weights[at] for at in places], [raw[at] for at in places]
+                layout = plan.variant.layout if form == QUANTISED else None
+                stored: Sequence[Any] = (
+                    () if form is None else own if form == dtype else _stacked(alike, plan, own)
+                )
+                for at, weight, each in zip(places, alike, stored, strict=False):
+                    if layout:
+                        data[at], errors[weight.layer] = _ending(layout, weight, each)
+                    else:
+                        data[at] = (each,)
+            made[variant] = NextBytes(run.numbers.start, variant, data, True, errors)
+        return Converted(run.numbers.start, 0, sum(map(len, raw)), True, made)
 
     def _convert(self, span: _Span, copies: bool) -> Converted:
         rows, weight = span.rows, span.rows.weight
@@ -121,7 +181,7 @@ class Computer:
                 continue
             # The peak comes first, since finding it uses this thread's buffer too.
             peak = span.peaks[variant].value() if variant in span.peaks else 0.0
-            made[variant] = _encoded(weight, self._plans[variant], _values(rows, raw, span.start), peak)
+            [made[variant]] = _encoded(weight, self._plans[variant], _values(rows, raw, span.start), 1, peak)
         return Converted(span.number, start, stop, span.stop == rows.count, made)
 
     def next_bytes(self, converted: Converted) -> list[NextBytes]:
@@ -134,16 +194,15 @@ class Computer:
             return made
         if not isinstance(made, Quantised):
             data = self._weights[number].tensor.read(start, stop - start) if made is None else made
-            return NextBytes(number, variant, [data], last)
+            return NextBytes(number, variant, [[data]], last, {})
         if not (last and (layout := self._plans[variant].variant.layout)):
             self._quantised[number, variant][range(start, stop)] = _without_codes(made)
-            return NextBytes(number, variant, [made.codes], False)
-        scales, error, norm = np.ascontiguousarray(made.scales), made.squared_error, made.squared_norm
+            return NextBytes(number, variant, [[made.codes]], False, {})
         if start:
-            _, all_scales, _, errors, norms = zip(*self._before(converted, variant), made, strict=True)
-            scales, error, norm = np.concatenate(all_scales), sum(errors), sum(norms)
-        rest = layout.companions(self._weights[number], scales, made.overall)
-        return NextBytes(number, variant, [made.codes, *rest], True, math.sqrt(error / norm) if norm else 0.0)
+            _, scales, _, errors, norms = zip(*self._before(converted, variant), made, strict=True)
+            made = Quantised(made.codes, np.concatenate(scales), made.overall, sum(errors), sum(norms))
+        pieces, error = _ending(layout, weight := self._weights[number], made)
+        return NextBytes(number, variant, [pieces], True, {weight.layer: error})
 
     def _before(self, last: Converted, variant: int) -> list[Quantised]:
         """Return a weight's earlier spans. Those that another attempt has stored are computed again."""
@@ -163,10 +222,10 @@ class Computer:
             if made is None:
                 return variant, None, None
             each = self._next_bytes(converted, variant, made)
-            sizes = [memoryview(data).nbytes for data in each.data]
-            for data, size in zip(each.data, sizes, strict=True):
+            sizes = [[memoryview(data).nbytes for data in own] for own in each.data]
+            for data, size in zip(itertools.chain(*each.data), itertools.chain(*sizes), strict=True):
                 arrays[_array_name(variant, size)] += [data] if size else []
-            return variant, sizes, each.error
+            return variant, sizes, each.errors
 
         data = [[*each[:4], [described(each, *made) for made in each.made.items()]] for each in batch]
         return data, {name: iter(own) for name, own in arrays.items()}
@@ -176,12 +235,38 @@ def _without_codes(made: Quantised) -> Quantised:
     return made._replace(codes=made.codes[:0].copy())
 
 
-def _encoded(weight: Weight, plan: VariantPlan, values: Array, peak: float) -> Quantised | memoryview:
+def _ending(layout: WeightLayout, weight: Weight, made: Quantised) -> tuple[list[Any], float]:
+    """Return a weight's last codes with the tensors that follow them, and its relative error."""
+    codes, scales, overall, error, norm = made
+    return [codes, *layout.companions(weight, scales, overall)], math.sqrt(error / norm) if norm else 0.0
+
+
+def _can_stack(plan: VariantPlan) -> bool:
+    """Tell whether the codes of a block depend on nothing but its own values."""
+    layout = plan.variant.layout
+    return not (plan.calibrated or (layout and layout.scheme.needs_peak))
+
+
+def _stacked(weights: Sequence[Weight], plan: VariantPlan, raw: Sequence[bytes]) -> Sequence[Any]:
+    """Encode weights of one type, shape and form as one array, and return what becomes of each."""
+    rows = Rows(weights[0], flat=not plan.quantises(weights[0]))
+    try:
+        return _encoded(weights[0], plan, _values(rows, b"".join(raw), 0), len(weights))
+    except InputError:
+        for weight, own in zip(weights, raw, strict=True):  # so that the message names the one at fault
+            _encoded(weight, plan, _values(rows, own, 0), 1)
+        raise
+
+
+def _encoded(
+    weight: Weight, plan: VariantPlan, values: Array, count: int, peak: float = 0.0
+) -> Sequence[Quantised | Array]:
+    """Encode rows of a weight, or all rows of `count` weights like it."""
     from prep.quant.arithmetic import NotFinite, narrow, quantise  # a job that only copies needs no numba
 
     if layout := plan.layout_of(weight):
         try:
-            made = quantise(layout.scheme, values, peak, plan.variant.dtype)
+            return quantise(layout, values, count, peak, plan.variant.dtype)
         except NotFinite:
             name = printable(weight.name)
             partner = ", or a weight fused with it," * (
@@ -191,11 +276,11 @@ def _encoded(weight: Weight, plan: VariantPlan, values: Array, peak: float) -> Q
                 f"{name}{partner} holds NaN or infinity, so it cannot be quantised.\n"
                 f"Fix it, or leave it with exclude={name}."
             ) from None
-        return made._replace(codes=layout.pack(made.codes)) if layout.scheme.codes.bits < 8 else made
-    if plan.plain_dtype(weight) != "BF16":
-        return cast_float32(values, weight.name, plan.plain_dtype(weight))
-    narrow(values, bits := np.empty(values.shape, np.uint16))
-    return bits.reshape(-1).view(np.uint8).data
+    if plan.plain_dtype(weight) == "BF16":
+        narrow(values, bits := np.empty(values.shape, np.uint16))
+    else:
+        bits = np.asarray(cast_float32(values, weight.name, plan.plain_dtype(weight)))
+    return list(bits.reshape(count, -1).view(np.uint8))
 
 
 def _values(rows: Rows, raw: bytes, start: int) -> Array:
@@ -273,8 +358,9 @@ def from_part(batch: "StoredBatch") -> list[Converted]:
         taken[name] += size
         return arrays[name][start : start + size]
 
-    def made(number: int, last: bool, variant: int, sizes: list[int] | None, error: float | None) -> Any:
-        return sizes and NextBytes(number, variant, [take(variant, size) for size in sizes], last, error)
+    def made(number: int, last: bool, variant: int, sizes: list[list[int]] | None, errors: Any) -> Any:
+        data = [[take(variant, size) for size in own] for own in sizes or ()]
+        return sizes and NextBytes(number, variant, data, last, errors)
 
     return [
         Converted(number, start, stop, last, {each[0]: made(number, last, *each) for each in variants})

@@ -8,12 +8,12 @@ import contextlib
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from prep.checkpoints.header import Spec
+from prep.checkpoints.header import Spec, sizes_of
 from prep.checkpoints.inputs import totals
 from prep.checkpoints.names import index_name
 from prep.checkpoints.writing import Sink, TensorFile, index_of, write_small
@@ -176,14 +176,19 @@ class Converter:
         with self._impossible_work_discarded():
             for batch in self._computed(computer, (each for each in requests if each[1])):
                 for each in itertools.chain.from_iterable(map(computer.next_bytes, batch)):
-                    self._errors[each.variant].note(weights[each.number], each.error)
+                    self._errors[each.variant].note(weights[each.number], each.errors)
         for errors in self._errors:
             errors.record()
 
     def _complete_errors(self, plans: Sequence[VariantPlan]) -> None:
         for errors in self._errors:
             errors.read()
-        self._measure(plans, range(len(self._weights)))  # only those that a journal lost
+        if any(
+            choice.quantise and layer not in errors.layers
+            for plan, errors in zip(plans, self._errors, strict=True)
+            for layer, choice in plan.choices.items()
+        ):
+            self._measure(plans, range(len(self._weights)))  # only those that a journal lost
 
     @functools.cached_property
     def _plans(self) -> Sequence[VariantPlan]:
@@ -246,7 +251,11 @@ class Converter:
         return [entry for file in self._files[variant] if (entry := self._finished(file))]
 
     def _bytes(self, numbers: Iterable[int]) -> int:
-        return sum(self._weights[number].tensor.bytes for number in numbers)
+        return sum(map(self._sizes.__getitem__, numbers))
+
+    @functools.cached_property
+    def _sizes(self) -> list[int]:
+        return sizes_of(weight.tensor for weight in self._weights)
 
     def _progress(self, numbers: Iterable[int]) -> Progress:
         return Progress("Converting", self._bytes(numbers))
@@ -321,17 +330,20 @@ class _Writer:
         return saved
 
     def take(self, each: NextBytes) -> bool:
-        self._errors[each.variant].note(self._weights[each.number], each.error)
-        if not ((file := self._file_of[each.variant][each.number]) and self.lacks(each.variant, each.number)):
-            return False
-        for data in each.data:
-            self._sinks[file].write(data)
-        if each.last and each.number + 1 == file.numbers.stop:
-            self.closed[file] = self._sinks.pop(file).close()
-        elif not (each.last and self._sinks[file].checkpoint_if_due()):
-            return False
-        self._saved[file] = each.number + 1
-        return True
+        self._errors[each.variant].note(self._weights[each.number], each.errors)
+        number, stop, saved = each.number, each.number + len(each.data), False
+        while number < stop:
+            if not ((file := self._file_of[each.variant][number]) and self.lacks(each.variant, number)):
+                number += 1
+                continue
+            first, number = number, min(stop, file.numbers.stop)
+            self._sinks[file].write(*itertools.chain(*each.data[first - each.number : number - each.number]))
+            if each.last and number == file.numbers.stop:
+                self.closed[file] = self._sinks.pop(file).close()
+            elif not (each.last and self._sinks[file].checkpoint_if_due()):
+                continue
+            self._saved[file], saved = number, True
+        return saved
 
     def close(self) -> None:
         """Close the files that needed no more bytes."""
@@ -366,11 +378,11 @@ class _Errors:
         for record in self._stage.records("errors"):
             self.layers |= record["layers"]
 
-    def note(self, weight: Weight, error: float | None) -> None:
-        if error is not None:
-            self.layers[weight.layer] = self._unrecorded[weight.layer] = error
-            if weight.size > 1 << 16 or len(self._unrecorded) >= _ERRORS_PER_RECORD:
-                self.record()
+    def note(self, first: Weight, errors: Mapping[str, float]) -> None:
+        self.layers |= errors
+        self._unrecorded |= errors
+        if first.size > 1 << 16 or len(self._unrecorded) >= _ERRORS_PER_RECORD:
+            self.record()
 
     def record(self) -> None:
         if self._unrecorded:
@@ -386,7 +398,7 @@ def _stats(
     stats: dict[str, Any] = {
         "variant": plan.variant.name,
         **totals(files),
-        "source_bytes": sum(tensor.bytes for each in plan.destinations for tensor in each.source.tensors),
+        "source_bytes": sum(sum(sizes_of(each.source.tensors)) for each in plan.destinations),
         "dequantised": sum(weight.encoding is not None for weight in weights),
         "quantised": len(errors),
         "left": [list(pair) for pair in left.items()],
@@ -394,8 +406,9 @@ def _stats(
     }
     if plan.variant.is_plain or plan.uncast:
         stats["uncast"] = [weight.key for weight in weights if weight.key in plan.uncast]
-    fused = [plan.specs(weight)[0].bytes for weight in weights if is_fused_experts(weight)]
-    if fused and not plan.variant.is_plain:
+    if fused := not plan.variant.is_plain and [
+        plan.specs(w)[0].bytes for w in weights if is_fused_experts(w)
+    ]:
         stats |= {"fused_experts": len(fused), "fused_expert_bytes": sum(fused)}
     if misfits := [[layer, choice.reason] for layer, choice in plan.choices.items() if choice.misfit]:
         stats["misfits"] = misfits

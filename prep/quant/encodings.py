@@ -1,9 +1,9 @@
 """Recognises how a source's weight is quantised, from its scales, zero points and markers, and checks them."""
 
 import json
-import re
 import struct
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,6 +24,8 @@ ROLES = {
 """By what follows a weight's layer and a dot, or a fused parameter's name and an underscore."""
 PACKED = "weight_packed"
 """What compressed-tensors calls a weight whose codes share bytes."""
+_LAYER_LEAVES = ("weight", PACKED)
+_CODED = {*FP8, "I8"}
 _ORDINARY_WORDS = ("scale", "scale_inv", "zero_point")
 """Beside a weight that is not quantised, these are parameters like any other."""
 
@@ -39,11 +41,11 @@ class WeightGroup:
     @property
     def coded(self) -> bool:
         """Whether it may hold one code in each byte."""
-        return self.tensor.dtype in (*FP8, "I8")
+        return self.tensor.dtype in _CODED
 
     @property
     def has_layer(self) -> bool:
-        return leaf_of(self.tensor.name) in ("weight", PACKED)
+        return leaf_of(self.tensor.name) in _LAYER_LEAVES
 
     def claim(self, role: str) -> Tensor | None:
         """Return the tensor that has a role, whatever its spelling."""
@@ -64,22 +66,33 @@ class WeightGroup:
         return tensor
 
 
-def groups_of(tensors: Sequence[Tensor]) -> list[WeightGroup]:
-    groups, by_prefix = [WeightGroup(tensor) for tensor in tensors], dict[str, WeightGroup]()
-    for group in groups:
-        name = group.tensor.name
-        if group.has_layer:
-            by_prefix[name.removesuffix(leaf_of(name))] = group
-        elif group.coded and len(group.tensor.shape) > 1 and leaf_of(name) != "weight_scale":
-            by_prefix[f"{name}_"] = by_prefix[f"{name}."] = group  # a fused parameter has no layer of its own
+def groups_of(tensors: Sequence[Tensor], listed: Collection[str]) -> list[WeightGroup]:
+    """Find the tensors that may be quantised: by type or name, by `listed`, or as others are named after them."""
+    by_prefix, named_after = dict[str, Tensor](), defaultdict[str, dict[str, Tensor]](dict)
     for tensor in tensors:
         name = tensor.name
-        cuts = [found.end() for found in re.finditer(r"[._]", name)]
-        for cut in [*reversed(cuts), *([] if "." in name else [0])]:
-            if (owner := by_prefix.get(name[:cut])) and owner.tensor is not tensor:
-                owner.named_after[name[cut:]] = tensor
+        if (leaf := leaf_of(name)) in _LAYER_LEAVES:
+            by_prefix[name.removesuffix(leaf)] = tensor
+        elif tensor.dtype in _CODED and len(tensor.shape) > 1 and leaf != "weight_scale":
+            by_prefix[f"{name}_"] = by_prefix[f"{name}."] = (
+                tensor  # a fused parameter has no layer of its own
+            )
+    for tensor in tensors:
+        name = tensor.name
+        dotted, cut = name.replace("_", "."), len(name) + 1
+        while cut:  # the longest prefix first
+            cut = dotted.rfind(".", 0, cut - 1) + 1
+            if (owner := by_prefix.get(name[:cut], tensor)) is not tensor and (cut or "." not in name):
+                named_after[owner.name][name[cut:]] = tensor
                 break
-    return groups
+    return [
+        WeightGroup(each, named_after[each.name])
+        for each in tensors
+        if each.name in named_after
+        or each.name in listed
+        or each.dtype in _CODED
+        or each.name.endswith(PACKED)
+    ]
 
 
 def leaf_of(name: str) -> str:
@@ -172,7 +185,7 @@ def listed_markers(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
     for tensor in checkpoint.tensors if len(matched) < len(listed) else ():
         layer = tensor.name.removesuffix(".weight")
         described = tensor.name in found or layer + MARKER in names
-        if tensor.dtype in (*FP8, "I8") and layer != tensor.name and not described:
+        if tensor.dtype in _CODED and layer != tensor.name and not described:
             strays = some(name for name in listed if name not in matched)
             raise refused(tensor, f"is not in _quantization_metadata, whose layers {strays} match no tensor")
     return found

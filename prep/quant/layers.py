@@ -74,6 +74,7 @@ _UNQUANTISED_IN_VLLM = {
 _EXPERTS = re.compile(r"expert|moe|switch_mlp", re.IGNORECASE)
 _EXPERTS_IN_ROWS = re.compile(r"\.experts\.mlp\.[wv]\d$")
 """DBRX and MegaBlocks put one expert's rows below the other's."""
+_FUSED_EXPERTS = {2: _EXPERTS_IN_ROWS, 3: _EXPERTS}
 _NUMBERED = re.compile(r"(^|\.)(\d+\.[^.]+|(\w*(layers?|blocks?)|h)\.\d+)(\.|$)")
 _SIDE = re.compile(r"encoder|decoder")
 
@@ -101,38 +102,40 @@ class Rule:
         never = unquantisable({w.layer: w.shape for w in matrices}, self.served)
         served = self.served is not None
         apart = outside_language_model([w.layer for w in matrices]) if served else set()
-        choices, shared = {}, dict[LayerChoice, LayerChoice]()
+        # A choice, and the default that it rests on, is made once for the layers of all blocks.
+        choice, left_by_default = functools.cache(LayerChoice), functools.cache(_left_by_default)
+        excluded, included = _matching(self.exclude, matrices), _matching(self.include, matrices)
+        choices = {}
         for weight in matrices:
-            if why := never.get(weight.layer):
-                choice = LayerChoice(False, why)
+            if why := never.get(layer := weight.layer) or (weight in excluded and "excluded"):
+                choices[layer] = choice(False, why)
+            elif weight in included:
+                choices[layer] = choice(True, INCLUDED)
+            elif self.like is not None:
+                quantised = layer in self.like
+                choices[layer] = choice(quantised, f"{'' if quantised else 'not '}quantised in `like`")
             else:
-                choice = self._choice(weight, _left_by_default(weight, served, weight.layer in apart))
-            choices[weight.layer] = shared.setdefault(choice, choice)
+                name = without_numbers(weight.name).removesuffix(".weight")
+                left = left_by_default(name, min(weight.shape), served, layer in apart)
+                choices[layer] = choice(left is None, left or "a linear layer in a block")
         for pattern in self.include:
-            found = [w.layer for w in matrices if matches([pattern], *w.names)]
-            if all(layer in never for layer in found):
+            if not any(w.layer not in never and matches([pattern], *w.names) for w in matrices):
+                found = [w.layer for w in matrices if matches([pattern], *w.names)]
                 raise SettingsError(
                     f"include={printable(pattern)} matches only {some(f'{each} ({never[each]})' for each in found)}. "
                     "Loaders take codes only in Linear layers, and not in all of those."
                 )
         return choices
 
-    def _choice(self, weight: Weight, left: str | None) -> LayerChoice:
-        names = weight.names
-        if self.exclude and matches(self.exclude, *names):
-            return LayerChoice(False, "excluded")
-        if self.include and matches(self.include, *names):
-            return LayerChoice(True, INCLUDED)
-        if self.like is not None:
-            quantised = weight.layer in self.like
-            return LayerChoice(quantised, f"{'' if quantised else 'not '}quantised in `like`")
-        return LayerChoice(left is None, left or "a linear layer in a block")
-
     def _check_patterns(self, matrices: Sequence[Weight], weights: Sequence[Weight]) -> None:
         check_patterns("include", self.include, matrices)
         check_patterns("exclude", self.exclude, weights)
         if absent := sorted(set(self.like or ()) - {weight.layer for weight in matrices}):
             log.warning("`like` has quantised layers that the input lacks: %s.", some(absent))
+
+
+def _matching(patterns: Sequence[str], weights: Sequence[Weight]) -> set[Weight]:
+    return {weight for weight in weights if matches(patterns, *weight.names)} if patterns else set()
 
 
 def check_patterns(key: str, patterns: Sequence[str], weights: Sequence[Weight]) -> None:
@@ -189,7 +192,7 @@ def outside_language_model(layers: Sequence[str]) -> set[str]:
 
 def is_fused_experts(weight: Weight) -> bool:
     """Recognise the stacked matrices of a mixture of experts, which no quantised variant can hold as they are."""
-    pattern = {2: _EXPERTS_IN_ROWS, 3: _EXPERTS}.get(len(weight.shape))
+    pattern = _FUSED_EXPERTS.get(len(weight.shape))
     return bool(weight.floating and pattern and pattern.search(weight.name))
 
 
@@ -208,8 +211,7 @@ def _first_reason(segment: str) -> int | None:
     return next((number for number, pattern in enumerate(patterns) if re.fullmatch(pattern, segment)), None)
 
 
-def _left_by_default(weight: Weight, served: bool, apart: bool) -> str | None:
-    layer = weight.name.removesuffix(".weight")
+def _left_by_default(layer: str, side: int, served: bool, apart: bool) -> str | None:
     segments = layer.lower().split(".")
     if (
         served
@@ -222,7 +224,7 @@ def _left_by_default(weight: Weight, served: bool, apart: bool) -> str | None:
         return TOWER
     if not _NUMBERED.search(layer):
         return "outside the numbered blocks"
-    return f"a side below {SMALLEST_SIDE}" if min(weight.shape) < SMALLEST_SIDE and not served else None
+    return f"a side below {SMALLEST_SIDE}" if side < SMALLEST_SIDE and not served else None
 
 
 # Siblings are joined if the first two are present. The first entry that applies claims its layers.
@@ -313,9 +315,9 @@ def plan_cast(
     finer = [each for each in WIDE_FLOATS if each != "BF16"]
     needed = [w for w in other if w.dtype in finer and dtype != "F32" and rules[w.component](w.name)]
     uncast = {weight.key for weight in needed}
-    excluded = [w for w in other if w.key not in uncast and matches(exclude, *w.names)]
+    excluded = _matching(exclude, [w for w in other if w.key not in uncast])
     if quantising and all(BITS[weight.dtype] <= 16 for weight in excluded):
-        excluded = []
+        excluded = set()
     uncast |= {weight.key for weight in excluded}
     for component in rules if other and dtype != "F32" else ():
         tables = tables_among({w.name: w.shape for w in weights if w.floating and w.component == component})

@@ -1,6 +1,7 @@
 """Plans what one variant makes of a source: its tensors, its metadata and its files."""
 
 import contextlib
+import functools
 import json
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -21,6 +22,7 @@ from prep.quant.weights import Weight
 if TYPE_CHECKING:
     from prep.quant.calibrated import CalibratedWeights
 
+QUANTISED = "quantised"
 _STALE_METADATA = {
     LAYERS,
     "quantization_config",
@@ -85,7 +87,8 @@ class VariantPlan:
         groups = fused_groups(self.choices, self.model_type) if by_layer else []
         fused = {layer: [by_layer[each] for each in group] for group in groups for layer in group}
         whole = replace(self, fused=fused).leaving({})
-        misfits = {w.layer: why for w in weights if whole.quantises(w) and (why := layout.misfit(w.shape))}
+        misfit = functools.cache(layout.misfit)
+        misfits = {w.layer: why for w in weights if whole.layout_of(w) and (why := misfit(w.shape))}
         return whole.leaving(misfits, True) if misfits else whole
 
     def leaving(self, reasons: Mapping[str, str], misfit: bool = False) -> "VariantPlan":
@@ -118,7 +121,9 @@ class VariantPlan:
 
     def check_coverage(self, weights: Sequence[Weight]) -> None:
         """Raise if the format cannot take most of the chosen layers' values."""
-        left = [w for w in weights if w.layer in self.choices and self.choices[w.layer].misfit]
+        misfits = {layer for layer, choice in self.choices.items() if choice.misfit}
+        if not (left := [w for w in weights if w.layer in misfits]):
+            return
         lost, taken = sum(w.size for w in left), sum(w.size for w in weights if self.quantises(w))
         if lost > taken:
             listed = some((f"{w.layer} ({self.choices[w.layer].reason})" for w in left), 3)
@@ -143,9 +148,12 @@ class VariantPlan:
 
     def plain_dtype(self, weight: Weight) -> str:
         """Return the type of a weight that is not quantised."""
-        casts = self.variant.is_plain or self.variant.is_served
-        cast = casts and weight.floating and weight.key not in self.uncast
+        cast = self._casts and weight.floating and weight.key not in self.uncast
         return self.variant.dtype if cast or weight.encoding else weight.dtype
+
+    @functools.cached_property
+    def _casts(self) -> bool:
+        return self.variant.is_plain or self.variant.is_served
 
     def copies(self, weight: Weight) -> bool:
         """Tell whether a weight's bytes stay as they are."""
@@ -154,23 +162,27 @@ class VariantPlan:
             and self.plain_dtype(weight) == weight.tensor.dtype
         )
 
+    def form(self, weight: Weight) -> str | None:
+        """Return `QUANTISED`, or the type in which the variant holds a weight, or None if it does not."""
+        if weight in self.absent:
+            return None
+        return QUANTISED if self.layout_of(weight) else self.plain_dtype(weight)
+
     def specs(self, weight: Weight) -> list[Spec]:
         """List the tensors that a weight becomes, in the order in which they are made."""
-        if weight in self.absent:
+        if (form := self.form(weight)) is None:
             return []
-        if layout := self.layout_of(weight):
-            return layout.specs(weight)
-        return [
-            weight.tensor
-            if self.copies(weight)
-            else Spec(weight.name, self.plain_dtype(weight), weight.shape)
-        ]
+        if form == QUANTISED and self.variant.layout:
+            return self.variant.layout.specs(weight)
+        tensor = weight.tensor
+        same = (tensor.name, tensor.dtype, tensor.shape) == (weight.name, form, weight.shape)
+        return [tensor if same else Spec(weight.name, form, weight.shape)]
 
     def size(self, weights: Sequence[Weight]) -> int:
         """Count the bytes of all tensors, from one weight of each kind."""
         kinds: dict[object, list[Weight]] = defaultdict(list)
         for weight in weights:
-            kinds[weight.shape, self.quantises(weight), self.plain_dtype(weight)].append(weight)
+            kinds[weight.shape, self.form(weight)].append(weight)
         return sum(len(alike) * spec.bytes for alike in kinds.values() for spec in self.specs(alike[0]))
 
     def config_file(self, weights: Sequence[Weight]) -> dict[str, bytes]:

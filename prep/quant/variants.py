@@ -8,10 +8,11 @@ from __future__ import annotations
 import functools
 import json
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from prep.checkpoints.architectures import Shape
 from prep.checkpoints.header import MARKER, Spec
 from prep.quant.weights import SCALE_TILE, Weight
 
@@ -126,17 +127,25 @@ class ComfyLayout:
         )
 
     def specs(self, weight: Weight) -> list[Spec]:
-        """List the tensors that a weight becomes: its codes, its scales and its marker."""
-        name, shape, scheme = weight.name, weight.shape, self.scheme
-        marker = Spec(name.removesuffix(".weight") + MARKER, "U8", _shared(len(self._marker(shape))))
-        if not scheme.block[1]:
-            scale = Spec(f"{name}_scale", "F32", () if scheme.needs_peak else _shared(shape[0], 1))
-            return [Spec(name, self.dtype, shape), scale, marker]
-        tiled = _padded(*scheme.scale_shape(shape))
-        if scheme.codes.bits == 8:
-            return [Spec(name, self.dtype, shape), Spec(f"{name}_scale", "U8", tiled), marker]
-        codes = Spec(name, self.dtype, (shape[0], shape[1] // 2))
-        return [codes, Spec(f"{name}_scale", "F8_E4M3", tiled), Spec(f"{name}_scale_2", "F32", ()), marker]
+        layer = weight.name.removesuffix(".weight")
+        return [Spec(layer + ending, dtype, shape) for ending, dtype, shape in self._tensors(weight.shape)]
+
+    @functools.cached_property
+    def _tensors(self) -> Callable[[Shape], list[tuple[str, str, Shape]]]:
+        """By a weight's shape: what follows the layer's name, type and shape of its codes, scales and marker."""
+        scheme = self.scheme
+
+        def tensors(shape: Shape) -> list[tuple[str, str, Shape]]:
+            codes = ".weight", self.dtype, (shape[0], shape[1] * scheme.codes.bits // 8)
+            marker = MARKER, "U8", (len(self._marker(shape)),)
+            if not scheme.block[1]:
+                return [codes, (".weight_scale", "F32", () if scheme.needs_peak else (shape[0], 1)), marker]
+            tiled = _padded(*scheme.scale_shape(shape))
+            if scheme.codes.bits == 8:
+                return [codes, (".weight_scale", "U8", tiled), marker]
+            return [codes, (".weight_scale", "F8_E4M3", tiled), (".weight_scale_2", "F32", ()), marker]
+
+        return functools.cache(tensors)
 
     def pack(self, codes: Array) -> Array:
         return pack_nibbles(codes, first_is_high=True)
@@ -148,8 +157,14 @@ class ComfyLayout:
         second = [struct.pack("<f", overall)] if self.scheme.needs_peak else []
         return [_swizzled(scales), *second, marker]
 
-    def _marker(self, shape: tuple[int, ...]) -> bytes:
-        return _marker(self.format, self.scheme.rotation(shape[1]))
+    @functools.cached_property
+    def _marker(self) -> Callable[[Shape], bytes]:
+        def marker(shape: Shape) -> bytes:
+            size = self.scheme.rotation(shape[1])
+            rotated = {"convrot": True, "convrot_groupsize": size} if size else {}
+            return json.dumps({"format": self.format} | rotated).encode()
+
+        return functools.cache(marker)
 
 
 def _padded(rows: int, columns: int) -> tuple[int, int]:
@@ -164,18 +179,6 @@ def _swizzled(scales: Array) -> Array:
     padded[: len(scales), : scales.shape[1]] = scales
     tiles = padded.reshape(len(padded) // 128, 4, 32, -1, 4)
     return tiles.transpose(0, 3, 2, 1, 4).reshape(-1)
-
-
-@functools.cache
-def _marker(format: str, rotation: int | None) -> bytes:
-    rotated = {"convrot": True, "convrot_groupsize": rotation} if rotation else {}
-    return json.dumps({"format": format} | rotated).encode()
-
-
-@functools.cache
-def _shared(*shape: int) -> tuple[int, ...]:
-    """Return one tuple for all equal shapes, which saves memory in a model of many layers."""
-    return shape
 
 
 SCALE_TYPES = {"nvfp4": ("F8_E4M3", "torch.float8_e4m3fn"), "mxfp4": ("U8", "torch.uint8")}
