@@ -27,6 +27,7 @@ from prep.cli.overrides import (
     key_of,
     quoted,
     rewrite,
+    takes_paths,
 )
 from prep.cli.presets import NO_PRESET, Presets
 from prep.cli.request import Request, known_keys, parse_request, unknown_keys
@@ -203,9 +204,13 @@ def _sweep(overrides: Sequence[str], composer: Composer) -> list[SweepJob]:
     records = composer.presets.recorded_jobs or [("", {})]
     jobs: list[SweepJob] = []
     for (recorded_name, recorded), (shared, members) in itertools.product(records, ranks.items()):
-        own = [as_typed(each) for each in shared if each not in constant]
-        name = " ".join([recorded_name, *own]).strip()
-        swept = swept_in(recorded_name) | dict(each.partition("=")[::2] for each in own)
+        swept = swept_in(recorded_name)
+        for each in shared:
+            key, _, value = as_typed(each).partition("=")
+            # A record's variables are resolved, so a new value changes no other key.
+            if each not in constant or (key in swept and not key.startswith("vars.")):
+                swept[key] = value
+        name = " ".join(map("=".join, swept.items()))
         position = JobPosition(len(jobs), len(records) * len(ranks), multirun=True)
         jobs.append(job := _job(name, composer.job(members[0], recorded), members, position, composer, swept))
         job.swept = swept
@@ -216,10 +221,11 @@ def _sweep(overrides: Sequence[str], composer: Composer) -> list[SweepJob]:
                 f"[{jobs[0].name}] and [{name}] have different launcher keys, but a sweep has one launcher.\n"
                 "Run them as separate commands."
             )
-    kinds = {
-        (f"steps.{s.name}." if s.name else "", s.request.task.name): s for job in jobs for s in job.steps
+    tasks = {
+        (f"steps.{s.name}.", s.request.task.name): s.request.task for j in jobs for s in j.steps if s.name
     }
-    known = (prefix + key for (prefix, _), step in kinds.items() for key in known_keys(step.request.task))
+    tasks |= {("", job.request.task.name): job.request.task for job in jobs}
+    known = (prefix + key for (prefix, _), task in tasks.items() for key in known_keys(task))
     names = short_names({key for job in jobs for key in job.swept}, known)
     return [replace(job, swept={names[key]: value for key, value in job.swept.items()}) for job in jobs]
 
@@ -313,7 +319,7 @@ def _place_steps(config: DictConfig) -> None:
     for name, keys in steps.items():
         if not keys.get("task"):
             raise SettingsError(f"The step {name} has no task.{nearest(name, set(steps) - {name})}")
-        for group in "dataset", "val_dataset", "calibration":
+        for group in filter(takes_paths, SHORTHAND):
             if f"{group}{STEP_DOT}path" in keys and isinstance(keys.get(group), str):
                 del keys[group]  # another path inherits nothing from a preset
         steps[name] = {str(key).replace(".", STEP_DOT): value for key, value in keys.items()}

@@ -77,7 +77,7 @@ class Sweep:
     def run(self) -> None:
         """Run every job, and fill in its results."""
         jobs, first, started = self._jobs, self._jobs[0], time.time()
-        _refuse_clashes(jobs)
+        _refuse_clashes([(job, step) for job in jobs for step in job.steps], "nothing")
         if first.hydra.sweep_dir and first.hydra.config_dir and not first.request.common.dry_run:
             save_yaml(Path(first.hydra.sweep_dir, "multirun.yaml"), self._config())
         for job in jobs:
@@ -126,6 +126,8 @@ class Sweep:
                 common = step.request.common
                 sharing[_work(job, step), step.request.job.out, common.dry_run, common.force].append(job)
         turns = [_Turn(arms, index) for arms in sharing.values()]
+        # Steps that read others can be planned only now. With force=true one would replace the other.
+        _refuse_clashes([(turn.job, turn.step) for turn in turns if turn.step.after], "neither")
         if self._launcher is None or any(turn.job.request.common.dry_run for turn in turns):
             for turn in turns:
                 self._run_here(turn)
@@ -229,9 +231,9 @@ class Sweep:
                 say(f"Record: {self._where}")
 
 
-def _work(job: SweepJob, step: JobStep) -> tuple[str, str]:
+def _work(job: SweepJob, step: JobStep) -> object:
     """Tell steps apart by what they do. Those that are equal in several arms, and have one folder, run once."""
-    return step.request.task.name, repr(step.request.settings) if step.name else job.name
+    return (step.request.task.name, repr(step.request.settings)) if step.name else id(job)
 
 
 def _blocked(job: SweepJob, step: JobStep) -> Result | None:
@@ -271,11 +273,11 @@ def _launches(turns: Sequence[_Turn], limit: int | None) -> Iterator[list[_Turn]
         yield from (together[start : start + size] for start in range(0, len(together), size))
 
 
-def _refuse_clashes(jobs: Sequence[SweepJob]) -> None:
+def _refuse_clashes(steps: Sequence[tuple[SweepJob, JobStep]], unstarted: str) -> None:
     """Raise if two jobs or steps would write the same files."""
     by_out: dict[Path, dict[object, tuple[str, JobStep, SweepJob]]] = defaultdict(dict)
-    for job in jobs:
-        for step in (each for each in job.steps if isinstance(each.request.task, Task)):
+    for job, step in steps:
+        if isinstance(step.request.task, Task):
             name, request = _joined(step.name and f"step {step.name}", job.name), step.request
             by_out[request.job.out.resolve()][_work(job, step)] = name, step, job
     for sharing in (each for each in by_out.values() if len(each) > 1):
@@ -283,7 +285,7 @@ def _refuse_clashes(jobs: Sequence[SweepJob]) -> None:
         for (one, a, ours), (other, b, theirs) in itertools.combinations(planned, 2):
             if what := _clash(a, ours, b, theirs):
                 raise ConflictError(
-                    f"[{one}] and [{other}] would both write {what} in {path_of(a)}, so nothing was started.\n"
+                    f"[{one}] and [{other}] would both write {what} in {path_of(a)}, so {unstarted} was started.\n"
                     "Leave out unset, or let it vary, as in 'out=data/fw_${tokens}'."
                 )
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
-_VAGUE = ("path", "name", "file")
+_VAGUE = ("path", "name", "file", "steps", "time", "status")
 
 
 def swept_in(name: str) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+from pathlib import Path
 
 import pytest
 
@@ -147,3 +148,33 @@ def test_a_plugin_is_compared_by_its_first_numbers_and_its_size():
         "step.a_b": 0.5,
         "step.size_bytes": 2_000_000,
     }
+
+
+def test_a_variable_does_not_take_the_name_of_a_pipelines_own_key():
+    jobs = finished("task=pipeline steps.a.task=clean steps.a.dataset=x steps.a.workers=1,2 vars.steps=10,20")
+    assert jobs[-1].swept == {"a.workers": "2", "vars.steps": "20"}
+
+
+def test_arms_whose_values_are_masked_do_not_pass_for_one(run, rows):
+    line = "-m task=clean dataset=in.jsonl vars.key=exact,none 'dedup=${vars.key}' out=out"
+    run(line, status=1)
+    assert "would both write" in run.err and not Path("out").exists()
+
+
+def test_a_replayed_sweep_shows_the_value_that_replaces_a_swept_one(run, rows):
+    run("-m task=clean dataset=in.jsonl dedup=exact,none hydra.sweep.dir=first")
+    run("--config-name first/multirun.yaml dedup=none 'out=second/${hydra:job.num}'")
+    assert re.findall(r"(\w+) +built +100 ", run.out) == ["none", "none"]
+
+
+def test_force_does_not_let_an_arm_replace_the_step_of_another(run, rows, write):
+    write(
+        "steps.yaml",
+        """
+        a: {task: clean, dataset: in.jsonl, out: a}
+        b: {task: clean, dataset: "${steps.a.out}", out: b}
+        c: {task: clean, dataset: "${steps.b.out}", out: c}
+        """,
+    )
+    run("-m task=pipeline steps=steps.yaml steps.b.dedup=none,exact force=true", status=1)
+    assert "would both write" in run.err and not Path("b").exists()
