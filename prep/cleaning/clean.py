@@ -2,11 +2,8 @@
 
 import functools
 import itertools
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from prep.cleaning.decisions import Decisions
@@ -22,7 +19,7 @@ from prep.cleaning.writing import SourceSurvey, index_files, take_survey, write_
 from prep.engine.executor import run_remaining
 from prep.engine.job import Job, Target
 from prep.engine.phases import Map, OrderedUnit, Outcome, Position, Resources
-from prep.engine.stage import Stage
+from prep.engine.stage import Stage, trial_stages
 from prep.text.corpus import Corpus, Rows
 
 _SAMPLES = 8
@@ -87,15 +84,12 @@ class Cleaner:
 
 def estimate_funnel(job: Job, target: Target, screen: Screen, skip_bad: bool) -> Iterator[str]:
     """Clean a sample in a temporary folder, and yield the lines that say what the whole job would remove."""
-    with tempfile.TemporaryDirectory() as folder:
-        trial, sample = Job(job.task, Path(folder), job.workers), _sample(screen.corpus)
-        trial.work_folder(target.name).mkdir(parents=True)
-        with closing(Stage(trial, target)) as stage:
-            cleaner = Cleaner(stage, screen, skip_bad, sample=sample)
-            for phase in cleaner.phases():
-                run_remaining(stage, phase)
-            parts, survey = cleaner.parts, cleaner.survey(warn=False)
-            stats = cleaner.stats(survey)
+    with trial_stages(Job(job.task, job.out, job.workers), [target]) as [stage]:
+        cleaner = Cleaner(stage, screen, skip_bad, sample=_sample(screen.corpus))
+        for phase in cleaner.phases():
+            run_remaining(stage, phase)
+        parts, survey = cleaner.parts, cleaner.survey(warn=False)
+        stats = cleaner.stats(survey)
     read, scale = max(1, parts.rows), max(1.0, screen.corpus.size / max(1, survey.reading.source_bytes))
     if streamed := any(file.streamed for file in screen.corpus.files):  # `datasets` tells no position
         scale = 1.0

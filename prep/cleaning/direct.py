@@ -16,7 +16,6 @@ import pyarrow.parquet as pq
 from prep.cleaning.schema import KeptColumns, kept_columns
 from prep.cleaning.screen import PASSED, Screen, Screened, passed_schema, passed_table
 from prep.core.arrays import Array
-from prep.core.errors import Damaged
 from prep.engine.stage import Stage
 from prep.text.formats import FORMATS
 from prep.text.readers.detect import units_of
@@ -86,11 +85,8 @@ def _origins(span: dict[str, Any]) -> Array:
 def read_back(stage: Stage, names: Sequence[str]) -> Iterator[tuple[pa.Table, str]]:
     """Yield the rows of kept files, with the name of their text column."""
     for name in names:
-        if (entry := stage.finished(name)) is None:
-            raise Damaged
-        file = pq.ParquetFile(
-            pa.BufferReader(stage.read(name, 0, entry.bytes)), page_checksum_verification=True
-        )
+        content = stage.read(name, 0, stage.required(name).bytes)
+        file = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
         metadata = file.schema_arrow.metadata
         text = (metadata.get(TEXT_COLUMN_KEY) or metadata[CHAT_COLUMN_KEY]).decode()
         yield from ((file.read_row_group(at, use_threads=False), text) for at in range(file.num_row_groups))

@@ -24,7 +24,7 @@ from prep.cleaning.minhash import HASHES, first_copies
 from prep.cleaning.screen import EXAMPLES, ROW, Screen, Screened, passed_schema, passed_table
 from prep.cleaning.tally import merged
 from prep.core.arrays import Array
-from prep.core.errors import Damaged, InputError, PrepError
+from prep.core.errors import InputError, PrepError
 from prep.core.memory import keep_freed_blocks, release_memory
 from prep.core.progress import Progress
 from prep.core.threads import ordered_map
@@ -391,9 +391,7 @@ class ScannedPart:
 
 def stored_batch(stage: Stage, part: str) -> StoredBatch:
     """Open the only batch of a part of an earlier phase."""
-    if (entry := stage.finished(part)) is None:
-        raise Damaged
-    return read_part(stage, entry)[0]
+    return read_part(stage, stage.required(part))[0]
 
 
 class ScannedParts(list[ScannedPart]):

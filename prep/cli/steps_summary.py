@@ -1,7 +1,6 @@
 """What a pipeline ends with: its steps in the terminal, and its report, which is also the record of a release."""
 
 import contextlib
-import posixpath
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -19,7 +18,7 @@ from prep.core.untrusted import printable, some
 from prep.engine.manifest import Manifest, portable
 from prep.tasks.task import Task
 from prep.tracking.charts import Flow, FlowBox
-from prep.tracking.entries import cut
+from prep.tracking.entries import cut, short_name
 from prep.tracking.report import Report, ReportSection
 
 _INPUT_KEYS = {"input", "inputs", "reference", "model", "base_model", "lora", "against", "dedup_against"}
@@ -138,7 +137,7 @@ def flow_of(jobs: Sequence[SweepJob]) -> Flow:
             reads.append(places[paths])
         results = [job.results[index] for job in jobs]
         if len(jobs) > 1:
-            lines = [f"{count:,} {state}" for state, count in Counter(r.state for r in results).items()]
+            lines = counted(each.state for each in results).split(", ")
         else:
             lines = [results[0].state, *_figures(results[0])][:_LINES_IN_BOX]
         task, places[step.name] = step.request.task.name, len(boxes)
@@ -158,7 +157,5 @@ def _outside_inputs(jobs: Sequence[SweepJob], index: int) -> dict[str, tuple[str
         for key, value in texts_in(as_plain(job.steps[index].request.settings)):
             is_input = key in _INPUT_KEYS or key.endswith(".path")
             if is_input and not any(leads_to(value, other.request) for other in job.steps[:index]):
-                path = portable(redact(value))
-                path = posixpath.basename(path) if posixpath.isabs(path) else path
-                found.setdefault(key.removesuffix(".path"), {})[path] = None
+                found.setdefault(key.removesuffix(".path"), {})[short_name(portable(redact(value)))] = None
     return {key: tuple(paths) for key, paths in found.items()}

@@ -61,3 +61,9 @@ def grouped(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iter
         held += size
     if group:
         yield group
+
+
+def spans(count: int, most: int, multiple: int = 1) -> list[tuple[int, int]]:
+    """Cut `count` rows into starts and stops. A span is the largest multiple within `most`, or else one multiple."""
+    step = max(1, most // multiple) * multiple
+    return [(start, min(start + step, count)) for start in range(0, count, step)]

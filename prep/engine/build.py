@@ -97,7 +97,9 @@ def produce(job: Job, plan: Plan, on_finishing: Callable[[], None] = lambda: Non
             from prep.engine.cluster.driver import run_on_cluster
 
             unhashed = [entry.path for entry in _unhashed(stages)]
-            nodes, phases = run_on_cluster(phases, stages, library_versions(plan.libraries), unhashed), []
+            nodes, found_there = run_on_cluster(phases, stages, library_versions(plan.libraries), unhashed)
+            _record_hashes(stages[0], found_there)
+            phases = []
         done = _run_share(job, phases, stages) if job.layout.world_size > 1 else 0
         seconds = time.monotonic() - started
         with folder_lock(job.out):
@@ -232,9 +234,7 @@ def _run_share(job: Job, phases: Sequence[Callable[[], tuple[Phase, Stage]]], st
     own = _unhashed(stages, slice(layout.rank, None, layout.world_size))
     with contextlib.closing(InputHasher(own)) as hasher:
         done = run_as_rank(phases, stages)
-        if hashes := hasher.hashes():
-            stages[0].watch.check()
-            stages[0].record("input hashes", inputs=stages[0].target.inputs_digest, hashes=hashes)
+        _record_hashes(stages[0], hasher.hashes())
     for stage in stages:
         stage.flush()
     return done
@@ -245,6 +245,13 @@ def _unhashed(stages: Sequence[Stage], share: slice = slice(None)) -> list[Input
     known = _recorded_hashes(stages)
     inputs = [entry for stage in stages for entry in inputs_to_hash(stage.target)]
     return [entry for entry in inputs[share] if entry.path not in known]
+
+
+def _record_hashes(stage: Stage, hashes: dict[str, str]) -> None:
+    if hashes:
+        stage.watch.check()
+        stage.record("input hashes", inputs=stage.target.inputs_digest, hashes=hashes)
+        stage.catch_up()
 
 
 def _recorded_hashes(stages: Sequence[Stage]) -> dict[str, str]:
@@ -352,6 +359,7 @@ def _commit(work: Work, manifest: Manifest) -> Manifest:
 
 def describe_plan(job: Job, plan: Plan) -> Iterator[str]:
     """Yield a line for each thing that `produce` would do, or raise the error that it would stop with."""
+    to_build = []
     for target in plan.targets:
         for entry in target.inputs[:_LISTED_INPUTS]:
             size = "" if entry.bytes is None else f" ({show_size(entry.bytes)})"
@@ -359,20 +367,21 @@ def describe_plan(job: Job, plan: Plan) -> Iterator[str]:
         if (more := len(target.inputs) - _LISTED_INPUTS) > 0:
             total = show_size(sum(entry.bytes or 0 for entry in target.inputs))
             yield f"read   {more:,} more files ({total} in all)"
-        yield from _describe_decision(Survey(job, target))
+        if old := (survey := Survey(job, target)).reusable():
+            yield f"skip   {some(entry.path for entry in old.files)} ({show_size(old.bytes)}): up to date"
+        else:
+            to_build.append(target)
+            yield from _describe_decision(survey)
     yield from plan.describe()
-    if job.recipe and (targets := [each for each in plan.targets if not Survey(job, each).reusable()]):
+    if job.recipe and to_build:
         from prep.engine.cluster.estimate import describe_work
 
-        yield from describe_work(job, plan, targets)
+        yield from describe_work(job, plan, to_build)
 
 
 def _describe_decision(survey: Survey) -> Iterator[str]:
     job, target = survey.job, survey.target
     folder = job.work_folder(target.name)
-    if old := survey.reusable():
-        yield f"skip   {some(entry.path for entry in old.files)} ({show_size(old.bytes)}): up to date"
-        return
     if job.output.commit_pending(folder):
         yield f"finish the interrupted commit of {target.name}"
         return

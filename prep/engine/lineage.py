@@ -76,34 +76,30 @@ def _local_owners() -> Callable[[Input], tuple[Manifest, FileEntry] | None]:
     return lambda entry: owner_of(entry.path, listed_in) if os.path.isabs(entry.path) else None
 
 
-def makers(inputs: Iterable[Input]) -> list[Manifest]:
-    """List the artifacts that these inputs came from and that have not changed since."""
-    owner, found = _local_owners(), {}
+def _at_inputs(inputs: Iterable[Input]) -> Iterator[tuple[Manifest, bool]]:
+    """Yield the artifact at each input's path, and whether it is still the one that was read."""
+    owner = _local_owners()
     for entry in inputs:
         if entry.role == "artifact":
             with contextlib.suppress(InputError, OSError):
                 made = Manifest.read(entry.path)
-                if entry.version in (made.as_input().version, *(file.sha256 for file in made.files)):
-                    found[made.path] = made
-        elif (listed := owner(entry)) and (
-            entry.version == listed[1].sha256
-            or (entry.bytes, entry.mtime_ns) == (listed[1].bytes, listed[1].mtime_ns)
-        ):
-            found[listed[0].path] = listed[0]
-    return list(found.values())
+                yield made, entry.version in (made.as_input().version, *(file.sha256 for file in made.files))
+        elif listed := owner(entry):
+            made, file = listed
+            yield (
+                made,
+                entry.version == file.sha256 or (entry.bytes, entry.mtime_ns) == (file.bytes, file.mtime_ns),
+            )
+
+
+def makers(inputs: Iterable[Input]) -> list[Manifest]:
+    """List the artifacts that these inputs came from and that have not changed since."""
+    return list({made.path: made for made, is_same in _at_inputs(inputs) if is_same}.values())
 
 
 def owners(inputs: Iterable[Input]) -> list[Manifest]:
     """List the artifacts that are now at the inputs' paths, whether or not they have changed since."""
-    owner, found = _local_owners(), {}
-    for entry in inputs:
-        if entry.role == "artifact":
-            with contextlib.suppress(InputError, OSError):
-                made = Manifest.read(entry.path)
-                found[made.path] = made
-        elif listed := owner(entry):
-            found[listed[0].path] = listed[0]
-    return list(found.values())
+    return list({made.path: made for made, _ in _at_inputs(inputs)}.values())
 
 
 def by_hash(inputs: Iterable[Input]) -> list[Input]:

@@ -10,10 +10,11 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from prep.core.errors import OutputError
+from prep.core.errors import Damaged, OutputError
 from prep.core.untrusted import printable, stays_inside
 from prep.engine.decide import other_artifact_error, unknown_files_error
 from prep.engine.job import Job, Target, Watch
@@ -243,6 +244,12 @@ class Stage:
         self._checked.add(name)
         return intact
 
+    def required(self, name: str) -> FileEntry:
+        """Return a file that an earlier phase has finished. Raise if it is lost."""
+        if (entry := self.finished(name)) is None:
+            raise Damaged
+        return entry
+
     def recorded(self) -> list[str]:
         """List all recorded files, intact or not."""
         return list(self._files)
@@ -389,6 +396,18 @@ class Stage:
         self._files[entry.path] = entry, work
         self._checked.add(entry.path)
         getattr(self._this_thread, "names", []).append(entry.path)
+
+
+@contextlib.contextmanager
+def trial_stages(job: Job, targets: Sequence[Target]) -> Iterator[list[Stage]]:
+    """Open stages in a temporary folder, for a dry run."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        trial = replace(job, out=Path(folder), staged=None)
+        for target in targets:
+            trial.work_folder(target.name).mkdir(parents=True)
+        yield [stack.enter_context(contextlib.closing(Stage(trial, target))) for target in targets]
 
 
 def process_name() -> str:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from prep.core.errors import InputError
+from prep.core.threads import spans
 from prep.core.untrusted import printable, some
 from prep.ggml.architectures import Hyperparameters
 from prep.ggml.header import GgufTensor
@@ -294,5 +295,4 @@ _SPAN_VALUES = 1 << 18
 def row_spans(placement: Placement) -> list[tuple[int, int]]:
     """Cut a placement's rows into ranges that fit the cache and hold whole heads. A vector stays whole."""
     multiple = placement.rows if placement.width == 1 else placement.head_size or 1
-    step = max(1, _SPAN_VALUES // placement.width // multiple) * multiple
-    return [(start, min(start + step, placement.rows)) for start in range(0, placement.rows, step)]
+    return spans(placement.rows, _SPAN_VALUES // placement.width, multiple)

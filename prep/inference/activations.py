@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from prep.checkpoints.checkpoint import Checkpoint
 from prep.checkpoints.header import MARKER, Tensor
 from prep.checkpoints.numbers import whole
 from prep.core.errors import InputError
 from prep.core.untrusted import printable
+from prep.inference.matmul import Interceptor
 from prep.quant.encodings import listed_markers, read_marker
 from prep.quant.variants import E2M1, E4M3, INT8, CodeType
 from prep.quant.weights import Weight, stated_settings
@@ -78,26 +78,34 @@ def input_roundings(checkpoint: Checkpoint, weights: Sequence[Weight]) -> dict[s
     """Return the rounding for each weight that has one. Raise if a consumer would do more than is simulated."""
     tensors, listed = {tensor.name: tensor for tensor in checkpoint.tensors}, listed_markers(checkpoint)
     found = {}
-    try:
-        for weight in (weight for weight in weights if weight.encoding):
-            marker = read_marker(tensors.get(weight.layer + MARKER)) | listed.get(weight.name, {})
-            fixed = tensors.get(f"{weight.layer}.input_scale")
-            rounding = _of_marker(marker, weight, fixed) if marker else _served(checkpoint, fixed)
-            if rounding:
-                found[weight.name] = rounding
-    except NotImplementedError as error:
-        raise InputError(
-            f"{checkpoint.shown} is run with {printable(str(error))[:200]}, which prep does not simulate.\n"
-            "To score its weights alone, convert it with task=convert variants=bf16 save_as=model."
-        ) from None
+    for weight in (weight for weight in weights if weight.encoding):
+        marker = read_marker(tensors.get(weight.layer + MARKER)) | listed.get(weight.name, {})
+        fixed = tensors.get(f"{weight.layer}.input_scale")
+        if (
+            rounding := _of_marker(checkpoint, marker, weight, fixed)
+            if marker
+            else _served(checkpoint, fixed)
+        ):
+            found[weight.name] = rounding
     return found
 
 
-def _of_marker(marker: Mapping[str, Any], weight: Weight, fixed: Tensor | None) -> InputRounding | None:
+def _not_simulated(checkpoint: Checkpoint, what: str) -> InputError:
+    return InputError(
+        f"{checkpoint.shown} is run with {printable(what)[:200]}, which prep does not simulate.\n"
+        "To score its weights alone, convert it with task=convert variants=bf16 save_as=model."
+    )
+
+
+def _of_marker(
+    checkpoint: Checkpoint, marker: Mapping[str, Any], weight: Weight, fixed: Tensor | None
+) -> InputRounding | None:
     if marker.get("full_precision_matrix_mult"):
         return None
     if (rounding := _COMFY.get(str(marker.get("format")))) is None or (fixed and callable(rounding.scales)):
-        raise NotImplementedError(f"inputs in {marker.get('format')}" + " at a fixed scale" * bool(fixed))
+        raise _not_simulated(
+            checkpoint, f"inputs in {marker.get('format')}" + " at a fixed scale" * bool(fixed)
+        )
     assert weight.encoding
     scales = float(whole(fixed).max()) if fixed else rounding.scales
     return replace(rounding, scales=scales, rotation=weight.encoding.rotation)
@@ -113,24 +121,24 @@ def _served(checkpoint: Checkpoint, fixed: Tensor | None) -> InputRounding | Non
             return InputRounding(codes, lambda peaks: peaks / half_range, stated.get("group_size"))
         if not stated.get("dynamic") and fixed and fixed.size == 1:
             return InputRounding(codes, float(whole(fixed).max()))
-    raise NotImplementedError(f"the input_activations {stated}")
+    raise _not_simulated(checkpoint, f"the input_activations {stated}")
 
 
 def _stated_inputs(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return how the config has the inputs of its quantised layers quantised, in compressed-tensors' words."""
     settings = stated_settings(checkpoint)
     if settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo"):
-        raise NotImplementedError("a quantised KV cache")
+        raise _not_simulated(checkpoint, "a quantised KV cache")
     if (method := settings.get("quant_method", "fp8" if settings else None)) == "fp8":
         group = (settings.get("weight_block_size") or [None])[-1]
         dynamic = settings.get("activation_scheme") != "static"
         return {"type": "float", "num_bits": 8, "dynamic": dynamic, "strategy": "group", "group_size": group}
     if method not in (None, "compressed-tensors"):
-        raise NotImplementedError(f"the activations of {method}")
+        raise _not_simulated(checkpoint, f"the activations of {method}")
     groups = [each for each in (settings.get("config_groups") or {}).values() if each]
     inputs = [each.get("input_activations") or {} for each in groups]
     if any(each != inputs[0] for each in inputs) or any(each.get("output_activations") for each in groups):
-        raise NotImplementedError("several kinds of quantised activations")
+        raise _not_simulated(checkpoint, "several kinds of quantised activations")
     return inputs[0] if inputs else {}
 
 
@@ -138,24 +146,18 @@ _INPUT_PLACES = {"linear": 0, "_linear_pointwise": 0, "matmul": 0, "bmm": 0, "__
 """The weight is the next argument."""
 
 
-class RoundedInputs(TorchFunctionMode):
+class RoundedInputs(Interceptor):
     """Rounds the input of each product with one of some weights, or with one expert's slice of it."""
 
     def __init__(self, roundings: Mapping[torch.Tensor, InputRounding]) -> None:
         super().__init__()
         self._by_memory = {_memory(weight): rounding for weight, rounding in roundings.items()}
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        at = _INPUT_PLACES.get(getattr(func, "__name__", ""))
+    def call(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        at = _INPUT_PLACES.get(name)
         if at is not None and len(args) > at + 1 and (rounding := self._by_memory.get(_memory(args[at + 1]))):
-            args = [*args[:at], rounding.apply(args[at]), *args[at + 1 :]]
-        return func(*args, **kwargs or {})
+            args = (*args[:at], rounding.apply(args[at]), *args[at + 1 :])
+        return func(*args, **kwargs)
 
 
 def _memory(tensor: torch.Tensor) -> int:

@@ -15,19 +15,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from prep.checkpoints.configs import stated_dtype
 from prep.core.arrays import Array
-from prep.core.errors import InputError, SettingsError
+from prep.core.errors import InputError
 from prep.core.memory import keep_freed_blocks
 from prep.core.untrusted import printable
 from prep.engine.job import Job
 from prep.engine.parts import StoredBatch
 from prep.inference.devices import resolve_devices, torch_threads
 from prep.inference.gptq import ChosenCodes, FindGrid, Moments, quantised
-from prep.inference.matmul import cpu_has, fast_matmul
-from prep.inference.runner import Arguments, Runner, stream_of
+from prep.inference.matmul import Interceptor, cpu_has, fast_matmul
+from prep.inference.runner import Arguments, Runner, check_positions, stream_of
 from prep.inference.samples import equal_lengths
 from prep.inference.stored import StoredModel, values_of
 from prep.quant.arithmetic import NotFinite
@@ -182,9 +181,7 @@ def _check(runner: Runner, samples: Sequence[Array]) -> None:
         raise InputError(
             f"{shown} cannot be calibrated block by block, since its blocks share keys and values."
         )
-    positions = getattr(config, "max_position_embeddings", None)
-    if positions and max(map(len, samples)) > positions and not getattr(config, "rope_parameters", None):
-        raise SettingsError(f"{shown} has {positions:,} positions. Pass calibration_length={positions}.")
+    check_positions(model, shown, samples, "calibration_length")
     if (last := max(int(ids.max()) for ids in samples)) >= len(model.get_input_embeddings().weight):
         raise InputError(f"The tokenizer gives the id {last:,}, for which {shown} has no embedding.")
 
@@ -388,20 +385,14 @@ def _joined(matrices: Sequence[_Matrix]) -> Iterator[CalibratedWeight]:
         yield CalibratedWeight(name, stored, any(each.calibrated for each in choices))
 
 
-class _Products(TorchFunctionMode):
+class _Products(Interceptor):
     """Shows `observe` the input and the weight of each linear layer, also of an expert, which is no module."""
 
     def __init__(self, observe: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
         super().__init__()
         self._observe = observe
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        if getattr(func, "__name__", "") in _LINEAR and len(args) > 1:
+    def call(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if name in _LINEAR and len(args) > 1:
             self._observe(*args[:2])
-        return func(*args, **kwargs or {})
+        return func(*args, **kwargs)

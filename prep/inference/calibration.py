@@ -19,7 +19,7 @@ from prep.engine.job import Job, Target
 from prep.engine.phases import Map, Phase, Resources, Unit
 from prep.engine.stage import Stage
 from prep.ggml.mixes import FLOAT_TYPES, MIXES
-from prep.inference.model import require
+from prep.inference.model import require, sample_length_key
 from prep.inference.stored import StoredModel
 from prep.quant.gguf.planning import GgufPlan
 from prep.quant.planning import ConvertSettings
@@ -49,7 +49,7 @@ class CalibrationSettings(ConvertSettings):
     calibration_samples: int | None = key(
         None, positive, f"Calibrate on this many rows, from the start. By default up to {_USUAL_SAMPLES}."
     )
-    calibration_length: int = key(512, positive, "A sample is this many tokens from the start of a row.")
+    calibration_length: int = sample_length_key()
 
     def of(self, variant: str) -> Self:
         own, defaults = super().of(variant), CalibrationSettings()
@@ -160,11 +160,11 @@ class Calibration:
 
     def _run(self, block: int, stage: Stage, variant: _Variant) -> None:
         from prep.engine.parts import PartWriter, read_part
-        from prep.quant.calibrated import finished_part, write_weights
+        from prep.quant.calibrated import write_weights
 
         calibrator, before = self._calibrator, None
         if block:
-            before = read_part(stage, finished_part(stage, variant.part(block - 1, "streams")))
+            before = read_part(stage, stage.required(variant.part(block - 1, "streams")))
         grids = {
             each: variant.grid_of(each) for each in variant.weights if calibrator.block_of(each) == block
         }

@@ -27,12 +27,10 @@ _INSTRUCTIONS = {
 }
 
 
-class Float32Matmul(TorchFunctionMode):
-    """Accumulates in float32 and rounds the result, as the hardware would. Weights stay 16-bit in memory."""
+class Interceptor(TorchFunctionMode):
+    """A context in which each of torch's functions goes through `call`."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self._dtype = dtype
+    call: Callable[..., Any]
 
     def __torch_function__(
         self,
@@ -41,14 +39,20 @@ class Float32Matmul(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        kwargs = kwargs or {}
-        if (
-            getattr(func, "__name__", "") not in _MATMULS
-            or "out" in kwargs
-            or not any(map(self._narrow, args))
-        ):
+        return self.call(getattr(func, "__name__", ""), func, *args, **kwargs or {})
+
+
+class Float32Matmul(Interceptor):
+    """Accumulates in float32 and rounds the result, as the hardware would. Weights stay 16-bit in memory."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def call(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if name not in _MATMULS or "out" in kwargs or not any(map(self._narrow, args)):
             return func(*args, **kwargs)
-        wide = {name: self._wide(value) for name, value in kwargs.items()}
+        wide = {key: self._wide(value) for key, value in kwargs.items()}
         return func(*map(self._wide, args), **wide).to(self._dtype)
 
     def _narrow(self, value: Any) -> bool:
@@ -58,21 +62,14 @@ class Float32Matmul(TorchFunctionMode):
         return value.float() if self._narrow(value) else value
 
 
-class OneDnnMatmul(TorchFunctionMode):
+class OneDnnMatmul(Interceptor):
     """Gives large float32 products to oneDNN. torch's default, MKL, has half the speed on AMD's CPUs."""
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
+    def call(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if func is functional.linear and not kwargs and _is_large(args[0], len(args[1])):
             return _linear(*args)
         if func is functional.scaled_dot_product_attention and len(args) == 3:
-            options = {name for name, value in kwargs.items() if torch.is_tensor(value) or value}
+            options = {key for key, value in kwargs.items() if torch.is_tensor(value) or value}
             is_plain = {"is_causal"} <= options <= {"is_causal", "scale", "enable_gqa"} and args[0].ndim == 4
             # Its products are too small to divide among many threads.
             if is_plain and args[0].shape[2] == args[1].shape[2] > _QUERIES and torch.get_num_threads() <= 2:

@@ -10,6 +10,7 @@ from typing import Any
 from prep.checkpoints.folders import Blob
 from prep.checkpoints.header import MARKER, Tensor, read_header
 from prep.core.errors import InputError, SettingsError, missing_extra, one_line
+from prep.core.settings import key, positive
 from prep.core.untrusted import some, stays_inside
 from prep.stores.mirror import ModelFiles
 
@@ -105,6 +106,10 @@ def _dimensions(config: Mapping[str, Any]) -> tuple[int | None, int | None]:
 
 def _first(config: Mapping[str, Any], *names: str) -> int | None:
     return next((config[name] for name in names if type(config.get(name)) is int), None)
+
+
+def sample_length_key() -> int:
+    return key(512, positive, "A sample is this many tokens from the start of a row.")
 
 
 def missing_packages(*packages: str) -> list[str]:

@@ -28,7 +28,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 from prep.checkpoints.architectures import Config
 from prep.checkpoints.skeletons import BUFFER, Loaded, built_by_transformers, quietly
 from prep.core.arrays import Array
-from prep.core.errors import InputError, one_line
+from prep.core.errors import InputError, SettingsError, one_line
 from prep.core.threads import ordered_map
 from prep.core.untrusted import printable
 from prep.inference.matmul import fast_matmul
@@ -57,6 +57,14 @@ def checked_skeleton(stored: StoredModel) -> Loaded:
     if misfit.problem:
         raise InputError(f"{stored.shown} does not fit {skeleton.by}: {misfit.problem}")
     return skeleton
+
+
+def check_positions(model: Any, shown: str, samples: Sequence[Array], key: str) -> None:
+    """Raise if a sample is longer than a model's table of positions. `key` sets their length."""
+    config = model.config.get_text_config(decoder=True)
+    positions = getattr(config, "max_position_embeddings", None)
+    if positions and max(map(len, samples)) > positions and not getattr(config, "rope_parameters", None):
+        raise SettingsError(f"{shown} has {positions:,} positions. Pass {key}={positions}.")
 
 
 class Runner:

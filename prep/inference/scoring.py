@@ -13,7 +13,7 @@ import torch
 
 from prep.checkpoints.tokenizer_files import lists_every_token, token_ids
 from prep.core.arrays import Array
-from prep.core.errors import Damaged, InputError, SettingsError
+from prep.core.errors import InputError
 from prep.core.memory import keep_freed_blocks
 from prep.engine.job import Job
 from prep.engine.parts import PartWriter, read_part
@@ -23,7 +23,7 @@ from prep.inference.activations import RoundedInputs
 from prep.inference.candidates import ComparedModels
 from prep.inference.devices import resolve_devices, torch_threads
 from prep.inference.evaluation import SampleScore
-from prep.inference.runner import Runner, checked_skeleton
+from prep.inference.runner import Runner, check_positions, checked_skeleton
 from prep.inference.samples import equal_lengths
 
 UNIT_TOKENS = 16_384
@@ -86,17 +86,15 @@ class Scorer:
 
     def _check(self, comparison: ComparedModels) -> None:
         tokenizer, first = comparison.companions, self._candidates[self._reference]
-        sizes, longest = {}, max(map(len, self._samples))
+        sizes = {}
         for location, each in self._candidates.items():
             if token := each.other_token(tokenizer):
                 raise InputError(f"{first.shown} and {each.shown} have different vocabularies: {token}.")
             model = checked_skeleton(self._stored[location]).model
             if (head := model.get_output_embeddings()) is None or not model.can_generate():
                 raise InputError(f"{each.shown} is a {type(model).__name__}, which predicts no next token.")
-            sizes[each.shown], config = len(head.weight), model.config.get_text_config(decoder=True)
-            positions = getattr(config, "max_position_embeddings", None) or longest
-            if longest > positions and not getattr(config, "rope_parameters", None):
-                raise SettingsError(f"{each.shown} has {positions:,} positions. Pass max_length={positions}.")
+            sizes[each.shown] = len(head.weight)
+            check_positions(model, each.shown, self._samples, "max_length")
         needed = 1 + max(int(ids.max()) for ids in self._samples)
         # Rows past the tokenizer's last id are padding, in which variants may differ.
         if len(set(sizes.values())) > 1:
@@ -146,14 +144,10 @@ class Scorer:
 
     def _score(self, stage: Stage, item: tuple[str, int]) -> list[SampleScore]:
         location, group = item
-        if (entry := stage.finished(_part(group))) is None:
-            raise Damaged
-        found: list[SampleScore] = []
+        parts, found = read_part(stage, stage.required(_part(group))), list[SampleScore]()
         with torch_threads(self._workers):
             outputs = None if location == self._reference else self._last_outputs(location, group)
-            for at, (batch, part) in enumerate(
-                zip(self._groups[group], read_part(stage, entry), strict=True)
-            ):
+            for at, (batch, part) in enumerate(zip(self._groups[group], parts, strict=True)):
                 theirs = torch.tensor(part.array("hidden", np.float32).read(), device=self._device).view(
                     part.data
                 )

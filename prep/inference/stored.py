@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from prep.checkpoints.architectures import Config, Shapes
 from prep.core.arrays import Array
+from prep.core.threads import spans
 from prep.quant.experts import Restacked, restacked
 from prep.quant.weights import Weight
 
@@ -51,9 +52,8 @@ def values_of(weight: Weight) -> Array:
         kind = "?" if weight.dtype == "BOOL" else f"<{weight.dtype[0].lower()}{BITS[weight.dtype] // 8}"
         return np.frombuffer(weight.tensor.read(), kind).reshape(weight.shape).copy()
     rows = Rows(weight)
-    values, step = np.empty((rows.count, rows.width), np.float32), max(1, _VALUES_AT_ONCE // rows.width)
+    values = np.empty((rows.count, rows.width), np.float32)
     with np.errstate(all="ignore"):
-        for start in range(0, rows.count, step):
-            stop = min(start + step, rows.count)
+        for start, stop in spans(rows.count, _VALUES_AT_ONCE // rows.width):
             rows.decode(rows.raw(start, stop), start, values[start:stop])
     return values.reshape(weight.shape)

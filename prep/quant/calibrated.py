@@ -3,8 +3,6 @@
 import functools
 from collections.abc import Iterable, Sequence
 
-from prep.core.errors import Damaged
-from prep.engine.manifest import FileEntry
 from prep.engine.parts import PartWriter, StoredBatch, read_part
 from prep.engine.stage import Stage
 from prep.quant.variants import Quantised
@@ -17,12 +15,6 @@ def write_weights(stage: Stage, part: str, weights: Iterable[tuple[str, Quantise
         writer.add([name, len(made.codes), *made[2:]], codes=made.codes, scales=made.scales)
         count += calibrated
     writer.close(calibrated=count)
-
-
-def finished_part(stage: Stage, part: str) -> FileEntry:
-    if (entry := stage.finished(part)) is None:
-        raise Damaged
-    return entry
 
 
 class CalibratedWeights:
@@ -46,9 +38,9 @@ class CalibratedWeights:
 
     def count(self) -> int:
         """Count those that are better than rounded."""
-        return sum((finished_part(self._stage, part).info or {})["calibrated"] for part in self._parts)
+        return sum((self._stage.required(part).info or {})["calibrated"] for part in self._parts)
 
     @functools.cached_property
     def _batches(self) -> dict[str, StoredBatch]:
-        parts = (read_part(self._stage, finished_part(self._stage, part)) for part in self._parts)
+        parts = (read_part(self._stage, self._stage.required(part)) for part in self._parts)
         return {batch.data[0]: batch for batches in parts for batch in batches}

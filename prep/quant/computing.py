@@ -14,6 +14,7 @@ from prep.checkpoints.numbers import cast_float32
 from prep.core.arrays import Array
 from prep.core.errors import InputError
 from prep.core.memory import keep_freed_blocks
+from prep.core.threads import spans
 from prep.core.untrusted import printable
 from prep.quant.decoding import Rows
 from prep.quant.variant_plan import QUANTISED, Unquantisable, VariantPlan
@@ -299,8 +300,7 @@ def _values(rows: Rows, raw: bytes, start: int) -> Array:
 
 
 def _row_spans(rows: Rows, multiple: int = 1) -> list[tuple[int, int]]:
-    step = max(1, _SPAN_VALUES // rows.width // multiple) * multiple
-    return [(start, min(start + step, rows.count)) for start in range(0, max(1, rows.count), step)]
+    return spans(rows.count, _SPAN_VALUES // rows.width, multiple) or [(0, 0)]
 
 
 class _Peak:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from prep.checkpoints.architectures import Config, Shape, listed_for, model_types
 from prep.checkpoints.header import Tensor
+from prep.core.threads import spans
 from prep.quant.weights import Weight
 
 if TYPE_CHECKING:
@@ -133,10 +134,10 @@ class _Slice:
         rows, values = Rows(self.stack), np.empty(self.shape, np.float32)
         own = slice(self.part * len(values), (self.part + 1) * len(values))
         first = self.expert * self.stack.shape[1] + (0 if self.transposed else own.start)
-        target, step = values.T if self.transposed else values, max(1, _VALUES_AT_ONCE // rows.width)
-        for start in range(0, len(target), step):
-            some = rows.values(first + start, first + min(start + step, len(target)))
-            target[start : start + step] = some[:, own] if self.transposed else some
+        target = values.T if self.transposed else values
+        for start, stop in spans(len(target), _VALUES_AT_ONCE // rows.width):
+            some = rows.values(first + start, first + stop)
+            target[start:stop] = some[:, own] if self.transposed else some
         return values
 
 

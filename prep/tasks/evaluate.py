@@ -22,7 +22,7 @@ from prep.engine.stage import Stage
 from prep.inference import evaluation
 from prep.inference.candidates import open_comparison, variants_at
 from prep.inference.evaluation import EVALUATION
-from prep.inference.model import require
+from prep.inference.model import require, sample_length_key
 from prep.tasks.task import Task
 from prep.text.dataset import Dataset
 
@@ -44,7 +44,7 @@ class EvaluateSettings:
     max_samples: int | None = key(
         64, or_all(positive), "Score this many rows of text or chats, from the start."
     )
-    max_length: int = key(512, positive, "A sample is this many tokens from the start of a row.")
+    max_length: int = sample_length_key()
     max_kl: float | None = key(
         None, number, "Exit with status 1 if an input's KL divergence is above this, in nats.", Role.FREE
     )

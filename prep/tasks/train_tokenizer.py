@@ -92,6 +92,7 @@ def plan(settings: TrainTokenizerSettings, job: Job) -> Plan:
 
 
 def _train(stage: Stage, settings: TrainTokenizerSettings, sample: "TextSample") -> Outcome:
+    from prep.checkpoints.writing import write_small
     from prep.tokenizers.encoder import Encoder
     from prep.tokenizers.references import load_json
     from prep.tokenizers.training import measure, train
@@ -106,10 +107,6 @@ def _train(stage: Stage, settings: TrainTokenizerSettings, sample: "TextSample")
             f"special_tokens has {some(token for token in specials if token in learnt)}, which is also an "
             "ordinary token of this corpus. Mark it, as in <|name|>."
         )
-    contents = {CONFIG: bpe.tokenizer_config(specials), TOKENIZER: spec}
-    written = {
-        name: json.dumps(each, ensure_ascii=False, indent=1).encode() for name, each in contents.items()
-    }
     encoder = Encoder(replace(load_json(spec, TOKENIZER), eos=wanted), workers)
     sources, highest = measure(sample, encoder)
     # A real merge's token is in the text until a later one absorbs it. gigatoken goes on when no pair is left.
@@ -123,10 +120,10 @@ def _train(stage: Stage, settings: TrainTokenizerSettings, sample: "TextSample")
             sources[name]["gpt2_tokens"] = own["tokens"]
     except InputUnavailable as error:
         log.warning("The report has no comparison with GPT-2: %s", one_line(error))
-    files = []
-    for name, content in written.items():
-        (file := stage.create(name)).write(content + b"\n")
-        files.append(stage.keep(file))
+    files = [
+        write_small(stage, name, json.dumps(each, ensure_ascii=False, indent=1).encode() + b"\n")
+        for name, each in ((CONFIG, bpe.tokenizer_config(specials)), (TOKENIZER, spec))
+    ]
     longest = sorted(range(256, wanted), key=lambda number: -len("".join(merges[number - 256])))
     shown = {"longest": longest[:_SHOWN_TOKENS], "last": range(256, wanted)[-_SHOWN_TOKENS:]}
     stats = {

@@ -174,9 +174,14 @@ def datasets_of(manifests: Sequence[Manifest]) -> list[tuple[str, dict[str, str]
     return datasets
 
 
+def short_name(path: str) -> str:
+    """Name an absolute path by its last part. A URL, a hub id or a relative path stays whole."""
+    return posixpath.basename(path) if posixpath.isabs(path) else path
+
+
 def _dataset(role: str, inputs: Sequence[Input]) -> dict[str, str]:
     path = clean(inputs[0].path)
-    name = posixpath.basename(path) if posixpath.isabs(path) else path
+    name = short_name(path)
     if name.endswith(SUFFIX):
         # Manifests of one kind share a name; their folders tell them apart.
         name = "/".join(path.removesuffix(SUFFIX).split("/")[-2:])

@@ -48,8 +48,8 @@ def run_on_cluster(
     stages: Sequence[Stage],
     versions: dict[str, str],
     unhashed: Sequence[str],
-) -> list[dict[str, Any]]:
-    """Complete all phases, hash these inputs, and return each node's share."""
+) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """Complete all phases. Return each node's share, and the hashes of these inputs."""
     stage = stages[0]
     nodes, output = RayNodes(stage.job.layout.address, stage.process), stage.job.output
     marker = output.name_of(stage.folder / f"driver@{stage.process}")
@@ -60,7 +60,7 @@ def run_on_cluster(
         driver = Driver(nodes, stages, pickle.dumps(setup))
         for number, make in enumerate(phases):
             driver.complete(number, make)
-        driver.hash_inputs(unhashed)
+        hashes = driver.hash_inputs(unhashed)
     finally:
         with contextlib.suppress(PrepError, OSError):
             if not output.store.has_failed:
@@ -73,7 +73,7 @@ def run_on_cluster(
             **{name: round(n, 3) for name, n in share.items()},
         }
         for rank, (node, share) in enumerate(shares)
-    ]
+    ], hashes
 
 
 def _setup(stages: Sequence[Stage], versions: dict[str, str], marker: str) -> Setup:
@@ -142,7 +142,7 @@ class Driver:
         self._write(outcomes, phase)
         executor.complete(phase, stage, self._stages)
 
-    def hash_inputs(self, paths: Sequence[str]) -> None:
+    def hash_inputs(self, paths: Sequence[str]) -> dict[str, str]:
         hashes: dict[str, str] = {}
         with self._tasks(Resources(), self._context[:1]) as tasks:
             groups = tasks.grouped(paths, os.path.getsize, _HASHED_BYTES, lambda: _HASHED_BYTES)
@@ -151,10 +151,7 @@ class Driver:
                 tasks, works, Progress("Hashing inputs", sum(map(os.path.getsize, paths)))
             ):
                 hashes |= loads(reply.value, self._stages)
-        if hashes:
-            self._stages[0].watch.check()
-            self._stages[0].record("input hashes", inputs=self._stages[0].target.inputs_digest, hashes=hashes)
-            self._stages[0].catch_up()
+        return hashes
 
     def _map(self, number: int, phase: Map[Any], stage: Stage) -> None:
         source, is_done = phase.source(), executor.done_test(stage)

@@ -1,17 +1,13 @@
 """What a dry run says of a job on a cluster, without joining one: its units, bytes and requests."""
 
-import contextlib
 import itertools
-import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
 
 from prep.core import console
 from prep.core.quantities import show_count, show_size
 from prep.engine.job import Job, Target
 from prep.engine.phases import Map, Plan, Position
-from prep.engine.stage import Stage
+from prep.engine.stage import trial_stages
 
 _LISTED_UNITS = 10_000
 """Listing a unit may open a file, so the rest are estimated from their bytes."""
@@ -20,11 +16,7 @@ _REQUESTS_PER_JOB, _REQUESTS_PER_FILE, _REQUESTS_PER_UNIT, _BYTES_PER_REQUEST = 
 
 def describe_work(job: Job, plan: Plan, targets: Sequence[Target]) -> Iterator[str]:
     inputs = {entry.path: entry.bytes or 0 for target in targets for entry in target.inputs}
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack, console.quiet():
-        trial = replace(job, out=Path(folder), staged=None)
-        for target in targets:
-            trial.work_folder(target.name).mkdir(parents=True)
-        stages = [stack.enter_context(contextlib.closing(Stage(trial, target))) for target in targets]
+    with trial_stages(job, targets) as stages, console.quiet():
         phases = plan.phases_for(stages)
         phase = phases[0]()[0] if phases else Map(tuple)
         if isinstance(phase, Map):
