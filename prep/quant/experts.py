@@ -22,6 +22,8 @@ _ONLY_IN_VLLM = ("gemma4_text", "granitemoe", "granitemoehybrid", "granitemoesha
 """vLLM loads their experts one by one, and transformers only as stacks."""
 _LLAMA4 = "llama4_text"
 """transformers has stacks in a plain model, and Linear modules in a quantised one."""
+_SPARSE_BLOCKS = ("minimax", "minimax_m2", "mixtral", "phimoe")
+"""Their files and vLLM have `block_sparse_moe`, where a trainer's state dict has transformers' own `mlp`."""
 _STACK = re.compile(r"(.+)\.(?:experts\.(gate_up|down)_proj|(input|output)_linear\.weight)")
 _MATRIX = re.compile(rf"(.+\.experts)\.([0-9]+)\.({'|'.join(_USUAL)})\.weight")
 _VALUES_AT_ONCE = 1 << 20
@@ -44,6 +46,7 @@ def _matrix_names(config: Config) -> Sequence[str]:
 def split_experts(config: Config, weights: Sequence[Weight]) -> list[Weight]:
     """Return the weights with the matrices of each stack after it, if a loader takes them."""
     mixtures, matrices, cache = defaultdict[str, dict[bool, Weight]](dict), {}, _Decoded()
+    renames = not set(_SPARSE_BLOCKS).isdisjoint(model_types(config))
     for weight in weights if (names := _matrix_names(config)) else ():
         if len(weight.shape) == 3 and weight.floating and (found := _STACK.fullmatch(weight.name)):
             mixtures[found[1]][(found[2] or found[3]) in ("down", "output")] = weight
@@ -55,6 +58,11 @@ def split_experts(config: Config, weights: Sequence[Weight]) -> list[Weight]:
         transposed: dict[Shape, bool] = {(count, 2 * width, height): False, (count, width, 2 * height): True}
         if (turned := transposed.get(stacks[False].shape)) is None:
             continue
+        if renames and parent.endswith(".mlp"):
+            old, parent = f"{parent}.", parent.removesuffix("mlp") + "block_sparse_moe"
+            for each in (each for each in weights if each.name.startswith(old)):
+                name = f"{parent}.{each.name.removeprefix(old)}".replace(".router.", ".gate.")
+                matrices[each] = [_renamed(each, name)]
         for stack, parts in (stacks[False], names[:2]), (stacks[True], names[2:]):
             matrices[stack] = [
                 _Slice(stack, expert, part, len(parts), turned, cache).as_weight(
@@ -67,6 +75,13 @@ def split_experts(config: Config, weights: Sequence[Weight]) -> list[Weight]:
     if any(each.name in taken for own in matrices.values() for each in own):
         return list(weights)
     return [each for weight in weights for each in (weight, *matrices.get(weight, ()))]
+
+
+def _renamed(weight: Weight, name: str) -> Weight:
+    """Return a router under the name that goes with the matrices. It takes its place wherever they are held."""
+    new = Weight(replace(weight.tensor, name=name), weight.encoding, weight.component)
+    new.stack, new.dtype, new.updates = weight, weight.dtype, weight.updates
+    return new
 
 
 def with_matrices(weights: Sequence[Weight]) -> list[Weight]:

@@ -200,6 +200,18 @@ def test_bad_keys_are_refused_before_any_work(keys, words):
     assert not Path("out").exists()
 
 
+def test_a_dataset_of_prompts_is_told_why_it_gives_no_samples(capsys):
+    write_inputs()
+    Path("model/chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    )
+    chats = ({"messages": [{"role": "user", "content": row}]} for row in rows(4, 0))
+    Path("text.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+    with pytest.raises(PrepError, match="too little calibration text: 0 tokens"):
+        convert()
+    assert capsys.readouterr().err.count("Chats without a reply") == 1
+
+
 def test_an_unknown_architecture_and_a_weight_with_nan_are_refused_by_name():
     write_inputs()
     tensors = load_file("model/model.safetensors")

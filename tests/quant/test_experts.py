@@ -41,7 +41,7 @@ def convert(variants="fp8_dynamic", out="out", **keys):
     [
         ("qwen3_5_moe_text", stacks(), "gate_proj up_proj down_proj"),
         ("qwen3_vl_moe_text", stacks(transposed=True), "gate_proj up_proj down_proj"),
-        ("mixtral", stacks(), "w1 w3 w2"),
+        ("lfm2_moe", stacks(), "w1 w3 w2"),
         (
             "granitemoe",
             {f"{MLP}.input_linear.weight": GATE_UP, f"{MLP}.output_linear.weight": DOWN},
@@ -68,6 +68,23 @@ def test_each_experts_matrices_are_quantised_under_the_names_that_loaders_take(k
     run("diff", input=["model", "out/fp8_dynamic"], tolerance=0.04)
     with pytest.raises(PrepError):
         run("diff", input=["out/fp8_dynamic", "model"], tolerance=0.01)
+
+
+@pytest.mark.parametrize(("kind", "router"), [("mixtral", "gate"), ("phimoe", "router")])
+def test_a_mixture_that_transformers_renames_gets_back_the_names_that_vllm_loads(kind, router):
+    gate = torch.randn(3, 96).bfloat16()
+    write_model(kind, source := stacks() | {f"{MLP}.{router}.weight": gate})
+    convert(["bf16", "fp8_dynamic"])
+    tensors, block = load_file("out/fp8_dynamic/model.safetensors"), "model.layers.0.block_sparse_moe"
+    assert {
+        name for name in tensors if name.endswith(".weight") and "attn" not in name and "layers" in name
+    } == {
+        f"{block}.gate.weight",
+        *(f"{block}.experts.{expert}.w{n}.weight" for expert in range(3) for n in (1, 2, 3)),
+    }
+    assert torch.equal(tensors[f"{block}.gate.weight"], gate)
+    assert source.keys() <= load_file("out/bf16/model.safetensors").keys()
+    run("diff", input=["model", "out/fp8_dynamic"], tolerance=0.04)
 
 
 @pytest.mark.parametrize("keys", [{}, {"shard_size": "5kB"}, {"shard_size": "5kB", "max_error": 0.5}])
@@ -107,7 +124,7 @@ def test_a_quantised_stack_is_decoded_before_it_is_split():
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "qwen3_moe", "mixtral", "lfm2_moe"])
+@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "qwen3_moe", "mixtral", "phimoe", "lfm2_moe"])
 def test_transformers_computes_with_the_experts_of_a_stacked_source(kind):
     more = {"num_dense_layers": 0, "layer_types": ["full_attention"] * 2} if kind == "lfm2_moe" else {}
     more = {"layer_types": ["full_attention"] * 2} if "3_5" in kind else more
