@@ -45,6 +45,7 @@ from prep.cli.presets import (
     PACKAGE,
     Presets,
     folder_of,
+    package_of,
     plugin_groups,
     read_config,
     stored_name,
@@ -231,7 +232,7 @@ class PresetFolder(FileConfigSource):
         path = Path(self.path, self._normalize_file_name(stored_name(config_path)))
         try:
             config = OmegaConf.create(read_config(path, config_path) or {})
-            header = self._get_header_dict(path.read_text("utf-8-sig"))
+            header = {"package": package_of(path, config_path)}
         except (OSError, ValueError) as error:
             raise ConfigLoadError(f"Cannot read {path}: {error}") from None
         return ConfigResult(self.provider, self.full_path(), config, header)

@@ -19,7 +19,7 @@ from prep.cli.presets import (
     CONF,
     NO_PRESET,
     Presets,
-    preset_text,
+    package_of,
     read_config,
     typed_values,
 )
@@ -217,8 +217,8 @@ def _group_of(entry: Any) -> str:
 
 
 def _keys_set_by(group: str, option: str, presets: Presets) -> list[str]:
-    path = presets.find(f"{group}/{option}")
-    if path and re.search(r"(?m)^# *@package +_global_\s*$", preset_text(path)):
+    path = presets.find(preset := f"{group}/{option}")
+    if path and package_of(path, preset) == "_global_":
         # Tables are merged, so the config's other keys in them stay.
         return [name for name, value in (read_config(path) or {}).items() if not isinstance(value, dict)]
     return [group]

@@ -1,6 +1,7 @@
 """The config folders of a command and the presets in them, listed without Hydra so that help is quick."""
 
 import importlib.util
+import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -147,7 +148,14 @@ BUILT_IN = Presets()
 
 def preset_text(path: Path) -> str:
     """Read a preset to look at its comments or at single lines. `read_config` reports what is not valid."""
-    return path.read_text("utf-8-sig", "replace")
+    data = path.read_bytes()
+    return "\n".join(data.decode(json.detect_encoding(data), "replace").splitlines())
+
+
+def package_of(path: Path, preset: str) -> str | None:
+    """Return where a preset's keys go. Hydra would miss `# @package` below a comment or `---`."""
+    stated = re.search(r"(?m)^# *@package +(\S+) *$", preset_text(path))
+    return stated[1] if stated else "_global_" if preset.startswith("experiment/") else None
 
 
 def read_config(path: Path, preset: str = "") -> Any:

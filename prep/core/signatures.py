@@ -1,7 +1,10 @@
-"""The magic bytes of every file format that prep reads or recognises."""
+"""What a file's first bytes tell: its format, and the encoding of its text."""
 
+import json
 import re
 from enum import Enum
+
+from prep.core.errors import InputError
 
 LFS_POINTER = "a Git LFS pointer, not the file itself. Run `git lfs pull`"
 HTML_PAGE = "an HTML page, probably from a failed download. Download it again"
@@ -50,3 +53,12 @@ class Signature(Enum):
 def identify_file(head: bytes) -> str | None:
     """Describe a file by its first bytes, for an error about a file of the wrong format."""
     return next((each.description for each in Signature if each.description and each.matches(head)), None)
+
+
+def saved_text(data: bytes, shown: str) -> str:
+    """Decode a small file as editors save it: in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{shown} is not valid UTF-8 in line {line:,}. Save it in that encoding.") from None

@@ -209,6 +209,16 @@ def test_files_with_a_byte_order_mark_and_other_line_ends_read_alike(newline, co
         assert config(line)["tokens"] == 7 and "weights" in run(f"{line} --help")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("opening", ["", "---\n# @package _global_\n", "# Für uns\n# @package _global_\n"])
+def test_an_experiment_sets_keys_at_the_top_however_it_opens_and_is_saved(opening, encoding, config, write):
+    write("my/experiment/e.yaml", "")
+    Path("my/experiment/e.yaml").write_text(
+        f"{opening}defaults:\n- override /task: mix\ntokens: 7\n", encoding
+    )
+    assert config("-cd my experiment=e")["tokens"] == 7
+
+
 def test_typed_presets_win_over_a_config_file(config, write):
     write("job.yaml", "task: tokenize\ntokens: 5\ndataset: {path: a, column: b}\ntracking: {enabled: true}")
     found = config("-cn job budget=1b dataset=c4")
