@@ -19,12 +19,20 @@ from prep.checkpoints.checkpoint import (
     locate,
     read_checkpoint,
 )
-from prep.checkpoints.folders import Blob, Folder, HubFolder, read_json, required_blob, rewritten
+from prep.checkpoints.folders import (
+    Blob,
+    Folder,
+    HubFolder,
+    read_json,
+    required_blob,
+    rewritten,
+    with_content,
+)
 from prep.checkpoints.names import STANDARD_STEMS, SUFFIX, torch_sets
 from prep.checkpoints.readers.states import TOP
 from prep.core.errors import InputError
 from prep.core.secrets import redact
-from prep.core.signatures import HTML_PAGE, LFS_POINTER, identify_file
+from prep.core.signatures import HTML_PAGE, LFS_POINTER, identify_file, saved_text
 from prep.core.untrusted import printable, some
 from prep.engine.job import Job
 from prep.engine.manifest import SUFFIX as MANIFEST
@@ -217,12 +225,21 @@ def _text(blob: Blob) -> str:
 
 
 def _checked(folder: Folder, name: str) -> Blob:
-    """Refuse a failed download, which would otherwise be copied and fail only in the loader."""
+    """Refuse a failed download, and undo an editor's encoding. A copy of either would fail only in the loader."""
     blob = required_blob(folder, name)
-    what = None if blob.remote and isinstance(folder, HubFolder) else identify_file(blob.peek(0, 64))
+    if blob.remote and isinstance(folder, HubFolder):
+        return blob
+    what = identify_file(head := blob.peek(0, 64))
     if what == LFS_POINTER or (what == HTML_PAGE and name.endswith((".json", ".model", SUFFIX))):
         raise InputError(f"{blob.shown} is {what}.")
+    if not isinstance(folder, HubFolder) and (name.endswith(".jinja") or misread_by_loaders(name, head)):
+        return with_content(blob, saved_text(blob.peek(0, blob.size), blob.shown).encode())
     return blob
+
+
+def misread_by_loaders(name: str, head: bytes) -> bool:
+    """Tell whether a config or a template is other than bare UTF-8. A template's byte-order mark gets into prompts."""
+    return name.endswith((".json", ".jinja")) and json.detect_encoding(head) != "utf-8"
 
 
 @dataclass(frozen=True)

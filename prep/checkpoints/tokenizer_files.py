@@ -12,6 +12,7 @@ from prep.checkpoints.folders import Blob, read_json, rewritten, with_content
 from prep.checkpoints.model import TEMPLATE, TOKENIZER_SETTINGS, VOCABULARY, Model, find_companions
 from prep.core.errors import InputError, InputUnavailable, SettingsError
 from prep.core.secrets import redact
+from prep.core.signatures import saved_text
 from prep.core.untrusted import printable
 from prep.stores.store import open_store
 
@@ -126,11 +127,13 @@ def with_template(model: Model, location: str) -> Model:
     if (file := open_store(location).stat()) is None:
         raise InputUnavailable(f"chat_template: there is no file {redact(location)}.")
     blob = Blob.of(file)
+    template = saved_text(content(blob), blob.shown)
     try:
-        template = content(blob).decode("utf-8-sig")
         parsed = Environment(extensions=_EXTENSIONS).parse(_GENERATION_TAG.sub("", template))
-    except (UnicodeDecodeError, TemplateSyntaxError) as error:
-        raise InputError(f"{blob.shown} is no Jinja template in UTF-8: {printable(str(error))}.") from None
+    except TemplateSyntaxError as error:
+        raise InputError(
+            f"{blob.shown} is no Jinja template: line {error.lineno}: {printable(str(error))}"
+        ) from None
     if "'messages'" not in repr(parsed) or template.lstrip().lstrip("{[").lstrip().startswith('"'):
         raise InputError(
             f"{blob.shown} is no chat template. Give a file of Jinja alone, which reads `messages`."

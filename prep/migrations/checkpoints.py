@@ -21,7 +21,7 @@ from prep.checkpoints.configs import is_comfy, passes_for_plain, stated_dtype, w
 from prep.checkpoints.fitting import fitted
 from prep.checkpoints.folders import Blob, StoreFolder, read_json
 from prep.checkpoints.header import BITS, WIDE_FLOATS, Metadata, Tensor, misread_by_mmgp, read_header
-from prep.checkpoints.model import Model, find_companions, has_own_name, open_model
+from prep.checkpoints.model import Model, find_companions, has_own_name, misread_by_loaders, open_model
 from prep.checkpoints.names import (
     INDEX,
     SUFFIX,
@@ -181,6 +181,16 @@ def _with_private_files(manifest: Manifest) -> Found:
 
 def _without_notices(manifest: Manifest) -> Found:
     return may_be(any(not _ONCE_COPIED.fullmatch(os.path.basename(path)) for path in _uncopied(manifest)))
+
+
+def _in_another_encoding(manifest: Manifest) -> Found:
+    if any(
+        each.path.startswith("hf://") for each in manifest.inputs
+    ):  # the hub's files are copied as they are
+        return []
+    texts = (entry.path for entry in manifest.files if entry.path.endswith((".json", ".jinja")))
+    files = {path: Blob.of(file) for path in texts if (file := manifest.store.stat(path))}
+    return [path for path, blob in files.items() if misread_by_loaders(path, blob.peek(0, 4))]
 
 
 def _of_one_rank(manifest: Manifest) -> Found:
@@ -363,6 +373,7 @@ _MODEL_FOLDERS = (
     Correction(
         5, "a notice or another of the model's files was not copied", _without_notices, propagates=False
     ),
+    Correction(5, "a config or a template is not in bare UTF-8", _in_another_encoding, propagates=False),
     Correction(5, "it holds only one rank's part of the checkpoint", _of_one_rank),
     Correction(5, "the weights do not fit the config beside them", _not_fitting),
 )

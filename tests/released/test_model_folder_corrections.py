@@ -16,6 +16,7 @@ REBUILT = {
     "private": (f"{FOLDER} input=in/private", "not the model's own"),
     "private_shards": ("task=shard input=in/private", "not the model's own"),
     "notice": ("task=merge input=in/notice", "notice"),
+    "marked": ("task=shard input=in/marked", "bare UTF-8"),
     "prefix": (f"{FOLDER} input=in/net.ckpt base_model=in/base", "do not fit"),
     "stop": (f"{FOLDER} input=in/base lora=in/stop", "adapter's tokenizer"),
     "stop_files": ("task=convert variants=bf16 input=in/base lora=in/stop", "adapter's tokenizer"),
@@ -39,10 +40,11 @@ REUSED = {
 
 
 def make_inputs():
-    for name in "base", "private", "notice":
+    for name in "base", "private", "marked", "notice":
         state = model(folder=f"in/{name}").state_dict()
         tokenizer(f"in/{name}", ["<a>"] * (name == "notice"))
     Path("in/private/hub_token.txt").write_text("made up")
+    (marked := Path("in/marked/tokenizer_config.json")).write_text(marked.read_text(), "utf-8-sig")
     Path("in/notice/NOTICE").write_text("A notice.")
     torch.save(state, "in/plain.ckpt")
     torch.save({f"net.{name}": each for name, each in state.items()}, "in/net.ckpt")

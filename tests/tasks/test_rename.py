@@ -333,3 +333,26 @@ def test_the_logits_are_those_of_torchtitans_model(family, flavor):
     ids = IDS.repeat(1, 10)
     expected = model(ids[0], torch.arange(40), aux_loss_denominators=torch.ones(1)).detach()[None]
     assert_logits(expected, ids, 0.02 if flavor.endswith("moe") else 2e-5)  # its experts compute in bf16
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_that_an_editor_saved_with_a_byte_order_mark_load_in_transformers(encoding):
+    from transformers import AutoTokenizer, GenerationConfig
+
+    models_made.model(folder="base")
+    models_made.tokenizer("base")
+    Path("base/chat_template.jinja").write_text(TEMPLATE)
+    for path in [*Path("base").glob("*.json"), Path("base/chat_template.jinja")]:
+        path.write_text(path.read_text(), encoding)
+    run("convert", input="base", variants="bf16", save_as="model", out="a")
+    run(
+        "convert",
+        input="a/bf16",
+        variants="bf16",
+        save_as="model",
+        chat_template="base/chat_template.jinja",
+        out="b",
+    )
+    for folder in "a/bf16", "b/bf16":
+        assert AutoTokenizer.from_pretrained(folder).chat_template == TEMPLATE
+        assert GenerationConfig.from_pretrained(folder)
