@@ -123,6 +123,23 @@ def _unclear_column(manifest: Manifest) -> Sequence[str] | None:
     )
 
 
+def _spaces_read(manifest: Manifest) -> Sequence[str] | None:
+    tables = [file for file in _recorded(manifest) if file.format in (FORMATS["csv"], FORMATS["tsv"])]
+    if not tables:
+        return []
+    from prep.text.readers.csv import find_header
+    from prep.text.readers.framing import Content
+
+    def is_suspect(file: SourceFile) -> bool:
+        if not (now := _as_it_is(file, manifest)):
+            return True
+        separator = "," if file.format == FORMATS["csv"] else "\t"
+        header = find_header(Content.of(now).head, True, separator, manifest.settings["dataset"]["column"])
+        return bool(header and header.dialect.spaced)
+
+    return may_be(any(map(is_suspect, tables[:_OPENED])))
+
+
 def _binary_text_skipped(manifest: Manifest) -> list[str]:
     causes = (row["cause"] for row in manifest.stats["bad_rows"])
     return all_files(manifest, any(re.search(r"' is (large_)?binary(_view)?, not text", c) for c in causes))
@@ -139,6 +156,7 @@ SOURCE_CORRECTIONS = (
         "an archive of pages, a dump, a table or a list of checksums was read as a document",
         _no_document_read,
     ),
+    Correction(5, "the space after each separator of a CSV file was read as text", _spaces_read),
 )
 """For every task that reads a dataset."""
 

@@ -207,3 +207,15 @@ def test_clean_is_rebuilt_if_c4_skipped_its_edits(second_release, min_sentences,
     [made] = prep.run("clean", dataset="a.jsonl", filters="c4", c4=c4, out="out", tracking="none")
     assert (made.revision >= 6) == is_rebuilt
     assert pq.read_table("out/kept")["text"].to_pylist() == ["This line is a whole sentence."]
+
+
+@pytest.mark.parametrize("separator", [",", ", "])
+def test_a_csv_with_spaces_after_its_separators_is_reported_and_rebuilt(old, separator):
+    rows = [f"The pond is {n} years old." for n in range(5)]
+    Path("a.csv").write_text(
+        "\n".join(f"{n}{separator}{row}" for n, row in [("id", "text"), *enumerate(rows)])
+    )
+    old("a.csv")
+    assert ["space after each" in each for each in faults("out")] == [True] * (" " in separator)
+    tokenize("a.csv")
+    assert written("out") == expected(rows)

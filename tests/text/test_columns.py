@@ -136,3 +136,10 @@ def test_a_list_that_is_named_as_a_chat_comes_before_a_prompt_and_its_response(n
         Column(name, RECORDS, (), ("role", "content")),
     ]
     assert columns[choose(columns, ReadOptions(chats=True))].name == chosen
+
+
+@pytest.mark.parametrize("content", ["text, lang\na, en\nb, de", "text ,lang \na,en\nb,de"])
+def test_a_condition_finds_a_column_whose_name_has_spaces_around_it(content):
+    Path("a.csv").write_text(content)
+    [batch] = batches("a.csv", where=parse_where("lang == 'en'"))
+    assert (batch.columns.column_names, batch.filtered.to_pylist()) == (["text", "lang"], [False, True])

@@ -37,6 +37,8 @@ _SAMPLE = 100
 class Dialect:
     separator: str
     quoting: bool = True
+    spaced: bool = False
+    """Whether spaces follow each separator, as they do in the header."""
 
     def breaks(self, data: bytes) -> tuple[Array, bool]:
         """Return the line breaks that end rows, and whether all quoting follows the standard."""
@@ -66,12 +68,14 @@ class Dialect:
     def fields(self, row: str) -> list[str]:
         row = row.removesuffix("\n").removesuffix("\r")
         if not self.quoting or '"' not in row:
-            return row.split(self.separator)
+            return [each.lstrip(" " * self.spaced) for each in row.split(self.separator)]
         sep = re.escape(self.separator)
         field = re.compile(rf'(?: *({_QUOTED}) *|(?! *")([^{sep}]*+))({sep}|\Z)')
         fields, position = [], 0
         while match := field.match(row, position):
-            fields.append(match[1][1:-1].replace('""', '"') if match[1] else match[2])
+            fields.append(
+                match[1][1:-1].replace('""', '"') if match[1] else match[2].lstrip(" " * self.spaced)
+            )
             if not match[3]:
                 return fields
             position = match.end()
@@ -178,8 +182,11 @@ def _header(dialect: Dialect, rows: list[list[str]], index: int) -> CsvHeader:
     for i, name in enumerate(rows[index]):
         values = [row[i] for row in rows[index + 1 :] if i < len(row) and row[i].strip()]
         numeric = all(map(_NUMBER.fullmatch, values))
-        columns.append(Column(name, NUMERALS if numeric and (values or not name.strip()) else STRING))
-    return CsvHeader(dialect, columns, index + 1, sum(map(bool, map(_count, rows[:index]))))
+        columns.append(Column(name.strip(), NUMERALS if numeric and (values or not name.strip()) else STRING))
+    spaced = {name[0] for name in rows[index][1:] if name.strip()} == {" "}
+    return CsvHeader(
+        replace(dialect, spaced=spaced), columns, index + 1, sum(map(bool, map(_count, rows[:index])))
+    )
 
 
 def csv_units(content: Content, options: ReadOptions, separator: str = ",") -> list[FileUnit]:
@@ -233,7 +240,9 @@ def _decode(
     names, where = header.names, options.where
     needed = sorted({column, *map(names.index, where.fields if where else ())})
     needed = list(range(len(names))) if options.all_columns else needed
-    by_arrow = well_formed and len(rows) and b"\r" not in data and not options.chats
+    by_arrow = (
+        well_formed and len(rows) and b"\r" not in data and not (options.chats or header.dialect.spaced)
+    )
     if (cells := _by_arrow(header, needed, rows) if by_arrow else None) is not None:
         batch = Batch(cells[column], source_bytes, (), len(newlines))
     else:
