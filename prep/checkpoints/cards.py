@@ -4,7 +4,7 @@ A card is its publisher's to edit, and gains the evaluation later. So it is no p
 the manifest after the commit, and replaced only while it is as prep left it.
 """
 
-import codecs
+import json
 import logging
 import os
 import posixpath
@@ -18,9 +18,12 @@ import yaml
 from prep.checkpoints.architectures import class_of
 from prep.checkpoints.folders import Folder, HubFolder
 from prep.checkpoints.model import MODULES, PIPELINE_INDEX, Model
+from prep.core.errors import InputError
 from prep.core.quantities import show_size
 from prep.core.sections import Figures
 from prep.core.settings import is_hub_id
+from prep.core.untrusted import printable
+from prep.core.yaml_files import why_invalid
 from prep.engine.locks import folder_lock
 from prep.engine.manifest import WORK, Manifest, digest
 from prep.engine.output import OutputFolder
@@ -41,18 +44,37 @@ _STAMP = re.compile(r"(.*)<!-- prep: weights (\w+), text (\w+) -->\n(.*)", re.DO
 
 
 def _metadata_of(folder: Folder) -> dict[str, Any]:
-    """Read the front matter of a folder's card. Every value stays text, so Norwegian's `no` does."""
+    """Read the front matter of a folder's card. Every value stays text, so Norwegian's `no` does.
+
+    A licence that cannot be read stops the job, since the result would be published without it.
+    """
     if CARD not in folder.names or not (blob := folder.blob(CARD)):
         return {}
     head = blob.peek(0, _HEAD_BYTES)
-    encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    found = _FRONT_MATTER.match(head.decode(encoding, errors="replace"))
-    try:
-        body = found and yaml.load(found[1], yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError):
-        log.warning("The metadata of %s is not valid YAML, so its licence is not carried.", blob.shown)
+    if not (found := _FRONT_MATTER.match(head.decode(json.detect_encoding(head), "replace"))):
         return {}
-    return body if isinstance(body, dict) else {}
+
+    def unreadable(cause: str) -> InputError:
+        return InputError(
+            f"Cannot read the metadata of {blob.shown}, which gives the licence: {cause}\n"
+            "Correct the lines between its two `---`, or remove them to state no licence."
+        )
+
+    text = "\n" * found.string.count("\n", 0, found.start(1)) + found[1]  # errors get the file's line numbers
+    try:
+        body = yaml.load(text, yaml.BaseLoader) or {}
+    except (yaml.YAMLError, RecursionError) as error:
+        raise unreadable(f"it is not valid YAML: {why_invalid(text, error)}") from None
+    if not isinstance(body, dict):
+        if "license" in text:  # other text between two rules is no metadata
+            raise unreadable("expected `license: NAME`, with a plain space after the colon.")
+        return {}
+    for key in "license", "license_name":
+        if (value := body.get(key)) and value not in ("null", "~", _texts(value), *_texts(value)):
+            raise unreadable(
+                f"{key} must be a short name such as apache-2.0, not {printable(str(value)[:80])}."
+            )
+    return body
 
 
 def _texts(value: Any, form: re.Pattern[str] = _WORD) -> list[str]:

@@ -6,7 +6,6 @@ A unit stores the block's finished weights, and the samples' residual streams fo
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
@@ -33,8 +32,6 @@ if TYPE_CHECKING:
     from prep.inference.block_calibration import Calibrator
     from prep.inference.gptq import FindGrid
     from prep.quant.calibrated import CalibratedWeights
-
-log = logging.getLogger(__name__)
 
 _USUAL_SAMPLES = 128
 _FEWEST_TOKENS = 128
@@ -64,8 +61,9 @@ class CalibrationSettings(ConvertSettings):
                 raise SettingsError(f"{given[0]} is set, but no text is named. Add calibration=DATASET.")
             return
         if not (taking := [own for own in map(self.of, self.variants) if own.calibration.path]):
-            log.warning(
-                "calibration has no effect: it is for w4a16, nvfp4a16, mxfp4a16 and quantised GGUF variants."
+            raise SettingsError(
+                f"calibration does not apply to {', '.join(self.variants)}.\n"
+                "Remove it, or add w4a16, nvfp4a16, mxfp4a16 or a quantised GGUF to variants."
             )
         if any(own.max_error is not None for own in taking):
             raise SettingsError(

@@ -189,6 +189,7 @@ def test_other_text_is_another_request_only_for_the_variants_that_are_calibrated
         ({"calibration_samples": 41}, "40 rows for calibration_samples=41"),
         ({"calibration_length": 2}, "too little calibration text: 80 tokens"),
         ({"max_error": 0.2}, "max_error limits"),
+        ({"variants": ["w8a8", "gguf_f16"]}, "calibration does not apply to"),
         ({"calibration": None}, "calibration_length is set, but no text"),
         ({"calibration": {"path": "text.jsonl", "split": "train"}}, r"calibration\.split is for hub"),
     ],

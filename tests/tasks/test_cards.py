@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import ModelCard
 
+from prep import PrepError
 from prep.cli.main import main
 from tests import models_made
 from tests.safetensors_made import run
@@ -54,12 +55,30 @@ def test_the_cards_code_loads_the_model(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "head", ["base_model: /home/me/m", "base_model: runs/7", "license: [", "license: {a: b}"]
+    "head", ["base_model: /home/me/m", "base_model: runs/7", "license: null", "Just a subtitle"]
 )
 def test_nothing_is_guessed_and_a_local_base_model_is_not_named(head):
     source("runs/7", head)
     Path("runs/7/LICENSE").write_text("Apache License")
     assert card_of("runs/7").data.to_dict() == {"library_name": "transformers"}
+
+
+@pytest.mark.parametrize(
+    ("head", "words"),
+    [
+        ("license: mit\nname: a: b", "not valid YAML.*line 3"),
+        ("license:\xa0mit\nlanguage: en", "line 2 has a no-break space"),
+        ("license:mit", "space after the colon"),
+        ("license: {a: b}", "license must be a short name"),
+        ("license: [mit, 'Ours (see LICENSE)']", "license must be a short name"),
+        ("license: other\nlicense_name: Ours, version 2", "license_name must be a short name"),
+    ],
+)
+def test_a_licence_that_cannot_be_read_stops_the_job_before_the_work(head, words):
+    source("base", head)
+    with pytest.raises(PrepError, match=words):
+        card_of("base")
+    assert not Path("out").exists()
 
 
 @pytest.mark.parametrize(("licence", "carried"), [("apache-2.0", "apache-2.0"), ("gemma", None)])
