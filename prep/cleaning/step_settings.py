@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 PRIVATE_KINDS = "email", "ip", "phone", "secret"
 
+_GLOTLID = "cis-lmu/glotlid"
+
 
 def _filters(value: Any) -> tuple[str, ...]:
     return () if value == "none" else tuple(dict.fromkeys(list_of(filter_name)(value)))
@@ -63,7 +65,7 @@ class StepSettings:
         "Languages to keep, such as `en,de`, or `all`. Adds the columns language and language_score.",
     )
     language_model: str = key(
-        "cis-lmu/glotlid",
+        _GLOTLID,
         model_name,
         "The fastText model for `language`: a file, URL or hub id.",
     )
@@ -158,11 +160,7 @@ def find_steps(settings: StepSettings, pins: Mapping[str, str], device: Callable
     for name in entries.keys() & columns_of(LANGUAGE) if settings.language else ():
         raise SettingsError(f"annotate.{name}: the key language makes that column. Choose another name.")
     blocklists = [_blocklist(path) for path in dict.fromkeys(settings.block_urls)]
-    model = (
-        find_classifier("language_model", settings.language_model, pins, device)
-        if settings.language
-        else None
-    )
+    model = _language_model(settings.language_model, pins, device) if settings.language else None
     annotations = [find_annotation(name, entry, pins, device) for name, entry in entries.items()]
     functions = [UserFunction(name) for name in settings.filters if name not in FILTERS]
     functions += [UserFunction.of(settings.edit, "edit")] if settings.edit else []
@@ -172,6 +170,19 @@ def find_steps(settings: StepSettings, pins: Mapping[str, str], device: Callable
         *(entry for each in (model, *annotations) if each for entry in each.inputs),
     ]
     return FoundSteps(settings, blocklists, model, annotations, list(dict.fromkeys(inputs)))
+
+
+def _language_model(name: str, pins: Mapping[str, str], device: Callable[[], str]) -> ScoringModel:
+    try:
+        return find_classifier("language_model", name, pins, device)
+    except InputUnavailable as error:
+        if name == _GLOTLID:  # which the user never typed
+            error.args = (
+                f"`language` needs a fastText model, and the default, {name}, cannot be downloaded here.\n"
+                f"Run `hf download {name} model.bin` on another machine, and pass language_model=FILE.\n"
+                f"The cause: {str(error).partition('as a hub id: ')[2] or error}",
+            )
+        raise
 
 
 def _blocklist(path: str) -> SourceFile:

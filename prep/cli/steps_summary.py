@@ -61,11 +61,14 @@ def steps_text(job: SweepJob, width: int) -> str:
             (step.name or job.request.label, result.state, result.cause or path_of(step), _figures(result))
         )
     names, states = (max(len(row[at]) for row in rows) for at in (0, 1))
+    folders = max((len(outcome) for _, _, outcome, figures in rows if figures), default=0)
     lines = [f"{len(job.steps):,} steps: {counted(each.state for each in job.results)}"] * (
         len(job.steps) > 1
     )
     for name, state, outcome, figures in rows:
-        line = cut(f"  {name:<{names}}  {state:<{states}}  {printable(outcome)}", width)
+        line = cut(
+            f"  {name:<{names}}  {state:<{states}}  {printable(outcome):<{folders * bool(figures)}}", width
+        )
         for figure in figures:  # whole ones only, since a cut number misleads
             line += f"  {printable(figure)}" if len(line) + len(figure) + 2 <= width else ""
         lines.append(line.rstrip())

@@ -119,7 +119,7 @@ def missing_packages(*packages: str) -> list[str]:
 def require(what: str, *packages: str) -> None:
     """Raise SettingsError unless the optional packages that `what` needs are installed."""
     if missing := missing_packages(*packages):
-        raise missing_extra(what, " and ".join(missing), "torch")
+        raise missing_extra(what, ", ".join(missing), "torch")
 
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"

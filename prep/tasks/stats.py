@@ -106,7 +106,7 @@ def _groups(manifest: Manifest, limit: int | None = _PRINTED_GROUPS) -> Table:
         len(rows) < stats["groups"]
     )
     return Table(
-        "Groups", [manifest.settings["by"] or "source", *_HEADINGS, "mean length", "longest"], rows, note
+        "Groups", [manifest.settings["by"] or "source", *_HEADINGS, "mean tokens", "most tokens"], rows, note
     )
 
 

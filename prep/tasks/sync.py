@@ -10,7 +10,7 @@ from pathlib import Path
 from prep.core.errors import InputError, SettingsError, not_found
 from prep.core.headlines import as_metrics
 from prep.core.replay import escaped, stored_as_config
-from prep.core.sections import Table
+from prep.core.sections import Cell, Table
 from prep.core.settings import flag, key, location
 from prep.engine.job import Job
 from prep.engine.lineage import manifest_paths
@@ -51,12 +51,13 @@ def answer(settings: SyncSettings, job: Job, tracking: Tracking) -> Answer:
     counts = {
         name: sum(row["state"] == name for row in rows) for name in ("recorded", "known", "damaged", "failed")
     }
-    table = Table("Artifacts", ["manifest", "state", "run"], [list(row.values()) for row in rows])
+    news: list[list[Cell]] = [list(row.values()) for row in rows if row["state"] != "known"]
+    table = Table("Artifacts", ["manifest", "state", "run"], news)
     line = f"sync: recorded {counts['recorded']:,} of {len(rows):,} artifacts; MLflow had {counts['known']:,} already"
     unrecorded = counts["damaged"] + counts["failed"]
     figures = {name: f"{count:,}" for name, count in counts.items() if count}
     failure = f"{unrecorded:,} artifacts could not be recorded." if unrecorded else None
-    return Answer({"artifacts": rows, **counts}, [table, line] if rows else [line], figures, failure)
+    return Answer({"artifacts": rows, **counts}, [table, line] if news else [line], figures, failure)
 
 
 def _sync(manifest: Manifest, tracking: Tracking) -> tuple[str, str | None]:

@@ -155,7 +155,9 @@ def _compression(manifest: Manifest) -> Table:
         )
         rows.append([name, own["documents"], show_size(own["bytes"]), *ratios])
     note = "On the sample that it was trained on, which flatters it if that is small. More is better."
-    return Table("Bytes per token", ["source", "documents", "text", "this tokenizer", "GPT-2"], rows, note)
+    return Table(
+        "Bytes per token", ["source", "documents", "text", "bytes per token", "with GPT-2"], rows, note
+    )
 
 
 def _sections(manifest: Manifest) -> Iterator[Section]:

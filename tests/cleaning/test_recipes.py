@@ -35,6 +35,8 @@ def test_the_default_language_model_comes_from_the_hub_and_stays_at_its_commit(t
         }
         for name, value in (own | {"HF_HUB_OFFLINE": False}).items():
             monkeypatch.setattr(constants, name, value)
+        with pytest.raises(PrepError, match=r"hf download cis-lmu/glotlid model\.bin.*language_model=FILE"):
+            clean("a.jsonl", language="de")
         folder = hub.commit("cis-lmu/glotlid")
         write_fasttext(folder / "model.bin", LANGUAGES, ["eng_Latn", "deu_Latn"])
         write_fasttext(folder / "model_v1.bin", LANGUAGES, ["deu_Latn", "eng_Latn"])
