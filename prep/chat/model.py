@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from prep.core.errors import InputError, InputUnavailable, SettingsError, one_line
+from prep.core.signatures import misread_by_loaders, saved_text
 from prep.core.untrusted import printable
 from prep.stores.files import Input
 from prep.stores.hub import HubModel
@@ -56,10 +57,7 @@ def chat_model(model: str | None, chat_template: str | None, pins: Mapping[str, 
 
 
 def _template_text(path: str) -> str:
-    try:
-        text = Path(path).read_text("utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8. Save the template in that encoding.") from None
+    text = re.sub("\r\n?", "\n", saved_text(Path(path).read_bytes(), path))
     if "messages" not in text or "{%" not in text or text.lstrip().startswith(('{"', "{\n")):
         raise InputError(f"{path} is not a chat template. Expected a Jinja file with a loop over `messages`.")
     return text
@@ -190,6 +188,10 @@ def _special_tokens(config: Json) -> tuple[dict[str, str], list[str]]:
 
 def _templates(model: ModelFiles, config: Json) -> dict[str, str]:
     if default := _file(model, "chat_template.jinja"):
+        if model.commit is None and misread_by_loaders(default.name, default.read_bytes()):
+            raise InputError(
+                f"Save {default} as UTF-8 without a byte-order mark, which transformers would put into every prompt."
+            )
         paths = {"default": default, "tool_use": _file(model, "additional_chat_templates/tool_use.jinja")}
         return {name: _read(path, lambda: path.read_text("utf-8")) for name, path in paths.items() if path}  # noqa: B023
     return _by_name(config.get("chat_template"))

@@ -32,7 +32,7 @@ from prep.checkpoints.names import STANDARD_STEMS, SUFFIX, torch_sets
 from prep.checkpoints.readers.states import TOP
 from prep.core.errors import InputError
 from prep.core.secrets import redact
-from prep.core.signatures import HTML_PAGE, LFS_POINTER, identify_file, saved_text
+from prep.core.signatures import HTML_PAGE, LFS_POINTER, identify_file, misread_by_loaders, saved_text
 from prep.core.untrusted import printable, some
 from prep.engine.job import Job
 from prep.engine.manifest import SUFFIX as MANIFEST
@@ -235,11 +235,6 @@ def _checked(folder: Folder, name: str) -> Blob:
     if not isinstance(folder, HubFolder) and (name.endswith(".jinja") or misread_by_loaders(name, head)):
         return with_content(blob, saved_text(blob.peek(0, blob.size), blob.shown).encode())
     return blob
-
-
-def misread_by_loaders(name: str, head: bytes) -> bool:
-    """Tell whether a config or a template is other than bare UTF-8. A template's byte-order mark gets into prompts."""
-    return name.endswith((".json", ".jinja")) and json.detect_encoding(head) != "utf-8"
 
 
 @dataclass(frozen=True)

@@ -62,3 +62,8 @@ def saved_text(data: bytes, shown: str) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{shown} is not valid UTF-8 in line {line:,}. Save it in that encoding.") from None
+
+
+def misread_by_loaders(name: str, head: bytes) -> bool:
+    """Tell whether a config or a template is other than bare UTF-8. A template's byte-order mark gets into prompts."""
+    return name.endswith((".json", ".jinja")) and json.detect_encoding(head) != "utf-8"

@@ -21,7 +21,7 @@ from prep.checkpoints.configs import is_comfy, passes_for_plain, stated_dtype, w
 from prep.checkpoints.fitting import fitted
 from prep.checkpoints.folders import Blob, StoreFolder, read_json
 from prep.checkpoints.header import BITS, WIDE_FLOATS, Metadata, Tensor, misread_by_mmgp, read_header
-from prep.checkpoints.model import Model, find_companions, has_own_name, misread_by_loaders, open_model
+from prep.checkpoints.model import Model, find_companions, has_own_name, open_model
 from prep.checkpoints.names import (
     INDEX,
     SUFFIX,
@@ -35,6 +35,7 @@ from prep.checkpoints.names import (
 )
 from prep.checkpoints.readers.states import find_part, has_rank
 from prep.checkpoints.tokenizer_files import content
+from prep.core.signatures import misread_by_loaders
 from prep.engine.lineage import Correction, all_files, may_be
 from prep.engine.manifest import Manifest, manifests_in, portable
 from prep.quant.adapters.config import files_beside, header_settings

@@ -168,6 +168,11 @@ def _check_keys(settings: CalibrationSettings, model: Model) -> None:
     for name in (
         name for name in ("include", "like", "max_error") if getattr(settings, name) not in (None, ())
     ):
+        if settings.gguf_variants and not settings.quantises:
+            raise SettingsError(
+                f"{name} does not apply to GGUF variants, which have llama.cpp's mix of types.\n"
+                "Remove it. To keep a weight in its float type, name it in exclude."
+            )
         if settings.gguf_variants:
             log.warning("%s has no effect on GGUF variants, which have llama.cpp's mix of types.", name)
         elif not settings.quantises:

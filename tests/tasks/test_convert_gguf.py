@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import normalizers, pre_tokenizers
 
-from prep.core.errors import InputError, PrepError
+from prep.core.errors import InputError, PrepError, SettingsError
 from prep.ggml.architectures import ARCHITECTURES, hyperparameters
 from prep.ggml.model import open_model
 from prep.ggml.placement import GgufWeights, tensor_shapes
@@ -394,3 +394,10 @@ def test_the_modelfile_keeps_a_name_and_a_templates_words_as_text():
     assert ast.literal_eval(re.search(r'else }}{{ (".*") }}', template)[1]) == words + "<|im_start|>user\n"
     with pytest.raises(PrepError, match="name"):
         converted(name="m\nADAPTER x")
+
+
+@pytest.mark.parametrize("keys", [{"include": ["mlp"]}, {"max_error": 0.01}])
+def test_a_limit_that_no_variant_would_obey_is_refused(keys):
+    plain_llama()
+    with pytest.raises(SettingsError, match=f"{next(iter(keys))} does not apply to GGUF"):
+        converted("gguf_q4_0", **keys)
