@@ -4,12 +4,15 @@ import itertools
 import json
 import os
 import random
+import re
 import sysconfig
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from isal import igzip
 
@@ -79,6 +82,35 @@ def code(bench: Bench, size: float = 7.5e8) -> Path:
         pq.write_table(pa.table({"text": list(texts)}), folder / "part-0.parquet", 200, use_dictionary=False)
 
     return bench.built("code", build)
+
+
+def numbered_lines(bench: Bench, count: int) -> Path:
+    """Short rows, each with a word that no other has."""
+
+    def build(folder: Path) -> None:
+        with pq.ParquetWriter(folder / "lines.parquet", pa.schema({"text": pa.string()})) as writer:
+            for first in range(0, count, 10**6):
+                numbers = pa.array(np.arange(first, min(count, first + 10**6))).cast(pa.string())
+                writer.write_table(pa.table({"text": pc.binary_join_element_wise("line", numbers, " ")}))
+
+    return bench.built("numbered-lines", build)
+
+
+def without_spaces(bench: Bench, size: float = 1e7) -> Path:
+    """The corpus with an ideograph for each word. As in Chinese, a tokenizer's words are then whole phrases."""
+
+    def build(folder: Path) -> None:
+        def ideograph(word: re.Match[str]) -> str:
+            return chr(0x4E00 + zlib.crc32(word[0].strip().encode()) % 6000)
+
+        texts, left = [], size * bench.scale
+        for text in (text for table in document_groups(bench) for text in table["text"].to_pylist()):
+            texts.append(re.sub(r" ?\w+", ideograph, text))
+            if (left := left - len(texts[-1].encode())) <= 0:
+                break
+        pq.write_table(pa.table({"text": texts}), folder / "part-0.parquet", 1000)
+
+    return bench.built("without-spaces", build)
 
 
 def first_files(bench: Bench, count: int) -> Path:

@@ -100,6 +100,11 @@ def _train(stage: Stage, settings: TrainTokenizerSettings, sample: "TextSample")
     specials, regex = settings.special_tokens, bpe.PATTERNS.get(settings.pattern, settings.pattern)
     wanted, workers = settings.vocab_size - len(specials), stage.job.workers
     merges = train(sample, wanted - 256, regex, workers, stage.folder)
+    if 256 + len(merges) < wanted:
+        raise InputError(
+            f"The sample of {show_size(sum(len(texts.values) for _, texts in sample))} gives only "
+            f"{256 + len(merges) + len(specials):,} tokens. Lower vocab_size, or train on more text."
+        )
     spec = bpe.tokenizer_json(merges, regex, specials)
     if len(spec["model"]["vocab"]) < 256 + len(merges) + len(specials):
         learnt = bpe.tokenizer_json(merges, regex, [])["model"]["vocab"]
@@ -108,15 +113,9 @@ def _train(stage: Stage, settings: TrainTokenizerSettings, sample: "TextSample")
             "ordinary token of this corpus. Mark it, as in <|name|>."
         )
     encoder = Encoder(replace(load_json(spec, TOKENIZER), eos=wanted), workers)
-    sources, highest = measure(sample, encoder)
-    # A real merge's token is in the text until a later one absorbs it. gigatoken goes on when no pair is left.
-    if highest + 1 < wanted:
-        raise InputError(
-            f"The sample of {show_size(sum(own['bytes'] for own in sources.values()))} gives only "
-            f"{max(256, highest + 1) + len(specials):,} tokens. Lower vocab_size, or train on more text."
-        )
+    sources = measure(sample, encoder)
     try:
-        for name, own in measure(sample, Encoder(find_tokenizer("gpt2").load(), workers))[0].items():
+        for name, own in measure(sample, Encoder(find_tokenizer("gpt2").load(), workers)).items():
             sources[name]["gpt2_tokens"] = own["tokens"]
     except InputUnavailable as error:
         log.warning("The report has no comparison with GPT-2: %s", one_line(error))

@@ -1,6 +1,5 @@
-"""Learns the merges of byte-level BPE through a library, and writes them as the files that `AutoTokenizer` reads."""
+"""Learns the merges of byte-level BPE from a sample, and writes them as the files that `AutoTokenizer` reads."""
 
-import importlib.util
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -18,6 +17,8 @@ if TYPE_CHECKING:
 Merges = list[tuple[str, str]]
 SEPARATOR = b"\xff"
 """Ends each document of a sample's file. No UTF-8 holds it."""
+SMALL_SAMPLE = 1_000_000
+"""`tokenizers` trains on less before the kernels have loaded."""
 EOT = "<|endoftext|>"
 _SCHEMES = {pattern.scheme: regex for regex, pattern in IN_TOKENIZERS.items()}
 PATTERNS = {"gpt2": None, "cl100k": _SCHEMES["olmo3"]} | {name: _SCHEMES[name] for name in ("o200k", "qwen2")}
@@ -51,12 +52,11 @@ def with_end_of_text(specials: Sequence[str]) -> tuple[str, ...]:
 
 
 def send_merges(sample: Path, count: int, regex: str | None, connection: "Connection") -> None:
-    """Train in a child process. The two libraries give the same merges, but gigatoken has only GPT-2's pattern."""
-    if regex is None and importlib.util.find_spec("gigatoken"):
-        import gigatoken
+    """Train in a child process. prep's kernels give the merges of `tokenizers`, which takes any expression."""
+    if regex in PATTERNS.values() and sample.stat().st_size >= SMALL_SAMPLE:
+        from prep.tokenizers.compiled.merges import learn_merges
 
-        _, pairs = gigatoken.train_bpe(sample, 256 + count, [], separator=SEPARATOR)
-        connection.send([(byte_level_name(first), byte_level_name(second)) for first, second in pairs])
+        connection.send(learn_merges(_documents(sample), count, regex))
         return
     import tokenizers
 
@@ -65,16 +65,16 @@ def send_merges(sample: Path, count: int, regex: str | None, connection: "Connec
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=256 + count, initial_alphabet=alphabet, show_progress=False
     )
-    made.train_from_iterator(_documents(sample), trainer)
+    made.train_from_iterator((text.decode() for texts in _documents(sample) for text in texts), trainer)
     connection.send(list(map(tuple, json.loads(made.to_str())["model"]["merges"])))
 
 
-def _documents(sample: Path) -> Iterator[str]:
+def _documents(sample: Path) -> Iterator[list[bytes]]:
     rest = b""
     with sample.open("rb") as file:
-        while block := file.read(1 << 22):
+        while block := file.read(1 << 20):
             *whole, rest = (rest + block).split(SEPARATOR)
-            yield from map(bytes.decode, whole)
+            yield whole
 
 
 def tokenizer_json(merges: Merges, regex: str | None, specials: Sequence[str]) -> Json:

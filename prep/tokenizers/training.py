@@ -123,7 +123,7 @@ class TextSample:
 
 
 def train(sample: TextSample, count: int, regex: str | None, workers: int, scratch: Path) -> Merges:
-    """Learn up to `count` merges. The libraries print and cannot be interrupted, so a child runs them."""
+    """Learn up to `count` merges. That cannot be interrupted, so a child does it."""
     with tempfile.NamedTemporaryFile(dir=scratch) as file:
         for _, texts in sample:
             file.write(np.insert(texts.values, texts.bounds[1:], ord(SEPARATOR)).data)
@@ -135,21 +135,16 @@ def train(sample: TextSample, count: int, regex: str | None, workers: int, scrat
     return merges
 
 
-def measure(sample: TextSample, encoder: Encoder) -> tuple[dict[str, Counter[str]], int]:
-    """Return the documents, bytes and tokens of each source's part of a sample, and the highest id in it."""
+def measure(sample: TextSample, encoder: Encoder) -> dict[str, Counter[str]]:
+    """Return the documents, bytes and tokens of each source's part of a sample."""
 
-    def count(batch: tuple[str, Ragged]) -> tuple[str, dict[str, int], int]:
+    def count(batch: tuple[str, Ragged]) -> tuple[str, dict[str, int]]:
         source, texts = batch
-        ids = encoder.ids(texts).values
-        return (
-            source,
-            {"documents": len(texts.sizes), "bytes": len(texts.values), "tokens": len(ids)},
-            ids.max(),
-        )
+        tokens = len(encoder.ids(texts).values)
+        return source, {"documents": len(texts.sizes), "bytes": len(texts.values), "tokens": tokens}
 
-    sources, highest = dict[str, Counter[str]](), 0
+    sources = dict[str, Counter[str]]()
     with closing(ordered_map(count, sample, encoder.workers)) as counted:
-        for source, counts, own in counted:
+        for source, counts in counted:
             sources.setdefault(source, Counter()).update(counts)
-            highest = max(highest, int(own))
-    return sources, highest
+    return sources

@@ -10,7 +10,8 @@ import xxhash
 import prep
 from prep.core.errors import PrepError
 from prep.text.readers import framing, plain
-from prep.tokenizers.bpe import PATTERNS
+from prep.tokenizers.bpe import PATTERNS, SMALL_SAMPLE
+from prep.tokenizers.compiled.merges import learn_merges
 from tests.corpora import gpt2, texts, write_jsonl
 
 ROWS = [f"{text} ({n * 37}). Größe\n\n" for n, text in enumerate(texts(300))]
@@ -26,14 +27,14 @@ def merges_in(folder):
     return json.loads(Path(folder, "tokenizer.json").read_text())["model"]["merges"]
 
 
-def reference_merges(rows, regex=None):
+def reference_merges(rows, regex=None, size=499):
     steps, made = tokenizers.pre_tokenizers, tokenizers.Tokenizer(tokenizers.models.BPE())
     made.pre_tokenizer = steps.ByteLevel(add_prefix_space=False, use_regex=not regex)
     if regex:
         made.pre_tokenizer = steps.Sequence(
             [steps.Split(tokenizers.Regex(regex), "isolated"), made.pre_tokenizer]
         )
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=499, initial_alphabet=steps.ByteLevel.alphabet())
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=size, initial_alphabet=steps.ByteLevel.alphabet())
     made.train_from_iterator(rows, trainer)
     return json.loads(made.to_str())["model"]["merges"]
 
@@ -50,6 +51,26 @@ def test_the_merges_are_those_of_tokenizers_and_take_the_fast_path(pattern):
     assert np.fromfile("ids/train.bin", "<u2").tolist() == [
         n for row in ROWS for n in [*made.encode(row).ids, 499]
     ]
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_the_kernels_learn_the_merges_of_tokenizers_until_no_pair_is_left(pattern):
+    rng = random.Random(pattern)
+    for letters in "a", "ab", "aab \0", "語言。ก ่", "aB1's \n\r.é😀":
+        for size in 1, 30, 300:
+            rows = ["".join(rng.choices(letters, k=rng.randint(1, size))) for _ in range(12)]
+            rows += rows[:3]
+            batches = [[row.encode() for row in rows[at : at + 4]] for at in range(0, 20, 4)]
+            learnt = learn_merges(batches, 400, PATTERNS[pattern])
+            assert list(map(list, learnt)) == reference_merges(rows, PATTERNS[pattern], 656)
+
+
+@pytest.mark.slow
+def test_a_large_sample_without_spaces_gives_the_merges_of_tokenizers():
+    rng, letters = random.Random(0), [*map(chr, range(0x4E00, 0x4F00)), *"。" * 20]
+    rows = ["".join(rng.choices(letters, k=1000)) for _ in range(SMALL_SAMPLE // 2500)] + ROWS
+    train(dataset=write_jsonl("large.jsonl", rows), vocab_size=1000)
+    assert merges_in("out") == reference_merges(rows, size=999)
 
 
 def test_a_pattern_of_ones_own_is_obeyed():

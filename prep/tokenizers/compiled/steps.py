@@ -31,7 +31,7 @@ LETTERS = string.ascii_lowercase + "".join(
     for point in range(ord(first), ord(last) + 1)
 )
 """Common letters of the scripts that put spaces between words."""
-_BYTE_LEVEL = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+BYTE_LEVEL_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LOCAL_NORMALIZERS = {
     *("NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "Nmt", "BertNormalizer", "Precompiled")
 }
@@ -224,7 +224,7 @@ def _pre_tokenizer(config: Json) -> list[Step]:
             prefix = [Prepend(" ", unless=" ")] * config["add_prefix_space"]
             return [
                 *prefix,
-                *[SplitStep(_BYTE_LEVEL, cuts_after=LETTERS)] * config["use_regex"],
+                *[SplitStep(BYTE_LEVEL_WORDS, cuts_after=LETTERS)] * config["use_regex"],
                 ByteLetters(),
             ]
         case "Split":
