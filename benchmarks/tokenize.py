@@ -41,6 +41,10 @@ def rows(bench: Bench) -> Iterator[Row]:
     beside = f"bare gigatoken, {speed(tokens, bare)}"
     yield Row(case, speed(tokens, ours), beside, bare.seconds / ours.seconds, "× as fast", at_least=1)
 
+    beside = f"bare gigatoken, {bare.cpu_seconds:.1f} CPU s"
+    ratio = bare.cpu_seconds / ours.cpu_seconds
+    yield Row(case, f"{ours.cpu_seconds:.1f} CPU s", beside, ratio, "× as fast in CPU time", at_least=1)
+
     checked, unchecked = bench.best(tokenize(whole), tokenize(whole, "val_tokens=0"))
     added, beside = (
         checked.cpu_seconds / unchecked.cpu_seconds - 1,
@@ -68,6 +72,12 @@ def rows(bench: Bench) -> Iterator[Row]:
         "MB",
         at_most=1000,
     )
+
+    lines = bench.once(
+        tokenize(corpus.numbered_lines(bench, count := round(30e6 * bench.scale)), "workers=2")
+    )
+    case = f"tokenize, {count:,} numbered lines on two workers"
+    yield Row(case, f"{lines.cpu_seconds:.0f} CPU s", "", lines.megabytes, "MB", at_most=500)
 
     for name, folder in {
         "one parquet file": corpus.parquet(bench, 7e8, files=1),

@@ -19,6 +19,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from prep.core.arrays import Array, Ragged, utf8_rows
+from prep.core.memory import release_memory
 from prep.text.arrow import as_numpy, strings
 from prep.tokenizers.references import LoadedJson, byte_level_pattern, encode_with_tokenizers, load_encoding
 from prep.tokenizers.tokenizer import (
@@ -193,6 +194,8 @@ _FIRST_WIDE = 0x800
 """The first code point of three UTF-8 bytes. All below it are compared at the start."""
 _PROBES_PER_INSTANCE = 1 << 14
 _FOLDS = 16
+_SEARCHED_BYTES = 2 << 20
+"""In Chinese or Thai, the search takes ten times the size of the text that it is given at once."""
 
 
 class _CodePoints:
@@ -211,8 +214,12 @@ class _CodePoints:
 
     def rows_that_differ(self, texts: Ragged) -> Array:
         """Return the rows that hold a differing code point of three or four bytes."""
-        data, offsets = texts
-        at = _wide_starts(data)
+        blocks = range(0, len(texts.values) + 1, _SEARCHED_BYTES)
+        at = np.concatenate([self._starts_that_differ(texts.values[start:]) + start for start in blocks])
+        return np.unique(np.searchsorted(texts.bounds, at, "right") - 1) if len(at) else at
+
+    def _starts_that_differ(self, data: Array) -> Array:
+        at = _wide_starts(data[:_SEARCHED_BYTES])
         if not len(at):
             return at
         lead = data[at].astype(np.uint32)
@@ -220,7 +227,7 @@ class _CodePoints:
         four = np.flatnonzero(lead >= 0xF0)
         points[four] = points[four] << 6 | data[at[four] + 3] & 0x3F
         unsure = np.flatnonzero(self._status[points] != _EQUAL)
-        return np.unique(np.searchsorted(offsets, at[unsure][self.differing(points[unsure])], "right") - 1)
+        return np.asarray(at[unsure][self.differing(points[unsure])]) if len(unsure) else unsure
 
     def differing(self, points: Array) -> Array:
         """Tell for each code point whether the libraries differ on it."""
@@ -307,6 +314,7 @@ class _InstancePool:
         try:
             if generation != (current := self._generation):
                 generation, engine = -1, None  # freed before its successor is made
+                release_memory()
                 generation, engine = current, self._new()
             yield engine
         finally:
@@ -317,7 +325,7 @@ class _InstancePool:
             level = _resident_bytes() or self._read
             self._floor = min(level, self._floor or level)
             self._largest = max(size, self._largest)  # the batches in hand take memory too
-            earned = (_CACHE_BYTES // 3 + 8 * self._largest) * self._caches + (
+            earned = (_CACHE_BYTES // 6 + 8 * self._largest) * self._caches + (
                 self._read - self._read_before
             ) // 2
             if level - self._floor > min(earned, _CACHE_BYTES * self._caches):

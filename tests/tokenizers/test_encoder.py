@@ -88,8 +88,14 @@ def test_a_difference_in_the_sample_stops_the_run(tokenizer):
         ids_of(Encoder(dataclasses.replace(tokenizer, encode=altered)), ["the ferry"])
 
 
+def test_a_differing_code_point_is_found_across_the_blocks_of_the_search(tokenizer, monkeypatch):
+    monkeypatch.setattr(with_gigatoken, "_SEARCHED_BYTES", 1000)
+    rows = ["語" * 300 + "a" * number + "\u088f's" for number in range(0, 120, 7)] + ["a" * 999]
+    assert ids_of(Encoder(tokenizer), rows) == reference(rows)
+
+
 def test_the_word_cache_is_replaced_when_memory_grows(tokenizer, monkeypatch):
-    made, resident = [], iter(range(1, 10**12, 50 << 20))
+    made, resident = [], iter(range(1, 10**12, 25 << 20))
     monkeypatch.setattr(with_gigatoken, "_resident_bytes", lambda: next(resident))
     translation, code_points = with_gigatoken._prepared(tokenizer.source)
     counting = translation._replace(new=lambda: made.append(1) or translation.new())
