@@ -49,22 +49,7 @@ def rows(bench: Bench) -> Iterator[Row]:
         beside = f"rensa, {theirs:,.0f} MB/s"
         yield Row(f"signatures from {start}", f"{rate:.0f} MB/s", beside, rate / theirs, "× as fast")
 
-    commands = job(corpus, against), job(corpus), bench.peer("read_parquet", corpus)
-    checked, copied, read = (each.seconds for each in bench.best(*map(one_core, commands)))
-    case, rate = f"contamination, {ITEMS * bench.scale:,.0f} items, on one core", size / (checked - copied)
-    beside = f"clean without it, {copied:.1f} s"
-    yield Row(
-        f"{case}: the time that it adds", f"{checked - copied:.1f} s", beside, rate, "MB/s", at_least=100
-    )
-    beside = f"reading alone, {size / read:.0f} MB/s"
-    yield Row(
-        f"{case}: the whole job",
-        f"{size / checked:.0f} MB/s",
-        beside,
-        read / checked,
-        "× the rate",
-        at_least=0.5,
-    )
+    yield from contamination(bench, corpus, against)
 
     small, large = (
         bench.once(job(each, FILTERS, "dedup=near", against))
@@ -96,6 +81,20 @@ def rows(bench: Bench) -> Iterator[Row]:
             "× the time",
             at_most=11,
         )
+
+
+def contamination(bench: Bench, corpus: Path, against: str) -> Iterator[Row]:
+    """Compare, in CPU time, with reading alone and with the least that a job does which writes the rows too."""
+    job = bench.prep("task=clean", f"dataset.path={corpus}", "workers=1")
+    peers = bench.peer("read_parquet", corpus), bench.peer("copy_parquet", corpus, bench.out)
+    checked, copied, read, floor = (each.cpu_seconds for each in bench.best([*job, against], job, *peers))
+    case, added = f"contamination, {ITEMS * bench.scale:,.0f} items", checked - copied
+    ours, beside = f"{checked:.1f} CPU s", f"clean without it, {copied:.1f} CPU s"
+    yield Row(f"{case}: what it adds", ours, beside, _megabytes(corpus) / added, "MB per CPU s", at_least=100)
+    reading, copying = f"reading alone, {read:.1f} CPU s", f"reading and writing alone, {floor:.1f} CPU s"
+    yield Row(f"{case}: the whole job", ours, reading, read / checked, "× the rate", at_least=0.5)
+    yield Row(f"{case}: the whole job", ours, copying, floor / checked, "× the rate")
+    yield Row(copying, "", reading, read / floor, "× the rate")
 
 
 def adding(bench: Bench, groups: int) -> Iterator[Row]:
