@@ -104,7 +104,9 @@ def arrow_bytes(array: "pa.LargeStringArray | pa.LargeBinaryArray") -> Ragged:
 
 def text_bytes(texts: "pa.LargeStringArray") -> Ragged:
     """View texts as UTF-8. A null is empty. The bytes are read-only, so that kernels compile only once."""
-    rows = arrow_bytes(texts.fill_null("") if texts.null_count else texts)
+    if texts.null_count:  # to convert "", Arrow would import pandas
+        texts = texts.fill_null(as_binary(np.empty(0, np.uint8), np.zeros(1, np.int64)).view(texts.type)[0])
+    rows = arrow_bytes(texts)
     rows.values.flags.writeable = False
     return rows
 

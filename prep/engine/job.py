@@ -184,8 +184,9 @@ def content_hash(path: str, stopping: threading.Event | None = None) -> str | No
     """Return a file's XXH3-128, or None if it cannot be read or `stopping` is set."""
     import xxhash
 
-    state, block = xxhash.xxh3_128(), memoryview(bytearray(_BLOCK))
     with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        size = min(_BLOCK, os.fstat(file.fileno()).st_size or _BLOCK)  # a whole block is slow to clear
+        state, block = xxhash.xxh3_128(), memoryview(bytearray(size))
         while count := file.readinto(block):
             if stopping and stopping.is_set():
                 return None

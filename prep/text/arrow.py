@@ -63,6 +63,11 @@ def take_rows(table: pa.Table, indices: pa.Int64Array) -> pa.Table:
         return pa.concat_tables([table.slice(0, 0), *rows]).combine_chunks()
 
 
+def one_chunk(column: pa.ChunkedArray) -> pa.Array:
+    """Join a column's chunks. `combine_chunks` would copy a single one too."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
 def column_at(table: pa.Table, name: str) -> pa.ChunkedArray:
     """Return a column by its dotted name. It is null where a struct above it is."""
     while name not in table.column_names:
@@ -96,7 +101,7 @@ def _joinable(kind: pa.DataType) -> pa.DataType:
 
 def with_texts(table: pa.Table, name: str, texts: pa.LargeStringArray) -> pa.Table:
     """Replace the column of a dotted name by `texts`, keeping its place and type."""
-    arrays = [column.combine_chunks() for column in table.columns]
+    arrays = list(map(one_chunk, table.columns))
     fields, arrays = _replaced(list(table.schema), arrays, name, texts)
     return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
 
@@ -156,7 +161,7 @@ def _value_sizes(array: pa.Array) -> Array:
 
 
 def _counts(lengths: pa.Array) -> Array:
-    return np.asarray(lengths.fill_null(0), np.int64)
+    return as_numpy(pc.coalesce(lengths.cast(pa.int64()), as_arrow(np.zeros(1, np.int64))[0]))
 
 
 def compacted(table: pa.Table) -> pa.Table:

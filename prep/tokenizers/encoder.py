@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from prep.core.arrays import Array, Ragged, arrow_bytes, bounds_of, utf8_rows
+from prep.core.arrays import Array, Ragged, arrow_bytes, bounds_of, text_bytes, utf8_rows
 from prep.core.threads import ordered_map
 from prep.text.arrow import strings
 from prep.tokenizers.documents import Documents, FileIds
@@ -57,7 +57,7 @@ class Encoder:
         sizes = text_sizes(texts)
         if not sizes.any():
             return Documents(np.empty(0, self.dtype), sizes)
-        ids, bounds = self._engines.encode(arrow_bytes(texts.fill_null("") if texts.null_count else texts))
+        ids, bounds = self._engines.encode(text_bytes(texts))
         marked = bounds_of(sizes > 0)
 
         def marks(token: int | None) -> pa.LargeBinaryArray:
@@ -123,7 +123,4 @@ def _as_binary(ids: Array, bounds: Array) -> pa.LargeBinaryArray:
 
 def text_sizes(texts: pa.LargeStringArray) -> Array:
     """Return the size of each text in bytes, and 0 for a null."""
-    if not len(texts):
-        return np.zeros(0, np.int64)
-    sizes = arrow_bytes(texts).sizes
-    return sizes * texts.is_valid().to_numpy(zero_copy_only=False) if texts.null_count else sizes
+    return text_bytes(texts).sizes

@@ -249,10 +249,11 @@ def test_signals_at_random_moments_end_in_the_same_bytes(cli):
     assert contents("out") == contents("clean")
 
 
-def test_parquet_and_jsonl_are_read_without_importing_pandas(cli):
+@pytest.mark.parametrize("job", ["task=tokenize val_tokens=0", "task=clean"])
+def test_parquet_and_jsonl_are_read_without_importing_pandas(cli, job):
     Path("in").mkdir()
     write_jsonl("in/a.jsonl", texts(50))
-    pq.write_table(pa.table({"text": ["語 \u088f's", *texts(50)]}), "in/b.parquet")
-    done = cli("task=tokenize", "dataset.path=in", "val_tokens=0", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    pq.write_table(pa.table({"text": ["語 \u088f's", None, *texts(50)]}), "in/b.parquet")
+    done = cli(*job.split(), "dataset.path=in", env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert imported & {"pyarrow", "pandas"} == {"pyarrow"}

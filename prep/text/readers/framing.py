@@ -104,8 +104,17 @@ class Content:
             self.file.seekable and _ENCODINGS[self.bom] == "UTF-8" and not (self.compression or self.bare_cr)
         )
 
+    @property
+    def is_in_head(self) -> bool:
+        """Tell whether the head is all of the file as it is stored, so that it need not be opened again."""
+        return 0 < len(self.head) == self.file.size and not (self.compression or self.bom or self.bare_cr)
+
     def stored(self, counter: ByteCounter, size: int = READ_BYTES) -> Generator[bytes, None, None]:
         """Yield the file's content, decompressed."""
+        if self.is_in_head and size >= len(self.head):
+            counter.count += len(self.head)
+            yield self.head
+            return
         with self.file.open() as handle:
 
             def read() -> bytes:
@@ -271,6 +280,8 @@ def _lines_from(content: Content, start: int, end: int) -> bytes:
     """Return the lines that start in a byte range. It reads a little more, so one request is usually enough."""
     if end <= len(content.bom):
         return b""
+    if content.is_in_head and end - start == len(content.head):
+        return content.head
     opening = start <= len(content.bom)
     offset = len(content.bom) if opening else start - 1
     data = content.file.read(offset, end - offset + OVERLAP)

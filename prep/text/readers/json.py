@@ -47,6 +47,8 @@ _STRING = re.compile(rb'"((?:[^"\\\n]++|\\.)*+)("?)')
 # The start of an escape other than a low surrogate, or of a character that is in no escape.
 _CUT = re.compile(rb"(?<!\\)\\(?!u[dD][c-fC-F])|(?<=[^\\]{6})[^\x80-\xbf]")
 _SAMPLE = 100
+_FEW_ROWS = 64
+"""Python parses so many before Arrow's parser has started."""
 _MAX_SPARSE_KEYS = 256
 _TEMPLATE_INPUTS = ("tools", "functions", "chat_template_kwargs")
 _FIXED_FORM = ("tool_calls", "function", "function_call", "metadata")
@@ -228,9 +230,13 @@ def _decode_whole(
         arrow.strings(data, framing.bounds(data, framing.positions(data, b"\n"))), framing.SPACE
     )
     at = arrow.non_empty(lines)
-    rows = lines if len(at) == len(lines) else lines.take(at)
+    rows = lines if len(at) == len(lines) else lines.take(arrow.as_arrow(at))
     count, at_lines = (len(lines), at) if numbered else (0, None)
-    texts = _texts_by_arrow(key, data, rows) if key and len(rows) and not options.chats else None
+    texts = None
+    if key and len(rows) and not options.chats:
+        is_small = len(rows) <= _FEW_ROWS and len(data) <= HEAD and not options.where
+        texts = _texts_by_python(key, rows) if is_small else None
+        texts = _texts_by_arrow(key, data, rows) if texts is None else texts
     if texts is not None:
         batch = Batch(texts, source_bytes, (), count)
     else:
@@ -263,6 +269,12 @@ def _with_columns(batch: Batch, key: Key | None, rows: pa.LargeStringArray) -> B
     return replace(batch, columns=_table(objects, key, batch.records), text_column=".".join(key))
 
 
+def _texts_by_python(key: Key, rows: pa.LargeStringArray) -> pa.LargeStringArray | None:
+    """Parse the texts one by one. Return None if there is a bad row, which Arrow may yet accept."""
+    values, faults = framing.row_by_row(framing.row_bytes(rows), partial(_text, key))
+    return None if faults else arrow.string_array(values)
+
+
 def _texts_by_arrow(key: Key, data: bytes, rows: pa.LargeStringArray) -> pa.LargeStringArray | None:
     """Parse the texts with Arrow. Return None if the result could differ from Python's."""
     # Arrow ignores line breaks. With braces at both ends of every line and equal counts, a row is a line.
@@ -270,8 +282,7 @@ def _texts_by_arrow(key: Key, data: bytes, rows: pa.LargeStringArray) -> pa.Larg
         return None
     if not arrow.is_valid(rows) or (table := _read(data, {key: pa.large_string()})) is None:
         return None
-    column = arrow.column_at(table, ".".join(key))
-    texts = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    texts = arrow.one_chunk(arrow.column_at(table, ".".join(key)))
     if len(texts) != len(rows) or not arrow.is_valid(texts):  # a lone low surrogate is let through
         return None
     if texts.null_count:  # null and missing look alike
@@ -479,6 +490,8 @@ class _Columns:
     def _column(self, values: list[Any], path: Key) -> pa.Array:
         """Infer a column's type. Values that share none are kept as JSON text."""
         types, in_chat = set(map(type, values)) - {type(None)}, self._is_in_chat(path, values)
+        if types == {str} and not in_chat and sum(map(len, filter(None, values))) < 1 << 28:
+            return arrow.string_array(values).cast(pa.string())
         if types == {dict} and in_chat:
             return _as_json(values)
         if types == {dict} and len(path) <= NESTING:

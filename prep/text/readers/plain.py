@@ -58,8 +58,8 @@ def plain_units(content: Content, options: ReadOptions) -> list[FileUnit]:
     if has_delimiters(content):
         cut = partial(framing.frames, boundary=partial(_last, _TO_LAST_END_OF_TEXT))
         return [framing.serial_unit(content, cut, lambda *frame: with_columns(_delimited(*frame)))]
-    # The head is dropped and read again, so that memory does not grow with many small files.
-    content = replace(content, head=b"")
+    if not content.is_in_head:  # it is read again, so that memory does not grow with the files
+        content = replace(content, head=b"")
     return [catching_unit(lambda: [whole], content.file.size)]
 
 
@@ -117,7 +117,7 @@ def _decode(data: bytes, source_bytes: int, paragraphs: bool) -> Batch:
     ends = offsets[last + 1]
     ends -= np.frombuffer(data, np.uint8)[ends - 1] == ord("\n")
     edges = np.append(np.stack([offsets[first], ends], axis=1).ravel(), len(data))
-    texts = arrow.strings(data, edges).take(np.arange(len(first)) * 2)
+    texts = arrow.strings(data, edges).take(arrow.as_arrow(np.arange(len(first)) * 2))
     return framing.validated_batch(texts, source_bytes, first, len(offsets) - 1)
 
 

@@ -43,6 +43,18 @@ def line(rng):
     return common if rng.random() < 0.9 else rng.choice(odd)
 
 
+def test_a_few_rows_are_read_as_many_are(tmp_path, monkeypatch):
+    for seed in range(100):
+        rng = random.Random(seed)
+        content = b"\n".join(
+            [b'{"text": "a"}', line(rng), line(rng), b'{"text": "b", "n": Inf}' * (seed % 2)]
+        )
+        by_arrow = read(tmp_path / "a.jsonl", content)
+        with monkeypatch.context() as patch:
+            patch.setattr(reader, "_FEW_ROWS", 64)
+            assert read(tmp_path / "a.jsonl") == by_arrow
+
+
 @pytest.mark.parametrize("where", [None, "n == 1", "meta != 'aaa'"])
 def test_taking_long_strings_out_changes_no_text_and_no_message(where, tmp_path, monkeypatch):
     options = {"column": "text", "where": where and parse_where(where)}
