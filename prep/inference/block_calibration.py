@@ -219,9 +219,12 @@ class _BlockCalibration:
         last_layers = self._last_layers(matrices, *probe) if is_enough else []
         others = [each for each in matrices if not any(each is last.matrix for last in last_layers)]
         original, moments = self._run_original(streams.original, others, last_layers)
-        for matrix, following in zip(others, [*others[1:], None], strict=False):
+        # Those that the model joins share their moments, which are freed after the last of them.
+        unquantised = Counter(each.address for each in others)
+        for matrix in others:
+            unquantised[matrix.address] -= 1
             self._quantise(matrix, moments.get(matrix.address))
-            if not (following and following.address == matrix.address):
+            if not unquantised[matrix.address]:
                 moments.pop(matrix.address, None)
         drift = [one - other for one, other in zip(*streams, strict=True)]
         with contextlib.ExitStack() as replaced:
