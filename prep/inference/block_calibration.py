@@ -36,6 +36,7 @@ from prep.quant.weights import Weight
 
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 _LINEAR = ("linear", "_linear_pointwise")
+_MATMUL = ("matmul", "__matmul__")
 _BATCH_TOKENS = 2048
 _HELD_OUT = 16
 """One sample in so many is."""
@@ -263,11 +264,16 @@ class _BlockCalibration:
         def note(module: torch.nn.Module, _: Any, output: Any) -> None:
             outputs[module], calls[module] = output, calls[module] + 1
 
-        with contextlib.ExitStack() as hooks:
+        used = set[int]()
+        with contextlib.ExitStack() as hooks, _Products(lambda _, weight: used.add(weight.data_ptr())):
             for module in block.modules():
                 hooks.enter_context(module.register_forward_hook(note))
             plain = self._runner.run(self._number, hidden.clone(), arguments)
-        dense = {each.address: each for each in matrices if not _EXPERT.search(each.weight.name)}
+        dense = {
+            each.address: each
+            for each in matrices
+            if each.address in used and not _EXPERT.search(each.weight.name)
+        }
         parents = {child: each for each in block.modules() if each is not block for child in each.children()}
         found = []
         for module, output in outputs.items():
@@ -396,6 +402,7 @@ class _Products(Interceptor):
         self._observe = observe
 
     def call(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if name in _LINEAR and len(args) > 1:
+        # Falcon's layers multiply by the transposed weight themselves.
+        if len(args) > 1 and (name in _LINEAR or (name in _MATMUL and args[1].stride()[:1] == (1,))):
             self._observe(*args[:2])
         return func(*args, **kwargs)

@@ -142,9 +142,16 @@ def test_experts_are_calibrated_and_one_that_no_token_reaches_is_rounded():
     assert kl(source.float(), dequantised("out/w4a16")) < kl(source, dequantised("rounded/w4a16"))
 
 
-def test_matrices_that_the_model_joins_are_calibrated_though_the_file_has_others_between_them():
-    write_inputs("MixtralForCausalLM", num_local_experts=2, num_experts_per_tok=2)  # w1, w2, w3
-    assert figures(convert()[0])["calibrated"].startswith("20 of 20 layers")
+@pytest.mark.parametrize(
+    ("name", "settings", "layers"),
+    [
+        ("MixtralForCausalLM", {"num_local_experts": 2, "num_experts_per_tok": 2}, 20),  # it joins w1 and w3
+        ("FalconForCausalLM", {}, 8),  # it multiplies without torch's `linear`
+    ],
+)
+def test_every_layer_is_calibrated_however_the_model_multiplies(name, settings, layers):
+    write_inputs(name, **settings)
+    assert figures(convert()[0])["calibrated"].startswith(f"{layers} of {layers} layers")
 
 
 def test_a_single_short_sample_is_no_worse_than_rounding():
