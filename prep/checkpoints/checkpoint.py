@@ -135,8 +135,8 @@ class Checkpoint:
         return by_hash(dict.fromkeys(blob.input for blob in (*self.files.values(), *more) if blob))
 
 
-def open_checkpoint(location: str, pins: Mapping[str, str] | None = None) -> Checkpoint:
-    return read_checkpoint(*locate(location, pins or {}))
+def open_checkpoint(location: str) -> Checkpoint:
+    return read_checkpoint(*locate(location, {}))
 
 
 def locate(

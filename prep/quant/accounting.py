@@ -60,9 +60,9 @@ _PACKED_FORMATS = {
 """Only for a better message: the accounting would refuse their tensors anyway."""
 
 
-def weights_of(checkpoint: Checkpoint, with_config: bool = True) -> list[Weight]:
+def weights_of(checkpoint: Checkpoint) -> list[Weight]:
     """List a checkpoint's weights. Reads headers, settings and markers, and raises at what it cannot explain."""
-    settings = stated_settings(checkpoint) if with_config and _config_applies(checkpoint) else {}
+    settings = stated_settings(checkpoint) if _config_applies(checkpoint) else {}
     if "quant_method" in settings:
         understand({"quant_method": settings["quant_method"]}, checkpoint.shown)
     _name_packed_format(checkpoint)

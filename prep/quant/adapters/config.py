@@ -102,7 +102,6 @@ class AdapterConfig:
     use_rslora: bool
     use_dora: bool
     fan_in_fan_out: bool
-    ensure_weight_tying: bool
     modules_to_save: Sequence[str]
     base_model: str
     target_parameters: Sequence[str]
@@ -150,7 +149,6 @@ def understand(settings: Mapping[str, Any], shown: str) -> AdapterConfig:
         use_rslora=bool(settings.get("use_rslora")),
         use_dora=bool(settings.get("use_dora")),
         fan_in_fan_out=bool(settings.get("fan_in_fan_out")),
-        ensure_weight_tying=bool(settings.get("ensure_weight_tying")),
         modules_to_save=settings.get("modules_to_save") or (),
         base_model=str(settings.get("base_model_name_or_path") or ""),
         target_parameters=settings.get("target_parameters") or (),
