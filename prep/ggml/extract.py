@@ -1,4 +1,4 @@
-"""Writes GGUF tensors as float32 files with their statistics, decoding and syncing on other threads."""
+"""Writes GGUF tensors as float32 files with their statistics, several at a time."""
 
 import itertools
 import math
@@ -19,10 +19,11 @@ from prep.core.progress import Progress
 from prep.core.threads import ordered_map
 from prep.core.untrusted import printable
 from prep.engine.stage import Stage
-from prep.engine.workfile import WorkFile
 from prep.ggml.decode import decoder
 from prep.ggml.header import GgufTensor
 from prep.ggml.model import GgufModel
+from prep.stores.files import RemoteFile
+from prep.stores.retry import Call, Scope
 
 _SAMPLE = 1 << 14
 _BINS = 32
@@ -95,9 +96,12 @@ class TensorStats:
 
 _IN_CACHE = 1 << 18
 _BATCH_VALUES = 1 << 19
-_SYNCS = 4
+_SYNCS = 2
+"""Threads beyond the workers, since each waits for the disk when its file is complete."""
 _MOST_WORKERS = 12
-"""More would only wait for the one writer, and hold memory meanwhile."""
+"""More would only wait for the disk, and hold memory meanwhile."""
+_HASHED_HERE = 60 << 10
+"""A `WorkFile` hashes this many values itself, and more on another thread."""
 
 
 @dataclass(frozen=True)
@@ -121,34 +125,35 @@ def extract(
     """Write the tensors that are not finished. Those with an entry in `scales` are multiplied by it."""
     keep_freed_blocks()
     missing = [tensor for tensor in tensors if not stage.finished(names[tensor.name])]
-    batches = (batch for tensor in missing for batch in _batches(tensor, scales.get(tensor.name)))
+    workers, total = min(stage.job.workers, _MOST_WORKERS), sum(tensor.size for tensor in missing)
+    scope = Scope()
+    for tensor in *missing, *scales.values():
+        decoder(tensor.type_id, tensor.big_endian)  # on this one thread
 
-    def written() -> Iterator[tuple[WorkFile, GgufTensor, TensorStats]]:
-        file, stats = None, TensorStats()
-        for batch, parts in decoded:
-            if file is None:
-                file = stage.create(names[batch.tensor.name])
-                file.write(_header(file.name, batch.tensor, model))
-            for values, part in parts:
-                file.write(values)
+    def write(tensor: GgufTensor) -> None:
+        """Decode, hash and write on one thread, whose cache has the values. A large share of the job gets more."""
+        file, stats = stage.create(names[tensor.name]), TensorStats()
+        file.write(_header(file.name, tensor, model))
+        threads = max(1, round(workers * tensor.size / max(1, total)))
+        step = _HASHED_HERE if threads == 1 else _IN_CACHE
+        batches = _batches(tensor, scales.get(tensor.name))
+        with scope.entered(), closing(ordered_map(_decode, batches, threads)) as decoded:
+            for values, part in itertools.chain.from_iterable(decoded):
+                scope.check()
+                for at in range(0, len(values), step):
+                    file.write(values[at : at + step])
                 stats.add(part)
                 progress.advance(values.nbytes)
-            if batch.last:
-                yield file, batch.tensor, stats
-                file, stats = None, TensorStats()
-
-    def publish(done: tuple[WorkFile, GgufTensor, TensorStats]) -> None:
-        file, tensor, stats = done
         info = {"tensor": tensor.name, "shape": list(model.shape(tensor)), "type": tensor.type_name}
         info |= {"scale": scales[tensor.name].name} if tensor.name in scales else {}
         stage.keep(file, info | {"values": tensor.size, "source_bytes": tensor.bytes} | stats.to_json())
 
     with (
-        Progress("Extracting", 4 * sum(tensor.size for tensor in missing)) as progress,
+        Progress("Extracting", 4 * total) as progress,
         threadpool_limits(1, "blas"),
-        closing(ordered_map(_decode, batches, min(stage.job.workers, _MOST_WORKERS))) as decoded,
+        closing(ordered_map(write, missing, workers + _SYNCS, len(missing), scope.cancelled)) as written,
     ):
-        for _ in ordered_map(publish, written(), _SYNCS):
+        for _ in written:
             pass
 
 
@@ -164,7 +169,7 @@ def _batches(tensor: GgufTensor, scale: GgufTensor | None) -> Iterator[_StoredBa
     if scale:
         factors = decoder(scale.type_id, scale.big_endian)(scale.file.read(scale.start, scale.bytes))
     starts = itertools.count(0, _BATCH_VALUES)
-    for block in tensor.file.blocks(tensor.start, tensor.start + tensor.bytes):
+    for block in _blocks(tensor):
         held += block
         while left and len(held) >= (size := min(step, left)):
             left -= size
@@ -174,7 +179,14 @@ def _batches(tensor: GgufTensor, scale: GgufTensor | None) -> Iterator[_StoredBa
             del held[:size]
 
 
-def _decode(batch: _StoredBatch) -> tuple[_StoredBatch, list[tuple[Array, TensorStats]]]:
+def _blocks(tensor: GgufTensor) -> Iterator[bytes]:
+    blocks = tensor.file.blocks(tensor.start, tensor.start + tensor.bytes)
+    if isinstance(tensor.file, RemoteFile):  # a server that stalls must not keep the job from stopping
+        return iter(lambda: Call(lambda: next(blocks, b"")).result(), b"")
+    return blocks
+
+
+def _decode(batch: _StoredBatch) -> list[tuple[Array, TensorStats]]:
     kind, data = batch.tensor.type, memoryview(batch.data)
     assert kind
     step = _IN_CACHE // kind.block_values * kind.block_bytes
@@ -183,7 +195,7 @@ def _decode(batch: _StoredBatch) -> tuple[_StoredBatch, list[tuple[Array, Tensor
             _values(batch, data[at : at + step], batch.first_value + at // step * _IN_CACHE)
             for at in range(0, len(data), step)
         )
-        return batch, [(values, TensorStats.of(values, batch.tensor.size)) for values in parts]
+        return [(values, TensorStats.of(values, batch.tensor.size)) for values in parts]
 
 
 def _values(batch: _StoredBatch, data: memoryview, first: int) -> Array:

@@ -253,7 +253,7 @@ def test_a_stopped_run_keeps_the_tensors_that_it_had_read(cli, stop, workers):
             "task=gguf_extract", f"input={url}", "tensors=all", "out=out", f"workers={workers}"
         ) as run:
             try:
-                while len(contents("out")) < 10 or not server.fault_for(server.requests[-1]):
+                while len(contents("out")) < 10 or not any(map(server.fault_for, list(server.requests))):
                     assert run.poll() is None, run.stderr.read()
                     time.sleep(0.02)
                 getattr(run, stop)()
