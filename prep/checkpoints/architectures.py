@@ -44,6 +44,12 @@ DECODERS = {
     "gemma3_text": ("Gemma3", (*_GEMMA_NORMS, *_HEAD_NORMS)),
 }
 """The models that are built like Llama, each with the stem of its classes and the norms of a block."""
+MIXTURES = {
+    "mixtral": ("Mixtral", "mistral", "block_sparse_moe", ("w1", "w3", "w2"), "intermediate_size"),
+    "qwen3_moe": ("Qwen3Moe", "qwen3", "mlp", ("gate_proj", "up_proj", "down_proj"), "moe_intermediate_size"),
+}
+"""The models that have experts in place of a decoder's MLP: the stem of their classes, that decoder, the stored names
+of the mixture and of an expert's gate, up and down, and the key of an expert's width."""
 _MOST_BLOCKS = 10_000
 
 
@@ -194,6 +200,33 @@ def decoder_shapes(config: Config) -> tuple[dict[str, Shape], bool] | None:
     return shapes | {"model.norm.weight": (width,)}, bool(
         config.get(TIE, kind.startswith(("gemma", "smollm3")))
     )
+
+
+def is_whole_mixture(config: Config, shapes: Shapes) -> bool:
+    """Tell whether these are exactly the weights of a causal model of `MIXTURES`, with each expert on its own."""
+    if (kind := str(config.get("model_type"))) not in MIXTURES:
+        return False
+    stem, decoder, module, names, inner = MIXTURES[kind]
+    counts = [config[key] for key in ("num_local_experts", "num_experts") if key in config]
+    dense = {"model_type": decoder, "architectures": None, "intermediate_size": config.get(inner)}
+    if not (
+        class_of(config) == f"{stem}ForCausalLM"
+        and all(type(count) is int and 0 < count == counts[0] for count in counts or [None])
+        and config.get("num_key_value_heads")  # whose default is not a decoder's
+        and (config.get("decoder_sparse_step", 1), config.get("mlp_only_layers") or []) == (1, [])
+        and (known := decoder_shapes({**config, **dense}))
+        and counts[0] * config["num_hidden_layers"] < len(shapes)
+    ):
+        return False
+    wanted, own = dict[str, Shape](), dict(zip(("gate_proj", "up_proj", "down_proj"), names, strict=True))
+    for name, shape in known[0].items():
+        block, is_mlp, leaf = name.removesuffix(".weight").partition(".mlp.")
+        if is_mlp:
+            wanted |= {f"{block}.{module}.experts.{n}.{own[leaf]}.weight": shape for n in range(counts[0])}
+            wanted[f"{block}.{module}.gate.weight"] = counts[0], config["hidden_size"]
+        elif not (name == "lm_head.weight" and known[1] and name not in shapes):
+            wanted[name] = shape
+    return wanted == shapes
 
 
 def size_problem(config: Config, shapes: Shapes) -> str | None:

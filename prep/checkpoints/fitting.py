@@ -26,6 +26,7 @@ from prep.checkpoints.architectures import (
     describes_weights,
     embedding_and_head,
     has_row_per_token,
+    is_whole_mixture,
     may_be_tied,
     size_problem,
     stated,
@@ -162,6 +163,10 @@ class _Fitter:
     def fit(self, thorough: bool) -> tuple[Checkpoint, Config]:
         checkpoint, config, problem = self._checkpoint, self._config, None
         if not checkpoint.config or (checkpoint.stem == "adapter_model" and self._published):
+            return checkpoint, config
+        if self._published and is_whole_mixture(
+            config, {each.name: each.shape for each in checkpoint.tensors}
+        ):
             return checkpoint, config
         if any(map(is_stack, checkpoint.tensors)) and self._base_checkpoint:
             theirs = {tensor.name: tensor for tensor in self._base_checkpoint.tensors}

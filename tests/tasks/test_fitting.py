@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from prep import PrepError
 from prep.checkpoints import skeletons
-from prep.checkpoints.architectures import DECODERS, decoder_shapes
+from prep.checkpoints.architectures import DECODERS, MIXTURES, decoder_shapes, is_whole_mixture
 from tests.models_made import SIZES, assert_loads_as, edit, model, tokenizer
 from tests.safetensors_made import run
 
@@ -55,6 +55,20 @@ def test_the_shapes_known_without_transformers_are_its_own(kind, more):
     shapes, tied = decoder_shapes(settings | {"model_type": kind, "architectures": [type(built).__name__]})
     assert shapes == {name: each.shape for name, each in built.state_dict().items()}
     assert tied == config.tie_word_embeddings
+
+
+@pytest.mark.parametrize("kind", MIXTURES)
+@pytest.mark.parametrize("more", [{}, {"attention_bias": True, "tie_word_embeddings": True, "head_dim": 4}])
+def test_only_a_whole_mixture_is_passed_without_transformers(kind, more):
+    model(f"{MIXTURES[kind][0]}ForCausalLM", "base", num_local_experts=8, moe_intermediate_size=6, **more)
+    config = json.loads(Path("base/config.json").read_text())
+    shapes = {name: tuple(each.shape) for name, each in load_file("base/model.safetensors").items()}
+    assert is_whole_mixture(config, shapes)
+    assert not any(
+        is_whole_mixture(config, {n: s for n, s in shapes.items() if n != gone}) for gone in shapes
+    )
+    for change in {"num_experts": 9}, {"mlp_only_layers": [0]}, {"vocab_size": 13}, {"architectures": ["X"]}:
+        assert not is_whole_mixture(config | change, shapes)
 
 
 def test_transformers_is_asked_again_only_if_there_is_work(monkeypatch):
