@@ -1,13 +1,18 @@
 """A model as the runner takes it: transformers' config and names, and a way to read each weight's values."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from prep.checkpoints.architectures import Config, Shapes
-from prep.core.arrays import Array
 from prep.core.threads import spans
 from prep.quant.experts import Restacked, restacked
 from prep.quant.weights import Weight
+
+if TYPE_CHECKING:
+    from prep.core.arrays import Array
 
 _VALUES_AT_ONCE = 1 << 18
 """Keeps the temporary arrays of decoding in the cache."""
@@ -22,7 +27,7 @@ class StoredModel:
     """Returns a new array of a weight's values, dequantised and with any adapters merged. Floats are float32."""
 
     @classmethod
-    def of(cls, shown: str, config: Config, weights: Sequence[Weight]) -> "StoredModel":
+    def of(cls, shown: str, config: Config, weights: Sequence[Weight]) -> StoredModel:
         """Take the weights that `convert` would write."""
         stacks = restacked(config, weights)
         joined = {weight for stack in stacks.values() for weight in stack.matrices}

@@ -17,6 +17,7 @@ from prep.checkpoints.numbers import to_float32
 from prep.checkpoints.skeletons import with_true_ties
 from prep.core.arrays import Array
 from prep.core.errors import InputError
+from prep.core.memory import keep_freed_blocks
 from prep.core.progress import Progress
 from prep.core.threads import ordered_map
 from prep.core.untrusted import natural_key, printable, some
@@ -351,6 +352,7 @@ def compare(first: Tensors, second: Tensors, tolerance: float, workers: int) -> 
     """Measure each tensor's error. Return the tensors of both sides, worst first."""
     pairs = [Pair(name, first.get(name), second.get(name)) for name in {**first, **second}]
     comparable = [pair for pair in pairs if not pair.mismatch]
+    keep_freed_blocks()
     with (
         Progress(
             "Comparing", sum(pair.first.size for pair in comparable if pair.first), "values"
