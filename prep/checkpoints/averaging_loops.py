@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prep.checkpoints.averaging import Mean
+from prep.checkpoints.float16 import from_f16, to_f16
 from prep.checkpoints.header import BITS, WIDE_FLOATS, Tensor
 from prep.checkpoints.numbers import numpy_type
 from prep.checkpoints.writing import Sink, TensorFile
@@ -36,11 +37,6 @@ _MOST_WORKERS = 16
 """More would only wait for the one writer, and hold memory meanwhile."""
 
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
-_F16_BIAS = (127 - 15) << 23
-"""Turns a float16's exponent, in the place of a float32's, into the float32's."""
-_F16_SMALLEST_NORMAL = _F16_BIAS + (1 << 23)
-_F16_STEP = np.float32(2.0**-24)
-_HALF, _HALF_BITS = np.float32(0.5), 126 << 23
 _scratch = threading.local()
 
 
@@ -65,10 +61,7 @@ def add_bf16(bits: Array, weight: float, total: Array, first: bool) -> None:
 @kernel
 def add_f16(bits: Array, weight: float, total: Array, first: bool) -> None:
     for at in range(len(total)):
-        code = np.int32(bits[at] & 0x7FFF)
-        wide = np.int32(np.int32(code << 13) + (2 * _F16_BIAS if code >= 0x7C00 else _F16_BIAS))
-        magnitude = np.float32(code) * _F16_STEP if code < 0x400 else wide.view(np.float32)
-        _add(total, at, np.float64(-magnitude if bits[at] & 0x8000 else magnitude) * weight, first)
+        _add(total, at, np.float64(from_f16(bits[at])) * weight, first)
 
 
 @kernel
@@ -97,13 +90,8 @@ def divide_to_f16(total: Array, divisor: float, out: Array) -> bool:
     most = np.int32(0)
     for at in range(len(total)):
         value = np.float32(total[at] / divisor)
-        bits = np.int32(value.view(np.int32) & _MAGNITUDE)
-        most = max(most, bits)
-        normal = np.int32(np.int32(bits - _F16_BIAS + 0xFFF + ((bits >> 13) & 1)) >> 13)
-        # Above 0.5, float32 has the steps of float16's subnormals, so the addition rounds to them.
-        subnormal = np.int32(np.float32(abs(value) + _HALF).view(np.int32) - _HALF_BITS)
-        sign = np.int32((value.view(np.int32) >> 16) & 0x8000)
-        out[at] = (subnormal if bits < _F16_SMALLEST_NORMAL else normal) | sign
+        most = max(most, np.int32(value.view(np.int32) & _MAGNITUDE))
+        out[at] = to_f16(value)
     return bool(most < _INFINITY)
 
 

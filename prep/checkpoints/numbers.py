@@ -48,8 +48,15 @@ def from_float32(values: Array, dtype: str) -> memoryview:
 
 def cast_float32(values: Array, name: str, dtype: str) -> memoryview:
     """Convert the values of the tensor `name` to another type's bytes. Raise if float16 cannot hold them."""
-    if dtype == "F16" and np.any((np.abs(values) >= 65520) & np.isfinite(values)):
-        raise InputError(f"{printable(name)} has values beyond float16's 65,504. Cast it to bf16 instead.")
+    if dtype == "F16":
+        from prep.checkpoints.float16 import narrow_to_f16  # other casts need no numba
+
+        if narrow_to_f16(values.ravel(), bits := np.empty(values.size, np.uint16)):
+            return bits.view(np.uint8).data
+        if np.any((np.abs(values) >= 65520) & np.isfinite(values)):
+            raise InputError(
+                f"{printable(name)} has values beyond float16's 65,504. Cast it to bf16 instead."
+            )
     return from_float32(values, dtype)
 
 

@@ -44,7 +44,7 @@ class Rows:
         return values
 
     def decode(self, raw: bytes, start: int, values: Array) -> None:
-        """Fill `values` from the bytes of the rows that begin at `start`, with any adapters merged."""
+        """Fill the contiguous `values` from the bytes of the rows that begin at `start`, with any adapters merged."""
         self._dequantise(raw, start, values)
         if self._updater:
             self._updater.apply(values, start, self._unmerged)
@@ -63,6 +63,10 @@ class Rows:
         elif self.weight.tensor.dtype == "BF16":
             bits = np.frombuffer(raw, np.uint16).reshape(values.shape)
             np.left_shift(bits, 16, out=values.view(np.uint32), dtype=np.uint32)
+        elif self.weight.tensor.dtype == "F16":
+            from prep.checkpoints.float16 import widen_f16  # other types are decoded without numba
+
+            widen_f16(np.frombuffer(raw, np.uint16), values.reshape(-1))
         else:
             values[:] = to_float32(raw, self.weight.tensor.dtype).reshape(len(values), -1)[:, : self.width]
         if encoding.zero_point:
