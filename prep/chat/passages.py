@@ -5,14 +5,18 @@ import itertools
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from prep.chat.replies import Replies, Stops, locate, shared_prefix
+from prep.chat.history import History
+from prep.chat.replies import Replies, Reply, Stops, locate, shared_prefix
 from prep.chat.template import Template
 from prep.chat.turns import BadChat, Chat, Turn
 
 LONG_CHAT = 40
-"""In a chat of more turns, rendering the whole history for each reply would cost too much."""
+"""Chats of more turns seldom have the same shape."""
+_TRIAL_TURNS = 10
+"""Few trials are longer, so in a longer chat the earliest reply that is found is also rendered."""
 
 
 class MaskedText(NamedTuple):
@@ -23,11 +27,16 @@ class MaskedText(NamedTuple):
     """See `Reply`. Set only when each turn has its own passage."""
 
 
+_Group = tuple[str, dict[int, tuple[int, int]]]
+"""A text, and the span of each turn's reply in it."""
+
+
 class Planner:
     """With `per_turn`, each reply has its own passage. Otherwise replies share one wherever they can."""
 
     def __init__(self, template: Template, stops: Stops, train_on: str, per_turn: bool) -> None:
         self.template, self._stops, self._train_on, self._per_turn = template, stops, train_on, per_turn
+        self._history = History(template, stops)
 
     def passages(self, chat: Chat) -> list[MaskedText]:
         if self._per_turn:
@@ -40,9 +49,8 @@ class Planner:
         wanted = (
             [at for at in _assistant_turns(chat) if at <= trained[-1]] if self._train_on == "all" else trained
         )
-        groups = (len(chat.turns) > LONG_CHAT and _by_windows(replies, chat, wanted)) or _by_prefixes(
-            replies, wanted
-        )
+        found = self._by_history(replies, chat, wanted) if len(wanted) > 1 else None
+        groups = _merged(self._stops, found or [_alone(at, replies.reply(at)) for at in wanted])
         if self._train_on == "all":
             return _all_but_context(replies, chat, groups)
         return [MaskedText(text, list(spans.values())) for text, spans in groups]
@@ -60,9 +68,36 @@ class Planner:
         trained = [at for at in _assistant_turns(chat) if chat.turns[at].trained]
         return trained[-1:] if self._train_on == "last" else trained
 
+    def _by_history(self, replies: Replies, chat: Chat, wanted: list[int]) -> list[_Group] | None:
+        """Render the last reply and find earlier ones in its text, and so on for those that are left.
 
-_Group = tuple[str, dict[int, tuple[int, int]]]
-"""A text, and the span of each turn's reply in it."""
+        Return None for a chat that is bad, or for which the trials do not hold.
+        """
+        numbers, left, groups = _assistant_turns(chat), list(wanted), list[_Group]()
+        trials = self._history.trials(chat, numbers)
+        with suppress(BadChat):
+            while left:
+                text, spans = _alone(last := left.pop(), reply := replies.reply(last))
+                earlier = self._history.earlier(chat.turns, numbers[: numbers.index(last) + 1], trials, reply)
+                while left and (found := next(earlier, None)):
+                    if found[0] == left[-1]:
+                        spans[left.pop()] = found[1]
+                if (first := min(spans)) != last:
+                    replies.check_prompt(first, text[: spans[first][0]])
+                if first != last and last >= _TRIAL_TURNS:
+                    own = replies.reply(first)
+                    if spans[first] != (
+                        own.start,
+                        self._stops.end_in(own.text[: own.end], text, reply.start),
+                    ):
+                        return None
+                groups.append((text, dict(reversed(spans.items()))))
+            return groups[::-1]
+        return None
+
+
+def _alone(at: int, reply: Reply) -> _Group:
+    return reply.text, {at: (reply.start, reply.end)}
 
 
 def _assistant_turns(chat: Chat) -> list[int]:
@@ -70,58 +105,19 @@ def _assistant_turns(chat: Chat) -> list[int]:
     return [at for at, turn in enumerate(chat.turns) if at and turn.role == "assistant"]
 
 
-def _by_prefixes(replies: Replies, turns: list[int]) -> list[_Group]:
-    """Put each reply into the text of the next one if that begins with it, so that its context is exact."""
+def _merged(stops: Stops, found: list[_Group]) -> list[_Group]:
+    """Put each group into the text of the next one if that begins with it, so that every context is exact."""
     groups: list[_Group] = []
-    for at in turns:
-        reply, spans = replies.reply(at), dict[int, tuple[int, int]]()
+    for text, spans in found:
         while groups:
-            text, earlier = groups[-1]
+            earlier_text, earlier = groups[-1]
             last = next(reversed(earlier))
             start, end = earlier[last]
-            # Some templates close the last reply with one stop token and earlier ones with another.
-            found = replies.stops.end_of(replies.stops.without_last(text[:end]), reply.text)
-            if found is None or found > reply.start:
+            if (end_here := stops.end_in(earlier_text[:end], text, next(iter(spans.values()))[0])) is None:
                 break
-            spans = groups.pop()[1] | {last: (start, found)} | spans
-        groups.append((reply.text, spans | {at: (reply.start, reply.end)}))
+            spans = groups.pop()[1] | {last: (start, end_here)} | spans
+        groups.append((text, spans))
     return groups
-
-
-def _by_windows(replies: Replies, chat: Chat, turns: list[int]) -> list[_Group] | None:
-    """Find the replies in the whole text in linear time: render each after only its nearest turns.
-
-    Return None if the template rewrites history. The first and the middle reply are also rendered in full.
-    """
-    last, wanted, spans = replies.reply(turns[-1]), set(turns), {}
-    stops, done, asked, answered = replies.stops, 0, 0, 0
-    system = [0] * (chat.turns[0].role == "system")
-    for at, turn in enumerate(chat.turns[: turns[-1]]):
-        if turn.role == "user" and (not at or chat.turns[at - 1].role != "user"):
-            asked = at
-        if turn.role != "assistant" or not at:
-            continue
-        # Context turns are found too, or a later copy of one would be taken for it.
-        if len(turns) > 1:
-            near = range(asked, at) if asked >= answered else [asked, *range(answered, at)]
-            history = sorted({*system, *near})
-            reply, lead = replies.reply(at, history), replies.lead(at, history)
-            lead = min(lead - len(reply.unused_prompt), reply.start)
-            opened = stops.without_last(reply.text[reply.start - lead : reply.end])
-            found, end = done - 1, None
-            while end is None and (found := last.text.find(opened, found + 1, last.start)) >= 0:
-                end = stops.end_of(opened, last.text, found)
-            if end is not None:
-                done = end
-                spans[at] = (found + lead, done)
-            elif at in wanted:
-                return None
-        answered = at
-    for at in {turns[0], turns[len(turns) // 2]} & spans.keys():
-        exact = replies.reply(at)
-        if spans[at] != (exact.start, stops.end_of(stops.without_last(exact.text[: exact.end]), last.text)):
-            return None
-    return [(last.text, {at: spans[at] for at in turns[:-1]} | {turns[-1]: (last.start, last.end)})]
 
 
 def _all_but_context(replies: Replies, chat: Chat, groups: list[_Group]) -> list[MaskedText]:
@@ -177,7 +173,6 @@ def _find_text(core: str, text: str, start: int, end: int, stops: Stops) -> tupl
 
 _OPEN, _CLOSE = "\U0010fffb", "\U0010fffc"
 _SLOT = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
-_THINK_TAGS = re.compile("(</?think>)")
 _SHAPES, _LONG_TEXT = 2048, 1 << 20
 
 _Shape = tuple[tuple[str, str, str, bool], ...]
@@ -234,9 +229,14 @@ class ShapeCache:
         has_more = chat.tools or chat.variables or any(t.calls or t.written_call or t.others for t in turns)
         if has_more or len(turns) > LONG_CHAT:
             return self.planner.passages(chat)
-        texts: list[str] = []
+        texts, with_slots = list[str](), self._template.with_slots
+
+        def slot(text: str) -> str:
+            texts.append(text)
+            return f"{_OPEN}{len(texts) - 1}{_CLOSE}"
+
         shape = [
-            (role, _with_slots(content, texts), reasoning and _with_slots(reasoning, texts), trained)
+            (role, with_slots(content, slot), reasoning and with_slots(reasoning, slot), trained)
             for role, content, reasoning, trained, _, _, _, _ in turns
         ]
         plan = self._plan(tuple(shape))
@@ -273,14 +273,3 @@ class ShapeCache:
         ]
         all_turns = _Pattern.of(whole, [], slots)
         return _ShapePlan(all_turns, planned) if all_turns and len(planned) == len(passages) else None
-
-
-def _with_slots(text: str, texts: list[str]) -> str:
-    """Move a text to `texts`, and return its slot. Outer white space and <think> tags stay: templates act on them."""
-    if "think>" in text and len(parts := _THINK_TAGS.split(text)) > 1:
-        return "".join(part if at % 2 else _with_slots(part, texts) for at, part in enumerate(parts))
-    if not (core := text.strip()):
-        return text
-    texts.append(core)
-    slot = f"{_OPEN}{len(texts) - 1}{_CLOSE}"
-    return slot if len(core) == len(text) else text.replace(core, slot, 1)

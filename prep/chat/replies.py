@@ -25,7 +25,8 @@ def dropped(field: str, at: int | None = None) -> BadChat:
 
 def pieces(text: str) -> list[str]:
     """Return the stretches of a text that a template must keep."""
-    return [core for piece in MARKUP.split(text)[::2] if (core := piece.strip())]
+    parts = MARKUP.split(text)[::2] if "think" in text else [text]
+    return [core for piece in parts if (core := piece.strip())]
 
 
 def locate(piece: str, text: str) -> tuple[int, int] | None:
@@ -44,6 +45,9 @@ def check_turn(turn: Turn, at: int, text: str) -> tuple[int, int]:
 
     Each piece needs a place of its own: a reply that names a tool does not show that its call was printed.
     """
+    is_plain = not (turn.calls or turn.reasoning or turn.unknown or "think" in turn.content)
+    if is_plain and (start := text.find(core := turn.content.strip())) >= 0:
+        return start, start + len(core)
     if turn.calls and turn.written_call and turn.written_call.strip() in text:
         turn = turn._replace(content=turn.written_call, calls=())
     thought, tag, answer = turn.content.rpartition("</think>")
@@ -113,9 +117,13 @@ class Stops:
         """Remove the stop token at the end of a text."""
         return text[: -max(len(token) for token in self.tokens if text.endswith(token))]
 
-    def end_of(self, opened: str, text: str, at: int = 0) -> int | None:
-        """Return where a reply ends in `text`, if it stands at `at` and any stop token follows it."""
-        stop = self.pattern.match(text, at + len(opened)) if text.startswith(opened, at) else None
+    def end_in(self, earlier: str, text: str, limit: int) -> int | None:
+        """Return where an earlier reply ends in `text`, if that begins with it and its history, before `limit`.
+
+        Some templates close the last reply with one stop token and earlier ones with another.
+        """
+        opened = self.without_last(earlier)
+        stop = self.pattern.match(text, len(opened), limit) if text.startswith(opened) else None
         return stop.end() if stop else None
 
 
@@ -138,15 +146,14 @@ class Replies:
     def whole_text(self) -> str:
         return self._render(self._messages)
 
-    def reply(self, at: int, history: Sequence[int] | None = None) -> Reply:
-        """Render turn `at` after the turns before it, or after those in `history`."""
-        history = range(at) if history is None else history
-        before = [self._messages[each] for each in history]
+    def reply(self, at: int) -> Reply:
+        """Render turn `at` after the turns before it."""
+        before = self._messages[:at]
         prompt, text = self._render(before, True), self._render([*before, self._messages[at]])
         start = len(prompt)
         if not text.startswith(prompt):
             text, start = self._join(at, before, prompt, text)
-        self._check_context(at, history, prompt)
+        self.check_prompt(at, prompt)
         last, searched = check_turn(self._turns[at], at, text[start:])
         if stop := self.stops.pattern.search(text, start + searched):
             end = stop.end()
@@ -159,14 +166,6 @@ class Replies:
             text = self._closed(at, before, text, text[start + last :].rstrip())
             end = len(text)
         return Reply(text, start, end, prompt[start:])
-
-    def lead(self, at: int, history: Sequence[int]) -> int:
-        """Count the characters of a reply's prompt from the previous turn's text on."""
-        before = [self._messages[each] for each in history[:-1]]
-        tail = self._render([*before, self._marked(at - 1)], True).rpartition(_MARK)[2]
-        prompt = self._render([*before, self._messages[at - 1]], True).removesuffix(tail)
-        previous = self._turns[at - 1].content.strip()
-        return len(tail) + len(previous) * prompt.endswith(previous)
 
     def check_context_is_printed(self, at: int) -> None:
         """Check the tools, the variables, and the turns before `at` that have no reply of their own.
@@ -210,13 +209,13 @@ class Replies:
         content = core + _MARK + label + turn.content[len(core) :]
         return self._template.messages([turn._replace(content=content, written_call="")])[0]
 
-    def _check_context(self, at: int, history: Sequence[int], prompt: str) -> None:
+    def check_prompt(self, at: int, prompt: str) -> None:
         """Check the tools, the system prompt and the turns since the last reply."""
         if self._chat.tools:
             check_tools(self._chat.tools, prompt)
         if self._turns[0].role == "system":
             check_turn(self._turns[0], 0, prompt)
-        for number in reversed(history):
+        for number in reversed(range(at)):
             if self._turns[number].role == "assistant":
                 break
             check_turn(self._turns[number], number, prompt)

@@ -1,101 +1,24 @@
 """A chat template, and the form in which it wants reasoning, tool calls and text, as found by trial renders."""
 
-import datetime
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
-import jinja2
-import jinja2.ext
-import jinja2.meta
-import jinja2.parser
-from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
+from prep.chat.jinja import compile_template
 from prep.chat.rows import ignoring, quoted
 from prep.chat.turns import BadChat, Chat, Turn
-from prep.core.errors import SettingsError, one_line
+from prep.core.errors import one_line
 from prep.core.untrusted import printable
 from prep.text.prose import parsed
 from prep.text.records import REASONING_COLUMNS
-
-_DATE = datetime.datetime(2025, 1, 1)
-"""The date given to templates that print today's date, so that a rerun gives the same bytes."""
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_FIELDS = frozenset(("first", "last", "index", "index0"))
-
-
-class _Generation(jinja2.ext.Extension):
-    """Accepts `{% generation %}`. Masks do not depend on it, so it only renders its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body, lineno=line)
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        # The general path raises and catches an exception for each `message.role`.
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if type(obj) is LoopContext and attribute in _LOOP_FIELDS:
-            return getattr(obj, attribute)
-        return super().getattr(obj, attribute)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _tojson(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: Any = None,
-    separators: Any = None,
-    sort_keys: bool = False,
-) -> str:
-    """Write JSON without the HTML escapes of Jinja's own filter."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-def compile_template(source: str) -> tuple[Callable[[dict[str, Any]], str], set[str]]:
-    """Return a function that renders the template from its variables, and the names of those that it reads."""
-    sandbox = _Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-    )
-    sandbox.filters["tojson"] = _tojson
-    sandbox.globals |= {
-        "raise_exception": _raise_exception,
-        "strftime_now": lambda form: _DATE.strftime(form),
-    }
-    try:
-        template = sandbox.from_string(source)
-        names = jinja2.meta.find_undeclared_variables(sandbox.parse(source))
-    except jinja2.TemplateSyntaxError as error:
-        raise SettingsError(
-            f"The chat template is not valid Jinja, at line {error.lineno}: {printable(one_line(error))}"
-        ) from None
-    shared = dict(template.globals)
-
-    def render(variables: dict[str, Any]) -> str:
-        # `Template.render` would copy the globals from a ChainMap twice, which takes as long as a short chat.
-        context = sandbox.context_class(sandbox, shared | variables, None, template.blocks)
-        return "".join(template.root_render_func(context))
-
-    return render, names
-
 
 Message = dict[str, Any]
 
 _SWITCH = re.compile("think|reason|(?:^|_)cot(?:_|$)")
 _SWITCH_VALUES = (True, False, "thinking")
+_TAG = re.compile(r"""<[^\s<>'"{}%]+>""")
 _GIVEN = ("messages", "tools", "add_generation_prompt")
 _INLINE = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
 _REASONING_FIELD = re.compile(r"""[.'"](\w*(?:think|thought|reason|analysis|plan)\w*)""")
@@ -130,6 +53,13 @@ class Template:
     def __init__(self, source: str, special_tokens: Mapping[str, str], keep_history: bool) -> None:
         self._render, self._names = compile_template(source)
         self._source, self._variables = source, {**special_tokens, "documents": None}
+        tags = {
+            "<think>",
+            "</think>",
+            *_TAG.findall(source),
+            *_TAG.findall(special_tokens.get("eos_token", "")),
+        }
+        self._markup = re.compile(f"({'|'.join(map(re.escape, sorted(tags)))}|/(?:no_?)?think\\b)")
         self.form = Form()
         self.switches: dict[str, Any] = {}
         """The variables that are set for chats with reasoning."""
@@ -170,6 +100,14 @@ class Template:
     def _reads(self, field: str) -> bool:
         """Tell whether the template may read a turn's field of this name."""
         return re.search(rf"""[.'"]{re.escape(field)}\b""", self._source) is not None
+
+    def with_slots(self, text: str, slot: Callable[[str], str]) -> str:
+        """Replace each stretch of a text by its `slot`. Outer white space and the template's own tags stay."""
+        if ("<" in text or "think" in text) and len(parts := self._markup.split(text)) > 1:
+            return "".join(part if at % 2 else self.with_slots(part, slot) for at, part in enumerate(parts))
+        if not (core := text.strip()):
+            return text
+        return slot(core) if core is text else text.replace(core, slot(core), 1)
 
     def messages(self, turns: Sequence[Turn]) -> list[Message]:
         return [self._message(turn, at) for at, turn in enumerate(turns)]

@@ -7,7 +7,9 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from prep.chat.encoder import ChatEncoder
+from prep.chat.history import History
 from prep.chat.model import chat_model
+from prep.chat.passages import ShapeCache
 from prep.chat.turns import BadChat
 from prep.text.records import as_record
 
@@ -38,6 +40,36 @@ def turn(role, content, **more):
 
 def alternating(*texts):
     return [turn(("user", "assistant")[at % 2], text) for at, text in enumerate(texts)]
+
+
+def random_chat(rng, exchanges, odd=()):
+    """Return a row with tools, calls, reasoning and weights. Some of its texts hold the `odd` words."""
+    plain = ["a", "a", "Yes", "user", 'é "1"\n2']
+    words = [*plain, *rng.choice([[], [" ", "\n", "", "<think>x</think>", "/no_think", *odd]])]
+    calls, reasons, weighs = (rng.choice([0, 0.5]) for _ in range(3))
+
+    def said(role, **more):
+        return turn(role, "".join(rng.choices(words, k=rng.choice([1, 2]))), **more)
+
+    def reply(**more):
+        more |= {"reasoning": rng.choice(plain)} if rng.random() < reasons else {}
+        return said("assistant", weight=int(rng.random() > weighs / 2), **more)
+
+    turns = [said("system")] * rng.randrange(2)
+    for _ in range(rng.randint(1, exchanges)):
+        turns.append(said("user"))
+        while rng.random() < calls:
+            made = [CALL | {"id": f"call{rng.randrange(10**5):05}"} for _ in range(rng.choice([1, 1, 1, 2]))]
+            turns.append(reply(tool_calls=made) | rng.choice([{}, {"content": ""}]))
+            turns += [said("tool", name="forecast", tool_call_id=call["id"]) for call in made]
+        turns.append(reply())
+    return {"messages": turns, "tools": TOOLS if calls else None}
+
+
+def without_shortcuts(monkeypatch):
+    """Have every reply rendered by itself, after its whole history."""
+    monkeypatch.setattr(ShapeCache, "passages", lambda self, chat: self.planner.passages(chat))
+    monkeypatch.setattr(History, "earlier", lambda *given: iter(()))
 
 
 def template(body="{{ m.content }}", head="", close="<end>", prompt="", tail=""):
@@ -92,3 +124,10 @@ def shown(encoder, row):
         "".join(f"«{text}»" if on else text for text, on in stretches(encoder.decode, *sample))
         for sample in encode(encoder, row)
     ]
+
+
+def shown_or_refused(encoder, row):
+    try:
+        return shown(encoder, row)
+    except BadChat as error:
+        return str(error)

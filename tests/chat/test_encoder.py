@@ -3,11 +3,23 @@ import random
 
 import pytest
 
-from prep.chat.passages import ShapeCache
 from prep.chat.template import Template
 from prep.chat.turns import BadChat
 from prep.core.errors import SettingsError
-from tests.chat.models import CALL, TOOLS, alternating, encode, load, save_model, shown, template, turn
+from tests.chat.models import (
+    CALL,
+    TOOLS,
+    alternating,
+    encode,
+    load,
+    random_chat,
+    save_model,
+    shown,
+    shown_or_refused,
+    template,
+    turn,
+    without_shortcuts,
+)
 
 CHAT = alternating("Grüß 🙂", "Hi.", "Again?", "Yes.")
 THINKING = [each | {"reasoning": f"R{at}"} if at % 2 else each for at, each in enumerate(CHAT)]
@@ -257,32 +269,16 @@ def test_text_needs_no_template():
         (template(prompt="<think>"), ["<end>"]),
         (thinks("loop.last"), ["<end>"]),
         (MOVES_SYSTEM, ["<end>"]),
+        (template(close="<end>{{ '(old)' if loop.revindex > 10 }}"), ["<end>"]),
     ],
 )
-def test_shapes_and_windows_give_the_samples_of_rendering_every_prefix(source, stops, monkeypatch):
-    rng, words = random.Random(0), ["a", "a", "Yes", " ", "\n", "é{0}", "user", "<think>x</think>", ""]
-    chats = [
-        [turn("system", "S")]
-        + [
-            turn(
-                ("user", "assistant")[at % 2],
-                "".join(rng.choices(words[: rng.choice([2, 9])], k=2)),
-                weight=int(rng.random() < 0.8),
-            )
-            for at in range(rng.randrange(2, 11))
-        ]
-        for _ in range(40)
-    ]
-    encoder = load(save_model(source, stops))
-
-    def results():
-        return [shown(encoder, chat) for chat in chats]
-
-    by_shapes = results()
-    monkeypatch.setattr(ShapeCache, "passages", lambda self, chat: self.planner.passages(chat))
-    assert results() == by_shapes
-    monkeypatch.setattr("prep.chat.passages.LONG_CHAT", 0)
-    assert results() == by_shapes
+def test_shapes_and_trials_give_the_samples_of_rendering_every_prefix(source, stops, monkeypatch):
+    rng, encoder = random.Random(0), load(save_model(source, stops))
+    chats = [random_chat(rng, 7, ["<assistant>", "<end><assistant>a<end>", "é{0}"]) for _ in range(60)]
+    quickly = [shown_or_refused(encoder, chat) for chat in chats]
+    assert sum(isinstance(each, list) for each in quickly) > 10
+    without_shortcuts(monkeypatch)
+    assert [shown_or_refused(encoder, chat) for chat in chats] == quickly
 
 
 def test_rendering_is_linear_in_a_long_chat_and_a_known_shape_costs_one_render(monkeypatch):
@@ -300,6 +296,11 @@ def test_rendering_is_linear_in_a_long_chat_and_a_known_shape_costs_one_render(m
     rendered.clear()
     encode(whole, chat[6:12])
     assert rendered == [6]
+    steps = [turn("assistant", "", tool_calls=[CALL]), turn("tool", "Rain")] * 50
+    for _ in range(2):
+        rendered.clear()
+        assert shown(whole, {"messages": [chat[0], *steps, chat[1]], "tools": TOOLS})[0].count("«") == 51
+    assert len(rendered) == 5
 
 
 @pytest.mark.parametrize("per_turn", [False, True])

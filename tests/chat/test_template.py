@@ -1,12 +1,14 @@
-"""Compares masks made from TRL's stock templates with those that transformers makes from its marked copies."""
+"""Compares the texts and masks made from TRL's templates with those that transformers makes."""
 
 import datetime
 import importlib.util
+import random
 import re
 from pathlib import Path
 
 import pytest
 
+from prep.chat.jinja import compile_template
 from prep.chat.template import Template
 from prep.chat.turns import BadChat, Chat, read_turns
 from tests.chat.models import (
@@ -16,9 +18,12 @@ from tests.chat.models import (
     byte_tokenizer,
     encode,
     load,
+    random_chat,
     save_model,
+    shown_or_refused,
     stretches,
     turn,
+    without_shortcuts,
 )
 
 pytestmark = pytest.mark.peer
@@ -73,12 +78,22 @@ def templates_folder():
     return Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 
 
+def stops_of(name):
+    return next(tokens for family, tokens in STOPS.items() if re.match(family, name))
+
+
+def stock_templates():
+    paths = sorted(templates_folder().glob("*.jinja"))
+    assert len(paths) > 180
+    return [(path.stem, path.read_text()) for path in paths if not path.stem.endswith("_training")]
+
+
 def compare(name):
     """Return for each chat the names of the differences, as trl_templates.md lists them. Fail on any other."""
     from transformers import PreTrainedTokenizerFast
 
     stock, marked = ((templates_folder() / f"{name}{end}.jinja").read_text() for end in ("", "_training"))
-    stops = next(tokens for family, tokens in STOPS.items() if re.match(family, name))
+    stops = stops_of(name)
     tokenizer = byte_tokenizer(["<bos>", *stops, "<think>", "</think>"])
     encoder = load(save_model(stock, stops, tokenizer))
     theirs = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<bos>", eos_token=stops[0])
@@ -150,3 +165,47 @@ def test_every_difference_from_trls_masks_is_listed(monkeypatch):
     ]
     assert len(names) > 80
     assert {name: compare(name) for name in names} == listed
+
+
+def test_every_template_gives_the_text_of_transformers(monkeypatch):
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    def text(render, variables):
+        try:
+            return render(variables)
+        except Exception as error:
+            return type(error), str(error)
+
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", _FixedDate)
+    rng, rendered = random.Random(0), 0
+    for path in sorted(templates_folder().glob("*.jinja")):
+        ours, theirs = compile_template(path.read_text())[0], _compile_jinja_template(path.read_text()).render
+        for row in (*CHATS.values(), *(random_chat(rng, 3) for _ in range(5))):
+            variables = row | {
+                "bos_token": "<s>",
+                "eos_token": "</s>",
+                "add_generation_prompt": rng.random() < 0.5,
+            }
+            found = text(ours, variables)
+            assert found == text(theirs, variables), path.name
+            rendered += isinstance(found, str)
+    assert rendered > 1000
+
+
+def test_shapes_and_trials_change_no_sample_of_any_template(monkeypatch):
+    rng, accepted = random.Random(0), 0
+    for name, source in stock_templates():
+        stops = stops_of(name)
+        folder = save_model(source, stops, byte_tokenizer(["<bos>", *stops]))
+        header = Template(source, {"bos_token": "", "eos_token": stops[0]}, True).generation_prompt
+        chats = [
+            random_chat(rng, 4, [header, stops[0], "<tool_response>a</tool_response>"]) for _ in range(10)
+        ]
+        encoder = load(folder, train_on=rng.choice(["assistant", "assistant", "all"]))
+        quickly = [shown_or_refused(encoder, chat) for chat in chats]
+        accepted += sum(isinstance(each, list) for each in quickly)
+        with monkeypatch.context() as patch:
+            without_shortcuts(patch)
+            for chat, found in zip(chats, quickly, strict=True):
+                assert shown_or_refused(encoder, chat) == found, name
+    assert accepted > 700
