@@ -156,17 +156,9 @@ def _dispatch(arguments: argparse.Namespace) -> Callable[[], object]:
     if arguments.help or not (arguments.overrides or shows or presets.config_file):
         from prep.cli.help import help_for
 
-        return partial(_print, help_for(typed, presets))
+        return partial(console.write, help_for(typed, presets))
     from prep.cli.command import run_words, show
 
     if shows:
-        return partial(_print, show(typed, presets, arguments, _parser()).rstrip("\n"))
+        return partial(console.write, show(typed, presets, arguments, _parser()).rstrip("\n"))
     return partial(run_words, typed, presets, arguments.multirun)
-
-
-def _print(page: str) -> None:
-    """Print a page whose reader may stop early, as `head` does."""
-    try:
-        print(page, flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit

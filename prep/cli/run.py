@@ -125,8 +125,6 @@ def _explained(request: Request) -> Iterator[None]:
     """Turn operating system errors into messages that say what to do."""
     try:
         yield
-    except BrokenPipeError:
-        raise PrepError("The reader of the output has gone.") from None
     except OSError as error:
         where = error.filename or request.job.out
         advice = _ADVICE.get(error.errno or 0, "")
@@ -142,7 +140,7 @@ def _answer(query: Query[Any], request: Request, note: Callable[[str], None]) ->
     text = "\n".join(each if isinstance(each, str) else console.tabulated(each) for each in answer.shown)
     note(text)
     if request.settings.json:
-        print(json.dumps(redact_all(answer.data), indent=1, allow_nan=False), flush=True)
+        console.write(json.dumps(redact_all(answer.data), indent=1, allow_nan=False))
     else:
         console.say(text)
     if answer.failure:
@@ -181,7 +179,7 @@ def _make(task: Task[Any], request: Request, recorder: "Recorder | None") -> Res
     text = _summary(task, request.job, produced, seconds)
     for warning in dict.fromkeys(_warnings(task, produced)):
         log.warning("%s", warning)
-    with contextlib.suppress(OSError):  # a closed pipe must not turn finished work into a failure
+    with contextlib.suppress(OSError):  # a full log must not turn finished work into a failure
         console.say(text)
     if produced.complete and produced.refusal:
         raise InputError(produced.refusal)
@@ -249,7 +247,7 @@ def _summary(task: Task[Any], job: Job, produced: Produced, seconds: float) -> s
         rest = rest if missing else "Another rank is completing"
         return f"{name}: rank {job.layout.rank} is done after {show_seconds(seconds)}. {rest} {out}."
     files = [entry for manifest in produced.manifests for entry in manifest.files]
-    files = sorted(files, key=lambda entry: -entry.bytes) if len(files) > 5 else files
+    files.sort(key=lambda entry: -entry.bytes)
     rows = {"files": some(f"{entry.path} ({show_size(entry.bytes)})" for entry in files)} if files else {}
     rows |= task.figures_of(produced.manifests)
     if job.layout.ray and produced.built and (nodes := produced.built[0].ranks):

@@ -24,8 +24,17 @@ def safe(message: str) -> str:
     return "\n".join(map(printable, redact(message).split("\n")))
 
 
+def write(text: str) -> None:
+    """Print in any locale, and to a reader that may stop early, as `head` does."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit
+
+
 def say(message: str) -> None:
-    print(safe(message), flush=True)
+    write(safe(message))
 
 
 def complain(message: str) -> None:

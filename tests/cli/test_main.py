@@ -9,10 +9,12 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 
 import prep
 from prep.cli.jobs import jobs_of
@@ -292,9 +294,27 @@ def test_other_ways_to_ask_are_answered(typed, said, capsys):
     assert said in capsys.readouterr().out
 
 
-def test_help_into_a_closed_pipe_is_no_error():
+@pytest.mark.parametrize(
+    "words",
+    ["--help", "task=inspect input=. json=true", "-m task=verify input=. json=true,false tracking=none"],
+)
+def test_printing_into_a_closed_pipe_is_no_error(words):
+    assert main(["task=shard", f"input={_checkpoint()}", "out=out", "tracking=none"]) == 0
     reader, writer = os.pipe()
     os.close(reader)
-    ended = subprocess.run([sys.executable, "-m", "prep", "--help"], stdout=writer, stderr=subprocess.PIPE)
+    command = [sys.executable, "-m", "prep", *words.split()]
+    ended = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True)
     os.close(writer)
-    assert (ended.returncode, ended.stderr) == (0, b"")
+    assert ended.returncode == 0 and "error" not in ended.stderr.lower()
+
+
+def _checkpoint():
+    save_file({"poids_é": np.ones(2, np.float32)}, "a.safetensors")
+    return "a.safetensors"
+
+
+def test_a_terminal_that_lacks_a_character_gets_its_escape(cli):
+    assert (
+        "poids_\\xe9"
+        in cli("task=inspect", f"input={_checkpoint()}", env={"PYTHONIOENCODING": "ascii"}).stdout
+    )
