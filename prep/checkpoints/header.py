@@ -38,6 +38,7 @@ BATCH_BYTES = 1 << 20
 """Larger reads come fresh from the kernel each time, and their page faults cost as much as the copy."""
 _DIMENSIONS = 64
 _TAIL = {dtype: 130 - 2 * bits for dtype, bits in BITS.items()}
+_MARKS = [bytes(rank) + b"\1" + bytes(255 - rank) for rank in range(256)]
 
 Metadata = dict[str, str]
 
@@ -235,7 +236,7 @@ def sorted_by(ranks: bytes, specs: Sequence[S]) -> list[S]:
 
 def marked(ranks: bytes, rank: int) -> bytes:
     """Return 1 for each tensor of this rank, and 0 for the others."""
-    return ranks.translate(bytes(rank) + b"\1" + bytes(255 - rank))
+    return ranks.translate(_MARKS[rank])
 
 
 def encode_header(specs: Sequence[Spec], metadata: Mapping[str, str]) -> bytes:

@@ -6,13 +6,18 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
+_NUMBER = re.compile(r"0*([0-9]+)")
 _PLAIN_NAME = re.compile(r"\w[\w.-]*")
 
 
-def natural_key(name: str) -> tuple[list[str | tuple[int, str]], str]:
+def natural_key(name: str) -> tuple[str, str]:
     """Return a key that sorts `part-2` before `part-10`, for any number of digits."""
-    parts = re.split(r"([0-9]+)", name)
-    return [(len(n := p.lstrip("0")), n) if i % 2 else p for i, p in enumerate(parts)], name
+    # One string, which is quick to compare. A number sorts before any character, and then by its length.
+    return _NUMBER.sub(_with_length, name.replace("\0", "\0~")), name
+
+
+def _with_length(found: re.Match[str]) -> str:
+    return f"\0{str(len(found[1])).zfill(9)}{found[1]}"
 
 
 def printable(text: str) -> str:
