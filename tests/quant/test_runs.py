@@ -1,5 +1,6 @@
 """Small weights that are computed as one array give what each gives alone."""
 
+import itertools
 import json
 import random
 from pathlib import Path
@@ -10,8 +11,9 @@ from safetensors.torch import save_file
 
 from prep import PrepError
 from prep.quant import computing
+from prep.quant.converter import _Writer
 from tests.models_made import model
-from tests.safetensors_made import run
+from tests.safetensors_made import contents, run
 
 
 def small_weights(seed):
@@ -64,3 +66,26 @@ def test_the_weight_at_fault_is_named(monkeypatch, variant, value):
     save_file(tensors, "model.safetensors")
     with pytest.raises(PrepError, match=r"^layers\.6\.up\.weight h"):
         run("convert", input="model.safetensors", out="out", variants=variant, include="up")
+
+
+@pytest.mark.parametrize("shard_size", [None, "100kB"])
+def test_ranks_and_a_resume_give_the_same_bytes(monkeypatch, shard_size):
+    monkeypatch.setattr("prep.quant.converter._FEWEST_UNITS", 6)
+    monkeypatch.setattr("prep.engine.stream.CHECKPOINT_SECONDS", 0)
+    save_file(small_weights(2), "model.safetensors")
+    keys = {"input": "model.safetensors", "include": "up", "shard_size": shard_size}
+    run("convert", out="whole", **keys)
+    for rank in range(2):
+        run("convert", out="ranks", layout={"rank": rank, "world_size": 2}, **keys)
+    calls, take = itertools.count(), _Writer.take
+
+    def stopping(writer, each):
+        if next(calls) == 25:  # between the two variants of one batch
+            raise KeyboardInterrupt
+        return take(writer, each)
+
+    monkeypatch.setattr(_Writer, "take", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        run("convert", out="resumed", **keys)
+    run("convert", out="resumed", **keys)
+    assert contents("whole") == contents("ranks") == contents("resumed") != {}
