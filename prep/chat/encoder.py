@@ -75,17 +75,17 @@ class SpanTokenizer:
             np.cumsum(sizes.take(ids.values), out=ends[1:])
         bases = ends[ids.bounds]
         # A row whose tokens do not add up to its bytes was changed by the normalizer.
-        adds_up = (np.diff(bases) == data.sizes).tolist()
-        mask, edges = np.zeros(len(ids.values), bool), list[int]()
-        for row, (text, base) in enumerate(zip(texts, bases.tolist(), strict=False)):
-            if adds_up[row]:
-                edges += _in_bytes(text, spans[row], base)
-            else:
-                for first, end in self._token_spans(text, ids.row(row), spans[row]):
-                    mask[ids.bounds[row] + first : ids.bounds[row] + end] = True
-        firsts = np.searchsorted(ends, edges[::2], "right") - 1
-        for first, end in zip(firsts.tolist(), np.searchsorted(ends, edges[1::2]).tolist(), strict=True):
-            mask[first:end] = True
+        adds_up, in_bytes = np.diff(bases) == data.sizes, list(spans)
+        for row in np.flatnonzero(~adds_up | (data.sizes != list(map(len, texts)))).tolist():
+            in_bytes[row] = _in_bytes(texts[row], spans[row]) if adds_up[row] else []
+        edges = np.fromiter(itertools.chain.from_iterable(itertools.chain.from_iterable(in_bytes)), np.int64)
+        edges += np.repeat(bases[:-1], [2 * len(own) for own in in_bytes])
+        edges[::2], edges[1::2] = ends.searchsorted(edges[::2], "right") - 1, ends.searchsorted(edges[1::2])
+        runs = np.diff(np.maximum.accumulate(edges), prepend=0, append=len(ids.values))
+        mask = np.repeat(np.arange(len(runs)) % 2 == 1, runs)
+        for row in np.flatnonzero(~adds_up).tolist():
+            for first, end in self._token_spans(texts[row], ids.row(row), spans[row]):
+                mask[ids.bounds[row] + first : ids.bounds[row] + end] = True
         return ids, mask
 
     def _token_spans(self, text: str, ids: Array, spans: Sequence[Span]) -> list[Span]:
@@ -133,17 +133,11 @@ def _piece_bytes(piece: str) -> int:
     return 1 if len(piece) == 6 and piece.startswith("<0x") else len(piece.replace("▁", " ").encode())
 
 
-def _in_bytes(text: str, spans: Sequence[Span], base: int) -> list[int]:
-    """Return the edges of ordered spans as byte offsets from `base`."""
-    if text.isascii():
-        return [base + edge for span in spans for edge in span]
-    edges, done = [], 0
-    for span in spans:
-        for edge in span:
-            base += len(text[done:edge].encode())
-            edges.append(base)
-            done = edge
-    return edges
+def _in_bytes(text: str, spans: Sequence[Span]) -> list[Span]:
+    """Convert ordered spans of characters to spans of UTF-8."""
+    between = itertools.pairwise([0, *itertools.chain(*spans)])
+    edges = itertools.accumulate([len(text[start:end].encode()) for start, end in between])
+    return list(zip(edges, edges, strict=True))
 
 
 def _added_around(reference: Any, spec: Json) -> tuple[list[int], list[int]]:
@@ -207,8 +201,8 @@ class ChatEncoder:
 
     `train_on` is `assistant`, `last` or `all`. `per_turn` gives the samples of a draft model: one for each reply,
     trained to the end of what the template writes, and no EOS after plain text. With it, a reply of a long chat
-    that begins past `max_length` tokens may be returned as a sample without tokens. `eos_after_text` is
-    false for plain text that is only read, not trained on.
+    that begins past `max_length` tokens may be returned as a sample without tokens. `only_read` is for
+    rows that a model is run on: plain text gets no EOS, and a chat without a reply gives its prompt.
     """
 
     def __init__(
@@ -217,7 +211,7 @@ class ChatEncoder:
         *,
         train_on: str = "assistant",
         per_turn: bool = False,
-        eos_after_text: bool = True,
+        only_read: bool = False,
         trust_remote_code: bool = False,
         expected_bytes: int | None = None,
         max_length: int | None = None,
@@ -225,7 +219,7 @@ class ChatEncoder:
         template, files = model.template_text(), read_tokenizer(model.files, trust_remote_code)
         self._name, self._train_on = model.files.name, train_on
         self._per_turn, self._max_length = per_turn, max_length
-        self._eos_after_text = eos_after_text and not per_turn
+        self._only_read, self._eos_after_text = only_read, not (only_read or per_turn)
         self._vocabulary = vocabulary = SpanTokenizer(files, self._name, expected_bytes or 0)
         self.vocab_size = vocabulary.size
         named = {name: vocabulary.id_of(token) for name, token in files.named.items()}
@@ -281,7 +275,9 @@ class ChatEncoder:
             chosen["chat template"] = "none, so a prompt and its completion are joined as they are"
         return chosen
 
-    def encode(self, rows: Sequence[str | memoryview], are_records: bool) -> list[EncodedRow | BadChat]:
+    def encode(
+        self, rows: Sequence[str | bytes | memoryview], are_records: bool
+    ) -> list[EncodedRow | BadChat]:
         """Encode rows as `Corpus(chats=True)` gives them, or records as UTF-8. An invalid row gives its error."""
         planned: list[tuple[Sequence[_Item], Chat | None] | BadChat] = []
         for row in rows:
@@ -303,7 +299,7 @@ class ChatEncoder:
             for row in planned
         ]
 
-    def _plan(self, text: str | memoryview, is_record: bool) -> tuple[Sequence[_Item], Chat | None]:
+    def _plan(self, text: str | bytes | memoryview, is_record: bool) -> tuple[Sequence[_Item], Chat | None]:
         row = read_row(text, is_record)
         if isinstance(row, str):
             return [row] if row else [], None
@@ -318,7 +314,7 @@ class ChatEncoder:
             row = row.chat
         return self._plan_chat(row, text) if row.turns else [], row
 
-    def _plan_chat(self, row: Chat, text: str | memoryview) -> Sequence[_Item]:
+    def _plan_chat(self, row: Chat, text: str | bytes | memoryview) -> Sequence[_Item]:
         if self._sanitizes and (
             special := self._special.search(text if isinstance(text, str) else str(text, "utf-8"))
         ):
@@ -329,7 +325,8 @@ class ChatEncoder:
         row = shapes.planner.template.fitted(row)
         if self._per_turn and self._max_length and len(row.turns) > LONG_CHAT:
             return self._up_to_limit(shapes.planner, row, self._max_length)
-        return shapes.passages(row)
+        passages = shapes.passages(row)
+        return [shapes.planner.prompt(row)] if self._only_read and not passages else passages
 
     def _is_rendered(self, prompt: str) -> bool:
         """Tell whether a prompt has been through a template. One that only mentions a special token has not."""

@@ -64,6 +64,11 @@ class Planner:
                 reply = replies.reply(at)
                 yield at, MaskedText(reply.text, [(reply.start, len(reply.text))], reply.unused_prompt)
 
+    def prompt(self, chat: Chat) -> MaskedText:
+        """Return the text from which a model would go on."""
+        text = self.template.render(self.template.messages(chat.turns), self.template.variables(chat), True)
+        return MaskedText(text, [(0, len(text))])
+
     def trained_turns(self, chat: Chat) -> list[int]:
         trained = [at for at in _assistant_turns(chat) if chat.turns[at].trained]
         return trained[-1:] if self._train_on == "last" else trained
@@ -173,9 +178,9 @@ def _find_text(core: str, text: str, start: int, end: int, stops: Stops) -> tupl
 
 _OPEN, _CLOSE = "\U0010fffb", "\U0010fffc"
 _SLOT = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
-_SHAPES, _LONG_TEXT = 2048, 1 << 20
+_SHAPES, _LONG_TEXT = 2048, 1 << 23
 
-_Shape = tuple[tuple[str, str, str, bool], ...]
+_Shape = Sequence[tuple[str, str, str, bool]]
 
 
 class _Pattern(NamedTuple):
@@ -225,36 +230,31 @@ class ShapeCache:
         self._plan = functools.lru_cache(_SHAPES)(self._plan_shape)
 
     def passages(self, chat: Chat) -> list[MaskedText]:
-        turns = chat.turns
-        has_more = chat.tools or chat.variables or any(t.calls or t.written_call or t.others for t in turns)
-        if has_more or len(turns) > LONG_CHAT:
-            return self.planner.passages(chat)
-        texts, with_slots = list[str](), self._template.with_slots
+        texts, shape, with_slots = list[str](), [], self._template.with_slots
 
         def slot(text: str) -> str:
             texts.append(text)
             return f"{_OPEN}{len(texts) - 1}{_CLOSE}"
 
-        shape = [
-            (role, with_slots(content, slot), reasoning and with_slots(reasoning, slot), trained)
-            for role, content, reasoning, trained, _, _, _, _ in turns
-        ]
+        if chat.tools or chat.variables or len(chat.turns) > LONG_CHAT:
+            return self.planner.passages(chat)
+        for role, content, reasoning, trained, calls, written_call, others, _ in chat.turns:
+            if calls or written_call or others:
+                return self.planner.passages(chat)
+            shape.append(
+                (role, with_slots(content, slot), reasoning and with_slots(reasoning, slot), trained)
+            )
         plan = self._plan(tuple(shape))
-        if not plan or not self._fits(plan, chat, texts):
+        trial = _shortened(shape, texts) if max(map(len, texts), default=0) > _LONG_TEXT else (chat, texts)
+        if not plan or not self._fits(plan, *trial):
             return self.planner.passages(chat)
         return [MaskedText(*pattern.filled(texts), unused) for pattern, unused in plan.passages]
 
     def _fits(self, plan: _ShapePlan, chat: Chat, texts: list[str]) -> bool:
         try:
-            text, pieces = self._render(chat), plan.whole.pick(texts + plan.whole.fixed)
+            return self._render(chat) == "".join(plan.whole.pick(texts + plan.whole.fixed))
         except BadChat:
             return False
-        if len(text) < _LONG_TEXT:
-            return text == "".join(pieces)
-        *starts, end = itertools.accumulate(
-            map(len, pieces), initial=0
-        )  # joined, it would be in memory twice
-        return end == len(text) and all(map(text.startswith, pieces, starts))
 
     def _render(self, chat: Chat) -> str:
         return self._template.render(self._template.messages(chat.turns), self._template.variables(chat))
@@ -273,3 +273,14 @@ class ShapeCache:
         ]
         all_turns = _Pattern.of(whole, [], slots)
         return _ShapePlan(all_turns, planned) if all_turns and len(planned) == len(passages) else None
+
+
+def _shortened(shape: _Shape, texts: list[str]) -> tuple[Chat, list[str]]:
+    """Return a chat and its texts without the middle of a huge one, of which Jinja would hold three copies."""
+    half = _LONG_TEXT // 2
+    texts = [text[:half] + text[-half:] if len(text) > _LONG_TEXT else text for text in texts]
+    filled = functools.partial(_SLOT.sub, lambda slot: texts[int(slot[1])])
+    turns = [
+        Turn(role, filled(content), filled(reasoning), trained) for role, content, reasoning, trained in shape
+    ]
+    return Chat(turns, None, {}), texts

@@ -11,24 +11,21 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
-from enum import IntEnum
-from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
-from prep.chat.encoder import ChatEncoder, Sample
+from prep.chat.encoder import ChatEncoder
 from prep.chat.model import ChatModel
-from prep.chat.sample_parts import PREFIX, SAMPLE, TOKEN, TRAINED, SamplePart, SamplePartWriter
-from prep.chat.turns import BadChat, Chat
+from prep.chat.sample_parts import PREFIX, SAMPLE, TOKEN, SamplePart, SamplePartWriter
+from prep.chat.samples import Encoded, Fate, Rules, encode_rows
 from prep.core.arrays import Array, text_bytes
 from prep.core.errors import Damaged, InputError
 from prep.core.memory import release_memory
 from prep.core.progress import Progress
 from prep.engine.manifest import digest
-from prep.engine.parts import StoredArray, StoredBatch
+from prep.engine.parts import StoredBatch
 from prep.engine.phases import Feed, Fold, Map, OrderedUnit, Outcome, Phase, Position
 from prep.engine.stage import Stage
 from prep.text.batch import Batch, Fault, LongText
@@ -46,149 +43,9 @@ _HUGE_BYTES = 16 << 20
 _UNITS_PER_SOURCE_UNIT = 1 << 32
 """Leaves room in a position for the numbers of the units that a reader's unit is divided into."""
 
-CONTEXT, REPLY, LAST = range(3)
-"""The kinds of prefix: it ends with something that is not trained on, with a reply, or with its chat."""
 _ARRAYS = {"samples": SAMPLE, "prefixes": PREFIX, "tokens": TOKEN}
-_Prefix = tuple[int, int, int, int]
 _FileRows = tuple[int, Batch]
 _Batches = Iterator[Callable[[], _FileRows]]
-
-
-class Fate(IntEnum):
-    """What becomes of a sample. The first two are kept, and the last stands for a row that gives none."""
-
-    whole, cut, dropped, cut_to_nothing, untrained, without_turn = range(6)
-
-
-@dataclass(frozen=True)
-class Rules:
-    max_length: int
-    cut: bool
-    """Whether a longer sample is cut. Otherwise it is dropped."""
-    seed: int | None
-    """Seeds the hashes of chats, which choose val or the order. None leaves them 0 and lists no prefixes."""
-    train_on: str = "assistant"
-    draft: bool = False
-    """A draft model's samples: one for each reply, and hashed by the text of their row."""
-    max_samples: int | None = None
-
-    @property
-    def budget(self) -> int | None:
-        """The number of samples after which the source is read no further."""
-        return self.max_samples if self.seed is None else None
-
-    def place(self, text: str | memoryview) -> int:
-        """Return a row's place in the shuffled order. Copies of a row stay together."""
-        return xxhash.xxh3_64_intdigest(
-            text.encode() if isinstance(text, str) else text, (self.seed or 0) % 2**64
-        )
-
-
-class Encoded(NamedTuple):
-    samples: Array
-    """All of them, but only those that are kept have prefixes and tokens."""
-    prefixes: Array
-    tokens: Array | StoredArray
-    refused: dict[int, str]
-    """Why each bad row is bad."""
-    chosen: int
-
-
-def encode_rows(
-    encoder: ChatEncoder, rules: Rules, rows: dict[int, str | memoryview], are_records: bool
-) -> Encoded:
-    """Encode rows, given by their numbers, and keep the samples that fit and have a token to train on."""
-    table, prefixes, tokens = list[tuple[int, ...]](), list[_Prefix](), list[Sample]()
-    # Nothing predicts a sample's first token. In a packed row, the sample before it would be trained to.
-    first, refused, chosen = int(not rules.draft), {}, 0
-    for number, row in zip(rows, encoder.encode(list(rows.values()), are_records), strict=True):
-        if isinstance(row, BadChat):
-            refused[number] = str(row)
-            continue
-        chosen += bool(row.chat and row.chat.has_rejected)
-        judged = [_judge(sample, rules, first) for sample in row.samples] or [(Fate.without_turn, 0, 0)]
-        kept = [
-            Sample(ids[: rules.max_length].astype("<u4", copy=False), mask[: rules.max_length])
-            for (ids, mask), (fate, _, _) in zip(row.samples, judged, strict=False)
-            if fate <= Fate.cut
-        ]
-        chat, found = 0, [list[_Prefix]()] * len(kept)
-        if rules.seed is not None and rules.draft:
-            chat = rules.place(rows[number])
-        elif rules.seed is not None and kept:
-            chat = _hash(f"{rules.seed} {[_hash(each.ids.tobytes()) for each in kept]}".encode())
-            found = _prefixes(kept, row.chat, encoder.stop_ids, rules.train_on)
-        turns = enumerate(found)
-        for verdict in judged:
-            turn, own = next(turns) if verdict[0] <= Fate.cut else (0, [])
-            table.append((number, *verdict, turn, len(own), chat))
-            prefixes += own
-        tokens += kept
-    for sample in tokens:
-        sample.mask[:first] = False
-    ids, mask = map(np.concatenate, zip((np.empty(0, "<u4"), np.empty(0, bool)), *tokens, strict=True))
-    return Encoded(
-        np.array(table, SAMPLE), np.array(prefixes, PREFIX), ids | (mask * TRAINED), refused, chosen
-    )
-
-
-def _judge(sample: Sample, rules: Rules, first: int) -> tuple[Fate, int, int]:
-    """Return a sample's fate, its tokens, and how many of those from `first` on are trained on."""
-    too_long = len(sample.ids) > rules.max_length
-    if too_long and not rules.cut:
-        return Fate.dropped, len(sample.ids), int(np.count_nonzero(sample.mask[first:]))
-    if not (trained := int(np.count_nonzero(sample.mask[first : rules.max_length]))):
-        return Fate.cut_to_nothing if too_long else Fate.untrained, 0, 0
-    return (Fate.cut, rules.max_length, trained) if too_long else (Fate.whole, len(sample.ids), trained)
-
-
-def _prefixes(
-    samples: list[Sample], chat: Chat | None, stops: list[int], train_on: str
-) -> list[list[_Prefix]]:
-    """List each sample's prefixes. Those of their chat go with the last."""
-    found = [_token_prefixes(sample, stops, chat is None or train_on != "all") for sample in samples]
-    found[-1][-1] = (*found[-1][-1][:3], LAST)
-    if chat:
-        found[-1] += _turn_prefixes(chat, train_on)
-    return found
-
-
-def _token_prefixes(sample: Sample, stops: list[int], mask_is_replies: bool) -> list[_Prefix]:
-    """Hash a sample up to each stop token, and up to its last trained token."""
-    ids, mask = sample
-    trained = mask.nonzero()[0][int(mask[0]) :]
-    last = int(trained[-1]) + 1
-    is_stop = functools.reduce(
-        np.logical_or, [ids[: last - 1] == stop for stop in stops], np.zeros(last - 1, bool)
-    )
-    ends = [*(is_stop.nonzero()[0] + 1).tolist(), last]
-    state, done, found = xxhash.xxh3_64(), 0, []
-    for end, count in zip(ends, trained.searchsorted(ends).tolist(), strict=True):
-        state.update(ids[done:end].data)
-        is_reply = end == last or (mask_is_replies and mask[end - 1])
-        found.append((state.intdigest(), done := end, count, REPLY if is_reply else CONTEXT))
-    return found
-
-
-def _turn_prefixes(chat: Chat, train_on: str) -> list[_Prefix]:
-    """Hash a chat up to each reply, without the reasoning, which templates strip from earlier turns."""
-    state, found = (
-        xxhash.xxh3_64(repr((chat.tools, chat.variables, chat.columns)).encode(), 1),
-        list[_Prefix](),
-    )
-    trained = 0
-    for at, turn in enumerate(chat.turns):
-        said = turn.content.rpartition("</think>")[2].strip()
-        calls = turn.calls and [call["function"] for call in turn.calls]
-        state.update(f"{turn.role}\0{said}\0{calls}\0".encode())
-        if at and turn.role == "assistant":
-            found.append((state.intdigest(), 0, 0, REPLY if turn.trained and train_on != "last" else CONTEXT))
-            trained = len(found) if turn.trained else trained
-    return [*found[: trained - 1], (found[trained - 1][0], 0, 0, LAST)] if trained else []
-
-
-def _hash(data: bytes) -> int:
-    return int.from_bytes(blake2b(data, digest_size=8).digest(), "little")
 
 
 class Rendered(NamedTuple):
@@ -460,9 +317,11 @@ class Renderer:
     def _encode(self, batch: Batch, here: bool) -> Encoded:
         if here:
             release_memory()
-        found: Sequence[str | memoryview]
-        if here and batch.records:  # as a string, a row takes up to four times its bytes
-            found = [row.data for row in map(text_bytes(batch.texts).row, range(len(batch.texts)))]
+        found: Sequence[str | bytes | memoryview]
+        if batch.records:  # as a string, a row takes up to four times its bytes
+            data, bounds = text_bytes(batch.texts)
+            view = data.data if here else data.tobytes()
+            found = [view[start:end] for start, end in itertools.pairwise(bounds.tolist())]
         else:
             found = batch.texts.to_pylist()
         texts, last = enumerate(found), self._last_place

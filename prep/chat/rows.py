@@ -32,7 +32,7 @@ class TextPair(NamedTuple):
 Row = Chat | TextPair | Tokenized | str
 
 
-def read_row(text: str | memoryview, is_record: bool) -> Row:
+def read_row(text: str | bytes | memoryview, is_record: bool) -> Row:
     """Parse a row as `Corpus(chats=True)` gives it. Raise BadChat if it is invalid."""
     if isinstance(text, str) and not is_record:
         return text

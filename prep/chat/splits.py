@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from prep.chat.rendering import CONTEXT, LAST, Fate
 from prep.chat.sample_parts import TRAINED, SamplePart
+from prep.chat.samples import CONTEXT, LAST, Fate
 from prep.core.arrays import Array, bounds_of
 from prep.engine import sorting
 from prep.engine.sorting import TemporaryFile

@@ -110,7 +110,14 @@ class Template:
         return slot(core) if core is text else text.replace(core, slot(core), 1)
 
     def messages(self, turns: Sequence[Turn]) -> list[Message]:
-        return [self._message(turn, at) for at, turn in enumerate(turns)]
+        is_plain = not self.form.text_as_parts
+        return [
+            {"role": role, "content": content}
+            if is_plain
+            and not (reasoning or calls or written or others or role == "tool" or "<think>" in content)
+            else self._message(turns[at], at)
+            for at, (role, content, reasoning, _, calls, written, others, _) in enumerate(turns)
+        ]
 
     def variables(self, chat: Chat) -> dict[str, Any]:
         """Return what the template gets beside the messages."""

@@ -1,6 +1,5 @@
 """The samples that evaluation and calibration run a model on: the first tokens of a dataset's first rows."""
 
-import logging
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -22,8 +21,6 @@ from prep.text.batch import Batch, LongText, ReadOptions
 from prep.text.corpus import Corpus
 from prep.text.source import SourceFile
 
-log = logging.getLogger(__name__)
-
 _CHARS_PER_TOKEN = 256
 """More than any token has, so that a long text can be cut before it is encoded."""
 
@@ -40,7 +37,7 @@ def read_samples(
 
     A chat goes through the template, and plain text gets the tokenizer's BOS. A row of under two tokens is passed over.
     """
-    samples, has_warned = list[Array](), False
+    samples = list[Array]()
     with (
         _encoder(companions, model) as encoder,
         closing(Corpus(files, replace(options, chats=True)).read(1)) as batches,
@@ -48,12 +45,9 @@ def read_samples(
         for batch in batches:
             for number, text, is_record, fault in _rows(batch, length * _CHARS_PER_TOKEN):
                 [row] = [BadChat(fault)] if fault else encoder.encode([text], is_record)
-                place = f"{printable(redact(files[batch.file or 0].path))}, row {number}"
                 if isinstance(row, BadChat):
+                    place = f"{printable(redact(files[batch.file or 0].path))}, row {number}"
                     raise InputError(f"{place}: {row}")
-                if row.chat and not (row.samples or has_warned):
-                    log.warning("Chats without a reply give no sample. The first is %s.", place)
-                    has_warned = True
                 # A template that rewrites earlier turns gives several samples, and the last has the whole chat.
                 samples += [each.ids[:length].copy() for each in row.samples[-1:] if len(each.ids) > 1]
                 if len(samples) == count:
@@ -101,7 +95,7 @@ def _encoder(companions: Mapping[str, Blob], model: str) -> Iterator[ChatEncoder
                 Path(folder, name).write_bytes(content(blob))
         files = ChatModel(ModelFiles(folder, None, (), Path(folder)), None)
         try:
-            yield ChatEncoder(files, train_on="all", eos_after_text=False)
+            yield ChatEncoder(files, train_on="all", only_read=True)
         except PrepError as error:
             error.args = (str(error).replace(folder, model),)
             raise

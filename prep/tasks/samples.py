@@ -64,7 +64,8 @@ def plan(settings: SamplesSettings, job: Job) -> Plan:
 
     @functools.cache
     def renderer(stage: Stage) -> "Renderer":
-        from prep.chat.rendering import Renderer, Rules
+        from prep.chat.rendering import Renderer
+        from prep.chat.samples import Rules
         from prep.text.corpus import Corpus
 
         corpus = Corpus(files, replace(settings.dataset.options(), chats=True))

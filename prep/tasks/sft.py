@@ -110,7 +110,8 @@ def plan(given: SftSettings, job: Job) -> Plan:
 
     @functools.cache
     def writer(stage: Stage) -> "ShardWriter":
-        from prep.chat.rendering import Renderer, Rules
+        from prep.chat.rendering import Renderer
+        from prep.chat.samples import Rules
         from prep.chat.writing import ShardWriter
         from prep.text.corpus import Corpus
 

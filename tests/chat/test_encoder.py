@@ -319,6 +319,6 @@ def test_a_huge_text_in_stretches_has_the_start_and_the_counts_of_the_whole(per_
         encoder._vocabulary._path, "encode", lambda texts: sizes.extend(texts.sizes) or by_tokenizer(texts)
     )
     monkeypatch.setattr("prep.chat.encoder._STRETCH_CHARS", 3000)
-    monkeypatch.setattr("prep.chat.passages._LONG_TEXT", 0)
+    monkeypatch.setattr("prep.chat.passages._LONG_TEXT", 100)
     assert results() == whole
     assert max(sizes) <= 2 * max(3000, 16 * limit)

@@ -213,16 +213,19 @@ def test_bad_keys_are_refused_before_any_work(keys, words):
     assert not Path("out").exists()
 
 
-def test_a_dataset_of_prompts_is_told_why_it_gives_no_samples(capsys):
+def test_a_chat_without_a_reply_gives_its_prompt():
     write_inputs()
     Path("model/chat_template.jinja").write_text(
         "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
     )
     chats = ({"messages": [{"role": "user", "content": row}]} for row in rows(4, 0))
     Path("text.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
-    with pytest.raises(PrepError, match="too little calibration text: 0 tokens"):
-        convert()
-    assert capsys.readouterr().err.count("Chats without a reply") == 1
+    tokenizer = transformers.AutoTokenizer.from_pretrained("model")
+    tokens = sum(
+        len(tokenizer.encode(row + tokenizer.eos_token, add_special_tokens=False)) for row in rows(1, 0)
+    )
+    [made] = convert(calibration_samples=1, calibration_length=10_000)
+    assert f"on {tokens} tokens" in figures(made)["calibrated"]
 
 
 def test_an_unknown_architecture_and_a_weight_with_nan_are_refused_by_name():
