@@ -22,6 +22,7 @@ from prep.checkpoints.header import (
 from prep.checkpoints.names import weight_groups
 from prep.checkpoints.writing import Copy, SharedTensorsDiffer, TensorFile, copied_file, write_copies
 from prep.core.errors import ConflictError, InputError, SettingsError, nearest
+from prep.core.memory import keep_freed_blocks
 from prep.core.progress import Progress
 from prep.core.settings import as_plain, flag, list_of, location, text
 from prep.core.threads import ordered_map
@@ -249,6 +250,7 @@ def comparing(sources: Sequence[Checkpoint]) -> Map[list[str]]:
     def run(_: Stage, weights: list[str]) -> list[str]:
         return [tensor.name for weight in filter(is_shared, weights) for tensor in first[weight]]
 
+    keep_freed_blocks()
     return Map(lambda: units, run, total=count, label="Comparing")
 
 
