@@ -126,7 +126,8 @@ class Sink:
         self._ends = array.array("q", itertools.accumulate(file.sizes))
         self._in_order = ranks == bytes(sorted(ranks))
         header = encode_header(sorted_by(ranks, file.specs), file.metadata)
-        self._mark = hashlib.sha256(file.name.encode(errors="replace") + header).hexdigest()
+        (mark := hashlib.sha256(file.name.encode(errors="replace"))).update(header)
+        self._mark = mark.hexdigest()
         self._out, self._waiting = Appender(stream, file.name), Appender(stream, self._spool)
         cursor = stream.resume(
             lambda each: each["file"] == self._mark and bool(feed or not each.get("places"))

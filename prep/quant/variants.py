@@ -128,15 +128,18 @@ class ComfyLayout:
 
     def specs(self, weight: Weight) -> list[Spec]:
         layer = weight.name.removesuffix(".weight")
-        return [Spec(layer + ending, dtype, shape) for ending, dtype, shape in self._tensors(weight.shape)]
+        return [
+            Spec(layer + ending if ending else weight.name, dtype, shape)
+            for ending, dtype, shape in self._tensors(weight.shape)
+        ]
 
     @functools.cached_property
     def _tensors(self) -> Callable[[Shape], list[tuple[str, str, Shape]]]:
-        """By a weight's shape: what follows the layer's name, type and shape of its codes, scales and marker."""
+        """By a weight's shape: the ending, type and shape of its codes, which keep its name, scales and marker."""
         scheme = self.scheme
 
         def tensors(shape: Shape) -> list[tuple[str, str, Shape]]:
-            codes = ".weight", self.dtype, (shape[0], shape[1] * scheme.codes.bits // 8)
+            codes = "", self.dtype, (shape[0], shape[1] * scheme.codes.bits // 8)
             marker = MARKER, "U8", (len(self._marker(shape)),)
             if not scheme.block[1]:
                 return [codes, (".weight_scale", "F32", () if scheme.needs_peak else (shape[0], 1)), marker]
