@@ -325,9 +325,8 @@ class _InstancePool:
             level = _resident_bytes() or self._read
             self._floor = min(level, self._floor or level)
             self._largest = max(size, self._largest)  # the batches in hand take memory too
-            earned = (_CACHE_BYTES // 6 + 8 * self._largest) * self._caches + (
-                self._read - self._read_before
-            ) // 2
+            given = _CACHE_BYTES // (12 if self._generation else 3)  # at first, the whole job is growing
+            earned = (given + 8 * self._largest) * self._caches + (self._read - self._read_before) // 2
             if level - self._floor > min(earned, _CACHE_BYTES * self._caches):
                 self._generation, self._floor, self._read_before = self._generation + 1, None, self._read
 

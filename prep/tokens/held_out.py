@@ -17,6 +17,7 @@ from prep.engine.stream import Stream
 from prep.tokenizers.documents import FileIds, blocks
 
 IN_MEMORY = 1 << 22
+_ADDED_AT_ONCE = 1 << 16
 _FILTER_BITS = 28
 _PAGE = 512
 _MERGED_AT = 8
@@ -44,6 +45,8 @@ class HashSet:
         """`bits_each` sizes the filter. A set that is seldom asked does better with a small one."""
         self._folder, self._bits_each, self.count = folder, bits_each, 0
         self._runs: list[Array] = []
+        self._buffer = np.empty(IN_MEMORY + _ADDED_AT_ONCE, np.uint64)
+        """The runs lie in it end to end, so that they are joined without a copy."""
         self._file: TemporaryFile | None = None
         self._stored: list[tuple[int, int, Array]] = []
         """For each run on disk: its offset, its length, and the first hash of each of its pages."""
@@ -51,17 +54,20 @@ class HashSet:
         self._filter = np.zeros(1 << self._bits - 3, np.uint8)
 
     def add(self, hashes: Array) -> None:
-        if not len(hashes):
-            return
+        for block in blocks(hashes, _ADDED_AT_ONCE):
+            self._add_run(block)
+
+    def _add_run(self, hashes: Array) -> None:
         self.count += len(hashes)
-        self._runs.append(np.sort(hashes))
+        self._runs.append(self._buffer[sum(map(len, self._runs)) :][: len(hashes)])
+        self._runs[-1][:] = np.sort(hashes)
         unmarked = self._runs[-1:]
         # The filter can be made again only from the runs in memory, so it gets its full size before any leaves.
         wanted = 1 << _FILTER_BITS if self.count >= IN_MEMORY else self._bits_each * self.count
         if self._bits < _FILTER_BITS and wanted > 1 << self._bits:
             self._bits = min(_FILTER_BITS, (4 * wanted).bit_length())
             self._filter, unmarked = np.zeros(1 << self._bits - 3, np.uint8), self._runs
-        for part in (part for run in unmarked for part in blocks(run, 1 << 16)):
+        for part in (part for run in unmarked for part in blocks(run, _ADDED_AT_ONCE)):
             np.bitwise_or.at(self._filter, *self._places(part))
         self._merge()
 
@@ -91,7 +97,7 @@ class HashSet:
         outgrown = (at for at, size in enumerate(sizes) if sum(sizes[at:]) >= _MERGED_AT * size)
         if (first := 0 if full else next(outgrown, None)) is None:
             return
-        self._runs[first:] = [run := np.concatenate(self._runs[first:])]
+        self._runs[first:] = [run := self._buffer[sum(sizes[:first]) : sum(sizes)]]
         run.sort()
         if full:
             self._file = self._file or TemporaryFile(self._folder)

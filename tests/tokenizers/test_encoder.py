@@ -95,7 +95,7 @@ def test_a_differing_code_point_is_found_across_the_blocks_of_the_search(tokeniz
 
 
 def test_the_word_cache_is_replaced_when_memory_grows(tokenizer, monkeypatch):
-    made, resident = [], iter(range(1, 10**12, 25 << 20))
+    made, resident = [], iter(range(1, 10**12, 12 << 20))
     monkeypatch.setattr(with_gigatoken, "_resident_bytes", lambda: next(resident))
     translation, code_points = with_gigatoken._prepared(tokenizer.source)
     counting = translation._replace(new=lambda: made.append(1) or translation.new())
