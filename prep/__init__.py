@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from prep.core.errors import PrepError
+from prep.core.memory import rare_collections
 
 if TYPE_CHECKING:
     from prep.engine.manifest import Manifest
@@ -26,6 +27,7 @@ def run(
     A group takes a preset's name, or a dict of its keys: `dataset={"path": "corpus", "column": "body"}`.
     What the command line reports as an error is raised as PrepError.
     """
-    from prep.cli.command import run_keys
+    with rare_collections():
+        from prep.cli.command import run_keys
 
-    return run_keys({"task": task, **keys} if task else keys, config_dir, config_path, config_name)
+        return run_keys({"task": task, **keys} if task else keys, config_dir, config_path, config_name)

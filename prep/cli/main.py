@@ -17,13 +17,13 @@ from typing import NoReturn
 from prep.cli import INFO_TOPICS
 from prep.core import console
 from prep.core.errors import PrepError, SettingsError
-from prep.core.memory import loading
+from prep.core.memory import loading, rare_collections
 from prep.core.secrets import redact
 from prep.core.signals import Terminated
 
 
+@rare_collections()
 def main(argv: Sequence[str] | None = None) -> int:
-    gc.set_threshold(50_000)  # jobs hold many small objects, such as tensors, and make few cycles
     atexit.register(gc.freeze)  # skips a slow garbage collection at exit
     try:
         with loading():

@@ -29,3 +29,14 @@ def loading() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+@contextlib.contextmanager
+def rare_collections() -> Iterator[None]:
+    """Collect garbage less often: jobs hold many small objects, such as tensors, and make few cycles."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], 50_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

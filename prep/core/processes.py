@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from prep.core.errors import PrepError
-from prep.core.memory import keep_freed_blocks
+from prep.core.memory import keep_freed_blocks, rare_collections
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -115,6 +115,7 @@ def _let_go_after_fork() -> None:
 os.register_at_fork(after_in_child=_let_go_after_fork)
 
 
+@rare_collections()
 def _run_child(descriptor: int, grace: float) -> None:
     def end_with_parent() -> None:
         os.read(0, 1)
