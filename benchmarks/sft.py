@@ -1,8 +1,10 @@
 """sft with packing beside TRL's own preparation, its memory at ten times the input, and two ranks beside one."""
 
 import functools
+import importlib.util
 import itertools
 import json
+import random
 import subprocess
 import threading
 from collections.abc import Iterator
@@ -40,6 +42,7 @@ def rows(bench: Bench) -> Iterator[Row]:
     yield Row(case, f"{ours.seconds:.1f} s", beside, theirs / ours.seconds, "× as fast", at_least=25)
     fill = 100 * train["tokens"] / (train["rows"] * MAX_LENGTH)
     yield Row(f"{case}: fill", f"{fill:.2f}%", "", fill, "%", at_least=98)
+    yield from _with_tools(bench, max(10, count // 10))
     small, large = (_peak_megabytes(bench, job(number)) for number in (count // 2, 5 * count))
     yield Row(
         f"sft of {5 * count:,} chats: memory of all processes",
@@ -64,6 +67,52 @@ def rows(bench: Bench) -> Iterator[Row]:
         yield Row(f"sft, a {kind} of 50 MB: memory", f"{peak:.0f} MB", "", peak, "MB", at_most=600)
     keys = f"dataset.path={chats(5 * count)}", f"model={MODEL}", f"max_length={MAX_LENGTH}"
     yield from two_ranks(bench, "sft", "pack=true", *keys)
+
+
+def _with_tools(bench: Bench, count: int) -> Iterator[Row]:
+    """Time chats of about 30 turns with tools and calls, under Qwen2.5's template as TRL ships it."""
+    [trl] = importlib.util.find_spec("trl").submodule_search_locations
+    stock, marked = (Path(trl, "chat_templates", f"qwen2_5{end}.jinja") for end in ("", "_training"))
+    many, few = (
+        bench.built(f"sft-tools-{number}", functools.partial(_write_tool_chats, bench, number))
+        / "chats.jsonl"
+        for number in (2 * count, count // 5)
+    )
+    keys = f"dataset.path={many}", f"model={MODEL}", f"chat_template={stock}", f"max_length={2 * MAX_LENGTH}"
+    [ours] = bench.best(bench.prep("task=sft", "pack=true", *keys))
+    whole = bench.once(bench.peer("trl_prepare", few, MODEL, 2 * MAX_LENGTH, bench.out, marked))
+    theirs = whole.seconds + 9 * float((bench.out / "seconds").read_text())
+    case, beside = f"sft of {2 * count:,} long chats with tools", f"TRL, {theirs:.0f} s (scaled from a tenth)"
+    yield Row(case, f"{ours.seconds:.1f} s", beside, theirs / ours.seconds, "× as fast", at_least=2)
+
+
+def _write_tool_chats(bench: Bench, count: int, folder: Path) -> None:
+    """Join four of the sample chats that have tools, in OpenAI's format. Arguments are JSON in a string."""
+    rows = [
+        row for row in map(json.loads, chats_file(bench).read_bytes().splitlines()) if row["tools"] != "[]"
+    ]
+    rng = random.Random(0)
+
+    def message(number: int, turn: dict[str, str]) -> dict[str, object]:
+        if turn["from"] != "function_call":
+            role = "tool" if turn["from"] == "observation" else _ROLES[turn["from"]]
+            return {"role": role, "content": f"{number} {turn['value']}"}
+        call = json.loads(turn["value"])
+        function = {"name": call["name"], "arguments": json.dumps(call["arguments"])}
+        return {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"type": "function", "function": function}],
+        }
+
+    with (folder / "chats.jsonl").open("w") as file:
+        for number in range(count):
+            joined = rng.sample(rows, 4)
+            tools = [
+                {"type": "function", "function": each} for row in joined for each in json.loads(row["tools"])
+            ]
+            messages = [message(number, turn) for row in joined for turn in row["conversations"]]
+            file.write(json.dumps({"messages": messages, "tools": json.dumps(tools)}) + "\n")
 
 
 def _write_chats(bench: Bench, folder: Path, count: int) -> None:

@@ -12,7 +12,7 @@ from datasets import load_dataset
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from trl import SFTConfig, SFTTrainer
 
-chats, name, max_length, out = sys.argv[1:]
+chats, name, max_length, out, *template = sys.argv[1:]
 # TRL has no masks for this model's own template, so it gets the same text with generation marks.
 tokenizer = AutoTokenizer.from_pretrained(name)
 tokenizer.chat_template = tokenizer.chat_template.replace(
@@ -21,6 +21,8 @@ tokenizer.chat_template = tokenizer.chat_template.replace(
     "{% generation %}{{message['content'] + '<|im_end|>'}}{% endgeneration %}"
     "{% else %}{{message['content'] + '<|im_end|>'}}{% endif %}{{'\n'}}",
 )
+if template:
+    tokenizer.chat_template = Path(*template).read_text()
 sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
 model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes))
 cores = len(os.sched_getaffinity(0))

@@ -78,7 +78,8 @@ class Template:
             if turn.unknown and (unread := [name for name in turn.unknown if not self._reads(name)]):
                 raise BadChat(
                     f"turn {at} has the field {quoted(unread)}, which neither prep nor the chat template reads; "
-                    f"to leave it out, pass {ignoring([f'COLUMN.{name}' for name in unread])}"
+                    f"to leave it out, pass {ignoring([f'COLUMN.{name}' for name in unread])}, "
+                    "with the name of the chat's column for COLUMN"
                 )
         if chat.switches or chat.columns:
             if unused := [name for name in chat.columns if name not in self._names or name in _GIVEN]:
