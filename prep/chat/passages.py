@@ -178,7 +178,7 @@ def _find_text(core: str, text: str, start: int, end: int, stops: Stops) -> tupl
 
 _OPEN, _CLOSE = "\U0010fffb", "\U0010fffc"
 _SLOT = re.compile(f"{_OPEN}([0-9]+){_CLOSE}")
-_SHAPES, _LONG_TEXT = 2048, 1 << 23
+_SHAPES, _LONG_TEXT = 2048, 1 << 21
 
 _Shape = Sequence[tuple[str, str, str, bool]]
 

@@ -1,16 +1,14 @@
 """Turns a row's record into a chat, a prompt with its completion, token ids or plain text."""
 
-import json
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
 from prep.chat.turns import BadChat, Chat, Turn, parse_json, read_tools, read_turns
 from prep.core.arrays import Array
 from prep.core.untrusted import printable, some
 from prep.text.prose import parsed
-from prep.text.records import MASK_COLUMNS, holds_turns, role_of
+from prep.text.records import MASK_COLUMNS, holds_turns, parse_record, role_of
 
 _IGNORED_LABEL = -100
 _FLAGS = {"true": True, "false": False}
@@ -36,10 +34,7 @@ def read_row(text: str | bytes | memoryview, is_record: bool) -> Row:
     """Parse a row as `Corpus(chats=True)` gives it. Raise BadChat if it is invalid."""
     if isinstance(text, str) and not is_record:
         return text
-    try:
-        record = msgspec.json.decode(text)
-    except msgspec.DecodeError:  # it has NaN or infinity
-        record = json.loads(text if isinstance(text, str) else bytes(text))
+    record = parse_record(text)
     if "media" in record:
         names = list(record["media"])
         raise BadChat(

@@ -5,7 +5,7 @@ import itertools
 import json
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,7 @@ from prep.text.batch import Batch, ReadOptions
 from prep.text.corpus import Corpus
 from prep.text.prose import MEDIA_FILE, count_words, is_media_name, normalise_name, parsed
 from prep.text.readers.detect import choose_for_source
+from prep.text.readers.framing import row_bytes
 from prep.text.records import (
     ROLES,
     describes_turn,
@@ -26,6 +27,7 @@ from prep.text.records import (
     is_chat_name,
     may_be_chat,
     pair_among,
+    parse_record,
     role_of,
 )
 from prep.text.source import SourceFile
@@ -107,9 +109,24 @@ def _is_chat(record: Record, may_have_any_roles: bool) -> bool:
     return any(isinstance(turn, dict) and may_be_chat("chat", turn) for turn in map(parsed, turns))
 
 
+class ChatForms(NamedTuple):
+    """The forms of a batch's chats by which they are filtered and compared. Those that are not needed are None."""
+
+    texts: pa.LargeStringArray
+    exact: pa.LargeStringArray | None
+    near: tuple[pa.LargeStringArray, Array] | None
+
+
+def chat_forms(records: pa.LargeStringArray, exact: bool, near: bool) -> ChatForms:
+    chats = read_chats(records)
+    return ChatForms(
+        chat_texts(chats), exact_forms(chats) if exact else None, comparable(chats) if near else None
+    )
+
+
 def read_chats(records: pa.LargeStringArray) -> list[Record]:
     """Parse records, and give equal chats one form, whatever their layout and the ids of their turns."""
-    chats = [json.loads(row or "{}") for row in records.to_pylist()]
+    chats = [parse_record(row or b"{}") for row in row_bytes(records)]
     for record in chats:
         record.pop("names", None)
         is_exchange = type(record.get("request")) is type(record.get("reply")) is str
@@ -198,7 +215,10 @@ def _texts(record: Any, left_out: Collection[str] = (), media: list[Any] | None 
     waiting = [record]
     while waiting:
         value = parsed(waiting.pop())
-        if isinstance(value, list):
+        if type(value) is str and value.isascii():
+            if value:
+                yield value
+        elif isinstance(value, list):
             waiting += reversed(value)
         elif isinstance(value, dict):
             if left_out and role_of(value) in left_out:

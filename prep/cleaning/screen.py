@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from prep.cleaning.chats import Record, chat_texts, comparable, exact_forms, read_chats, text_groups
+from prep.cleaning.chats import ChatForms, chat_forms, text_groups
 from prep.cleaning.contamination.index import CONTAMINATION, Index
 from prep.cleaning.minhash import Keys, Method
 from prep.cleaning.schema import source_metadata
@@ -26,6 +26,7 @@ from prep.text.arrow import as_arrow, joinable, string_array, with_texts
 from prep.text.batch import Batch, Fault, LongText
 from prep.text.corpus import Corpus, Rows
 from prep.text.prose import normalise_name
+from prep.text.readers.framing import in_process_pool
 from prep.text.report import RowSpan
 
 PASSED, WHERE, BAD_ROW, FIRST_RULE = range(4)
@@ -140,8 +141,13 @@ class Screen:
         if len(read) < len(codes):
             texts = batch.texts.take(as_arrow(read))
             batch = replace(batch, texts=texts, columns=rows_of(batch.columns, read))
-        if chats := read_chats(batch.texts) if batch.records else []:
-            batch = replace(batch, texts=chat_texts(chats))
+        chats = None
+        if batch.records:
+            read_forms = functools.partial(
+                chat_forms, batch.texts, bool(method), bool(method and method.bands)
+            )
+            chats = in_process_pool(read_forms, batch.texts.nbytes)
+            batch = replace(batch, texts=chats.texts)
         table["size"][read] = text_bytes(batch.texts).sizes
 
         verdict = run_steps(self.steps, documents := DocumentBatch(batch))
@@ -156,8 +162,8 @@ class Screen:
         batch = replace(batch, texts=documents.texts, columns=rows_of(batch.columns, documents.rows))
         table["kept_size"][passed] = text_bytes(batch.texts).sizes
         if method and keys:
-            if batch.records:
-                texts, made = _chat_keys(method, [chats[row] for row in documents.rows.tolist()])
+            if chats:
+                texts, made = _chat_keys(method, chats, documents.rows)
                 batch = replace(batch, texts=batch.texts if texts is None else texts)
             else:
                 words = documents.words if method.bands else None
@@ -190,12 +196,13 @@ class Screen:
                     yield code, int(read[at]), {"text": excerpt(text)}
 
 
-def _chat_keys(method: Method, chats: Sequence[Record]) -> tuple[pa.LargeStringArray | None, Keys]:
-    """Return the texts by which near duplicates of chats are judged, if those are sought, and the chats' keys."""
-    exact = text_bytes(exact_forms(chats))
-    if not method.bands:
+def _chat_keys(method: Method, chats: ChatForms, rows: Array) -> tuple[pa.LargeStringArray | None, Keys]:
+    """Return the texts by which near duplicates of these chats are judged, if those are sought, and their keys."""
+    assert chats.exact is not None
+    exact = text_bytes(chats.exact.take(as_arrow(rows)))
+    if not chats.near:
         return None, method.keys(exact, None)
-    texts, groups = comparable(chats)
+    texts, groups = chats.near[0].take(as_arrow(rows)), chats.near[1][rows]
     return texts, method.keys(exact, word_hashes(text_bytes(texts)), groups)
 
 

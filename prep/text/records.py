@@ -183,6 +183,13 @@ def record_json(record: dict[str, Any]) -> str:
     return text if text.isascii() else SURROGATE.sub("\ufffd", text)
 
 
+def parse_record(text: str | bytes | memoryview) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:  # it has NaN or infinity
+        return json.loads(text if isinstance(text, str) else bytes(text))
+
+
 def value_hash(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(value).encode())
 

@@ -186,8 +186,11 @@ class Engines:
     def _check_sample(
         self, candidate: _Candidate, encode: Callable[[Ragged], Ragged], texts: Ragged, ids: Ragged
     ) -> None:
-        """Compare an engine's first 64 KB of text with the reference, and then a text of every 16th call."""
-        if (call := next(candidate.calls)) % _CHECK_EVERY:
+        """Compare an engine's first 64 KB of text with the reference, and then a text of every 16th call.
+
+        Of small calls fewer are checked, since one text would be much of their work.
+        """
+        if (call := next(candidate.calls)) % (_CHECK_EVERY * (16 if len(texts.values) < _CHECK_BYTES else 1)):
             return
         sizes = texts.sizes
         rows = np.flatnonzero((sizes > 0) & (sizes <= _CHECK_BYTES))

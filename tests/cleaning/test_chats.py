@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from prep.core.errors import InputError
+from prep.core.processes import Pool
 from tests.cleaning.made import clean, duplicates, kept, page
 from tests.corpora import write_jsonl
 from tests.sft_made import chat, output_bytes, sft, trl_samples, write_inputs
@@ -184,3 +185,16 @@ def test_token_ids_cannot_be_checked_against_a_benchmark():
     write_jsonl("in/a.jsonl", [{"input_ids": [1, 2], "labels": [1, 2]}])
     with pytest.raises(InputError, match="token ids"):
         clean(against=str(write_jsonl("quiz.jsonl", [page(random.Random(0))])))
+
+
+def test_chats_that_are_read_in_child_processes_give_the_same_files(monkeypatch):
+    monkeypatch.setattr("prep.text.readers.framing.BATCH_BYTES", 2000)
+    write_jsonl("chats.jsonl", [{"messages": turns(n % 40), "id": n} for n in range(60)])
+    functions, call = set(), Pool.call
+    monkeypatch.setattr(Pool, "call", lambda *given: functions.add(given[1].__module__) or call(*given))
+    clean("chats.jsonl", "one", dedup="near", workers=1)
+    assert not functions
+    clean("chats.jsonl", "two", dedup="near", workers=2)
+    assert functions
+    assert [row["id"] for row in kept("two")] == list(range(40))
+    assert kept("two") == kept("one")

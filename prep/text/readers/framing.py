@@ -311,9 +311,12 @@ def bounds(data: bytes, breaks: Array) -> Array:
     return offsets if offsets[-1] == len(data) else np.append(offsets, len(data))
 
 
-def in_process_pool(function: Callable[[], R]) -> R:
-    """Return `function()` for a reader that holds the GIL. With several workers, a child runs it."""
-    pool = POOL.get()
+def in_process_pool(function: Callable[[], R], size: int | None = None) -> R:
+    """Return `function()` for work on a batch that holds the GIL. With several workers, a child runs it.
+
+    Given the batch's `size`, a small one does not start a child, and a huge one is not copied.
+    """
+    pool = POOL.get() if size is None or BATCH_BYTES // 4 <= size <= 4 * BATCH_BYTES else None
     return pool.call(lambda _: function()) if pool else function()
 
 

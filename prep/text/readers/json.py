@@ -197,12 +197,15 @@ def _text(key: Key | None, line: bytes) -> str | None:
     return value if value.isascii() else SURROGATE.sub("\ufffd", value)
 
 
-def _chat(path: Key, options: ReadOptions, line: bytes) -> str | None:
+def _whole_row(line: bytes) -> Any:
     try:
-        row = msgspec.json.decode(line)
+        return msgspec.json.decode(line)
     except (ValueError, RecursionError):  # Python takes more, such as NaN, and its messages are ours
-        row = _record(line, _parse_keeping_integers)
-    if not isinstance(row, dict):
+        return _record(line, _parse_keeping_integers)
+
+
+def _chat(path: Key, options: ReadOptions, line: bytes) -> str | None:
+    if not isinstance(row := _whole_row(line), dict):
         raise BadRow(f"it is {_KINDS[type(_record(line))]}, not a JSON object; write one object a row")
     record = as_record(".".join(path), row, options.column is not None, options.ignore)
     if record is None and (options.column or READ_COLUMNS.isdisjoint(map(normalise_name, row))):
@@ -211,7 +214,12 @@ def _chat(path: Key, options: ReadOptions, line: bytes) -> str | None:
 
 
 def _decode(key: Key | None, options: ReadOptions, numbered: bool, data: bytes, source_bytes: int) -> Batch:
-    if not (options.chats and options.all_columns) and (short := _shorten(data)):
+    if options.chats and options.all_columns:
+        plain = replace(options, on_choice=ReadOptions.on_choice, on_strings=ReadOptions.on_strings)
+        return framing.in_process_pool(
+            partial(_decode_whole, key, plain, numbered, data, source_bytes), len(data)
+        )
+    if short := _shorten(data):
         batch = _decode_whole(key, options, numbered, short.data, source_bytes)
         in_other_columns = options.all_columns and short.strings.keys() - set(batch.texts.to_pylist())
         is_exact = _only_said(short, batch) if batch.records else not in_other_columns
@@ -260,9 +268,7 @@ def _with_columns(batch: Batch, key: Key | None, rows: pa.LargeStringArray) -> B
     if key is None:  # the rows are bare strings
         return replace(batch, columns=pa.table({"text": batch.texts}))
     # Arrow, which may have parsed the text, accepts more than Python does.
-    objects, faults = framing.row_by_row(
-        framing.row_bytes(rows), partial(_record, parse=_parse_keeping_integers)
-    )
+    objects, faults = framing.row_by_row(framing.row_bytes(rows), _whole_row)
     batch = batch.with_faults(faults)
     for fault in batch.faults:
         objects[fault.row] = None
