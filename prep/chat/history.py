@@ -6,10 +6,10 @@ this way is rendered by itself.
 """
 
 import functools
-import json
+import pickle
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from prep.chat.replies import Replies, Reply, Stops, check_turn, pieces
 from prep.chat.template import Template
@@ -17,13 +17,14 @@ from prep.chat.turns import BadChat, Chat, Turn
 
 _WORD = "qzxtrialq"
 """Stands for every text, name and id. Mistral's ids must have nine letters."""
-_CALL = {"id": _WORD, "type": "function", "function": {"name": _WORD, "arguments": {_WORD: _WORD}}}
+_CALL = {"type": "function", "function": {"name": _WORD, "arguments": {_WORD: _WORD}}}
+_CALLS = {False: _CALL, True: {"id": _WORD, **_CALL}}
 _PARAMETERS = {"type": "object", "properties": {}}
 _TOOLS = [{"type": "function", "function": {"name": _WORD, "description": _WORD, "parameters": _PARAMETERS}}]
 _TRIALS = 4096
 
-_Kind = tuple[str, str, str, int, str, tuple[str, ...], str]
-"""A turn without its texts: role, content, reasoning, number of calls, written call, other fields, unknown values."""
+_Kind = tuple[str, str, str, tuple[bool, ...], str, tuple[str, ...], bytes]
+"""A turn without its texts: role, content, reasoning, which calls have ids, written call, fields, unknown values."""
 
 
 class _Trial(NamedTuple):
@@ -31,8 +32,11 @@ class _Trial(NamedTuple):
     """The end of the reply's prompt, after the last text in it."""
     opening: str
     """The start of the reply, before the first text in it."""
-    stops: int
-    """The stop tokens since the start of the reply before it. 0 if that reply or its history is now rewritten."""
+    inside: int
+    """The stop tokens in the reply."""
+    between: int
+    """Those since the start of the reply before it. 0 if that reply or its history is now rewritten."""
+    turns_before: int
 
 
 class History:
@@ -45,7 +49,7 @@ class History:
     def trials(self, chat: Chat, numbers: list[int]) -> list[_Trial | None]:
         """Return a trial for each of a chat's replies, whose turns have these numbers."""
         kinds, found = tuple(map(self._kind, chat.turns)), list[_Trial | None]()
-        variables = json.dumps(self._template.variables(chat) | {"tools": bool(chat.tools)})
+        variables = pickle.dumps(self._template.variables(chat) | {"tools": bool(chat.tools)})
         # How a template writes a reply may depend on whether it reasons, and on whether a question has followed.
         head, previous, older = kinds[: numbers[0]], kinds[:0], dict[tuple[bool, bool], tuple[_Kind, ...]]()
         for at, end in zip(numbers, [*numbers[1:], len(kinds)], strict=True):
@@ -66,25 +70,29 @@ class History:
         text, start, later, at = last.text, last.start, trials[len(numbers) - 1], numbers[-1]
         if not (later and text.endswith(later.header, 0, start) and _opens(turns[at], later, text, start)):
             return
+        stops = list(self._stops.pattern.finditer(text, 0, start)) if later.between else []
         for place in reversed(range(len(numbers) - 1)):
-            if not (later.stops and (own := trials[place])):
+            if not (
+                0 < later.between <= len(stops) and (own := trials[place]) and own.inside <= later.between
+            ):
                 return
             following, limit, at = range(numbers[place] + 1, at), start, numbers[place]
-            found = text.rfind(own.header + own.opening, 0, limit - 1)
-            if found < 0 or not _opens(turns[at], own, text, start := found + len(own.header)):
-                return
-            if len(self._stops.pattern.findall(text, start, limit)) != later.stops:  # it is an older reply
+            first, last_stop = stops[-later.between], stops[own.inside - later.between - 1]
+            del stops[-later.between :]
+            found = text.rfind(own.header + own.opening, 0, first.start() + len(own.opening))
+            start, end = found + len(own.header), last_stop.end()
+            if found < 0 or (stops and start < stops[-1].end()) or not _opens(turns[at], own, text, start):
                 return
             # A header that is only quoted in a turn fails here, since that turn does not follow it whole.
             try:
-                searched = check_turn(turns[at], at, text[start:limit])[1]
-                if not (stop := self._stops.pattern.search(text, start + searched, limit)):
-                    return
+                searched = check_turn(turns[at], at, text[start:end])[1]
                 for each in following:
-                    check_turn(turns[each], each, text[stop.end() : limit])
+                    check_turn(turns[each], each, text[end:limit])
             except BadChat:
                 return
-            yield at, (start, stop.end())
+            if not (stop := self._stops.pattern.search(text, start + searched)) or stop.end() != end:
+                return
+            yield at, (start, end)
             later = own
 
     def _kind(self, turn: Turn) -> _Kind:
@@ -94,26 +102,26 @@ class History:
             role,
             with_slots(content, _word),
             reasoning and with_slots(reasoning, _word),
-            len(calls),
+            tuple("id" in call for call in calls) if calls else (),
             written and with_slots(written, _word),
             tuple(others),
-            json.dumps({name: others[name] for name in unknown}) if unknown else "{}",
+            pickle.dumps({name: others[name] for name in unknown}) if unknown else b"",
         )
 
-    def _try(self, kinds: tuple[_Kind, ...], since_previous: int, variables: str) -> _Trial | None:
-        given, at = json.loads(variables), len(kinds) - 1
+    def _try(self, kinds: tuple[_Kind, ...], since_previous: int, variables: bytes) -> _Trial | None:
+        given, at = pickle.loads(variables), len(kinds) - 1
         chat = Chat(list(map(_stand_in, kinds)), _TOOLS if given.pop("tools") else None, given)
-        replies, done = Replies(self._template, self._stops, chat), None
-        stops = 0
+        replies, stops_in = Replies(self._template, self._stops, chat), self._stops.pattern.findall
+        done, between = None, 0
         with suppress(BadChat):  # the real chat will say why
             text, start, end, _ = replies.reply(at)
             if since_previous:
                 previous = replies.reply(at - since_previous)
                 done = self._stops.end_in(previous.text[: previous.end], text, start)
-                stops = len(self._stops.pattern.findall(text, previous.start, start)) if done else 0
+                between = len(stops_in(text, previous.start, start)) if done else 0
             if (header := text[done:start].rpartition(_WORD)[2]).strip():
                 opening = self._stops.without_last(text[:end])[start:].partition(_WORD)[0]
-                return _Trial(header, opening, stops)
+                return _Trial(header, opening, len(stops_in(text, start, end)), between, at)
         return None
 
 
@@ -123,7 +131,8 @@ def _opens(turn: Turn, trial: _Trial, text: str, start: int) -> bool:
     firsts = [piece[:16] for field in fields if field for piece in pieces(field)]
     for call in turn.calls[:1]:
         firsts += call["function"]["name"], str(call.get("id"))
-    return text.startswith(tuple(trial.opening + first for first in firsts or [""]), start)
+    firsts = [*(firsts or [""]), *map(str, turn.others.values())]
+    return text.startswith(tuple(trial.opening + first for first in firsts), start)
 
 
 def _word(text: str) -> str:
@@ -132,6 +141,15 @@ def _word(text: str) -> str:
 
 def _stand_in(kind: _Kind) -> Turn:
     role, content, reasoning, calls, written, others, unknown = kind
-    values: dict[str, Any] = json.loads(unknown)
+    values = pickle.loads(unknown) if unknown else {}
     fields = dict.fromkeys(others, _WORD) | values
-    return Turn(role, content, reasoning, True, (_CALL,) * calls, written, fields, tuple(values))
+    return Turn(
+        role,
+        content,
+        reasoning,
+        True,
+        tuple(_CALLS[has_id] for has_id in calls),
+        written,
+        fields,
+        tuple(values),
+    )

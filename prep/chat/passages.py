@@ -15,8 +15,6 @@ from prep.chat.turns import BadChat, Chat, Turn
 
 LONG_CHAT = 40
 """Chats of more turns seldom have the same shape."""
-_TRIAL_TURNS = 10
-"""Few trials are longer, so in a longer chat the earliest reply that is found is also rendered."""
 
 
 class MaskedText(NamedTuple):
@@ -80,21 +78,24 @@ class Planner:
         """
         numbers, left, groups = _assistant_turns(chat), list(wanted), list[_Group]()
         trials = self._history.trials(chat, numbers)
+        opening = 0 if chat.turns[0].role == "assistant" else numbers[0]
         with suppress(BadChat):
             while left:
                 text, spans = _alone(last := left.pop(), reply := replies.reply(last))
-                earlier = self._history.earlier(chat.turns, numbers[: numbers.index(last) + 1], trials, reply)
+                place = numbers.index(last)
+                earlier = self._history.earlier(chat.turns, numbers[: place + 1], trials, reply)
                 while left and (found := next(earlier, None)):
                     if found[0] == left[-1]:
                         spans[left.pop()] = found[1]
-                if (first := min(spans)) != last:
+                first, trial = min(spans), trials[place]
+                # The trials vouch neither for what lies beyond their reach, nor for a reply that was not found.
+                is_whole = trial and trial.turns_before == last and first == opening
+                if first != last and is_whole:
                     replies.check_prompt(first, text[: spans[first][0]])
-                if first != last and last >= _TRIAL_TURNS:
+                elif first != last:
                     own = replies.reply(first)
-                    if spans[first] != (
-                        own.start,
-                        self._stops.end_in(own.text[: own.end], text, reply.start),
-                    ):
+                    end = self._stops.end_in(own.text[: own.end], text, reply.start)
+                    if spans[first] != (own.start, end):
                         return None
                 groups.append((text, dict(reversed(spans.items()))))
             return groups[::-1]

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 
 import pytest
 
@@ -279,6 +280,67 @@ def test_shapes_and_trials_give_the_samples_of_rendering_every_prefix(source, st
     assert sum(isinstance(each, list) for each in quickly) > 10
     without_shortcuts(monkeypatch)
     assert [shown_or_refused(encoder, chat) for chat in chats] == quickly
+
+
+def test_a_rewrite_further_back_than_a_trial_reaches_starts_a_new_sample():
+    encoder = load(save_model(template(close="<end>{{ '(old)' if loop.revindex > 6 }}")))
+    assert [re.findall("«(.)", each) for each in shown(encoder, alternating(*"abcdefgh"))] == [
+        [*"bdf"],
+        ["h"],
+    ]
+
+
+@pytest.mark.parametrize("weight", [0, 1])
+def test_a_reply_keeps_its_context_when_a_later_question_strips_unknown_markers(weight):
+    head = "{% set asked = messages | selectattr('role', 'eq', 'user') | list | length %}"
+    encoder = load(
+        save_model(template("{{ m.content.split('[/T]')[-1] if asked > 1 else m.content }}", head))
+    )
+    chat = [turn("user", "Q"), turn("assistant", "[T]t[/T]a", weight=weight), turn("tool", "r")]
+    first, second = shown(encoder, [*chat, *alternating("", "b", "Again", "c")[1:]])
+    assert "[T]t[/T]a" in first and first.endswith("«b<end>»") and second.count("«") == 1
+
+
+def test_a_dropped_text_is_not_taken_from_the_next_turn():
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.name }}:{{ c.function | tojson }}"
+    encoder = load(save_model(template(calls + "{% else %}{{ m.content }}{% endfor %}")))
+    chat = [turn("user", "Q"), turn("assistant", "tool", tool_calls=[CALL]), turn("tool", "")]
+    with pytest.raises(BadChat, match="drops the content of turn 1"):
+        encode(encoder, [*chat, turn("assistant", "Rain")])
+
+
+def test_a_column_for_the_template_may_hold_any_python_literal():
+    row = {"messages": CHAT, "documents": "[{'text': 'Some words to cite', 'tags': {'x'}}]"}
+    [text] = shown(load(save_model(template(head="{{ documents }}"))), row)
+    assert text.startswith("<bos>" + row["documents"]) and text.count("«") == 2
+
+
+BY_ID = (
+    "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}{{ m.content }}"
+    "{{ raise_exception('no such call') if m.role == 'tool' and loop.previtem.tool_calls"
+    " and loop.previtem.tool_calls[0].get('id') != m.get('tool_call_id') }}"
+)
+
+
+@pytest.mark.parametrize(
+    ("source", "step"),
+    [
+        (template("{{ m.name }}: {{ m.content }}"), [turn("assistant", "a", name="Al"), turn("user", "b")]),
+        ("{% for m in messages %}{{ m.content }}<end>{% endfor %}", alternating("", "a", "b")[1:]),
+        (template(BY_ID), [turn("function_call", json.dumps(CALL["function"])), turn("observation", "b")]),
+    ],
+    ids=["named speakers", "no header", "calls without ids"],
+)
+def test_a_long_chat_is_rendered_whole_only_a_few_times(source, step, monkeypatch):
+    encoder, sizes, render = load(save_model(source)), [], Template.render
+
+    def counting(self, messages, *more):
+        sizes.append(len(messages))
+        return render(self, messages, *more)
+
+    monkeypatch.setattr(Template, "render", counting)
+    [text] = shown(encoder, [turn("user", "Q"), *step * 50])
+    assert text.count("«") == 50 and sum(size > 10 for size in sizes) <= 6
 
 
 def test_rendering_is_linear_in_a_long_chat_and_a_known_shape_costs_one_render(monkeypatch):
