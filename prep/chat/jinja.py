@@ -85,7 +85,7 @@ def _tojson(
     """Write JSON without the HTML escapes of Jinja's own filter."""
     if type(indent) is int and indent > 0 and separators is None:
         # json indents in Python, and ten times as slowly. msgspec refuses NaN and lone surrogates.
-        with suppress(msgspec.DecodeError, UnicodeEncodeError):
+        with suppress(ValueError):
             return msgspec.json.format(_encoder(ensure_ascii, None, None, sort_keys)(value), indent=indent)
     return _encoder(ensure_ascii, indent, separators and tuple(separators), sort_keys)(value)
 

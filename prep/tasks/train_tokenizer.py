@@ -88,7 +88,7 @@ def plan(settings: TrainTokenizerSettings, job: Job) -> Plan:
         )
 
     target = Target("train_tokenizer", settings, source.inputs, [CONFIG, TOKENIZER])
-    return Plan([target], phases=[draw_and_train], libraries=("gigatoken", "tokenizers", *source.libraries))
+    return Plan([target], phases=[draw_and_train], libraries=("numba", "tokenizers", *source.libraries))
 
 
 def _train(stage: Stage, settings: TrainTokenizerSettings, sample: "TextSample") -> Outcome:
