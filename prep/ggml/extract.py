@@ -109,7 +109,6 @@ class _StoredBatch:
     tensor: GgufTensor
     data: bytes
     decode: Callable[[bytes | memoryview], Array]
-    last: bool
     first_value: int = 0
     scales: Array | None = None
     """A factor for each of some equal parts of the tensor."""
@@ -163,7 +162,7 @@ def _batches(tensor: GgufTensor, scale: GgufTensor | None) -> Iterator[_StoredBa
     decode, held, left = decoder(tensor.type_id, tensor.big_endian), bytearray(), tensor.bytes
     step = _BATCH_VALUES // tensor.type.block_values * tensor.type.block_bytes
     if not left:
-        yield _StoredBatch(tensor, b"", decode, True)
+        yield _StoredBatch(tensor, b"", decode)
         return
     factors = None
     if scale:
@@ -173,9 +172,7 @@ def _batches(tensor: GgufTensor, scale: GgufTensor | None) -> Iterator[_StoredBa
         held += block
         while left and len(held) >= (size := min(step, left)):
             left -= size
-            yield _StoredBatch(
-                tensor, bytes(memoryview(held)[:size]), decode, not left, next(starts), factors
-            )
+            yield _StoredBatch(tensor, bytes(memoryview(held)[:size]), decode, next(starts), factors)
             del held[:size]
 
 
