@@ -11,7 +11,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
 from prep.checkpoints.folders import Blob
@@ -55,6 +55,8 @@ class TensorFile(Generic[S]):
     specs: Sequence[S]
     """In the order in which their bytes will come."""
     metadata: Metadata
+    origin: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    """Anything beyond the request that its bytes depend on."""
 
     @functools.cached_property
     def sizes(self) -> list[int]:
@@ -70,7 +72,7 @@ class TensorFile(Generic[S]):
 
     @property
     def info(self) -> dict[str, Any]:
-        return {"tensors": len(self.specs), "tensor_bytes": self.tensor_bytes}
+        return {"tensors": len(self.specs), "tensor_bytes": self.tensor_bytes, **self.origin}
 
 
 class Appender:
@@ -127,7 +129,7 @@ class Sink:
         self._in_order = ranks == bytes(sorted(ranks))
         header = encode_header(sorted_by(ranks, file.specs), file.metadata)
         (mark := hashlib.sha256(file.name.encode(errors="replace"))).update(header)
-        self._mark = mark.hexdigest()
+        self._mark = " ".join([mark.hexdigest(), *file.origin.values()])
         self._out, self._waiting = Appender(stream, file.name), Appender(stream, self._spool)
         cursor = stream.resume(
             lambda each: each["file"] == self._mark and bool(feed or not each.get("places"))

@@ -72,6 +72,10 @@ class CalibrationSettings(ConvertSettings):
             )
 
 
+def require_torch() -> None:
+    require("calibration", "torch", "transformers", "accelerate")
+
+
 @dataclass(frozen=True)
 class _Variant:
     request: str
@@ -127,7 +131,7 @@ class Calibration:
 
         if (variant := self._variants.get(name)) is None:
             return None
-        parts = [variant.part(block, "weights") for block in range(self._calibrator.blocks)]
+        parts = [variant.part(block, "codes") for block in range(self._calibrator.blocks)]
         return CalibratedWeights(stages[0], parts)
 
     def stats(self, name: str, stages: Sequence[Stage]) -> dict[str, Any]:
@@ -139,8 +143,10 @@ class Calibration:
             "layers": sum(
                 self._calibrator.block_of(each) is not None for each in self._variants[name].weights
             ),
-            "calibrated": weights.count(),
+            "calibrated": weights.count("calibrated"),
         }
+        if unseen := counts["layers"] - weights.count("seen"):
+            counts["unseen"] = unseen
         return {"calibration": counts} | self._source.stats(None)
 
     def describe(self) -> list[str]:
@@ -151,7 +157,7 @@ class Calibration:
 
     def _phase(self, block: int, stages: Sequence[Stage]) -> Map[_Variant]:
         own = (self._variants.get(stage.target.name) for stage in stages)
-        units = [Unit(part := each.part(block, "weights"), each, [part]) for each in own if each]
+        units = [Unit(part := each.part(block, "codes"), each, [part]) for each in own if each]
         label = f"Calibrating block {block + 1} of {self._calibrator.blocks}"
         run, needs = functools.partial(self._run, block), Resources(memory=self._calibrator.memory(), gpus=1)
         return Map(units.copy, run, total=len(units), threads=1, label=label, resources=needs)
@@ -173,7 +179,7 @@ class Calibration:
                 writer.add(**arrays)
             writer.close()
         # The weights come last, since they say that the unit is done. If it is run again, its input is still there.
-        write_weights(stage, variant.part(block, "weights"), weights)
+        write_weights(stage, variant.part(block, "codes"), weights)
         stage.discard(variant.part(block - 2, "streams"))
 
     @functools.cached_property
@@ -206,7 +212,7 @@ class Calibration:
 
     @functools.cached_property
     def _calibrator(self) -> Calibrator:
-        require("calibration", "torch", "transformers", "accelerate")
+        require_torch()
         samples, model = self._samples, self._model  # which are quicker to check than torch is to import
         from prep.inference.block_calibration import Calibrator
 

@@ -1,8 +1,12 @@
 """The parts through which calibration hands its weights to the phases that write the variants."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+import xxhash
+
+from prep.engine.manifest import FileEntry, digest
 from prep.engine.parts import PartWriter, StoredBatch, read_part
 from prep.engine.stage import Stage
 from prep.quant.variants import Quantised
@@ -10,11 +14,23 @@ from prep.quant.variants import Quantised
 
 def write_weights(stage: Stage, part: str, weights: Iterable[tuple[str, Quantised, bool]]) -> None:
     """Store weights, each with its name and with whether it is calibrated or only rounded."""
-    writer, count = PartWriter(stage, part), 0
+    writer, state, count, seen = PartWriter(stage, part), xxhash.xxh3_128(), 0, 0
     for name, made, calibrated in weights:
         writer.add([name, len(made.codes), *made[2:]], codes=made.codes, scales=made.scales)
-        count += calibrated
-    writer.close(calibrated=count)
+        state.update(made.codes.tobytes() + made.scales.tobytes())
+        count, seen = count + calibrated, seen + 1
+    writer.close(calibrated=count, seen=seen, hash=state.hexdigest())
+
+
+def origin_of(weights: "CalibratedWeights | None") -> dict[str, str]:
+    """Return what a file's `info` says of its calibration. Each run of one may choose other codes."""
+    return {"calibration": weights.hash} if weights else {}
+
+
+def finished_from(stage: Stage, name: str, origin: Mapping[str, str]) -> FileEntry | None:
+    """Return a finished file, unless its codes are those of another calibration."""
+    entry = stage.finished(name)
+    return entry if entry and origin.items() <= (entry.info or {}).items() else None
 
 
 class CalibratedWeights:
@@ -36,9 +52,17 @@ class CalibratedWeights:
         )
         return Quantised(codes, scales, overall, *((0, 0) if start else (error, norm)))
 
-    def count(self) -> int:
-        """Count those that are better than rounded."""
-        return sum((self._stage.required(part).info or {})["calibrated"] for part in self._parts)
+    def count(self, kind: str) -> int:
+        """Count those that were `seen` in the running model, or that are `calibrated` and so better than rounded."""
+        return sum(info[kind] for info in self._infos)
+
+    @functools.cached_property
+    def hash(self) -> str:
+        return digest([info["hash"] for info in self._infos])[:16]
+
+    @functools.cached_property
+    def _infos(self) -> list[dict[str, Any]]:
+        return [self._stage.required(part).info or {} for part in self._parts]
 
     @functools.cached_property
     def _batches(self) -> dict[str, StoredBatch]:

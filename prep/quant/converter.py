@@ -10,7 +10,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from prep.checkpoints.header import Spec, sizes_of
@@ -23,6 +23,7 @@ from prep.engine.manifest import FileEntry
 from prep.engine.phases import Feed, Fold, Map, OrderedUnit, Outcome, Phase, Position, Unit
 from prep.engine.schedule import run_in_order
 from prep.engine.stage import Stage
+from prep.quant.calibrated import finished_from, origin_of
 from prep.quant.computing import OVERHEAD_VALUES, Computer, Converted, NextBytes, Request, from_part
 from prep.quant.layers import is_fused_experts
 from prep.quant.loaders import loading_stats
@@ -52,8 +53,10 @@ class Converter:
     ) -> None:
         """The first stages go with the plans. Any others are for artifacts without weights."""
         self._weights, self._stages, self._asked, self._max_error = weights, stages, plans, max_error
-        self._errors = [_Errors(stage) for stage in stages[: len(plans)]]
-        self._key = " ".join(plan.variant.name for plan in plans)
+        self._origins = [origin_of(plan.calibrated) for plan in plans]
+        self._errors = [_Errors(*each) for each in zip(stages, self._origins, strict=False)]
+        calibrations = (each for origin in self._origins for each in origin.values())
+        self._key = " ".join([*(plan.variant.name for plan in plans), *calibrations])
 
     def measuring(self) -> Map[range]:
         """With `max_error`, the headers depend on the layers' errors, so these come first."""
@@ -211,6 +214,7 @@ class Converter:
             files = [
                 each for destination in plan.destinations for each in plan.files(destination, self._weights)
             ]
+            files = [(replace(file, origin=self._origins[variant]), count) for file, count in files]
             ends = itertools.accumulate(count for _, count in files)
             found.append(
                 [_File(variant, f, range(end - n, end)) for (f, n), end in zip(files, ends, strict=True)]
@@ -245,7 +249,7 @@ class Converter:
         return _Writer(unfinished, self._weights, self._stages, self._plans, self._errors, feed)
 
     def _finished(self, file: _File) -> FileEntry | None:
-        return self._stages[file.variant].finished(file.content.name)
+        return finished_from(self._stages[file.variant], file.content.name, file.content.origin)
 
     def _entries(self, variant: int) -> list[FileEntry]:
         return [entry for file in self._files[variant] if (entry := self._finished(file))]
@@ -368,14 +372,15 @@ class _Writer:
 class _Errors:
     """The relative error of each layer of a variant, kept in its journal."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, origin: Mapping[str, str]) -> None:
         self._stage, self._unrecorded = stage, dict[str, float]()
+        self._kind = " ".join(["errors", *origin.values()])
         self.layers: dict[str, float] = dict(stage.previous.stats["errors"]) if stage.previous else {}
         self.read()
 
     def read(self) -> None:
         """Add those that earlier attempts and other ranks have recorded."""
-        for record in self._stage.records("errors"):
+        for record in self._stage.records(self._kind):
             self.layers |= record["layers"]
 
     def note(self, first: Weight, errors: Mapping[str, float]) -> None:
@@ -386,7 +391,7 @@ class _Errors:
 
     def record(self) -> None:
         if self._unrecorded:
-            self._stage.record("errors", layers=self._unrecorded)
+            self._stage.record(self._kind, layers=self._unrecorded)
             self._unrecorded = {}
 
 

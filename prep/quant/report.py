@@ -113,11 +113,17 @@ def warnings(manifest: Manifest) -> Iterator[str]:
         advice = " A smaller group_size may fit them." if VARIANTS[stats["variant"]].takes_group_size else ""
         listed = some([f"{layer} ({reason})" for layer, reason in misfits], 3)
         yield f"{stats['variant']} leaves {len(misfits):,} layers unquantised: {listed}.{advice}"
-    if (counts := stats.get("calibration")) and 2 * counts["calibrated"] < counts["layers"]:
-        yield (
-            f"{stats['variant']} has {counts['layers'] - counts['calibrated']:,} of {counts['layers']:,} layers only "
-            "rounded, since calibration did no better on the text that it held out. More samples may help."
-        )
+    if counts := stats.get("calibration"):
+        if unseen := counts.get("unseen", 0):
+            yield (
+                f"{stats['variant']} has {unseen:,} of {counts['layers']:,} layers only rounded: weights that "
+                "transformers transposes or cuts as it loads them, such as Llama 4's experts, are not calibrated."
+            )
+        if 2 * counts["calibrated"] < (seen := counts["layers"] - unseen):
+            yield (
+                f"{stats['variant']} has {seen - counts['calibrated']:,} of {counts['layers']:,} layers only "
+                "rounded, since calibration did no better on the text that it held out. More samples may help."
+            )
     if rounded := stats.get("rounded"):
         yield (
             f"The source keeps {some(rounded, 3)} in float32 beside narrower weights, "

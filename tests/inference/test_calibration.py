@@ -14,9 +14,11 @@ from safetensors.torch import load_file, save_file
 from prep import PrepError
 from prep.inference import block_calibration
 from prep.inference.gptq import Moments, quantised
+from prep.quant.calibrated import CalibratedWeights
 from prep.quant.grids import ggml_grid
-from prep.quant.report import figures
+from prep.quant.report import figures, warnings
 from tests import models_made
+from tests.cluster.test_driver import nodes  # noqa: F401
 from tests.faults import jobs
 from tests.safetensors_made import contents, run
 
@@ -259,3 +261,61 @@ def test_other_architectures_gain_in_transformers_with_compressed_tensors(name, 
     assert convert()[0].stats["calibration"]["calibrated"] >= 8
     ours, plain = (type(source).from_pretrained(f"{each}/w4a16") for each in ("out", "rounded"))
     assert kl(source, ours) < 0.7 * kl(source, plain)
+
+
+@pytest.mark.parametrize("variant", ["w4a16", "gguf_q4_0"])
+@pytest.mark.parametrize("shard_size, ranks", [(None, 1), ("20kB", 1), ("20kB", 2)])
+def test_a_file_is_not_continued_from_another_calibration(monkeypatch, variant, shard_size, ranks):
+    write_inputs()
+    keys = {"calibration_samples": 4, "shard_size": shard_size, "save_as": "model"}
+    [whole] = convert(variant, "whole", **keys)
+    monkeypatch.setattr("prep.engine.stream.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("prep.quant.converter._ERRORS_PER_RECORD", 1)
+    monkeypatch.setattr("prep.quant.computing._BATCH_VALUES", 1)
+    rows_of = CalibratedWeights.rows
+
+    def stopping(self, name, *span):
+        if "layers.1.mlp" in name:
+            raise KeyboardInterrupt
+        return rows_of(self, name, *span)
+
+    with monkeypatch.context() as elsewhere:  # as on another kind of CPU, which chooses other codes
+        elsewhere.setattr(block_calibration, "_HELD_OUT", 2)
+        elsewhere.setattr(CalibratedWeights, "rows", stopping)
+        with pytest.raises(KeyboardInterrupt):
+            convert(["fp16", variant], **keys)
+    for rank in reversed(range(ranks)):  # the parts were in fp16's work folder
+        made = convert(variant, layout={"rank": rank, "world_size": ranks}, **keys)
+    [resumed] = made
+    assert resumed.as_input().version == whole.as_input().version and resumed.stats == whole.stats
+
+
+@pytest.mark.parametrize("shard_size", [None, "20kB"])
+def test_a_clusters_workers_know_which_calibration_they_write(nodes, shard_size):  # noqa: F811
+    write_inputs()
+    keys = {"variants": ["w4a16", "gguf_q4_0"], "calibration_samples": 4, "shard_size": shard_size}
+    alone, spread = convert(out="alone", **keys), convert(layout="ray", **keys)
+    assert [[(f.sha256, f.info) for f in each.files if f.info] for each in alone] == [
+        [(f.sha256, f.info) for f in each.files if f.info] for each in spread
+    ]
+
+
+def test_a_lost_shard_does_not_join_those_of_another_calibration(monkeypatch):
+    write_inputs()
+    keys = {"calibration_samples": 4, "shard_size": "20kB"}
+    convert(out="whole", **keys)
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(block_calibration, "_HELD_OUT", 2)
+        convert(**keys)
+    assert contents("out/w4a16") != contents("whole/w4a16")
+    max(Path("out/w4a16").glob("model-*.safetensors")).unlink()
+    convert(**keys)
+    assert contents("out/w4a16") == contents("whole/w4a16")
+    run("verify", input="out")
+
+
+def test_more_samples_are_not_advised_for_experts_that_are_never_calibrated():
+    sizes = {"num_local_experts": 4, "intermediate_size_mlp": 96, "head_dim": 16}
+    write_inputs("Llama4ForCausalLM", **sizes)
+    [warning] = [each for each in warnings(convert()[0]) if "rounded" in each]
+    assert "24 of 38 layers" in warning and "Llama 4" in warning and "samples" not in warning

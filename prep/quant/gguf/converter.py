@@ -21,7 +21,6 @@ from prep.core.memory import keep_freed_blocks
 from prep.core.progress import Progress
 from prep.core.threads import grouped
 from prep.core.untrusted import printable
-from prep.engine.manifest import FileEntry
 from prep.engine.parts import StoredBatch
 from prep.engine.phases import Feed, Fold, Map, OrderedUnit, Outcome, Phase, Position
 from prep.engine.schedule import run_in_order
@@ -30,7 +29,7 @@ from prep.ggml.decode import decoder
 from prep.ggml.header import TYPE_IDS
 from prep.ggml.mixes import FLOAT_TYPES
 from prep.ggml.placement import Placement, row_spans
-from prep.quant.calibrated import CalibratedWeights
+from prep.quant.calibrated import CalibratedWeights, finished_from, origin_of
 from prep.quant.decoding import Rows
 from prep.quant.gguf.planning import GgufPlan
 from prep.quant.variant_plan import Unquantisable
@@ -88,14 +87,17 @@ class GgufConverter:
         """`plans` and `calibrated` are by the names of their artifacts. Stages of other artifacts are passed over."""
         self._stages, self._calibrated = stages, calibrated
         self._plans = {stage: plans[stage.target.name] for stage in stages if stage.target.name in plans}
+        self._origins = {stage: origin_of(calibrated[stage.target.name]) for stage in self._plans}
         self._source = next(iter(plans.values())).source
         keep_freed_blocks()
 
     def writing(self) -> Phase:
-        if all(stage.finished(name) for stage, plan in self._plans.items() for name in plan.files):
+        files = ((stage, name) for stage, plan in self._plans.items() for name in plan.files)
+        if all(finished_from(stage, name, self._origins[stage]) for stage, name in files):
             return Map(tuple)
+        calibrations = (each for origin in self._origins.values() for each in origin.values())
         return Fold(
-            f"convert {' '.join(plan.variant for plan in self._plans.values())}",
+            " ".join(["convert", *(plan.variant for plan in self._plans.values()), *calibrations]),
             self._ordered_units,
             self._encode_batch,
             self._consume,
@@ -175,7 +177,9 @@ class GgufConverter:
         return [own[0].width for own in self._source.tensors.values()]
 
     def _consume(self, feed: Feed) -> list[Outcome]:
-        writers = [_VariantWriter(stage, plan, feed) for stage, plan in self._plans.items()]
+        writers = [
+            _VariantWriter(stage, plan, self._origins[stage], feed) for stage, plan in self._plans.items()
+        ]
         starts, end = [unit[0].first for unit in self._units], (len(self._widths), 0)
 
         def first_unit() -> int:
@@ -259,11 +263,11 @@ class _SpanReader:
 class _VariantWriter:
     """Appends spans to a variant's unfinished files, each from where an earlier attempt stopped."""
 
-    def __init__(self, stage: Stage, plan: GgufPlan, feed: Feed) -> None:
-        self._stage, self._plan, self._feed = stage, plan, feed
+    def __init__(self, stage: Stage, plan: GgufPlan, origin: Mapping[str, str], feed: Feed) -> None:
+        self._stage, self._plan, self._origin, self._feed = stage, plan, origin, feed
         self._names = list(plan.source.tensors)
         self._numbers = {name: number for number, name in enumerate(self._names)}
-        self.entries: dict[str, FileEntry | None] = {name: stage.finished(name) for name in plan.files}
+        self.entries = {name: finished_from(stage, name, origin) for name in plan.files}
         self._waiting = [name for name, entry in self.entries.items() if not entry]
         self._open_next()
         self._closed_a_file = False
@@ -277,7 +281,8 @@ class _VariantWriter:
         name, self._stream = self._waiting[0], self._feed.stream(self._stage)
         self._file = Appender(self._stream, name)
         header, factors = self._plan.header(name), self._plan.source.hyperparameters.rope_factors
-        self._mark = hashlib.sha256(name.encode(errors="replace") + header).hexdigest()
+        mark = hashlib.sha256(name.encode(errors="replace") + header).hexdigest()
+        self._mark = " ".join([mark, *self._origin.values()])
         numbers = [self._numbers[each.name] for each in self._plan.files[name] if each.name not in factors]
         self._end = numbers[-1] + 1 if numbers else 0
         if not (cursor := self._stream.resume(lambda cursor: cursor["file"] == self._mark)):
@@ -308,7 +313,7 @@ class _VariantWriter:
             tensors = self._plan.files[name := self._waiting.pop(0)]
             sizes = {"tensors": len(tensors), "tensor_bytes": sum(each.bytes for each in tensors)}
             self._file.flush()
-            self.entries[name] = self._stream.close(name, sizes | {"errors": self._errors})
+            self.entries[name] = self._stream.close(name, {**sizes, "errors": self._errors, **self._origin})
             self._closed_a_file = True
             self._open_next()
 
