@@ -77,6 +77,10 @@ class Sweep:
     def run(self) -> None:
         """Run every job, and fill in its results."""
         jobs, first, started = self._jobs, self._jobs[0], time.time()
+        if any(job.is_pipeline for job in jobs):
+            from prep.cli.step_checks import check_later_steps
+
+            check_later_steps(jobs)
         _refuse_clashes([(job, step) for job in jobs for step in job.steps], "nothing")
         if first.hydra.sweep_dir and first.hydra.config_dir and not first.request.common.dry_run:
             save_yaml(Path(first.hydra.sweep_dir, "multirun.yaml"), self._config())

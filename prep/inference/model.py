@@ -116,10 +116,10 @@ def missing_packages(*packages: str) -> list[str]:
     return [name for name in packages if importlib.util.find_spec(name) is None]
 
 
-def require(what: str, *packages: str) -> None:
+def require(what: str, *packages: str, extra: str = "torch") -> None:
     """Raise SettingsError unless the optional packages that `what` needs are installed."""
     if missing := missing_packages(*packages):
-        raise missing_extra(what, ", ".join(missing), "torch")
+        raise missing_extra(what, ", ".join(missing), extra)
 
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"

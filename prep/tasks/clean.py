@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from prep.cleaning import report
+from prep.cleaning.annotation.models import ScoringModel
 from prep.cleaning.contamination.against import Benchmarks, parse_against, resolve_benchmarks
 from prep.cleaning.earlier import INDEX, parse_earlier, resolve_earlier
 from prep.cleaning.filters import with_filter_keys
@@ -21,6 +22,7 @@ from prep.engine.job import Job, Target
 from prep.engine.manifest import Manifest
 from prep.engine.phases import Outcome, Plan
 from prep.engine.stage import Stage
+from prep.inference.model import missing_packages, require
 from prep.inspection.format import Inspection
 from prep.inspection.rows import FILTERED_TEXT
 from prep.migrations.cleaning import CORRECTIONS
@@ -123,6 +125,15 @@ def _screen(
     )
 
 
+def _check(settings: CleanSettings, job: Job) -> None:
+    scores_here = (settings.annotate or settings.language) and not job.layout.ray
+    if scores_here and missing_packages("torch", "transformers"):
+        steps = find_steps(settings, pinned_commits(job.out), lambda: _device(job))
+        for model in steps.language_model, *(each.source for each in steps.annotations):
+            if isinstance(model, ScoringModel) and not model.is_fasttext:
+                require(model.name, "torch", "transformers")
+
+
 def _device(job: Job) -> str:
     import torch
 
@@ -154,6 +165,7 @@ TASK = Task(
     settings=CleanSettings,
     label=lambda settings: settings.source_label(),
     plan=plan,
+    check=_check,
     figures=report.figures,
     headlines=report.headlines,
     sections=report.sections,

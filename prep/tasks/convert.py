@@ -23,7 +23,7 @@ from prep.engine.job import Job
 from prep.engine.manifest import Manifest, manifests_in
 from prep.engine.phases import Outcome, Plan
 from prep.engine.stage import Stage
-from prep.inference.calibration import Calibration, CalibrationSettings
+from prep.inference.calibration import Calibration, CalibrationSettings, require_torch
 from prep.inspection.format import Inspection, Keys
 from prep.migrations.checkpoints import CONVERT_CORRECTIONS
 from prep.quant import report
@@ -193,6 +193,12 @@ def _check_keys(settings: CalibrationSettings, model: Model) -> None:
         )
 
 
+def _check(settings: CalibrationSettings, job: Job) -> None:
+    settings.check_calibration()
+    if settings.calibration.path:
+        require_torch()
+
+
 def _describe(variants: Sequence[VariantPlan], max_error: float | None) -> Iterator[str]:
     for variant in variants:
         for layer, choice in variant.choices.items():
@@ -220,6 +226,7 @@ TASK = Task(
     settings=CalibrationSettings,
     label=lambda settings: settings.name or label_of(settings.input),
     plan=plan,
+    check=_check,
     figures=report.figures,
     headlines=report.headlines,
     sections=report.sections,

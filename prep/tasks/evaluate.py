@@ -66,16 +66,20 @@ class EvaluateSettings:
         return replace(self, reference=self.reference or manifest.settings["reference"])
 
 
-def plan(settings: EvaluateSettings, job: Job) -> Plan:
+def _check(settings: EvaluateSettings, job: Job) -> None:
     if not settings.input:
         raise SettingsError("Say which models to score, as in input=variants/fp8_dynamic,variants/w4a16.")
     if settings.max_length < 2:
         raise SettingsError("max_length must be 2 or more, since a sample's first token is not predicted.")
+    require("task=evaluate", "torch", "transformers", "accelerate")
+
+
+def plan(settings: EvaluateSettings, job: Job) -> Plan:
+    _check(settings, job)
     inputs = [variant for each in settings.input for variant in variants_at(each)]
     reference, scored = settings.reference or inputs[0], list(dict.fromkeys(inputs))
     if settings.max_kl is not None and scored == [reference]:
         raise SettingsError("max_kl needs two models. Name the original with reference=MODEL.")
-    require("task=evaluate", "torch", "transformers", "accelerate")
     source = settings.dataset.resolve(job, pinned_commits(job.out))
     comparison = open_comparison(
         [reference, *scored], job, settings.base_model, settings.tokenizer, settings.state, settings.strip
@@ -141,6 +145,7 @@ TASK = Task(
     settings=EvaluateSettings,
     label=lambda settings: label_of(settings.reference or next(iter(settings.input), None)),
     plan=plan,
+    check=_check,
     figures=evaluation.figures,
     headlines=evaluation.headlines,
     sections=evaluation.sections,

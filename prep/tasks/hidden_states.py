@@ -115,6 +115,15 @@ class _Target(Target):
         return Target(self.name, self.settings, unplaced).inputs_digest
 
 
+def _require_torch() -> None:
+    require("The transformers back end", "torch", "transformers")
+
+
+def _check(settings: HiddenStatesSettings, job: Job) -> None:
+    if settings.backend.name != "vllm" and not job.layout.ray:  # where only the workers load the model
+        _require_torch()
+
+
 def plan(settings: HiddenStatesSettings, job: Job) -> Plan:
     if not settings.input:
         raise SettingsError("Say which samples, as in input=data/samples.")
@@ -161,7 +170,7 @@ def plan(settings: HiddenStatesSettings, job: Job) -> Plan:
             from prep.inference.vllm_backend import VllmBackend
 
             return VllmBackend(settings.backend, server, settings.fp8, job.out)
-        require("The transformers back end", "torch", "transformers")
+        _require_torch()
         from prep.inference.transformers_backend import TransformersBackend
 
         batch_tokens = settings.backend.batch_tokens
@@ -242,6 +251,7 @@ TASK = Task(
     settings=HiddenStatesSettings,
     label=lambda settings: os.path.basename(settings.input or ""),
     plan=plan,
+    check=_check,
     figures=states_figures,
     headlines=_headlines,
     sections=states_sections,

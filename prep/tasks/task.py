@@ -69,6 +69,8 @@ class Task(Command[S]):
     """Formats of its own for `inspect` and `verify`, and corrections to the command that rebuilds an artifact."""
     headlines: Callable[[Manifest], Iterable[Headline]] = _first_numbers
     """The few figures that a sweep compares. By default, the first three numbers among the stats, and the size."""
+    check: Callable[[S, Job], None] = lambda settings, job: None
+    """Raises SettingsError for what is plain without the inputs, such as a missing package. A pipeline asks first."""
 
     def headlines_of(self, manifests: Sequence[Manifest]) -> list[Headline]:
         """Return a job's headline figures. Several artifacts give theirs in turn, after their variant or name."""

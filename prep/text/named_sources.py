@@ -84,7 +84,7 @@ class DatasetOrSources:
         """Return the options of the corpus. The files of a named source carry their own."""
         if not self.sources:
             return self.dataset.options()
-        return ReadOptions(ignore=tuple(name for _, each in self._datasets() for name in each.ignore))
+        return ReadOptions(ignore=tuple(name for _, each in self.named_datasets() for name in each.ignore))
 
     def find_files(self, job: Job, pins: Mapping[str, str]) -> DatasetFiles:
         """Find the files of the dataset, or of each source in turn. Two sources may read one file."""
@@ -95,10 +95,10 @@ class DatasetOrSources:
                 "The keys of `dataset` do not apply to `sources`. Give each source its own, "
                 f"as in sources.{next(iter(self.sources))}.where=..."
             )
-        joined, revisions = DatasetFiles(), {(each.path, each.revision) for _, each in self._datasets()}
+        joined, revisions = DatasetFiles(), {(each.path, each.revision) for _, each in self.named_datasets()}
         # A pin is by repository, and so cannot stand for two revisions of one.
         pins = pins if len(revisions) == len({path for path, _ in revisions}) else {}
-        for name, dataset in self._datasets():
+        for name, dataset in self.named_datasets():
             with naming_keys(f"sources.{name}"):
                 found, source = dataset.resolve(job, pins), NamedSource(name, dataset.options())
             found.files = [replace(file, source=source) for file in found.files]
@@ -106,7 +106,7 @@ class DatasetOrSources:
                 getattr(joined, field).extend(values)
         return joined
 
-    def _datasets(self) -> Iterator[tuple[str, Dataset]]:
+    def named_datasets(self) -> Iterator[tuple[str, Dataset]]:
         for name, keys in (self.sources or {}).items():
             own: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in keys.items()}
             yield name, _SourceKeys(**own)
