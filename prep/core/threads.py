@@ -22,7 +22,7 @@ def ordered_map(
 
     `stopping` is set before running calls are waited for, so that a long one can return early.
     """
-    if workers == 1:
+    if workers <= 1:  # 0 where the threads are counted from an empty list
         yield from map(function, items)
         return
     pool = ThreadPoolExecutor(workers)
