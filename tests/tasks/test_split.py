@@ -96,6 +96,16 @@ def test_another_tools_file_is_adopted_untouched_if_right_and_replaced_only_by_f
     assert read(vision) == VISION
 
 
+def test_a_split_whose_files_all_exist_only_records_them():
+    ming(["bf16"])
+    [made] = run("split", input="root", variants="bf16")
+    before = contents("root")
+    made.path.unlink()
+    [again] = run("split", input="root", variants="bf16", workers=2)
+    assert [(e.path, e.sha256) for e in again.files] == [(e.path, e.sha256) for e in made.files]
+    assert contents("root") == before
+
+
 def test_an_existing_file_does_not_hide_that_the_sources_differ():
     ming(["bf16"])
     write(at(SOURCES[1]), CORE | VISION | OWN[1] | {"model.a": tensor("BF16", 5, seed=9)})
