@@ -376,7 +376,7 @@ def test_the_last_rank_names_a_bad_row_and_the_ranks_go_on_once_it_may_be_skippe
     assert [run_rank("a.jsonl", rank, 2, on_error="skip") for rank in range(2)][-1].stats == whole.stats
     assert contents("out") == contents("whole")
     # Only the batch with the bad row, and those begun after it, are rendered again.
-    before_it = [row for row in rendered if any(f"Yes, {number}." in row for number in range(8))]
+    before_it = [row for row in rendered if any(b"Yes, %d." % number in row for number in range(8))]
     assert all(rendered.count(row) == 1 for row in [*first_share, *before_it])
 
 
