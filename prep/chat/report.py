@@ -8,6 +8,7 @@ from prep.chat.trainers import TRAINERS, Written
 from prep.core.console import short_path
 from prep.core.errors import InputError
 from prep.core.headlines import Headline
+from prep.core.quantities import count_of
 from prep.core.sections import Bars, Cell, Figures, Passage, Passages, Section, Table, doubling_bars
 from prep.engine.manifest import Manifest
 from prep.text.report import bad_rows, rows_figure, source_figures, source_warnings
@@ -24,7 +25,7 @@ def figures(manifest: Manifest) -> Figures:
     stats, settings = manifest.stats, manifest.settings
     found = {name: _split_figure(split, settings) for name, split in stats["splits"].items()}
     if stats["val_copies"]:
-        found["val"] += f"; {stats['val_copies']:,} samples that share a reply with it were left out"
+        found["val"] += f"; left out {count_of(stats['val_copies'], 'sample')} for sharing a reply with it"
     if openings := stats.get("val_openings"):
         found["val"] += (
             f"; {openings:,} samples open as many in train do, and that opening is not in their loss"
@@ -36,7 +37,7 @@ def figures(manifest: Manifest) -> Figures:
             f"{train['tokens'] / stats['splits']['train']['tokens']:.1%} of the tokens"
         )
     if over := stats.get("over_weight"):
-        found["weights"] = f"{over:,} samples were left out to keep the shares, since none is repeated"
+        found["weights"] = f"left out {count_of(over, 'sample')} to keep the shares, since none is repeated"
     if chosen := stats.get("chosen"):
         found["preference pairs"] = f"{chosen:,}, of which the `rejected` side is left out"
     too_long = f"{stats['dropped']:,} dropped"
@@ -46,11 +47,11 @@ def figures(manifest: Manifest) -> Figures:
         )
     found["too long"] = f"{too_long} (max_length={settings['max_length']})"
     if stats["untrained"]:
-        found["left out"] = f"{stats['untrained']:,} samples with no token to train on"
+        found["left out"] = f"{count_of(stats['untrained'], 'sample')} with no token to train on"
     if stats["per_turn"]:
         found["per turn"] = (
-            f"{stats['per_turn']:,} chats became one sample per turn, since the template rewrites earlier turns "
-            "or gives them no stop token"
+            f"{count_of(stats['per_turn'], 'chat')} became one sample per turn, since the template rewrites "
+            "earlier turns or gives them no stop token"
         )
     written = Written(
         manifest.url or short_path(manifest.folder),
@@ -68,9 +69,11 @@ def figures(manifest: Manifest) -> Figures:
 
 def _split_figure(split: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
     share = split["trained_tokens"] / split["tokens"]
-    text = f"{split['samples']:,} samples, {split['tokens']:,} tokens, {share:.1%} of them trained on"
+    text = (
+        f"{count_of(split['samples'], 'sample')}, {split['tokens']:,} tokens, {share:.1%} of them trained on"
+    )
     fill = split["tokens"] / (split["rows"] * settings["max_length"])
-    return text + f", in {split['rows']:,} rows that are {fill:.1%} full" * bool(settings["pack"])
+    return text + f", in {count_of(split['rows'], 'row')}, {fill:.1%} full" * bool(settings["pack"])
 
 
 def refuse_lost_tokens(lost: Mapping[str, int], kept: int, samples: int, max_length: int) -> None:
@@ -80,7 +83,7 @@ def refuse_lost_tokens(lost: Mapping[str, int], kept: int, samples: int, max_len
         return
     enough = next(length for length, count in lost.items() if (left := left - count) <= allowed)
     raise InputError(
-        f"The default max_length of {max_length:,} would drop {samples:,} samples, which hold "
+        f"The default max_length of {max_length:,} would drop {count_of(samples, 'sample')}, with "
         f"{total / (total + kept):.1%} of the trained tokens.\n"
         f"Pass max_length={enough} to keep at least 99%, max_length={max_length} to drop them, or too_long=cut."
     )
@@ -94,12 +97,12 @@ def warnings(manifest: Manifest) -> Iterator[str]:
         offered := lost + stats["samples"] + stats["val_copies"] + stats.get("over_weight", 0)
     ):
         yield f"{lost:,} of {offered:,} samples were dropped as too long. Raise max_length to keep them."
-    if stats["cut"]:
-        yield f"{stats['cut']:,} sample(s) were cut. A reply that is cut does not teach the model to stop."
+    if cut := stats["cut"]:
+        yield f"max_length cut {count_of(cut, 'sample')}. A reply that is cut does not teach the model to stop."
     if (untrained := stats["rows"]["without_turn"]) > _MANY * stats["rows"]["read"]:
         yield f"{untrained:,} of {stats['rows']['read']:,} rows have no turn to train on."
     if (val := stats["splits"].get("val")) and val["trained_tokens"] < _FEW_VAL_TOKENS:
-        yield f"val has only {val['trained_tokens']:,} trained tokens, so its loss will be noisy."
+        yield f"val has only {count_of(val['trained_tokens'], 'trained token')}, so its loss will be noisy."
 
 
 def distributions(manifest: Manifest) -> list[Bars]:

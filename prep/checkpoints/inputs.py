@@ -16,7 +16,7 @@ from prep.checkpoints.names import is_standard, stem_of, wrapper_problem
 from prep.checkpoints.tokenizer_files import tokenizer_in
 from prep.checkpoints.writing import Copy, TensorFile, copying, write_small
 from prep.core.errors import InputError, SettingsError
-from prep.core.quantities import show_size
+from prep.core.quantities import count_of, show_size
 from prep.core.settings import text
 from prep.core.untrusted import some, stays_inside
 from prep.engine.claim import pinned_commits
@@ -181,7 +181,10 @@ def check_layouts(files: Sequence[TensorFile[Copy]], companions: Mapping[str, Bl
 
 
 def described(files: Sequence[TensorFile[Any]]) -> Iterator[str]:
-    return (f"file   {file.name}: {len(file.specs):,} tensors, {show_size(file.bytes)}" for file in files)
+    return (
+        f"file   {file.name}: {count_of(len(file.specs), 'tensor')}, {show_size(file.bytes)}"
+        for file in files
+    )
 
 
 def files_plan(

@@ -10,12 +10,13 @@ from prep.cleaning.decisions import Decisions
 from prep.cleaning.direct import can_write_directly
 from prep.cleaning.duplicates import find_duplicates
 from prep.cleaning.earlier import EarlierCorpus
-from prep.cleaning.report import amount, by_reason, documents_of
+from prep.cleaning.report import amount, by_reason
 from prep.cleaning.scan import ScannedParts, scan_map, scanned_parts
 from prep.cleaning.screen import Screen
 from prep.cleaning.seen import check_seen, find_seen, seen_corpus, survey_with_seen, with_seen
 from prep.cleaning.stats import count_rows, gather_stats
 from prep.cleaning.writing import SourceSurvey, index_files, take_survey, write_map, written_files
+from prep.core.quantities import count_of
 from prep.engine.executor import run_remaining
 from prep.engine.job import Job, Target
 from prep.engine.phases import Map, OrderedUnit, Outcome, Position, Resources
@@ -93,9 +94,9 @@ def estimate_funnel(job: Job, target: Target, screen: Screen, skip_bad: bool) ->
     read, scale = max(1, parts.rows), max(1.0, screen.corpus.size / max(1, survey.reading.source_bytes))
     if streamed := any(file.streamed for file in screen.corpus.files):  # `datasets` tells no position
         scale = 1.0
-        yield f"sample {documents_of(parts.rows)}, an unknown share of the source. In the sample:"
+        yield f"sample {count_of(parts.rows, 'document')}, an unknown share of the source. In the sample:"
     else:
-        yield f"sample {documents_of(parts.rows)}, {1 / scale:.1%} of the source. Estimates for all of it:"
+        yield f"sample {count_of(parts.rows, 'document')}, {1 / scale:.1%} of the source. Estimates for all of it:"
     for reason, (documents, size) in (
         by_reason(stats) | {"kept": (stats["documents"], stats["text_bytes"])}
     ).items():

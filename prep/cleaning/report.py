@@ -6,7 +6,7 @@ from typing import Any
 from prep.cleaning.filters import FILTERS
 from prep.cleaning.step_report import tally_figures, tally_sections
 from prep.core.headlines import Headline
-from prep.core.quantities import show_size
+from prep.core.quantities import count_of, show_size
 from prep.core.sections import Bars, Cell, Figures, Section, Table
 from prep.core.untrusted import printable, some
 from prep.engine.manifest import Manifest
@@ -25,19 +25,17 @@ def by_reason(stats: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
     return totals
 
 
-def documents_of(count: int) -> str:
-    return f"{count:,} document{'s' * (count != 1)}"
-
-
 def amount(reason: str, documents: int, share: float, size: int) -> str:
     """Describe the rows that a step removed, or those that are kept."""
-    return f"{documents_of(documents)} ({share:.1%})" + f", {show_size(size)}" * (reason not in _UNMEASURED)
+    return f"{count_of(documents, 'document')} ({share:.1%})" + f", {show_size(size)}" * (
+        reason not in _UNMEASURED
+    )
 
 
 def figures(manifest: Manifest) -> Figures:
     stats = manifest.stats
     read = stats["rows"]["read"]
-    found = {"read": f"{documents_of(read)}, {show_size(stats['source_text_bytes'])} of text"}
+    found = {"read": f"{count_of(read, 'document')}, {show_size(stats['source_text_bytes'])} of text"}
     for reason, (documents, size) in by_reason(stats).items():
         found[printable(reason)] = f"removed {amount(reason, documents, documents / max(1, read), size)}"
     if edited := stats["edited_bytes"]:
@@ -57,8 +55,8 @@ def figures(manifest: Manifest) -> Figures:
         found[f"source {name}"] = f"kept {kept}{''.join(repeats)}"
     for each in stats.get("dedup_against", ()):
         how = "from its index" if each["index"] else "read in full"
-        skipped = f", {each['bad']:,} bad row(s) skipped" * bool(each["bad"])
-        found[f"seen in {printable(each['name'])}"] = f"{documents_of(each['rows'])}, {how}{skipped}"
+        skipped = f", {count_of(each['bad'], 'bad row')} skipped" * bool(each["bad"])
+        found[f"seen in {printable(each['name'])}"] = f"{count_of(each['rows'], 'document')}, {how}{skipped}"
     for each in stats.get("benchmarks", ()):
         found[f"benchmark {printable(each['name'])}"] = (
             f"{each['found']:,} of {each['items']:,} items found ({each['found'] / each['items']:.1%}), "

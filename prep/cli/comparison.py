@@ -12,7 +12,7 @@ from prep.cli.run import combined
 from prep.cli.steps_summary import counted, flow_of, path_of, warnings_of
 from prep.core.errors import SettingsError
 from prep.core.headlines import Headline
-from prep.core.quantities import parse_count, parse_size, show_seconds
+from prep.core.quantities import count_of, parse_count, parse_size, show_seconds
 from prep.core.sections import Bars
 from prep.core.untrusted import printable, some
 from prep.tracking.charts import COLOURS, DASHES, ChartGrid, Curve, Curves, GridColumn
@@ -108,7 +108,10 @@ class ArmComparison:
         folders = GridColumn("out", [path_of(job.steps[-1]) for job in self._jobs])
         if any(folders.cells) and _width([*blocks[-1], folders]) <= width:
             blocks[-1].append(folders)
-        lines = [f"{len(self._jobs):,} arms: {counted(self._states)}", "\n\n".join(map(_printed, blocks))]
+        lines = [
+            f"{count_of(len(self._jobs), 'arm')}: {counted(self._states)}",
+            "\n\n".join(map(_printed, blocks)),
+        ]
         if len(self._jobs) > _PRINTED_ARMS:
             lines.append(f"  and {len(self._jobs) - _PRINTED_ARMS:,} more")
         lines += filter(None, [self._note()])

@@ -62,6 +62,11 @@ def show_count(count: float) -> str:
     return _scaled(count, ["", "k", "M", "B", "T"])
 
 
+def count_of(count: int, noun: str, plural: str = "") -> str:
+    """Return "1 row" or "1,200 rows"."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
 def show_size(size: float) -> str:
     return _scaled(size, [" B", " kB", " MB", " GB", " TB", " PB"])
 

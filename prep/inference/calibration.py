@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from prep.checkpoints.tokenizer_files import is_tokenizer_file
 from prep.core.errors import InputError, SettingsError
+from prep.core.quantities import count_of
 from prep.core.settings import group, key, positive
 from prep.engine.claim import pinned_commits
 from prep.engine.job import Job, Target
@@ -151,7 +152,7 @@ class Calibration:
 
     def describe(self) -> list[str]:
         return [
-            f"{name}: calibrate on {sum(map(len, self._samples)):,} tokens in {len(self._samples):,} samples"
+            f"{name}: calibrate on {sum(map(len, self._samples)):,} tokens in {count_of(len(self._samples), 'sample')}"
             for name in self._variants
         ]
 
@@ -198,15 +199,15 @@ class Calibration:
             samples = read_samples(self._source.files, options, model.companions.files, model.shown, *sizes)
         if (tokens := sum(map(len, samples))) < _FEWEST_TOKENS:
             raise InputError(
-                f"There is too little calibration text: {tokens:,} tokens in {len(samples):,} samples, where "
+                f"There is too little calibration text: {tokens:,} tokens in {count_of(len(samples), 'sample')}, where "
                 f"{_FEWEST_TOKENS} are the least and tens of thousands are usual.\n"
                 "Give more rows, or raise calibration_samples or calibration_length. A sample is the start of a row, "
                 "and calibration.document=paragraph divides a text file into rows."
             )
         if len(samples) < (settings.calibration_samples or 0):
             raise InputError(
-                f"There is too little calibration text: {len(samples):,} rows for calibration_samples={sizes[0]}.\n"
-                f"Give more rows, or pass calibration_samples={len(samples)}."
+                f"There is too little calibration text: {count_of(len(samples), 'row')} for "
+                f"calibration_samples={sizes[0]}.\nGive more rows, or pass calibration_samples={len(samples)}."
             )
         return samples
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from prep.core.headlines import Headline
-from prep.core.quantities import show_size
+from prep.core.quantities import count_of, show_size
 from prep.core.sections import Figures, Point, Scatter, Section, Table
 from prep.core.untrusted import printable
 from prep.engine.manifest import Manifest
@@ -99,7 +99,7 @@ def figures(manifest: Manifest) -> Figures:
     stats, rows = manifest.stats, manifest.stats["inputs"]
     found = {
         "reference": f"{printable(stats['reference'])}, perplexity {stats['reference_perplexity']:.2f}",
-        "scored": f"{stats['tokens']:,} tokens of {stats['samples']:,} samples",
+        "scored": f"{stats['tokens']:,} tokens of {count_of(stats['samples'], 'sample')}",
         "largest KL": f"{max(row['kl'] for row in rows):.4f}",
     }
     names = zip(_names(rows), rows, strict=True)

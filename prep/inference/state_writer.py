@@ -16,6 +16,7 @@ import numpy as np
 
 from prep.core.errors import ConflictError, InputError, OutputError
 from prep.core.progress import Progress
+from prep.core.quantities import count_of
 from prep.core.threads import ordered_map
 from prep.core.untrusted import printable
 from prep.engine.manifest import Manifest
@@ -363,7 +364,7 @@ class Adoption:
         if others and not stage.job.force:
             number, why = next(iter(others.items()))
             raise ConflictError(
-                f"{out} holds {len(others):,} files of another model, other layers or another dtype. "
+                f"{out} holds {count_of(len(others), 'file')} of another model, other layers or another dtype. "
                 f"{payload_name(number)}: {why}.\nChoose another out, or replace them with force=true.{vouch}"
             )
         stage.mark_for_removal(map(payload_name, [*others, *bad]))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from prep.core.errors import InputError, PrepError
+from prep.core.quantities import count_of
 from prep.core.signatures import HTML_PAGE, LFS_POINTER, identify_file
 from prep.engine.manifest import FileEntry
 from prep.inspection.format import Description, FoundFile, ReadKeys, Span, reading_manifest
@@ -133,5 +134,5 @@ def check(format: str, file: FoundFile) -> Iterator[str | Span]:
         opened.tokens * width,
         width,
         functools.partial(opened.count_outside, vocabulary),
-        lambda bad: f"it holds {bad:,} ids outside the vocabulary of {vocabulary:,}{how}",
+        lambda bad: f"it holds {count_of(bad, 'id')} outside the vocabulary of {vocabulary:,}{how}",
     )

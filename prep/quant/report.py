@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from prep.checkpoints.names import index_name, mmgp_warnings
 from prep.core.headlines import Headline
-from prep.core.quantities import show_size
+from prep.core.quantities import count_of, show_size
 from prep.core.sections import Bars, Figures, Section, Table
 from prep.core.untrusted import some
 from prep.engine.manifest import Manifest
@@ -31,10 +31,10 @@ def figures(manifest: Manifest) -> Figures:
     if "tokenizer" in stats:
         found["tokenizer"] = stats["tokenizer"]
     if stats.get("dequantised"):
-        found["dequantised"] = f"{stats['dequantised']:,} weights"
+        found["dequantised"] = count_of(stats["dequantised"], "weight")
     if stats.get("quantised"):
         found["quantised"] = (
-            f"{stats['quantised']:,} layers, {sum(count for _, count in stats['left']):,} left"
+            f"{count_of(stats['quantised'], 'layer')}, {sum(count for _, count in stats['left']):,} left"
         )
         found["relative error"] = f"mean {stats['mean_error']:.3%}, worst {stats['max_error']:.3%}"
     found |= {
@@ -112,7 +112,7 @@ def warnings(manifest: Manifest) -> Iterator[str]:
     if misfits := stats.get("misfits"):
         advice = " A smaller group_size may fit them." if VARIANTS[stats["variant"]].takes_group_size else ""
         listed = some([f"{layer} ({reason})" for layer, reason in misfits], 3)
-        yield f"{stats['variant']} leaves {len(misfits):,} layers unquantised: {listed}.{advice}"
+        yield f"{stats['variant']} leaves {count_of(len(misfits), 'layer')} unquantised: {listed}.{advice}"
     if counts := stats.get("calibration"):
         if unseen := counts.get("unseen", 0):
             yield (

@@ -44,7 +44,7 @@ from prep.checkpoints.skeletons import with_ties_alike
 from prep.checkpoints.tokenizer_files import with_files_of
 from prep.checkpoints.writing import TensorFile
 from prep.core.errors import InputError, SettingsError
-from prep.core.quantities import parse_count
+from prep.core.quantities import count_of, parse_count
 from prep.core.sections import Figures, Section, Table
 from prep.core.settings import key, list_of, location_or_hub, number, one_of, signed_number, text
 from prep.core.untrusted import printable, some
@@ -232,7 +232,7 @@ def _sections(manifest: Manifest) -> list[Section]:
 def _warnings(manifest: Manifest) -> Iterator[str]:
     yield from report.warnings(manifest)
     if count := manifest.stats.get("widened"):
-        yield f"The inputs differ in the types of {count:,} tensors, which are written in float32 or wider."
+        yield f"The inputs differ in the types of {count_of(count, 'tensor')}, written in float32 or wider."
 
 
 TASK = Task(

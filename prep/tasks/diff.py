@@ -17,6 +17,7 @@ from prep.checkpoints.inputs import (
 from prep.checkpoints.model import Model
 from prep.checkpoints.skeletons import with_heads_alike
 from prep.core.errors import InputError, SettingsError
+from prep.core.quantities import count_of
 from prep.core.secrets import redact
 from prep.core.sections import Cell, Table
 from prep.core.settings import flag, key, list_of, location_or_hub, number, text
@@ -129,7 +130,7 @@ def _shown(data: dict[str, Any]) -> Iterator[str | Table]:
         yield f"Types changed: {some([f'{change} ({count:,})' for change, count in changes.items()], 10)}."
     yield from data["notes"]
     parts = (f"{counts[status]:,} {words}" for status, words in _STATUSES.items() if status in counts)
-    yield f"Compared {len(tensors):,} tensor{'s' * (len(tensors) != 1)}: {', '.join(parts)}."
+    yield f"Compared {count_of(len(tensors), 'tensor')}: {', '.join(parts)}."
 
 
 def _row(tensor: dict[str, Any]) -> list[Cell]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from prep.core.errors import InputError, SettingsError
 from prep.core.headlines import Headline
-from prep.core.quantities import parse_count, show_size
+from prep.core.quantities import count_of, parse_count, show_size
 from prep.core.settings import (
     Role,
     chosen,
@@ -194,11 +194,11 @@ def plan(settings: HiddenStatesSettings, job: Job) -> Plan:
     def describe() -> Iterator[str]:
         check_input()
         yield (
-            f"need   {show_size(size)} of disk: {count:,} rows, {tokens:,} tokens, "
+            f"need   {show_size(size)} of disk: {count_of(count, 'row')}, {tokens:,} tokens, "
             f"layers {list(layers)} as {spec.stored}"
         )
         if len(rows := job.layout.contiguous_share(count)) < count:
-            yield f"rank   {job.layout.rank} takes {len(rows):,} rows from row {rows.start:,}"
+            yield f"rank   {job.layout.rank} takes {count_of(len(rows), 'row')} from row {rows.start:,}"
         if settings.backend.name == "vllm":
             yield f"server {server.command}"
         if flags := trainer_flags(layers, settings.fp8, None if job.url else job.out):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from prep.core.errors import InputError, SettingsError, not_found
 from prep.core.headlines import as_metrics
+from prep.core.quantities import count_of
 from prep.core.replay import escaped, stored_as_config
 from prep.core.sections import Cell, Table
 from prep.core.settings import flag, key, location
@@ -53,10 +54,11 @@ def answer(settings: SyncSettings, job: Job, tracking: Tracking) -> Answer:
     }
     news: list[list[Cell]] = [list(row.values()) for row in rows if row["state"] != "known"]
     table = Table("Artifacts", ["manifest", "state", "run"], news)
-    line = f"sync: recorded {counts['recorded']:,} of {len(rows):,} artifacts; MLflow had {counts['known']:,} already"
+    found = count_of(len(rows), "artifact")
+    line = f"sync: recorded {counts['recorded']:,} of {found}; MLflow had {counts['known']:,} already"
     unrecorded = counts["damaged"] + counts["failed"]
     figures = {name: f"{count:,}" for name, count in counts.items() if count}
-    failure = f"{unrecorded:,} artifacts could not be recorded." if unrecorded else None
+    failure = f"{count_of(unrecorded, 'artifact')} could not be recorded." if unrecorded else None
     return Answer({"artifacts": rows, **counts}, [table, line] if news else [line], figures, failure)
 
 

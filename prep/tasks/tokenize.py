@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from prep.core.errors import InputUnavailable
 from prep.core.memory import loading
-from prep.core.quantities import parse_count, show_count, show_size
+from prep.core.quantities import count_of, parse_count, show_count, show_size
 from prep.core.settings import Role, flag, group, key, keys_of, one_of, or_all, positive, text
 from prep.engine.claim import pinned_commits
 from prep.engine.job import Job
@@ -227,8 +227,8 @@ def _describe(
     tokens, for_val = settings.tokens, 0 if fixed else settings.val_tokens * settings.val_every
     train = f"{show_count(tokens)} tokens ({show_size(2 * tokens)} at 16 bits)" if tokens else "all"
     val = f"{show_count(settings.val_tokens)} tokens, from one row in {settings.val_every}"
-    yield f"cut    train: {train}; val: {f'all of {len(fixed.files):,} file(s)' if fixed else val}"
-    source = f"{len(files):,} file(s), {show_size(sum(file.size for file in files))}"
+    yield f"cut    train: {train}; val: {'all of ' + count_of(len(fixed.files), 'file') if fixed else val}"
+    source = f"{count_of(len(files), 'file')}, {show_size(sum(file.size for file in files))}"
     if tokens is None:
         yield f"stop   at the end of the source ({source})"
     else:

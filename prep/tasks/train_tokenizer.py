@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from prep.core.errors import InputError, InputUnavailable, SettingsError, one_line
 from prep.core.headlines import Headline
-from prep.core.quantities import parse_count, show_size
+from prep.core.quantities import count_of, parse_count, show_size
 from prep.core.sections import Cell, Figures, Section, Table
 from prep.core.settings import key, list_of, positive, text
 from prep.core.untrusted import printable, some
@@ -140,7 +140,7 @@ def _figures(manifest: Manifest) -> Figures:
     return {
         "vocabulary": f"{settings['vocab_size']:,} tokens",
         "special tokens": some((f"{token} (id {number})" for number, token in specials), 8),
-        "sample": f"{documents:,} documents, {show_size(size)}",
+        "sample": f"{count_of(documents, 'document')}, {show_size(size)}",
         "engine": stats["engine"],
         "rows": rows_figure(stats),
     } | source_figures(stats)

@@ -3,7 +3,7 @@
 import functools
 import os
 
-from prep.core.quantities import show_seconds, show_size
+from prep.core.quantities import count_of, show_seconds, show_size
 from prep.core.untrusted import printable
 from prep.engine.job import Job
 from prep.engine.lineage import Revisions
@@ -41,23 +41,19 @@ def answer(settings: VerifySettings, job: Job, tracking: Tracking) -> Answer:
     ]
     lines += map(printable, data["notes"])
     if unlisted := data["files_without_manifest"]:
-        lines.append(f"No hash is recorded for {_counted(unlisted, 'file')}: only the content was checked.")
+        lines.append(f"No hash is recorded for {count_of(unlisted, 'file')}: only the content was checked.")
     lines.append(
-        f"Checked {_counted(data['artifacts'], 'artifact')}, {_counted(data['files'], 'file')}, {size} "
-        f"in {show_seconds(data['seconds'])}: {_counted(len(faults), 'fault') if faults else 'no faults'}."
+        f"Checked {count_of(data['artifacts'], 'artifact')}, {count_of(data['files'], 'file')}, {size} "
+        f"in {show_seconds(data['seconds'])}: {count_of(len(faults), 'fault') if faults else 'no faults'}."
     )
     figures = {name: f"{data[name]:,}" for name in ("artifacts", "files")}
     failure = (
-        f"{_counted(len({each['path'] for each in faults}), 'file')} failed verification. "
+        f"{count_of(len({each['path'] for each in faults}), 'file')} failed verification. "
         "To repair an artifact, delete its bad files and run the command that task=inspect prints."
     )
     return Answer(
         data, lines, figures | {"size": size, "faults": f"{len(faults):,}"}, failure if faults else None
     )
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 TASK = Query(

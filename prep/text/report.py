@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, NotRequired, Protocol, TypedDict
 
 from prep.core.errors import InputError
+from prep.core.quantities import count_of
 from prep.core.secrets import redact
 from prep.core.sections import Figures, Table
 from prep.core.untrusted import printable, some
@@ -169,7 +170,7 @@ def source_figures(stats: Mapping[str, Any]) -> Figures:
     if hubs := source.get("hubs"):
         found["dataset"] = "; ".join(f"{h['name']}, config {h['config']}, split {h['split']}" for h in hubs)
     if column := source.get("column"):
-        titles = f"; {column['title_rows']:,} row(s) above the header are not read" * bool(
+        titles = f"; skipped {count_of(column['title_rows'], 'row')} above the header" * bool(
             column["title_rows"]
         )
         found["column"] = printable(column["name"]) + _REASONS[column["why"]] + titles
@@ -191,7 +192,7 @@ def source_warnings(manifest: Manifest) -> Iterator[str]:
             "If it is a text, add the header `text` above it."
         )
     if rows["bad"]:
-        yield f"{rows['bad']:,} bad row(s) were skipped, and one may be a whole file. See {manifest.path}."
+        yield f"Skipped {count_of(rows['bad'], 'bad row')}. A row may be a whole file. See {manifest.path}."
     if 2 * rows["empty"] > rows["read"] - rows["filtered"]:
         yield f"{rows['empty']:,} of {rows['read']:,} rows are empty. Check dataset.column."
 
@@ -217,5 +218,5 @@ def refuse_skipped_rows(settings: SkipsRows, manifest: Manifest) -> None:
     """Raise if the artifact was made by skipping bad rows, and these settings do not allow that."""
     if settings.on_error == "stop" and (bad := manifest.stats["rows"]["bad"]):
         raise InputError(
-            f"The source has {bad:,} bad rows, listed in {manifest.path}.\nPass on_error=skip to accept that."
+            f"The source has {count_of(bad, 'bad row')}, listed in {manifest.path}.\nPass on_error=skip to accept that."
         )

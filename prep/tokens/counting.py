@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from prep.core.arrays import Array, Ragged, text_bytes
 from prep.core.errors import InputError, nearest
-from prep.core.quantities import show_count, show_size
+from prep.core.quantities import count_of, show_count, show_size
 from prep.core.untrusted import printable, some
 from prep.engine.phases import OrderedUnit, Outcome
 from prep.engine.stage import Stage
@@ -238,7 +238,7 @@ def describe_estimate(
     if wanted and wanted > estimate:
         yield f"       that is fewer than tokens={show_count(wanted)}, which then needs allow_short=true"
     if bad:
-        yield f"       the sample has {bad:,} bad row(s)"
+        yield f"       the sample has {count_of(bad, 'bad row')}"
 
 
 def _measure(encoder: Encoder, unit: OrderedUnit[Rows]) -> tuple[int, int, int, int]:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 
 from prep.core.headlines import Headline
+from prep.core.quantities import count_of
 from prep.core.sections import Bars, Figures, Passage, Passages, Section, Table, doubling_bars
 from prep.engine.manifest import Manifest
 from prep.text.report import bad_rows, rows_figure, source_figures
@@ -59,11 +60,7 @@ def _tokenize_figures(manifest: Manifest) -> Figures:
 
 
 def _left_out(count: int) -> Figures:
-    return (
-        {"left out of train": f"{count:,} {'copy' if count == 1 else 'copies'} of val's documents"}
-        if count
-        else {}
-    )
+    return {"left out of train": f"{count_of(count, 'copy', 'copies')} of val's documents"} if count else {}
 
 
 def _delimiter(record: TokenizerRecord) -> str:
@@ -124,7 +121,7 @@ def _inputs(inputs: list[MixInputStats]) -> Table:
 
 
 def _size(split: SplitStats) -> str:
-    return f"{split['tokens']:,} tokens in {split['documents']:,} document{'s' * (split['documents'] != 1)}"
+    return f"{count_of(split['tokens'], 'token')} in {count_of(split['documents'], 'document')}"
 
 
 def _lengths(stats: TokenStats) -> Bars:

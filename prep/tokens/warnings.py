@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 
 from prep.core.errors import InputError
+from prep.core.quantities import count_of
 from prep.core.untrusted import some
 from prep.engine.manifest import Manifest
 from prep.text.report import source_warnings
@@ -22,7 +23,7 @@ def tokenize_warnings(manifest: Manifest) -> Iterator[str]:
     if "val_dataset" in stats:
         asked = 0
         if bad := stats["val_dataset"]["rows"]["bad"]:
-            yield f"{bad:,} bad row(s) of val_dataset were skipped. See {manifest.path}."
+            yield f"Skipped {count_of(bad, 'bad row')} of val_dataset. See {manifest.path}."
     # The default is a cap, which a small corpus is not expected to reach.
     if val < (asked if "val_tokens" in manifest.identity else min(asked, NEARLY_EMPTY)):
         share = (

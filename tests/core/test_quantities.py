@@ -3,9 +3,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prep import PrepError
-from prep.core.quantities import parse_count, parse_size
+from prep.core.quantities import count_of, parse_count, parse_size
 from prep.core.secrets import redact
 from prep.core.untrusted import natural_key
+
+
+def test_only_one_thing_is_singular():
+    assert [count_of(count, "row") for count in (0, 1, 1200)] == ["0 rows", "1 row", "1,200 rows"]
+    assert [count_of(count, "copy", "copies") for count in (1, 2)] == ["1 copy", "2 copies"]
 
 
 @pytest.mark.parametrize("typed", ["3e9", "3B", "3b", "3000M", "3_000_000_000", 3e9, "0.003T", "3000000k"])

@@ -68,7 +68,7 @@ def test_extreme_values_and_shared_infinities_survive():
 def test_types_that_differ_are_widened_with_a_warning(capsys):
     found = average({"w": torch.tensor([1.0]).bfloat16()}, {"w": torch.tensor([2.0**-14]).half()})
     assert found["w"].dtype == torch.float32 and found["w"].item() == 0.5 + 2.0**-15
-    assert "differ in the types of 1 tensors" in capsys.readouterr().err
+    assert "differ in the types of 1 tensor," in capsys.readouterr().err
 
 
 W = torch.ones(2, 2)

@@ -355,7 +355,7 @@ def test_the_summary_says_what_was_merged_and_a_changed_adapter_is_another_reque
     tensors = factors(Q, 6, 6) | {"model.norm.weight": torch.ones(6)}
     peft(tensors, base_model_name_or_path="org/base")
     convert()
-    said = "LoRA on 1 layers, rank 2, scaled by 3; 1 tensors replaced; trained on org/base"
+    said = "LoRA on 1 layer, rank 2, scaled by 3; 1 tensor replaced; trained on org/base"
     assert report.figures(manifest())["adapter"].endswith(said)
     written = os.stat("out/bf16/model.safetensors").st_mtime_ns
     convert(lora_scale=1)

@@ -188,8 +188,7 @@ def test_faults_of_val_dataset_name_its_keys(capsys):
     tokenize("in.jsonl", val_dataset={"path": "bad.jsonl", "exclude": "*x*"}, on_error="skip", val_tokens=1)
     said = capsys.readouterr().err
     assert all(
-        words in said
-        for words in ("val_dataset.exclude=", "1 bad row(s) of val_dataset", "val_tokens has no")
+        words in said for words in ("val_dataset.exclude=", "1 bad row of val_dataset", "val_tokens has no")
     )
     with pytest.raises(PrepError, match="on_error=skip"):
         tokenize("in.jsonl", val_dataset={"path": "bad.jsonl", "exclude": "*x*"}, val_tokens=1)

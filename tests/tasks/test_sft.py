@@ -98,7 +98,7 @@ def test_packed_rows_hold_every_sample_whole(chats):
     assert sorted(trl_samples()) == sorted(expected(chats))
     assert max(lengths) <= 512 and sum(lengths) > 0.97 * 512 * (len(lengths) - 1)
     assert (
-        f"{len(lengths)} rows that are {sum(lengths) / 512 / len(lengths):.1%} full"
+        f"{len(lengths)} rows, {sum(lengths) / 512 / len(lengths):.1%} full"
         in TASK.figures(manifest())["train"]
     )
 
@@ -118,7 +118,7 @@ def test_a_cut_sample_is_kept_only_if_a_trained_token_is_left(chats):
     cut = sum(len(ids) > 60 for ids, _ in kept)
     assert 0 < cut < len(kept) < 120
     assert TASK.figures(manifest())["too long"].startswith(f"{cut} cut, {120 - len(kept)} dropped")
-    assert f"{cut} sample(s) were cut" in warnings()
+    assert f"max_length cut {cut} sample" in warnings()
 
 
 def test_a_source_without_a_sample_is_an_error(chats):
@@ -214,9 +214,7 @@ def test_a_reply_of_val_is_found_where_the_template_strips_its_reasoning():
 
 def test_the_default_length_may_not_drop_a_hundredth_of_the_trained_tokens(small_units):
     write_inputs([*random_chats(300), chat("Go on", "x" * 5000)])
-    with pytest.raises(
-        InputError, match=r"would drop 1 samples, which hold \d+.\d% .*\nPass max_length=8192"
-    ):
+    with pytest.raises(InputError, match=r"would drop 1 sample, with \d+.\d% .*\nPass max_length=8192"):
         sft()
     assert sft(max_length=4096).stats["dropped"] == 1
     with pytest.raises(InputError, match="default max_length"):  # nor is that artifact reused

@@ -162,7 +162,7 @@ def test_a_bad_row_is_named_and_skipping_it_keeps_the_work(encoded, small_chunks
     assert written("out") == expected(rows)
     assert [(bad["row"], bad["line"]) for bad in stats["bad_rows"]] == [(2900, 2902)]
     assert len(encoded) < 500
-    with pytest.raises(PrepError, match="1 bad rows"):
+    with pytest.raises(PrepError, match="1 bad row,"):
         tokenize("in.jsonl")
 
 

@@ -29,7 +29,7 @@ def test_token_files_are_checked_with_and_without_their_manifest(format):
     patch(shard, -2, (50_257).to_bytes(2, "little"))
     hashed, outside = faults("out")
     assert "sha256" in hashed
-    assert outside == f"{shard.name}: it holds 1 ids outside the vocabulary of 50,257"
+    assert outside == f"{shard.name}: it holds 1 id outside the vocabulary of 50,257"
     forget("out")
     assert "outside the vocabulary" in "".join(faults("out"))
     os.truncate(shard, shard.stat().st_size - 2)

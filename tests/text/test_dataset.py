@@ -77,7 +77,7 @@ def test_a_header_of_another_name_still_works(header, inferred, capsys):
 def test_title_rows_are_counted_in_the_summary(capsys):
     Path("a.csv").write_text("My export\n\nid,text\n1,a\n2,b\n")
     tokenize("a.csv")
-    assert "text; 1 row(s) above the header are not read" in capsys.readouterr().out
+    assert "text; skipped 1 row above the header" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet", "a.arrow"])

@@ -11,6 +11,7 @@ from prep.checkpoints.folders import Folder, StoreFolder
 from prep.checkpoints.header import Metadata, Tensor
 from prep.checkpoints.names import SHARD
 from prep.core.errors import InputError, SettingsError, nearest
+from prep.core.quantities import count_of
 from prep.core.untrusted import printable, some
 from prep.stores.store import open_store, split
 
@@ -188,7 +189,7 @@ def _named(entries: Sequence[Entry], state: str, shown: str) -> Path:
 def _no_single_state(entries: Sequence[Entry], found: Sequence[Path], shown: str) -> NoSingleState:
     paths = (found or [path for path in _dicts(entries) if len(path) == 1])[:20]
     counts = {_dotted(path): sum(bool(each.load) for each in _below(entries, path)) for path in paths}
-    listed = some((f"{name} ({count:,} tensors)" for name, count in counts.items()), 8)
+    listed = some((f"{name} ({count_of(count, 'tensor')})" for name, count in counts.items()), 8)
     if not counts:
         return NoSingleState(f"{shown} holds no tensors.", counts)
     problem = "has several dicts of weights" if found else "has no model weights, only"

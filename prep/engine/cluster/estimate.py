@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from prep.core import console
-from prep.core.quantities import show_count, show_size
+from prep.core.quantities import count_of, show_count, show_size
 from prep.engine.job import Job, Target
 from prep.engine.phases import Map, Plan, Position
 from prep.engine.stage import trial_stages
@@ -30,7 +30,7 @@ def describe_work(job: Job, plan: Plan, targets: Sequence[Target]) -> Iterator[s
             )
     size, remote = sum(inputs.values()), [size for path, size in inputs.items() if "://" in path]
     later = " in its first phase" if len(phases) > 1 else ""
-    yield f"ray    {units:,} units{later}, over {show_size(size)} of input"
+    yield f"ray    {count_of(units, 'unit')}{later}, over {show_size(size)} of input"
     requests = _REQUESTS_PER_FILE * len(remote) + _REQUESTS_PER_UNIT * units * bool(remote)
     if job.url:
         requests += _REQUESTS_PER_JOB + size // _BYTES_PER_REQUEST

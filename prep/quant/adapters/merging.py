@@ -25,6 +25,7 @@ from prep.checkpoints.tokenizer_files import (
     with_files_of,
 )
 from prep.core.errors import InputError
+from prep.core.quantities import count_of
 from prep.core.untrusted import printable, some
 from prep.quant.adapters.attaching import Attacher
 from prep.quant.adapters.reading import Adapter, read_adapter
@@ -236,13 +237,15 @@ def _describe(adapter: Adapter) -> str:
     if factored:
         kind = "DoRA" if any(update.magnitude for update in factored) else "LoRA"
         ranks, scales = _range([each.rank for each in factored]), _range([each.scale for each in factored])
-        facts.append(f"{kind} on {len(factored):,} layers, rank {ranks}, scaled by {scales}")
+        facts.append(f"{kind} on {count_of(len(factored), 'layer')}, rank {ranks}, scaled by {scales}")
     if differences := len(updates) - len(factored):
-        facts.append(f"{differences:,} differences added")
+        facts.append(f"{count_of(differences, 'difference')} added")
     if adapter.tokens:
-        facts.append(f"{len({row for each in adapter.tokens for row in each.rows}):,} tokens trained")
+        facts.append(
+            count_of(len({row for each in adapter.tokens for row in each.rows}), "token") + " trained"
+        )
     if adapter.saved:
-        facts.append(f"{len({each.name for each in adapter.saved}):,} tensors replaced")
+        facts.append(count_of(len({each.name for each in adapter.saved}), "tensor") + " replaced")
     if skipped := [*adapter.checkpoint.origin.left_out, *adapter.beside.not_read]:
         facts.append(f"not read: {some(skipped)}")
     if bases := [config.base_model for config in adapter.configs.values() if config.base_model]:
