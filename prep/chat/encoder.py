@@ -401,18 +401,17 @@ class ChatEncoder:
             return self._by_spans(batch)
 
         def sample(passage: MaskedText) -> Sample:
-            masks = list[Array]()
+            mask = bytearray()
 
             def ids(start: int, end: int) -> Array:
                 inside = ((a, b) for a, b in passage.spans if a < end and b > start)
                 spans = [(max(a, start) - start, min(b, end) - start) for a, b in inside]
                 [own] = self._by_spans([MaskedText(passage.text[start:end], spans)])
-                masks.append(own.mask)
+                mask.extend(own.mask.data)
                 return own.ids
 
-            return Sample(
-                _counted(itertools.starmap(ids, self._stretches(passage.text))), np.concatenate(masks)
-            )
+            counted = _counted(itertools.starmap(ids, self._stretches(passage.text)))
+            return Sample(counted, np.frombuffer(mask, bool))
 
         return list(map(sample, batch))
 

@@ -14,7 +14,6 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from prep.chat.encoder import ChatEncoder
 from prep.chat.model import ChatModel
@@ -28,6 +27,7 @@ from prep.engine.manifest import digest
 from prep.engine.parts import StoredBatch
 from prep.engine.phases import Feed, Fold, Map, OrderedUnit, Outcome, Phase, Position
 from prep.engine.stage import Stage
+from prep.text.arrow import string_array
 from prep.text.batch import Batch, Fault, LongText
 from prep.text.corpus import Corpus, Rows, read_units
 from prep.text.report import FILTERED, RowCounts, RowSpan, describe_bad_row
@@ -299,7 +299,7 @@ class Renderer:
         if isinstance(text, Batch):
             return text
         head = b"".join(itertools.islice(text.blocks(), 1 + self.rules.max_length // 10_000))
-        return Batch(pa.array([head], pa.large_string()), text.source_bytes)
+        return Batch(string_array([head.decode()]), text.source_bytes)
 
     def _render(self, item: _FileRows) -> Rendered:
         file, batch = item

@@ -396,7 +396,7 @@ class _Shortened:
                 out.writelines(map(_escaped, pieces) if in_json and text in self.strings else pieces)
             offsets.append(out.tell())
         valid = texts.is_valid().buffers()[1] if texts.null_count else None
-        buffers = [valid, pa.array(offsets, pa.int64()).buffers()[1], pa.py_buffer(out.getvalue())]
+        buffers = [valid, pa.py_buffer(np.array(offsets, np.int64)), pa.py_buffer(out.getvalue())]
         return pa.Array.from_buffers(pa.large_string(), len(values), buffers)
 
 
