@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import subprocess
@@ -24,6 +25,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_make_parametrize_id(val, argname):
     """Bytes stay out of ids: gzip's hold the time, and xdist's processes must agree on every id."""
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Spares the garbage collector the objects of torch, transformers and pytest, which stay for good."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
