@@ -139,19 +139,19 @@ def _rounded(weight: torch.Tensor, grid: Grid, factored: _Factored | None = None
     codes = float(grid.lowest), float(grid.highest), grid.floats
     columns = originals.clone()
     feedback = (factored.lower / factored.lower.diagonal()).flip(0, 1) if factored else columns[:0, :0]
-
-    def sweep(start: int, stop: int) -> None:
+    # Halves, each with the first of the columns whose errors it still has to take up.
+    waiting = [(0, 0, width)]
+    while waiting:
+        first, start, stop = waiting.pop()
+        if first < start:
+            errors = originals[first:start] - columns[first:start]
+            columns[start:stop].addmm_(feedback[first:start, start:stop].T, errors)
         if factored and stop - start > _COLUMNS:
-            sweep(start, middle := (start + stop) // 2)
-            errors = originals[start:middle] - columns[start:middle]
-            columns[middle:stop].addmm_(feedback[start:middle, middle:stop].T, errors)
-            sweep(middle, stop)
-            return
+            waiting += (start, middle := (start + stop) // 2, stop), (start, start, middle)
+            continue
         own, shares = _array(columns[start:stop]), _array(feedback[start:stop, start:stop])
         round_columns(own, _array(originals[start:stop]), shares, groups[start:stop], steps, minima, *codes)
         columns[start:stop] = torch.from_numpy(own)
-
-    sweep(0, width)
     return columns[order.argsort()].T.contiguous()
 
 

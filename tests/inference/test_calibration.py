@@ -1,5 +1,6 @@
 """Calibration in `convert`. transformers runs the results, on other text than they were calibrated on."""
 
+import gc
 import json
 import random
 from pathlib import Path
@@ -66,6 +67,27 @@ def other_text():
 def kl(source, model):
     ours, theirs = (each(other_text()).logits.log_softmax(-1) for each in (source, model))
     return (ours.exp() * (ours - theirs)).sum(-1).mean().item()
+
+
+def test_a_block_leaves_no_tensor_for_the_garbage_collector(monkeypatch):
+    """It runs seldom, so such tensors would add up over the blocks."""
+    left, run_block = [], block_calibration.Calibrator.run
+
+    def watched(*arguments):
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            return run_block(*arguments)
+        finally:
+            gc.collect()
+            gc.set_debug(0)
+            left.append(sum(type(each) is torch.Tensor for each in gc.garbage))
+            gc.garbage.clear()
+
+    monkeypatch.setattr(block_calibration.Calibrator, "run", watched)
+    write_inputs()
+    convert()
+    assert left == [0, 0]
 
 
 def test_each_4_bit_variant_has_under_half_the_divergence_of_rounding():
