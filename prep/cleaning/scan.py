@@ -104,7 +104,7 @@ def scan_map(
             rests, workers = _reporting_gaps(rests, progress), stage.job.workers
             if not direct:
                 _scan(stage, screen, rests, skip_bad, workers, progress)
-                release_all()
+                release_memory()
                 return
             # One thread compresses a unit's rows, so several units run at once, and share the workers.
             threads = min(workers, most)
@@ -136,12 +136,6 @@ def _try_later_sources(screen: Screen, skip_bad: bool) -> None:
         except PrepError as error:
             error.args = (f"sources.{file.source_name}: {error}",)
             raise
-
-
-def release_all() -> None:
-    """Return to the system what Arrow and malloc keep for the threads that freed it."""
-    pa.default_memory_pool().release_unused()
-    release_memory()
 
 
 def file_stem(number: int, count: int) -> str:
@@ -219,7 +213,7 @@ def _scan(
             is_large = _size_of((spans, batches)) > LARGE_RESULT
             batches.clear()  # the schedule still refers to the list while it reads on
             if is_large:
-                release_all()
+                release_memory()
             progress.advance(sum(span["source_bytes"] for span in spans))
     while begun:
         end_unit()

@@ -15,11 +15,12 @@ from prep.cleaning.contamination.index import CONTAMINATION
 from prep.cleaning.decisions import Decisions, duplicates_in
 from prep.cleaning.earlier import INDEX
 from prep.cleaning.output_index import write_index, write_sources
-from prep.cleaning.scan import ScannedPart, ScannedParts, file_stem, release_all
+from prep.cleaning.scan import ScannedPart, ScannedParts, file_stem
 from prep.cleaning.schema import KeptColumns, kept_columns
 from prep.cleaning.screen import PASSED, ROW, Screen
 from prep.cleaning.steps import rows_of
 from prep.core.arrays import Array
+from prep.core.memory import release_memory
 from prep.core.secrets import redact
 from prep.core.untrusted import printable
 from prep.engine.manifest import FileEntry
@@ -130,7 +131,7 @@ def write_map(
         with large if part.has_huge_document else contextlib.nullcontext():
             _write_part(stage, file_stem(part.number, len(parts)), part, screen, survey(), decisions)
             if part.has_huge_document:
-                release_all()
+                release_memory()
 
     return Map(units, write, total=len(parts), label="Writing", seek=units)
 

@@ -14,10 +14,15 @@ def keep_freed_blocks() -> None:
 
 
 def release_memory() -> None:
-    """Return freed memory to the system. malloc keeps it for the threads of a pass, even after they have ended."""
+    """Return freed memory to the system. Arrow and malloc keep it for the threads that freed it, even ended ones."""
+    import ctypes
+
     import pyarrow as pa
 
-    pa.system_memory_pool().release_unused()
+    pa.default_memory_pool().release_unused()
+    # glibc's own call, since `release_unused` acts on the default pool whichever one is asked.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @contextlib.contextmanager
